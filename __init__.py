@@ -1,0 +1,1 @@
+"""Supervised Python actors, each in its own OS process."""

@@ -1,0 +1,1 @@
+"""What processes say to each other: envelopes, frames, the codec, specs and errors. No I/O."""

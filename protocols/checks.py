@@ -1,0 +1,115 @@
+"""The rules that a setting can be held to. Each returns the value as it will be used, or says what is wrong."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from . import topics
+from .errors import suggest
+
+Check = Callable[[Any], Any]
+
+_NAME = re.compile(r"[^\W][\w.:-]{0,127}")
+
+
+class Wrong(Exception):
+    """What is wrong with a value, as the end of a sentence that begins with its key."""
+
+
+def name(value: Any) -> str:
+    if not (isinstance(value, str) and _NAME.fullmatch(value)):
+        raise Wrong("must be 1 to 128 letters, digits or _ . : - and begin with a letter, a digit or _.")
+    return value
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise Wrong("must be true or false, without quotes.")
+    return value
+
+
+def whole(low: int, high: int = 2**40) -> Check:
+    def check(value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, int):
+            raise Wrong(f"must be a whole number, {low} or more, without quotes.")
+        if not low <= value <= high:
+            raise Wrong(f"is out of range. The nearest valid value is {min(max(value, low), high)}.")
+        return int(value)
+
+    return check
+
+
+def amount(*, zero: bool = False) -> Check:
+    def check(value: Any) -> float:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool) and value < 1e12
+        if not is_number or math.isnan(value) or value < 0 or (value == 0 and not zero):
+            raise Wrong(f"must be a finite number, {'0 or more' if zero else 'above 0'}, without quotes.")
+        return value  # type: ignore[no-any-return]
+
+    return check
+
+
+def optional(check: Check) -> Check:
+    return lambda value: None if value is None else check(value)
+
+
+def one_of(*choices: str) -> Check:
+    def check(value: Any) -> str:
+        if not isinstance(value, str) or value.strip().lower() not in choices:
+            raise Wrong(f"is not valid. {suggest(value, choices)}")
+        return value.strip().lower()
+
+    return check
+
+
+def restart_limit(value: Any) -> int | None:
+    if isinstance(value, str) and value.strip().lower() == "unlimited":
+        return None
+    if isinstance(value, str):
+        raise Wrong("must be a whole number without quotes, or 'unlimited'.")
+    return optional(whole(0))(value)  # type: ignore[no-any-return]
+
+
+def arguments(value: Any) -> dict[str, Any]:
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise Wrong("must map the names of the arguments of __init__ to their values.")
+    return dict(value)
+
+
+def environment(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise Wrong("must map variable names to text.")
+    for key, text in value.items():
+        if not (isinstance(key, str) and key and "=" not in key and _is_os_text(key)):
+            raise Wrong(f"has {key!r}, which cannot name a variable.")
+        if not (isinstance(text, str) and _is_os_text(text)):
+            raise Wrong(f"must give {key} as text, in quotes.")
+    return dict(value)
+
+
+def path(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not (isinstance(text, str) and text and "\0" not in text):
+        raise Wrong("must be a path.")
+    return text
+
+
+def patterns(value: Any) -> tuple[str, ...]:
+    found = (value,) if isinstance(value, str) else value
+    if not isinstance(found, list | tuple | set | frozenset):
+        raise Wrong("must be a list of topics, such as ['findings.*'].")
+    for pattern in found:
+        if not (isinstance(pattern, str) and topics.is_pattern(pattern)):
+            raise Wrong(
+                f"has {pattern!r}, which is not a topic. Join words with dots; "
+                "* stands for one whole word, and a last ** for the rest."
+            )
+    return tuple(found)
+
+
+def _is_os_text(text: str) -> bool:
+    return "\0" not in text and not re.search("[\ud800-\udfff]", text)

@@ -1,0 +1,217 @@
+"""Payloads as msgpack. A value arrives equal or is refused here, in the sender, by the name of its field.
+
+Models and dataclasses travel as dicts and enums as their values; the receiver's annotation rebuilds them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import msgpack
+
+from . import models
+from .errors import InvalidMessage
+from .extensions import BY_CODE, BY_TYPE, EXTENSIONS, INSTANCE_CODE
+from .models import Unfaithful
+from .naming import class_path
+
+MAX_PAYLOAD_BYTES = 100 * 2**20
+MAX_NESTING = 1000
+"""Lists and dicts this deep always travel. msgpack refuses them a few levels further on."""
+MAX_EXTENSION_NESTING = 32
+"""Tuples and sets inside each other. Each level costs the decoder 40 KB of C stack."""
+
+_TEXT = "surrogatepass"  # file names that are not UTF-8 hold lone surrogates
+_TEXT_TYPES = ("ipaddress", "pydantic.networks", "pydantic_core._pydantic_core")
+_SECRETS = ("Secret", "SecretStr", "SecretBytes")
+
+Resolver = Callable[[str], Any]
+
+
+class _Encoder:
+    """A packer for one depth of extension types, since a packer cannot be re-entered."""
+
+    def __init__(self, keep_classes: bool, depth: int = 0) -> None:
+        self._keep_classes = keep_classes
+        self._depth = depth
+        self._inner: _Encoder | None = None
+        self.pack = msgpack.Packer(default=self._convert, strict_types=True, unicode_errors=_TEXT).pack
+
+    def _convert(self, value: Any) -> Any:
+        if extension := BY_TYPE.get(type(value)):
+            return self._extend(extension.code, extension.flatten(value))
+        plain = _plain(value)
+        if self._keep_classes and _is_instance(value) and (path := class_path(type(value))):
+            return self._extend(INSTANCE_CODE, [path, _own_fields(value, plain)])
+        if plain is not value:
+            # The packer converts only once, and an enum's value or a root model may need it again.
+            return plain if _is_native(plain) else self._convert(plain)
+        for extension in EXTENSIONS:
+            if isinstance(value, extension.type):
+                return self._extend(extension.code, extension.flatten(value))
+        raise Unfaithful(
+            f"a {type(value).__name__} cannot be encoded. Send plain data, a dataclass or a pydantic model"
+        )
+
+    def _extend(self, code: int, flat: Any) -> msgpack.ExtType:
+        if self._depth >= MAX_EXTENSION_NESTING:
+            raise Unfaithful(f"tuples and sets are nested over {MAX_EXTENSION_NESTING} deep. Use lists")
+        if code in (65, 66) and any(map(_has_fields, flat)) and not self._keep_classes:
+            raise Unfaithful("a set of models cannot be encoded, as each travels as a dict. Use a list")
+        self._inner = self._inner or _Encoder(self._keep_classes, self._depth + 1)
+        return msgpack.ExtType(code, self._inner.pack(flat))
+
+
+def _has_fields(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_has_fields, value))
+    return models.is_model(value) or dataclasses.is_dataclass(value)
+
+
+def _is_instance(value: Any) -> bool:
+    return isinstance(value, enum.Enum) or models.fields_of(value) is not None
+
+
+def _own_fields(value: Any, plain: Any) -> Any:
+    return plain if models.is_model(value) or isinstance(value, enum.Enum) else models.fields_of(value)
+
+
+def _is_native(value: Any) -> bool:
+    if type(value) is int:
+        return -(2**63) <= value < 2**64
+    return value is None or type(value) in (dict, list, str, bytes, float, bool)
+
+
+def _plain(value: Any) -> Any:
+    """What stands for a model, an enum or a subclass of a built-in type; else the value itself."""
+    if models.is_model(value):
+        return models.dump(value)
+    if isinstance(value, enum.Enum):
+        return value.value
+    if (fields := models.fields_of(value)) is not None:
+        return fields
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    for base in (list, bytes, int, float):
+        if isinstance(value, base):
+            return base(value)
+    if any(cls.__name__ in _SECRETS for cls in type(value).__mro__):
+        raise Unfaithful(
+            "a secret would be stored in the journal as plain text. "
+            "Pass it through the environment, or send get_secret_value() if that is what you want"
+        )
+    if type(value).__module__ in _TEXT_TYPES:
+        raise Unfaithful(f"a {type(value).__name__} travels only in a model field of that type. Send str(it)")
+    return value
+
+
+_idle_encoders: tuple[list[_Encoder], list[_Encoder]] = ([], [])
+
+
+def encode(value: Any, name: str = "payload", *, keep_classes: bool = False) -> bytes:
+    """Encode `value`, or raise `InvalidMessage` with the path from `name` to the part at fault."""
+    idle = _idle_encoders[keep_classes]
+    try:
+        encoder = idle.pop()  # taken, not shared: another thread may run inside `_convert`
+    except IndexError:
+        encoder = _Encoder(keep_classes)
+    try:
+        # msgpack packs one level more than it unpacks, so the list takes that level up.
+        data: bytes = encoder.pack([value])[1:]
+    except Exception as error:
+        raise InvalidMessage(_explain(value, name, error, keep_classes)) from None
+    if len(data) <= 2**21:
+        idle.append(encoder)  # a larger one has grown its buffer, and is let go
+    elif len(data) > MAX_PAYLOAD_BYTES:
+        raise InvalidMessage(
+            f"{_largest_part(value, name)} makes the value {len(data):,} bytes, over the limit of "
+            f"{MAX_PAYLOAD_BYTES // 2**20} MiB. Write it to a file and send the path."
+        )
+    return data
+
+
+def decode(data: bytes) -> Any:
+    """Decode plain data. Bad input raises almost any `Exception`."""
+    return msgpack.unpackb(data, ext_hook=_restore_plain, strict_map_key=False, unicode_errors=_TEXT)
+
+
+def decode_classes(data: bytes, resolve: Resolver) -> Any:
+    """Decode what was encoded with `keep_classes`. `resolve` finds a class by "module:Class"."""
+    return _unpack(data, 0, resolve)
+
+
+def _unpack(data: bytes, depth: int, resolve: Resolver | None) -> Any:
+    hook = functools.partial(_restore, depth + 1, resolve)
+    return msgpack.unpackb(data, ext_hook=hook, strict_map_key=False, unicode_errors=_TEXT)
+
+
+def _restore(depth: int, resolve: Resolver | None, code: int, data: bytes) -> Any:
+    if depth > MAX_EXTENSION_NESTING:
+        raise ValueError("extension types are nested too deep")
+    if extension := BY_CODE.get(code):
+        return extension.restore(_unpack(data, depth, resolve))
+    if code != INSTANCE_CODE:
+        return msgpack.ExtType(code, data)
+    path, plain = _unpack(data, depth, resolve)
+    return _rebuild(resolve(path), plain) if resolve else plain
+
+
+_restore_plain = functools.partial(_restore, 1, None)
+
+
+def _rebuild(cls: Any, plain: Any) -> Any:
+    if issubclass(cls, enum.Enum):
+        return cls(plain)
+    if not dataclasses.is_dataclass(cls):
+        return models.validate(cls.__pydantic_validator__.validate_python, plain)
+    instance = object.__new__(cls)  # type: ignore[arg-type]  # its __post_init__ has run once already
+    for name, value in plain.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if (fields := models.fields_of(value)) is not None:
+        yield from ((f".{name}", part) for name, part in fields.items())
+    elif isinstance(value, Mapping):
+        for key, part in value.items():
+            yield f"[{key!r:.60}]", part
+            yield f" (the key {key!r:.60})", key
+    elif isinstance(value, list | tuple | set | frozenset | deque):
+        yield from ((f"[{index}]", part) for index, part in enumerate(value))
+
+
+def _explain(value: Any, path: str, error: Exception, keep_classes: bool) -> str:
+    """Follow the parts that fail alone, down to the one at fault."""
+    pack = _Encoder(keep_classes).pack
+    for _ in range(8):
+        for step, part in _parts(value):
+            try:
+                pack([part])
+            except Exception as inner:
+                value, path, error = part, path + step, inner
+                break
+        else:
+            break
+    if isinstance(error, Unfaithful):
+        return f"{path}{error.path}: {error}."
+    if isinstance(error, RecursionError) or "recursion limit" in str(error):
+        return f"{path}: it is nested over {MAX_NESTING:,} deep, or holds itself. Flatten it."
+    return f"{path}: it cannot be encoded ({type(error).__name__}: {error})."
+
+
+def _largest_part(value: Any, path: str) -> str:
+    pack = _Encoder(keep_classes=False).pack
+    for _ in range(4):
+        heavy = next((item for item in _parts(value) if len(pack(item[1])) > MAX_PAYLOAD_BYTES // 2), None)
+        if heavy is None:
+            break
+        path, value = path + heavy[0], heavy[1]
+    return path

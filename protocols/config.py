@@ -1,0 +1,77 @@
+"""Read the text of a `bulkheads.toml` into specs."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import tomllib
+from typing import Any
+
+from .errors import InvalidSpec, suggest
+from .specs import Child, Settings, Spec, Supervisor
+
+
+def _keys(cls: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+def decode_text(data: bytes) -> str:
+    """Text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    return data.decode("utf-8-sig")
+
+
+def parse_config(data: bytes) -> tuple[Supervisor, Settings]:
+    try:
+        table = tomllib.loads(decode_text(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidSpec(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InvalidSpec(f"this is not valid TOML: {error}") from None
+    _refuse_unknown_keys(table, "the top level", _keys(Supervisor) + _keys(Settings))
+    settings = Settings(**{key: table.pop(key) for key in _keys(Settings) if key in table})
+    return _supervisor(table, "the top level"), settings
+
+
+def _supervisor(table: dict[str, Any], place: str) -> Supervisor:
+    _require(table, place, "name", '"app"')
+    entries = table.get("children", [])
+    if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
+        raise InvalidSpec(f"{place}: children must be a list of tables. Begin each with [[children]].")
+    children = [_entry(entry, number, table["name"]) for number, entry in enumerate(entries, 1)]
+    return Supervisor(**table | {"children": children})
+
+
+def _entry(table: dict[str, Any], number: int, parent: object) -> Spec:
+    place = f"child {table['name']!r}" if "name" in table else f"child {number} of {parent!r}"
+    if "children" in table:
+        if "actor" in table:
+            raise InvalidSpec(f"{place} has both actor and children. Only a supervisor has children.")
+        _refuse_unknown_keys(table, place, _keys(Supervisor))
+        return _supervisor(table, place)
+    _refuse_unknown_keys(table, place, _keys(Child))
+    _require(table, place, "name", '"counter"')
+    _require(table, place, "actor", '"module:Class"')
+    return Child(**table)
+
+
+def _refuse_unknown_keys(table: dict[str, Any], place: str, valid: list[str]) -> None:
+    for key, value in table.items():
+        if key in valid:
+            continue
+        if key in _keys(Settings):
+            mend = "It belongs at the top of the file, above the first [[children]]."
+        elif key in _keys(Supervisor):
+            mend = "It belongs to a supervisor: the top of the file, or an entry with children."
+        elif key in _keys(Child):
+            mend = "It belongs to a child, under its [[children]]."
+        else:
+            mend = suggest(key, [*valid, "children"] if "children" not in valid else valid)
+        raise InvalidSpec(f"{place}: {key!r} = {value!r:.80} is not a setting here. {mend}")
+
+
+def _require(table: dict[str, Any], place: str, key: str, example: str) -> None:
+    if key not in table:
+        raise InvalidSpec(f"{place} has no {key}. Add a line such as {key} = {example}.")

@@ -1,0 +1,117 @@
+"""A message as it travels and is stored, and the ways it can end.
+
+The journal stores these structs as arrays, so fields are only ever added, last and with a default.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from .errors import CallFailed, UnknownActor
+
+Priority = Literal["low", "normal", "high", "urgent"]
+PRIORITIES: dict[str, int] = {"low": 0, "normal": 1, "high": 2, "urgent": 3}
+PRIORITY_NAMES = tuple(PRIORITIES)
+
+SYSTEM = "$system"
+"""The sender of events, results and notices. No child can have this name."""
+
+MAX_HOPS = 32
+UNSTATED = 0
+"""The schema version of plain data, until the node stamps it with the version that is running."""
+
+ENVELOPE_BYTES = 100
+"""What an envelope counts for in a mailbox, beside its payload."""
+
+
+class Terms(Struct, gc=False, omit_defaults=True):
+    """What few messages need, kept apart so that the rest do not pay for it."""
+
+    due_at: float = 0.0
+    expires_at: float = 0.0
+    every_s: float = 0.0
+    """Set on a request for a repeating timer."""
+    keyed: bool = False
+    """The id comes from an idempotency key."""
+    published: bool = False
+    """The recipient is a topic, not an actor."""
+    topic: str = ""
+    """The topic that this is a subscriber's copy of."""
+    answers: str = ""
+    """The message that was forwarded to make this one, and whose caller is still waiting."""
+    route: tuple[str, ...] = ()
+    """The actors that have forwarded it."""
+    notify: tuple[str, str] | None = None
+    """The actor and the kind that get the result."""
+    replay_of: str = ""
+
+
+class Envelope(Struct, array_like=True, gc=False):
+    id: str
+    sender: str
+    recipient: str
+    kind: str
+    payload: bytes
+    trace_id: str
+    parent_id: str
+    sent_at: float
+    priority: Annotated[int, Meta(ge=0, le=3)] = 1
+    version: Annotated[int, Meta(ge=0)] = UNSTATED
+    reply_to: str = ""
+    """The socket on which a caller waits."""
+    terms: Terms | None = None
+    attempt: int = 1
+    serial: int = 0
+    """Its place in the journal; 0 if it is not stored."""
+
+    @property
+    def asked_id(self) -> str:
+        """The id under which the sender knows this message, through any forwarding."""
+        return (self.terms.answers or self.id) if self.terms else self.id
+
+
+class Failure(Struct, gc=False, omit_defaults=True):
+    """Why an attempt, or a message, ended without a reply."""
+
+    reason: str
+    text: str
+    type: str = ""
+    traceback: str = ""
+
+    @property
+    def summary(self) -> str:
+        return f"{self.type}: {self.text}" if self.type else self.text
+
+    @property
+    def report(self) -> str:
+        return f"{self.summary}\n\n{self.traceback}".rstrip()
+
+    def as_error(self, message_id: str) -> CallFailed:
+        error = UnknownActor if self.reason == "unknown_actor" else CallFailed
+        text = f"{self.reason}: {self.report}"
+        return error(text, self.reason, self.type, self.text, self.traceback, message_id)
+
+
+NO_REPLY = b"\xc0"  # None, encoded
+
+
+class Outcome(Struct, array_like=True, gc=False):
+    """How a message ended, as its sender hears it."""
+
+    id: str
+    reply: bytes = NO_REPLY
+    failure: Failure | None = None
+
+
+def new_origin() -> str:
+    """The prefix of one sender's message ids. It is followed by eight hex digits that count up."""
+    return os.urandom(6).hex()
+
+
+def keyed_id(*parts: str) -> str:
+    """An id that is the same for every sender, so a repeat has the first id without asking for it."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=14).hexdigest()

@@ -1,0 +1,306 @@
+"""What crosses the ZeroMQ sockets. One frame is one msgpack struct, and may carry many messages."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .envelope import Envelope, Failure, Outcome
+
+PROTOCOL = 1
+
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class Frame(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+# What a handle asks for. Each gets one `Answer`.
+
+
+class GetStatus(Frame):
+    pass
+
+
+class GetStats(Frame):
+    pass
+
+
+class Drain(Frame):
+    pass
+
+
+class Shutdown(Frame):
+    pass
+
+
+class StartChild(Frame):
+    supervisor: str
+    spec: bytes
+
+
+class ChangeChild(Frame):
+    operation: Literal["terminate", "restart", "delete", "pause", "resume", "reset_state"]
+    name: str
+
+
+class Cancel(Frame):
+    id: str
+
+
+class RetryDeadLetter(Frame):
+    id: str
+    payload: bytes | None = None
+    version: Count = 0
+
+
+class PurgeDeadLetters(Frame):
+    ids: list[str]
+
+
+class InjectFault(Frame):
+    fault: Literal["kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor"]
+    name: str = ""
+    replica: Count = 0
+
+
+# What an actor asks for. Like a handle's requests, each is answered once its effect is stored.
+
+
+class Sync(Frame):
+    pass
+
+
+class SaveStep(Frame):
+    message_id: str
+    name: str
+    value: bytes | None
+    """None marks a step that has begun and must not run twice."""
+
+
+class DropStep(Frame):
+    message_id: str
+    name: str
+
+
+class Spawn(Frame):
+    spec: bytes
+    supervisor: str = ""
+    mode: Literal["check", "add", "helper"] = "add"
+    owner_id: str = ""
+    """The message that a helper ends with."""
+
+
+class Watch(Frame):
+    name: str
+    kind: str
+    """The handler that gets the notice; "" to stop watching."""
+
+
+class Dying(Frame):
+    failure: Failure | None
+    """None for a normal end."""
+
+
+Request = (
+    GetStatus
+    | GetStats
+    | Drain
+    | Shutdown
+    | StartChild
+    | ChangeChild
+    | Cancel
+    | RetryDeadLetter
+    | PurgeDeadLetters
+    | InjectFault
+    | Sync
+    | SaveStep
+    | DropStep
+    | Spawn
+    | Watch
+    | Dying
+)
+
+
+class Ask(Frame):
+    number: Count
+    request: Request
+    repeat: bool = False
+    """It was asked of an earlier supervisor process too, which may have done it."""
+
+
+class Answer(Frame):
+    number: int
+    value: Any = None
+    error: Failure | None = None
+
+
+# From a handle to the node.
+
+
+class Hello(Frame):
+    protocol: int
+
+
+class Post(Frame):
+    """Messages from one handle. The node takes posts in order of `number`, and each only once."""
+
+    origin: str
+    number: Count
+    mail: list[Envelope]
+    confirm: bool = True
+    wants: list[str] = msgspec.field(default_factory=list)
+    """Recipients whose room the handle needs to know, beside those of `mail`."""
+    process: str = ""
+    """The actor process that the handle lives in, if any."""
+
+
+class Await(Frame):
+    """Asks for the outcomes of messages, now or when they end."""
+
+    ids: list[str]
+
+
+class Forget(Frame):
+    """The caller has stopped waiting."""
+
+    id: str
+
+
+class Bye(Frame):
+    pass
+
+
+# From the node to a handle.
+
+
+class Welcome(Frame):
+    stored: int
+
+
+class Stored(Frame):
+    number: int
+    room: dict[str, tuple[int, int]]
+    """How many messages and bytes each recipient has room for, after post `number`."""
+
+
+class Refused(Frame):
+    """Every post after `stored` was dropped, because the journal cannot be written."""
+
+    stored: int
+    why: str
+
+
+class Replies(Frame):
+    outcomes: list[Outcome]
+
+
+class Goodbye(Frame):
+    why: str
+
+
+# From an actor process to the node.
+
+
+class Born(Frame):
+    pass
+
+
+class Batching(Struct, array_like=True, gc=False):
+    size: Annotated[int, Meta(ge=1)]
+    wait_s: Seconds
+
+
+class Ready(Frame):
+    versions: dict[str, Count]
+    """The schema version of each handler's payload. "*" stands for every other kind."""
+    batches: dict[str, Batching]
+
+
+class Beat(Frame):
+    pong: bool = False
+
+
+class Setback(Struct, array_like=True, gc=False):
+    """An attempt that ended without success, and without a crash."""
+
+    failure: Failure
+    verdict: Literal["dead", "retry", "retry_free", "alone"] = "dead"
+    after_s: Seconds | None = None
+
+
+class Results(Frame):
+    """What became of the next `len(durations_s)` messages that the process holds.
+
+    The node commits all of it or none. `replies` and `setbacks` are keyed by place in this frame.
+    """
+
+    started_at: float
+    durations_s: list[float]
+    replies: dict[Count, bytes]
+    setbacks: dict[Count, Setback]
+    output: list[Envelope]
+    effects: list[Spawn | Watch]
+    state: bytes | None = None
+    returned_from: Count | None = None
+    """The process has given back this delivery and all later ones, and moves to the next epoch."""
+
+
+# From the node to an actor process.
+
+
+class Begin(Frame):
+    spec: bytes
+    state: bytes | None
+
+
+class Past(Struct, array_like=True, gc=False):
+    """What earlier attempts at a message left behind."""
+
+    last_error: str | None
+    steps: dict[str, bytes | None]
+
+
+class Deliver(Frame):
+    epoch: int
+    first: int
+    """The ordinal of the first message, counting all that this process has been given and has kept."""
+    mail: list[Envelope]
+    past: dict[str, Past]
+
+
+class Ping(Frame):
+    pass
+
+
+class Stop(Frame):
+    pass
+
+
+ToNode = Hello | Post | Await | Forget | Ask | Bye | Born | Ready | Beat | Results
+ToHandle = Welcome | Stored | Refused | Replies | Answer | Goodbye
+ToActor = Begin | Deliver | Answer | Ping | Stop
+
+pack = msgspec.msgpack.Encoder().encode
+unpack_for_handle = msgspec.msgpack.Decoder(ToHandle).decode
+unpack_for_actor = msgspec.msgpack.Decoder(ToActor).decode
+_unpack_for_node = msgspec.msgpack.Decoder(ToNode).decode
+
+
+def unpack_for_node(data: bytes | memoryview) -> ToNode | None:
+    """The frame, or None if it is malformed."""
+    try:
+        frame: ToNode = _unpack_for_node(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return frame
+
+
+DIRECT = "!"
+"""Ends the identity of a handle's socket for blocking calls. Its main socket has the bare origin."""
+TOPIC_ROOM = "#"
+"""Begins the name under which a topic's room is asked for and told."""

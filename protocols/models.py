@@ -1,0 +1,138 @@
+"""Turn a pydantic model into plain data, refusing one that would come back different."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_FAITHFUL = frozenset(
+    "any none bool int float decimal str bytes date time datetime timedelta literal enum uuid list tuple "
+    "set frozenset dict nullable default model-fields model-field".split()
+)
+"""Core schema types that return what was dumped. A model made only of these needs no trial."""
+
+_INSTANCE_ERRORS = frozenset({"is_instance_of", "dataclass_exact_type", "model_type", "dataclass_type"})
+
+
+class Unfaithful(Exception):
+    """The value cannot travel unchanged. `path` leads to the part at fault."""
+
+    def __init__(self, why: str, path: str = "") -> None:
+        super().__init__(why)
+        self.path = path
+
+
+def is_model(value: Any) -> bool:
+    return hasattr(type(value), "__pydantic_fields_set__")
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a model or dataclass instance; None for any other value."""
+    if is_model(value):
+        return dict(iter(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def validate(validator: Callable[..., Any], data: Any) -> Any:
+    """Validate data that was dumped by field name, or that a person wrote by alias."""
+    try:
+        return validator(data, by_alias=True, by_name=True)
+    except ValueError as error:
+        # A strict field wants an instance of its enum or class, and those travel as plain data.
+        found = getattr(error, "errors", list)()
+        if found and all(item["type"] in _INSTANCE_ERRORS for item in found):
+            return validator(data, strict=False, by_alias=True, by_name=True)
+        raise
+
+
+def describe(error: Exception, root: str) -> str:
+    """One line for a validation error. It leaves out the input, which may be secret or huge."""
+    if not (isinstance(error, ValueError) and hasattr(error, "errors")):
+        return f"{root}: {type(error).__name__}: {error}"
+    found = error.errors()
+    shown = "; ".join(f"{root}{_path(item['loc'])}: {item['msg']}" for item in found[:5])
+    return shown + (f"; and {len(found) - 5} more" if len(found) > 5 else "")
+
+
+def dump(model: Any) -> Any:
+    cls = type(model)
+    try:
+        data = cls.__pydantic_serializer__.to_python(model, by_alias=False, round_trip=True, warnings=False)
+    except (ValueError, TypeError) as error:
+        raise Unfaithful(f"{cls.__name__} cannot be dumped: {error}") from None
+    if _needs_trial(cls):
+        _try_round_trip(model, data)
+    return data
+
+
+def _path(location: tuple[Any, ...]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs_trial(cls: Any) -> bool:
+    schema = cls.__pydantic_core_schema__
+    if schema["type"] != "model" or schema.get("post_init") or "serialization" in schema:
+        return True
+    return any(
+        node["type"] not in _FAITHFUL or any(key.startswith("serialization") for key in node if node[key])
+        for node in _schemas(schema["schema"])
+    )
+
+
+def _schemas(node: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(node, list):
+        for item in node:
+            yield from _schemas(item)
+    elif isinstance(node, dict):
+        yield node
+        yield from _schemas(list(node.get("fields", {}).values()))
+        for key in ("schema", "items_schema", "keys_schema", "values_schema", "extras_schema"):
+            yield from _schemas(node.get(key))
+
+
+def _try_round_trip(model: Any, data: Any) -> None:
+    name = type(model).__name__
+    try:
+        arrived = validate(type(model).__pydantic_validator__.validate_python, data)
+    except Exception as error:
+        raise Unfaithful(f"the receiver could not rebuild it ({describe(error, name)})") from None
+    if not _equal(model, arrived) and (path := _difference(model, arrived)) is not None:
+        raise Unfaithful(
+            "it would arrive changed. The usual causes are a subclass in a field typed as its base "
+            "(use a union), exclude=True, and a validator that changes a value again when run twice",
+            path,
+        )
+
+
+def _equal(sent: Any, arrived: Any) -> bool:
+    try:
+        return bool(sent == arrived)
+    except Exception:  # arrays, for one, have no single answer
+        return False
+
+
+def _difference(sent: Any, arrived: Any) -> str | None:
+    """The path to the first part that differs. NaN equals itself, and a model equals its dict."""
+    if (fields := fields_of(sent)) is not None:
+        rebuilt = fields_of(arrived)
+        return _first_difference(fields, arrived if rebuilt is None else rebuilt, ".{}")
+    if isinstance(sent, dict):
+        return _first_difference(sent, arrived, "[{!r}]")
+    if isinstance(sent, list | tuple) and isinstance(arrived, list | tuple):
+        return _first_difference(dict(enumerate(sent)), dict(enumerate(arrived)), "[{}]")
+    return None if _equal(sent, arrived) or repr(sent) == repr(arrived) else ""
+
+
+def _first_difference(sent: dict[Any, Any], arrived: Any, step: str) -> str | None:
+    if not isinstance(arrived, dict) or len(arrived) > len(sent):
+        return ""
+    for key, value in sent.items():
+        path = _difference(value, arrived[key]) if key in arrived else ""
+        if path is not None:
+            return step.format(key) + path
+    return None

@@ -1,0 +1,179 @@
+"""What a node tells its users, as plain frozen data. Times are seconds since the epoch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Message:
+    """The message that a handler is working on."""
+
+    id: str
+    sender: str
+    recipient: str
+    kind: str
+    trace_id: str
+    parent_id: str | None
+    priority: str
+    version: int
+    sent_at: float
+    attempt: int
+    last_error: str | None
+    topic: str | None
+
+
+@dataclass(frozen=True)
+class Status:
+    """One child or supervisor.
+
+    `state` is "starting", "running", "paused", "failing", "restarting", "stopping" or "stopped".
+    `queued` counts mail that waits, delayed mail included; `running` counts mail that a process holds.
+    """
+
+    name: str
+    kind: str  # "actor" or "supervisor"
+    parent: str | None
+    state: str
+    restart: str
+    restarts: int
+    pids: list[int] = field(default_factory=list)
+    queued: int = 0
+    running: int = 0
+    handled: int = 0
+    dead: int = 0
+    last_error: str | None = None
+    actor: str | None = None
+    strategy: str | None = None
+    max_restarts: int | None = None
+    period_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A node's totals. For stored messages, accepted = handled + dead + cancelled + queued."""
+
+    accepted: int
+    handled: int
+    dead: int
+    cancelled: int
+    queued: int
+    malformed_frames: int
+    storage_error: str | None
+    journal_bytes: int
+    host_pid: int
+    supervisor_pid: int
+    fork_server_pid: int | None
+    max_supervisor_restarts: int
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    """A message that was given up on. `error` is the whole report, and ends with `traceback`."""
+
+    id: str
+    recipient: str
+    kind: str
+    payload: Any
+    reason: str
+    attempts: int
+    error: str
+    traceback: str
+    sender: str
+    trace_id: str
+    priority: str
+    version: int
+    sent_at: float
+    dead_at: float
+    position: int
+    """Its place in the queue. Pass the letter, its id or this as `after` to read on."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened to `name`. Actors get it as the payload of an "event" message."""
+
+    id: int
+    at: float
+    kind: str
+    name: str
+    text: str
+    message_id: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Down:
+    """What a watcher gets when `name` goes down.
+
+    `reason` is "crashed", "normal", "stopped" or "unknown_actor".
+    """
+
+    name: str
+    reason: str
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Result(Generic[T]):
+    """What the `reply_to` actor gets. `correlation_id` is the id that `send` returned."""
+
+    correlation_id: str
+    ok: bool
+    value: T | None = None
+    reason: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One attempt at a message that ended without success."""
+
+    number: int
+    at: float
+    reason: str
+    error: str
+
+
+@dataclass(frozen=True)
+class Span:
+    """One message in a trace, with the messages that it caused.
+
+    `state` is "pending", "handled", "forwarded", "dead", "cancelled", or "finished" once
+    retention has removed the record of how it ended.
+    """
+
+    id: str
+    trace_id: str
+    parent_id: str | None
+    sender: str
+    recipient: str
+    kind: str
+    payload: Any
+    priority: str
+    version: int
+    sent_at: float
+    state: str
+    attempts: int
+    wait_s: float | None = None
+    duration_s: float | None = None
+    reply: Any = None
+    reason: str | None = None
+    error: str | None = None
+    replay_of: str | None = None
+    failures: list[Attempt] = field(default_factory=list)
+    children: list[Span] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Timer:
+    """A repeating timer. `node.cancel(id)` ends it."""
+
+    id: str
+    recipient: str
+    kind: str
+    every_s: float
+    next_at: float

@@ -1,0 +1,46 @@
+"""Specs as bytes, for other processes and the journal.
+
+In an unsealed `Child` the actor is a "module:Class" string and each argument is still encoded,
+so the supervisor process can hold it without importing or decoding anything of the user's.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import codec
+from .errors import InvalidMessage, InvalidSpec
+from .specs import Child, Spec, Supervisor, settings_of
+
+
+def seal(spec: Spec) -> bytes:
+    return codec.encode(_flatten(spec, encode_args=True))
+
+
+def reseal(spec: Spec) -> bytes:
+    """Seal a spec that came from `unseal`."""
+    return codec.encode(_flatten(spec, encode_args=False))
+
+
+def unseal(data: bytes) -> Spec:
+    return _restore(codec.decode(data))
+
+
+def _flatten(spec: Spec, *, encode_args: bool) -> dict[str, Any]:
+    flat = settings_of(spec)
+    if isinstance(spec, Supervisor):
+        return flat | {"children": [_flatten(child, encode_args=encode_args) for child in spec.children]}
+    return flat | {"actor": spec.actor_path, "args": _encode_args(spec) if encode_args else spec.args}
+
+
+def _encode_args(child: Child) -> dict[str, bytes]:
+    try:
+        return {k: codec.encode(v, f"args[{k!r}]", keep_classes=True) for k, v in child.args.items()}
+    except InvalidMessage as error:
+        raise InvalidSpec(f"child {child.name!r}: {error}") from None
+
+
+def _restore(flat: dict[str, Any]) -> Spec:
+    if "children" in flat:
+        return Supervisor(**flat | {"children": [_restore(child) for child in flat["children"]]})
+    return Child(**flat)

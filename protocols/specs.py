@@ -1,0 +1,238 @@
+"""The tree as users declare it. A spec that exists has been checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, Literal, Self
+
+from . import checks
+from .errors import InvalidSpec, suggest
+from .naming import class_path, source_file
+
+Restart = Literal["permanent", "transient", "temporary"]
+Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
+AutoShutdown = Literal["never", "any_significant", "all_significant"]
+StartMethod = Literal["fork", "exec"]
+
+MAX_TREE_DEPTH = 32
+
+_RESTART = checks.one_of("permanent", "transient", "temporary")
+_SECONDS = checks.amount()
+_SECONDS_OR_ZERO = checks.amount(zero=True)
+_IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+
+
+class _Checked:
+    """Holds each field to its rule in `_RULES`, and names the nearest key for an unknown one."""
+
+    _RULES: ClassVar[dict[str, checks.Check]]
+
+    def __new__(cls, /, *args: Any, **settings: Any) -> Self:
+        for key, value in settings.items():
+            if key not in cls._RULES:
+                owner = _label(cls, args[0] if args else settings.get("name"))
+                raise InvalidSpec(
+                    f"{owner}: {key} = {value!r:.80} is not a setting. {suggest(key, cls._RULES)}"
+                )
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for key, rule in self._RULES.items():
+            value = getattr(self, key)
+            try:
+                object.__setattr__(self, key, rule(value))
+            except checks.Wrong as wrong:
+                shown = key if key == "env" else f"{key} = {value!r:.80}"  # variables may be secret
+                raise self._refusal(f"{shown} {wrong}") from None
+        if getattr(self, "significant", False) and getattr(self, "restart", None) == "permanent":
+            raise self._refusal("significant = True needs restart = 'transient' or 'temporary'.")
+
+    def _refusal(self, text: str) -> InvalidSpec:
+        return InvalidSpec(f"{_label(type(self), getattr(self, 'name', None))}: {text}")
+
+
+def _label(cls: type, name: object) -> str:
+    return cls.__name__.lower() + (f" {name!r:.130}" if name is not None else "")
+
+
+def _actor(value: Any) -> type | str:
+    if isinstance(value, str):
+        if not _IMPORT_PATH.fullmatch(value.strip()):
+            module, _, name = value.strip().replace(".py:", ":").replace(":", ".").rpartition(".")
+            example = f"{module}:{name}" if _IMPORT_PATH.fullmatch(f"{module}:{name}") else "counter:Counter"
+            raise checks.Wrong(f"must be 'module:Class', such as {example!r}.")
+        return value.strip()
+    if not isinstance(value, type):
+        raise checks.Wrong("must be the class itself, or 'module:Class'. Its arguments go in args.")
+    if "<locals>" in value.__qualname__:
+        raise checks.Wrong("is defined inside a function. Move it to the top level of a module.")
+    if not source_file(value.__module__) and value.__module__ in sys.modules:
+        raise checks.Wrong("is defined in a REPL or a notebook. Move it to a .py file and import it.")
+    return value
+
+
+@dataclass(frozen=True)
+class Child(_Checked):
+    """One actor, or a pool of `replicas` that share a mailbox."""
+
+    name: str
+    actor: type | str
+    _: KW_ONLY
+    args: Mapping[str, Any] = field(default_factory=dict)
+    replicas: int = 1
+    restart: Restart = "permanent"
+    significant: bool = False
+    max_attempts: int = 3
+    retry_backoff_s: float = 0.1
+    mailbox_size: int = 100_000
+    mailbox_mb: float = 256
+    durable: bool = True
+    subscribe: Sequence[str] = ()
+    handler_timeout_s: float | None = 600
+    start_timeout_s: float = 60
+    shutdown_s: float = 5
+    heartbeat_timeout_s: float = 10
+    max_memory_mb: float | None = None
+    max_cpu_s: float | None = None
+    max_open_files: int | None = None
+    nice: int = 0
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cwd: str | os.PathLike[str] | None = None
+    start_method: StartMethod | None = None
+
+    _RULES: ClassVar[dict[str, checks.Check]] = {
+        "name": checks.name,
+        "actor": _actor,
+        "args": checks.arguments,
+        "replicas": checks.whole(1, 10_000),
+        "restart": _RESTART,
+        "significant": checks.flag,
+        "max_attempts": checks.whole(1),
+        "retry_backoff_s": _SECONDS_OR_ZERO,
+        "mailbox_size": checks.whole(1),
+        "mailbox_mb": checks.amount(),
+        "durable": checks.flag,
+        "subscribe": checks.patterns,
+        "handler_timeout_s": checks.optional(_SECONDS),
+        "start_timeout_s": _SECONDS,
+        "shutdown_s": _SECONDS_OR_ZERO,
+        "heartbeat_timeout_s": _SECONDS,
+        "max_memory_mb": checks.optional(checks.amount()),
+        "max_cpu_s": checks.optional(_SECONDS),
+        "max_open_files": checks.optional(checks.whole(32, 2**20)),
+        "nice": checks.whole(0, 19),
+        "env": checks.environment,
+        "cwd": checks.optional(checks.path),
+        "start_method": checks.optional(checks.one_of("fork", "exec")),
+    }
+
+    @property
+    def actor_path(self) -> str:
+        """The actor as "module:Class"."""
+        if isinstance(self.actor, str):
+            return self.actor
+        return class_path(self.actor) or f"{self.actor.__module__}:{self.actor.__qualname__}"
+
+
+def _children(value: Any) -> tuple[Child | Supervisor, ...]:
+    if isinstance(value, str | Mapping) or not hasattr(value, "__iter__"):
+        raise checks.Wrong("must be a list of Child and Supervisor specs.")
+    children = tuple(value)
+    for child in children:
+        if not isinstance(child, Child | Supervisor):
+            raise checks.Wrong(f"has {child!r:.80}. Wrap each actor as Child(name, actor).")
+    return children
+
+
+@dataclass(frozen=True)
+class Supervisor(_Checked):
+    """Starts its children first to last, stops them last to first, and restarts them by its strategy."""
+
+    name: str
+    children: Sequence[Child | Supervisor] = ()
+    _: KW_ONLY
+    strategy: Strategy = "one_for_one"
+    max_restarts: int | None = 3
+    period_s: float = 5
+    backoff_s: float = 0.1
+    max_backoff_s: float = 30
+    restart: Restart = "permanent"
+    significant: bool = False
+    auto_shutdown: AutoShutdown = "never"
+
+    _RULES: ClassVar[dict[str, checks.Check]] = {
+        "name": checks.name,
+        "children": _children,
+        "strategy": checks.one_of("one_for_one", "one_for_all", "rest_for_one"),
+        "max_restarts": checks.restart_limit,
+        "period_s": _SECONDS,
+        "backoff_s": _SECONDS_OR_ZERO,
+        "max_backoff_s": _SECONDS_OR_ZERO,
+        "restart": _RESTART,
+        "significant": checks.flag,
+        "auto_shutdown": checks.one_of("never", "any_significant", "all_significant"),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        seen: set[str] = set()
+        for spec in self.walk():
+            if spec.name in seen:
+                raise self._refusal(f"the name {spec.name!r} is used twice. Names are unique in a node.")
+            seen.add(spec.name)
+        for child in self.children:
+            self.check_child(child)
+        if self._depth() > MAX_TREE_DEPTH:
+            raise self._refusal(f"supervisors are nested over {MAX_TREE_DEPTH} deep. Flatten the tree.")
+
+    def check_child(self, child: Child | Supervisor) -> None:
+        """Raise `InvalidSpec` if this supervisor cannot have such a child."""
+        if child.significant and self.auto_shutdown == "never":
+            raise self._refusal(
+                f"{child.name!r} has significant = True, which needs "
+                "auto_shutdown = 'any_significant' or 'all_significant' here."
+            )
+
+    def walk(self) -> Iterator[Child | Supervisor]:
+        """This supervisor and everything under it, in the order they start."""
+        yield self
+        for child in self.children:
+            yield from child.walk() if isinstance(child, Supervisor) else (child,)
+
+    def _depth(self) -> int:
+        return 1 + max(
+            (child._depth() for child in self.children if isinstance(child, Supervisor)), default=0
+        )
+
+
+Spec = Child | Supervisor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(_Checked):
+    """What applies to a whole node. These are keywords of `start`, and top-level keys in TOML."""
+
+    fsync: bool = False
+    retention_s: float = 7 * 86_400
+    retention_mb: float = 1024
+    idempotency_s: float = 7 * 86_400
+    dead_letter_alert: int = 5
+    max_supervisor_restarts: int = 20
+
+    _RULES: ClassVar[dict[str, checks.Check]] = {
+        "fsync": checks.flag,
+        "retention_s": _SECONDS,
+        "retention_mb": checks.amount(),
+        "idempotency_s": _SECONDS,
+        "dead_letter_alert": checks.whole(1),
+        "max_supervisor_restarts": checks.whole(0),
+    }
+
+
+def settings_of(spec: Child | Supervisor | Settings) -> dict[str, Any]:
+    return {item.name: getattr(spec, item.name) for item in dataclasses.fields(spec)}
