@@ -143,20 +143,21 @@ class Answer(Frame):
 
 
 class Hello(Frame):
+    """Sent at each connection, and after `Refused`."""
+
     protocol: int
+    settled: Count = 0
+    """The handle will never send this post again, nor an earlier one."""
 
 
 class Post(Frame):
     """Messages from one handle. The node takes posts in order of `number`, and each only once."""
 
-    origin: str
     number: Count
     mail: list[Envelope]
     confirm: bool = True
     wants: list[str] = msgspec.field(default_factory=list)
     """Recipients whose room the handle needs to know, beside those of `mail`."""
-    process: str = ""
-    """The actor process that the handle lives in, if any."""
 
 
 class Await(Frame):
@@ -179,7 +180,8 @@ class Bye(Frame):
 
 
 class Welcome(Frame):
-    stored: int
+    protocol: int
+    pid: int
 
 
 class Stored(Frame):
@@ -301,6 +303,8 @@ def unpack_for_node(data: bytes | memoryview) -> ToNode | None:
 
 
 DIRECT = "!"
-"""Ends the identity of a handle's socket for blocking calls. Its main socket has the bare origin."""
+"""Ends the identity of a handle's socket for blocking calls. Its receiving socket has the bare origin."""
+SENDING = ">"
+"""Ends the identity of the socket on which a handle sends everything else."""
 TOPIC_ROOM = "#"
 """Begins the name under which a topic's room is asked for and told."""

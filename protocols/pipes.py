@@ -117,5 +117,6 @@ FromForkServer = Loaded | Forked | Frozen | Exited
 def wire_text(text: str, limit: int = 16_000) -> str:
     """Text that a frame can carry: bounded, keeping both ends, and without lone surrogates."""
     if len(text) > limit:
-        text = f"{text[: limit // 2]}\n[... {len(text) - limit:,} characters left out ...]\n{text[-limit // 2 :]}"
+        gap = f"\n[... {len(text) - limit:,} characters left out ...]\n"
+        text = text[: limit // 2] + gap + text[-limit // 2 :]
     return text.encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,89 @@
+"""Find messages and their endings in the logs."""
+
+from __future__ import annotations
+
+import functools
+import sqlite3
+from collections.abc import Iterator
+
+from ...protocols.envelope import NO_REPLY, Envelope, Outcome
+from .format import (
+    BUCKET_CHARS,
+    PAGE,
+    PAGE_BITS,
+    Ending,
+    unpack_endings,
+    unpack_mail,
+    unpack_outcome,
+    unpack_rows,
+)
+from .ledger import Ledger
+
+
+class Finder:
+    """One look at the journal. It keeps what it has decoded, so make a new one after a commit."""
+
+    def __init__(self, db: sqlite3.Connection, ledger: Ledger) -> None:
+        self._db = db
+        self._ledger = ledger
+        self._mail_in = functools.lru_cache(16)(self._read_mail)
+        self._endings_on = functools.lru_cache(16)(self._read_endings)
+
+    def message(self, message_id: str) -> Envelope | None:
+        """The last message with this id. A retried dead letter has the id of its first life."""
+        for row in reversed(self._rows(message_id[:BUCKET_CHARS])):
+            if found := [envelope for envelope in self._mail_in(row) if envelope.id == message_id]:
+                return found[-1]
+        return None
+
+    def trace(self, trace_id: str) -> Iterator[Envelope]:
+        """The messages of a trace, in the order stored."""
+        for row in self._rows(trace_id[:BUCKET_CHARS]):
+            yield from (envelope for envelope in self._mail_in(row) if envelope.trace_id == trace_id)
+
+    def ending(self, serial: int) -> tuple[Ending, int] | None:
+        """How the message ended, and its place in that record."""
+        return self._endings_on(serial >> PAGE_BITS).get(serial)
+
+    def outcome(self, message_id: str) -> Outcome | None:
+        """What the sender of a finished message hears, if the journal still knows."""
+        kept = self._db.execute("SELECT body FROM outcomes WHERE id = ?", (message_id,)).fetchone()
+        if kept and kept[0]:
+            return unpack_outcome(kept[0])
+        envelope = self.message(message_id)
+        if not (envelope and (found := self.ending(envelope.serial))):
+            return None
+        ending, place = found
+        if ending.state == "forwarded":
+            return self.outcome(envelope.asked_id) if envelope.asked_id != message_id else None
+        return Outcome(message_id, ending.replies.get(place, NO_REPLY), ending.failure)
+
+    def unfinished(self) -> Iterator[Envelope]:
+        """Every message that has not ended, in the order stored."""
+        serials, read_to = self._ledger.unfinished, 0
+        overlapping = (
+            "SELECT serial, count FROM mail WHERE serial < ?2 AND serial >= "
+            "coalesce((SELECT max(serial) FROM mail WHERE serial <= ?1), 0) ORDER BY serial"
+        )
+        for page in sorted(serials.pages):
+            for first, count in self._db.execute(overlapping, (page * PAGE, (page + 1) * PAGE)).fetchall():
+                if first > read_to and serials.meets(first, count):
+                    read_to = first
+                    yield from (envelope for envelope in self._read_mail(first) if envelope.serial in serials)
+
+    def _rows(self, bucket: str | int) -> list[int]:
+        saved = self._db.execute("SELECT rows FROM lookup WHERE bucket = ? ORDER BY number", (bucket,))
+        return [row for (rows,) in saved for row in unpack_rows(rows)] + self._ledger.lookup.get(bucket, [])
+
+    def _read_mail(self, row: int) -> list[Envelope]:
+        found = self._db.execute("SELECT body FROM mail WHERE serial = ?", (row,)).fetchone()
+        return unpack_mail(found[0]) if found else []
+
+    def _read_endings(self, page: int) -> dict[int, tuple[Ending, int]]:
+        return {
+            serial: (ending, place)
+            for row in self._rows(page)
+            for (body,) in self._db.execute("SELECT body FROM endings WHERE row = ?", (row,))
+            for ending in unpack_endings(body)
+            for place, serial in enumerate(ending.serials)
+        }

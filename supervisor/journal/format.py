@@ -1,0 +1,174 @@
+"""The journal's tables, and how to open it without harming a file that we do not understand.
+
+Mail and endings are logs with one row for each commit, so a message costs no row and no index entry of
+its own. A checkpoint closes a segment of both logs. It records which messages are unfinished, the
+counts, and the rows in which each run of ids lies. Whatever is newer is found by reading it.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from ...protocols.envelope import Envelope, Failure, Outcome
+from ...protocols.errors import JournalError
+
+FILE_NAME = "journal.db"
+FORMAT = 1
+APPLICATION_ID = 0x424C4B48  # "BLKH"
+
+TABLES = """
+CREATE TABLE mail (serial INTEGER PRIMARY KEY, count INTEGER, at REAL, marks BLOB, body BLOB);
+CREATE TABLE endings (row INTEGER PRIMARY KEY, body BLOB);
+
+CREATE TABLE segments (
+    number INTEGER PRIMARY KEY, at REAL, first_serial INTEGER, next_serial INTEGER,
+    first_ending INTEGER, next_ending INTEGER, first_lookup INTEGER, next_lookup INTEGER
+);
+CREATE TABLE checkpoint (
+    next_serial INTEGER, next_ending INTEGER, next_lookup INTEGER,
+    handled INTEGER, dead INTEGER, cancelled INTEGER
+);
+INSERT INTO checkpoint VALUES (1, 1, 1, 0, 0, 0);
+CREATE TABLE unfinished (page INTEGER PRIMARY KEY, bits BLOB);
+CREATE TABLE lookup (number INTEGER PRIMARY KEY, bucket, rows BLOB);
+CREATE INDEX lookup_by_bucket ON lookup (bucket);
+CREATE TABLE counts (name TEXT PRIMARY KEY, handled INTEGER, dead INTEGER) WITHOUT ROWID;
+CREATE TABLE marks (origin TEXT PRIMARY KEY, number INTEGER, at REAL) WITHOUT ROWID;
+
+CREATE TABLE progress (serial INTEGER PRIMARY KEY, body BLOB);
+CREATE TABLE attempts (serial INTEGER, number INTEGER, at REAL, reason TEXT, error TEXT);
+CREATE INDEX attempts_by_serial ON attempts (serial);
+CREATE TABLE steps (id TEXT, name TEXT, value BLOB, PRIMARY KEY (id, name));
+CREATE TABLE outcomes (id TEXT PRIMARY KEY, at REAL, body BLOB);
+CREATE INDEX outcomes_by_age ON outcomes (at);
+CREATE TABLE dead (
+    position INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE, recipient TEXT, kind TEXT, reason TEXT,
+    trace_id TEXT, at REAL, attempts INTEGER, failure BLOB, envelope BLOB
+);
+CREATE INDEX dead_by_recipient ON dead (recipient);
+CREATE INDEX dead_by_trace ON dead (trace_id);
+
+CREATE TABLE states (name TEXT PRIMARY KEY, body BLOB);
+CREATE TABLE children (position INTEGER PRIMARY KEY, name TEXT UNIQUE, parent TEXT, spec BLOB, owner TEXT);
+CREATE TABLE standings (name TEXT PRIMARY KEY, standing TEXT) WITHOUT ROWID;
+CREATE TABLE paused (name TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE watches (name TEXT, watcher TEXT, kind TEXT, PRIMARY KEY (name, watcher)) WITHOUT ROWID;
+CREATE TABLE timers (id TEXT PRIMARY KEY, next_at REAL, envelope BLOB);
+CREATE TABLE events (
+    id INTEGER PRIMARY KEY, at REAL, kind TEXT, name TEXT, text TEXT, message_id TEXT, details BLOB
+);
+"""
+
+BUCKET_CHARS = 18
+"""Ids that share this many characters are 256 in a row from one sender."""
+PAGE_BITS = 8
+PAGE = 1 << PAGE_BITS
+"""Serials in one page of the record of unfinished messages."""
+
+EndState = Literal["handled", "forwarded", "dead", "cancelled"]
+
+
+class Ending(Struct, array_like=True, gc=False):
+    """How some messages to one recipient ended. They ran one after another, from `started_at`."""
+
+    recipient: str
+    state: EndState
+    serials: list[int]
+    started_at: float
+    durations_s: list[float]
+    """Empty for messages that ended without a handler's success."""
+    replies: dict[int, bytes]
+    """By place in `serials`. A reply of None is left out."""
+    failure: Failure | None = None
+
+
+class Progress(Struct, gc=False, omit_defaults=True):
+    """What has befallen a message that is not finished."""
+
+    attempt: int = 1
+    interruptions: int = 0
+    started: bool = False
+    """Set before a message that may run only once is delivered."""
+    alone: bool = False
+    last_error: str | None = None
+    retry_at: float = 0.0
+
+
+pack = msgspec.msgpack.Encoder().encode
+unpack_mail = msgspec.msgpack.Decoder(list[Envelope]).decode
+unpack_endings = msgspec.msgpack.Decoder(list[Ending]).decode
+unpack_envelope = msgspec.msgpack.Decoder(Envelope).decode
+unpack_failure = msgspec.msgpack.Decoder(Failure).decode
+unpack_outcome = msgspec.msgpack.Decoder(Outcome).decode
+unpack_progress = msgspec.msgpack.Decoder(Progress).decode
+unpack_marks = msgspec.msgpack.Decoder(dict[str, int]).decode
+unpack_rows = msgspec.msgpack.Decoder(list[int]).decode
+
+DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError)
+"""What reading a damaged journal raises."""
+
+
+def damaged(path: Path, cause: object) -> JournalError:
+    if getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
+        return JournalError(f"The journal {path} cannot be used ({cause}). Check its disk's room and rights.")
+    return JournalError(
+        f"The journal {path} is damaged ({cause}), and was left as it is. "
+        "Restore it from a backup, or move it aside to start with an empty one."
+    )
+
+
+def open_to_read(path: Path) -> sqlite3.Connection:
+    if not path.is_file():
+        raise JournalError(f"There is no journal in {path.parent}. Check the state directory.")
+    db = None
+    try:
+        db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
+        _check_format(db, path)
+    except (sqlite3.DatabaseError, JournalError) as error:
+        if db:
+            db.close()
+        raise error if isinstance(error, JournalError) else damaged(path, error) from None
+    return db
+
+
+def open_to_write(path: Path, *, fsync: bool) -> sqlite3.Connection:
+    """Open a journal that `open_to_read` has passed, or that `create` has made."""
+    db = sqlite3.connect(path, isolation_level=None, timeout=1)
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
+    db.execute(f"PRAGMA fullfsync = {int(fsync)}")
+    db.execute("PRAGMA secure_delete = OFF")  # some builds would write zeros over all that is pruned
+    db.execute(f"PRAGMA journal_size_limit = {32 * 2**20}")
+    return db
+
+
+def create(path: Path) -> None:
+    """Make an empty journal. It appears whole or not at all, so a kill never leaves a damaged one."""
+    draft = path.with_suffix(".new")
+    for stale in (draft, Path(f"{path}-wal"), Path(f"{path}-shm")):
+        stale.unlink(missing_ok=True)
+    os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))
+    db = sqlite3.connect(draft, isolation_level=None)
+    try:
+        stamp = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
+        db.executescript(f"PRAGMA journal_mode = OFF; BEGIN; {stamp} {TABLES} COMMIT;")
+    finally:
+        db.close()
+    draft.rename(path)
+
+
+def _check_format(db: sqlite3.Connection, path: Path) -> None:
+    (found,) = db.execute("PRAGMA user_version").fetchone()
+    if found > FORMAT:
+        raise JournalError(
+            f"The journal {path} has format {found}, which is newer than this bulkheads reads ({FORMAT}). "
+            "It was left as it is. Upgrade bulkheads."
+        )
+    if found != FORMAT or db.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+        raise damaged(path, "it is not a bulkheads journal")

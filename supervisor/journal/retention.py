@@ -1,0 +1,78 @@
+"""Prune finished history by age and size, a little at a time.
+
+Unfinished mail, dead letters, states and the keys that are within `idempotency_s` are never pruned.
+"""
+
+from __future__ import annotations
+
+import sqlite3
+
+from ...protocols.specs import Settings
+from .ledger import SerialSet
+
+MAX_EVENTS = 100_000
+MARK_LIFE_S = 30 * 86_400
+_SEGMENTS_AT_ONCE = 16
+_ROWS_AT_ONCE = 5000
+_REVISIT_S = 10
+
+
+def used_bytes(db: sqlite3.Connection) -> int:
+    pages, free, size = (
+        db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+    )
+    return int((pages - free) * size)
+
+
+class Retention:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._passed = 0
+        """Segments up to this one hold unfinished mail, and are looked at again only now and then."""
+        self._revisited_at = 0.0
+
+    def prune(self, db: sqlite3.Connection, unfinished: SerialSet, now: float) -> bool:
+        """Prune within the caller's transaction. True if there may be more to do."""
+        oldest = now - self._settings.retention_s
+        if abs(now - self._revisited_at) > _REVISIT_S:
+            self._revisited_at, self._passed = now, 0
+            db.execute("DELETE FROM marks WHERE at < ?", (now - MARK_LIFE_S,))
+        more = self._prune_tables(db, oldest, now)
+        segments = "SELECT * FROM segments WHERE number > ? ORDER BY number LIMIT ?"
+        found = db.execute(segments, (self._passed, _SEGMENTS_AT_ONCE)).fetchall()
+        for number, at, *ranges in found:
+            if at >= oldest and used_bytes(db) <= self._settings.retention_mb * 2**20:
+                return more
+            if _prune_segment(db, unfinished, ranges):
+                db.execute("DELETE FROM segments WHERE number = ?", (number,))
+            else:
+                self._passed = number
+        return more or len(found) == _SEGMENTS_AT_ONCE
+
+    def _prune_tables(self, db: sqlite3.Connection, oldest: float, now: float) -> bool:
+        keys = db.execute(
+            "DELETE FROM outcomes WHERE rowid IN (SELECT rowid FROM outcomes WHERE at < ? LIMIT ?)",
+            (now - self._settings.idempotency_s, _ROWS_AT_ONCE),
+        ).rowcount
+        first, last = db.execute("SELECT (SELECT min(id) FROM events), (SELECT max(id) FROM events)").fetchone()
+        if first is not None:
+            # The last event stays, so that ids are never used again.
+            db.execute(
+                "DELETE FROM events WHERE id < ? AND (id <= ? OR at < ?)",
+                (min(last, max(first + 200, last - MAX_EVENTS)), last - MAX_EVENTS, oldest),
+            )
+        return keys == _ROWS_AT_ONCE
+
+
+def _prune_segment(db: sqlite3.Connection, unfinished: SerialSet, ranges: list[int]) -> bool:
+    """Delete all that is finished. True if nothing is left."""
+    serials, endings, lookups = ranges[0:2], ranges[2:4], ranges[4:6]
+    db.execute("DELETE FROM endings WHERE row >= ? AND row < ?", endings)
+    rows = db.execute("SELECT serial, count FROM mail WHERE serial >= ? AND serial < ?", serials).fetchall()
+    finished = [(first, first + count) for first, count in rows if not unfinished.meets(first, count)]
+    db.executemany("DELETE FROM mail WHERE serial >= ? AND serial < ?", finished)
+    db.executemany("DELETE FROM attempts WHERE serial >= ? AND serial < ?", finished)
+    if len(finished) < len(rows):
+        return False
+    db.execute("DELETE FROM lookup WHERE number >= ? AND number < ?", lookups)
+    return True

@@ -1,0 +1,286 @@
+"""The journal's one writer. Changes gather in memory, and `commit` stores all of them or none.
+
+When the disk refuses them they are kept and tried again, so the state in memory is never ahead of what
+the next commit will hold. Only mail that `accept` is offered can be turned away.
+"""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ...protocols.envelope import Envelope, Failure, Outcome
+from ...protocols.records import Event
+from ...protocols.specs import Settings
+from . import format
+from .finder import Finder
+from .format import Ending, Progress, pack
+from .ledger import Ledger
+from .retention import Retention, used_bytes
+from .saved import Saved, load
+
+T = TypeVar("T")
+
+_ROW_BYTES = 8 * 2**20
+_CHECKPOINT_ROWS = 512
+_CHECKPOINT_MESSAGES = 32_768
+_CHECKPOINT_BYTES = 8 * 2**20
+_CHECKPOINT_S = 1.0
+_IDLE_PRUNE_S = 10.0
+
+
+class Journal:
+    def __init__(self, db: sqlite3.Connection, settings: Settings) -> None:
+        self._db = db
+        self._settings = settings
+        self._retention = Retention(settings)
+        self.ledger = Ledger(db)
+        self.error: str | None = None
+        """Why the last commit failed, until one succeeds."""
+        self.marks: dict[str, int] = {}
+        """The last post taken from each handle, to be stored with the next mail."""
+        self._mail: list[Envelope] = []
+        self._endings: list[Ending] = []
+        self._changes: list[tuple[str, Sequence[Any]]] = []
+        self._outcomes: dict[str, tuple[float, Outcome | None]] = {}
+        self._unchecked_bytes = 0
+        self._tidied_at = 0.0
+        self._behind = True
+
+    @classmethod
+    def open(cls, path: Path, settings: Settings) -> tuple[Journal, Saved]:
+        try:
+            if not path.exists():
+                format.create(path)
+            # Everything is read before a writer opens the file, since even closing one can change it.
+            reader = format.open_to_read(path)
+            try:
+                saved = load(reader)
+            finally:
+                reader.close()
+            return cls(format.open_to_write(path, fsync=settings.fsync), settings), saved
+        except (*format.DAMAGE, TypeError, ValueError) as error:
+            raise format.damaged(path, error) from None
+
+    def close(self) -> None:
+        self._db.close()
+
+    # Committing
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self._endings or self._mail or self._changes or self._outcomes)
+
+    def accept(self, mail: list[Envelope], marks: dict[str, int], keys: list[str], now: float) -> bool:
+        """Commit with mail from outside. If that fails, the journal forgets that it was offered."""
+        kept = len(self._mail), dict(self.marks), dict(self._outcomes)
+        self.append(mail)
+        self.marks.update(marks)
+        for key in keys:
+            self.keep_outcome(key, None, now)
+        if self.commit(now):
+            return True
+        del self._mail[kept[0] :]
+        self.marks, self._outcomes = kept[1:]
+        return False
+
+    def commit(self, now: float) -> bool:
+        if not self.dirty:
+            return True
+        mail, endings = list(_rows(self._mail)), list(_rows(self._endings))
+        marks = pack(self.marks) if mail else b""
+        writes: list[tuple[str, Sequence[Any]]] = [
+            ("INSERT INTO mail VALUES (?, ?, ?, ?, ?)", (part[0].serial, len(part), now, marks, body))
+            for part, body in mail
+        ]
+        for row, (_, body) in enumerate(endings, self.ledger.next_ending):
+            writes.append(("INSERT INTO endings VALUES (?, ?)", (row, body)))
+        for key, (at, outcome) in self._outcomes.items():
+            writes.append(("REPLACE INTO outcomes VALUES (?, ?, ?)", (key, at, outcome and pack(outcome))))
+        writes += self._changes
+        try:
+            if len(writes) == 1:
+                self._db.execute(*writes[0])  # a statement is a transaction already
+            else:
+                self._transact(lambda: [self._db.execute(*write) for write in writes])
+        except sqlite3.DatabaseError as error:
+            self.error = str(error)
+            return False
+        for part, body in mail:
+            self.ledger.note_mail(part, self.marks)
+            self._unchecked_bytes += len(body)
+        for ended, body in endings:
+            self.ledger.note_endings(ended)
+            self._unchecked_bytes += len(body)
+        if mail:
+            self.marks = {}
+        self._mail, self._endings, self._changes, self._outcomes = [], [], [], {}
+        self.error = None
+        return True
+
+    def _transact(self, work: Callable[[], T]) -> T:
+        self._db.execute("BEGIN IMMEDIATE")
+        try:
+            result = work()
+            self._db.execute("COMMIT")
+        finally:
+            if self._db.in_transaction:
+                self._db.execute("ROLLBACK")
+        return result
+
+    def tidy(self, now: float, *, force: bool = False) -> None:
+        """Checkpoint and prune, if either is due."""
+        ledger = self.ledger
+        is_long = (
+            ledger.rows >= _CHECKPOINT_ROWS
+            or ledger.unchecked_messages >= _CHECKPOINT_MESSAGES
+            or self._unchecked_bytes >= min(_CHECKPOINT_BYTES, self._settings.retention_mb * 2**17)
+        )
+        pause_s = _CHECKPOINT_S if ledger.rows or self._behind or self.error else _IDLE_PRUNE_S
+        if not (force or (is_long and not self.error) or abs(now - self._tidied_at) >= pause_s):
+            return
+        self._tidied_at = now
+
+        def work() -> bool:
+            if ledger.rows or self.error:  # after a failure, this write shows whether there is room again
+                ledger.write_checkpoint(self._db, now)
+            return self._retention.prune(self._db, ledger.unfinished, now)
+
+        try:
+            self._behind = self._transact(work)
+        except sqlite3.DatabaseError as error:
+            self.error = str(error)
+            return
+        ledger.checkpointed()
+        self._unchecked_bytes = 0
+        if not self.dirty:
+            self.error = None
+
+    # Mail
+
+    def append(self, mail: list[Envelope]) -> None:
+        for serial, envelope in enumerate(mail, self.ledger.next_serial + len(self._mail)):
+            envelope.serial = serial
+        self._mail += mail
+
+    def end(self, ending: Ending) -> None:
+        self._endings.append(ending)
+
+    def keep_outcome(self, message_id: str, outcome: Outcome | None, now: float) -> None:
+        """Keep an outcome by id. None claims an idempotency key for a message that has not ended."""
+        self._outcomes[message_id] = now, outcome
+
+    def kept_outcome(self, message_id: str, now: float) -> Outcome | None:
+        if message_id in self._outcomes:
+            return self._outcomes[message_id][1]
+        query = "SELECT body FROM outcomes WHERE id = ? AND at >= ?"
+        found = self._db.execute(query, (message_id, now - self._settings.idempotency_s)).fetchone()
+        return format.unpack_outcome(found[0]) if found and found[0] else None
+
+    def save_progress(self, serial: int, progress: Progress | None) -> None:
+        self._put("progress", {"serial": serial}, progress and (pack(progress),))
+
+    def record_attempt(self, envelope: Envelope, failure: Failure, now: float) -> None:
+        row = (envelope.serial, envelope.attempt, now, failure.reason, failure.report)
+        self._change("INSERT INTO attempts VALUES (?, ?, ?, ?, ?)", *row)
+        # Free retries have no limit of their own, so only the latest are kept.
+        self._change(
+            "DELETE FROM attempts WHERE rowid IN "
+            "(SELECT rowid FROM attempts WHERE serial = ? ORDER BY rowid DESC LIMIT -1 OFFSET 50)",
+            envelope.serial,
+        )
+
+    def save_step(self, message_id: str, name: str, value: bytes | None) -> None:
+        self._put("steps", {"id": message_id, "name": name}, (value,))
+
+    def drop_steps(self, message_id: str, name: str | None = None) -> None:
+        self._put("steps", {"id": message_id} | ({} if name is None else {"name": name}), None)
+
+    def bury(self, envelope: Envelope, failure: Failure, attempts: int, now: float) -> None:
+        about = (envelope.id, envelope.recipient, envelope.kind, failure.reason, envelope.trace_id)
+        row = (*about, now, attempts, pack(failure), pack(envelope))
+        self._change("REPLACE INTO dead VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
+
+    def unbury(self, message_id: str) -> None:
+        self._put("dead", {"id": message_id}, None)
+
+    # Children
+
+    def save_state(self, name: str, state: bytes | None) -> None:
+        self._put("states", {"name": name}, None if state is None else (state,))
+
+    def save_child(self, name: str, parent: str, spec: bytes, owner: str) -> None:
+        self._change("REPLACE INTO children VALUES (NULL, ?, ?, ?, ?)", name, parent, spec, owner)
+
+    def forget_child(self, name: str) -> None:
+        """Forget all but its state, which is the user's."""
+        for table in ("children", "paused", "watches"):
+            self._put(table, {"name": name}, None)
+        self._put("watches", {"watcher": name}, None)
+        self.ledger.forget_counts(name)
+
+    def save_standing(self, name: str, standing: str | None) -> None:
+        self._put("standings", {"name": name}, None if standing is None else (standing,))
+
+    def save_paused(self, name: str, paused: bool) -> None:
+        self._put("paused", {"name": name}, () if paused else None)
+
+    def save_watch(self, name: str, watcher: str, kind: str) -> None:
+        self._put("watches", {"name": name, "watcher": watcher}, (kind,) if kind else None)
+
+    def save_timer(self, timer_id: str, request: Envelope | None, next_at: float = 0.0) -> None:
+        self._put("timers", {"id": timer_id}, request and (next_at, pack(request)))
+
+    def record_event(self, event: Event) -> None:
+        row = (event.id, event.at, event.kind, event.name, event.text, event.message_id, pack(event.details))
+        self._change("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
+
+    def _put(self, table: str, key: dict[str, Any], rest: tuple[Any, ...] | None) -> None:
+        """Write the row with this key, or delete it if `rest` is None."""
+        if rest is None:
+            self._change(f"DELETE FROM {table} WHERE {' AND '.join(f'{k} = ?' for k in key)}", *key.values())
+        else:
+            row = (*key.values(), *rest)
+            self._change(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", *row)
+
+    def _change(self, statement: str, *values: Any) -> None:
+        self._changes.append((statement, values))
+
+    # Reading what is committed
+
+    def finder(self) -> Finder:
+        return Finder(self._db, self.ledger)
+
+    def mark(self, origin: str) -> int:
+        found = self._db.execute("SELECT number FROM marks WHERE origin = ?", (origin,)).fetchone()
+        return max(self.marks.get(origin, 0), self.ledger.marks.get(origin, 0), found[0] if found else 0)
+
+    def state(self, name: str) -> bytes | None:
+        found = self._db.execute("SELECT body FROM states WHERE name = ?", (name,)).fetchone()
+        return found[0] if found else None
+
+    def steps(self, message_id: str) -> dict[str, bytes | None]:
+        return dict(self._db.execute("SELECT name, value FROM steps WHERE id = ?", (message_id,)))
+
+    def dead_letter(self, message_id: str) -> Envelope | None:
+        found = self._db.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
+        return format.unpack_envelope(found[0]) if found else None
+
+    def size_bytes(self) -> int:
+        return used_bytes(self._db)
+
+
+def _rows(items: list[T]) -> Iterator[tuple[list[T], bytes]]:
+    """Pack items into rows that stay well under SQLite's limit."""
+    if not items:
+        return
+    body = pack(items)
+    if len(body) <= _ROW_BYTES or len(items) == 1:
+        yield items, body
+        return
+    step = max(1, len(items) * _ROW_BYTES // len(body))
+    del body
+    for start in range(0, len(items), step):
+        yield from _rows(items[start : start + step])
