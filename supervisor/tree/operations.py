@@ -1,0 +1,77 @@
+"""A supervisor's jobs on request. None is counted, stops a sibling or is retried."""
+
+from collections.abc import Callable
+
+from . import restarts
+from .branch import Branch
+from .node import Intent, Node, Steps
+
+Answer = tuple[str | None, str]
+Action = Callable[[Branch, Node], Steps[Answer]]
+
+OK: Answer = (None, "")
+
+
+def not_found(name: str) -> Answer:
+    return "not_found", f"No child named {name!r} is listed. See status for those that are."
+
+
+def if_listed(action: Action, branch: Branch, child: Node) -> Steps[Answer]:
+    """The child may have left the list while the job was queued."""
+    if not child.listed:
+        return not_found(child.name)
+    return (yield from action(branch, child))
+
+
+def start(branch: Branch, child: Node) -> Steps[Answer]:
+    child.newcomer = False
+    if failure := (yield from child.start()):
+        branch.unlist(child)
+        return "start_failed", f"{failure}\nIt was not added. Mend that, then call start_child again."
+    return OK
+
+
+def terminate(branch: Branch, child: Node) -> Steps[Answer]:
+    if child.temporary:
+        return (yield from remove(branch, child))
+    child.hold_down()
+    yield from _stop(branch, child)
+    return OK
+
+
+def remove(branch: Branch, child: Node) -> Steps[Answer]:
+    child.hold_down(journal=False)
+    yield from _stop(branch, child)
+    branch.unlist(child)
+    return OK
+
+
+def restart(branch: Branch, child: Node) -> Steps[Answer]:
+    return _unless_stopped(child) or (yield from recycle(branch, child))
+
+
+def delete(branch: Branch, child: Node) -> Steps[Answer]:
+    return _unless_stopped(child) or (yield from remove(branch, child))
+
+
+def recycle(branch: Branch, child: Node) -> Steps[Answer]:
+    child.expect_start()
+    yield from _stop(branch, child)
+    if failure := (yield from child.start()):
+        child.hold_down()
+        return "start_failed", f"{failure}\nIt stays stopped. Mend that, then restart it."
+    return OK
+
+
+def _stop(branch: Branch, child: Node) -> Steps[None]:
+    if child.retry is not None and branch.spec.strategy != "one_for_one":
+        branch.submit(restarts.resume(branch, child), first=True)
+    yield from child.stop()
+
+
+def _unless_stopped(child: Node) -> Answer | None:
+    if child.intent is Intent.DOWN:
+        return None
+    if child.running:
+        return "running", f"{child.name!r} is running. Stop it first with terminate_child."
+    return "restarting", f"{child.name!r} is being restarted. Wait, or stop it with terminate_child."

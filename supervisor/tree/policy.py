@@ -1,0 +1,43 @@
+"""Whether to restart, how soon, and when to give up."""
+
+from collections import deque
+from typing import NamedTuple
+
+from ...protocols.specs import Restart, Supervisor
+from .commands import Exit
+
+
+def should_restart(restart: Restart, how: Exit) -> bool:
+    return restart == "permanent" or (restart == "transient" and how is not Exit.NORMAL)
+
+
+class Chain(NamedTuple):
+    """Restart attempts with no successful start between them."""
+
+    failures: int = 0
+    counted: int = 0
+
+    def extended(self, other: "Chain") -> "Chain":
+        """The longer of two chains, after one more failed start."""
+        return Chain(max(self.failures, other.failures) + 1, max(self.counted, other.counted) + 1)
+
+
+def backoff_s(spec: Supervisor, failures: int) -> float:
+    return min(spec.backoff_s * 2.0 ** min(failures - 1, 64), spec.max_backoff_s)
+
+
+class Budget:
+    """The restarts that one run of a supervisor has used."""
+
+    def __init__(self, spec: Supervisor) -> None:
+        self._spec = spec
+        self._times: deque[float] = deque()
+
+    def try_spend(self, now: float, chain: Chain) -> bool:
+        """Count one restart. A chain never expires, or backing off would outlast any period."""
+        if self._spec.max_restarts is None:
+            return True
+        while self._times and now - self._times[0] > self._spec.period_s:
+            self._times.popleft()
+        self._times.append(now)
+        return max(len(self._times), chain.counted) <= self._spec.max_restarts

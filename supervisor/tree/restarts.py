@@ -1,0 +1,122 @@
+"""A supervisor's jobs when a child ends by itself."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .commands import Happened
+from .node import Intent, Node, Steps
+from .policy import Chain, backoff_s
+from .worker import Worker
+
+if TYPE_CHECKING:
+    from .branch import Branch
+
+
+def finish(branch: Branch, child: Node, epoch: int) -> Steps[None]:
+    """The child has ended, and is not to be restarted."""
+    if child.epoch != epoch or not child.listed:
+        return
+    yield from child.stop()
+    if child.temporary:
+        branch.unlist(child)
+    if child.spec.significant and (
+        branch.spec.auto_shutdown == "any_significant"
+        or not any(c.spec.significant and c.intent is not Intent.DOWN for c in branch.children.values())
+    ):
+        text = f"{branch.name} shut down because its significant child {child.name} ended"
+        branch.world.emit(Happened("shut_down", branch.name, text))
+        branch.end(text, clean=True)
+
+
+def restart(branch: Branch, child: Node, epoch: int, cause: str, counted: bool) -> Steps[None]:
+    """The first attempt, which is immediate."""
+    if child.epoch != epoch:
+        return
+    chain = Chain(counted=int(counted))
+    if counted and not _spend(branch, chain, f"{child.name}: {cause}"):
+        return
+    if child.retry is None:  # or else its pool is backing off, and this replica joins the next attempt
+        yield from _attempt(branch, child, chain, cause)
+
+
+def retry(branch: Branch, child: Node, ticket: int) -> Steps[None]:
+    """A later attempt, on behalf of the child that failed to start."""
+    if child.retry == ticket:
+        child.retry = None
+        yield from _attempt(branch, child, child.chain, f"it failed to start: {child.last_error}")
+
+
+def resume(branch: Branch, cancelled: Node) -> Steps[None]:
+    """Start the members of a group that were waiting behind a retry which will now never come."""
+    waiting = [
+        child
+        for child in branch.children.values()
+        if child.path > cancelled.path and child.intent is Intent.AFRESH and child.down
+    ]
+    yield from _start_members(branch, waiting, Chain())
+
+
+def _attempt(branch: Branch, child: Node, chain: Chain, cause: str) -> Steps[None]:
+    restarted = Happened("restarted", child.name, cause)
+    if isinstance(child, Worker) and branch.spec.strategy == "one_for_one":
+        if child.owed:  # an earlier attempt may have started this replica along with its own
+            branch.world.emit(restarted)
+            if failure := (yield from child.refill()):
+                _back_off(branch, child, chain, failure)
+        return
+
+    branch.world.emit(restarted)
+    group = _group(branch, child)
+    for member in group:
+        if member.temporary:
+            member.hold_down(journal=False)
+        else:
+            member.expect_start()
+    for member in reversed(group):
+        yield from member.stop()
+        if member.temporary:
+            branch.unlist(member)
+    yield from _start_members(branch, [member for member in group if not member.temporary], chain)
+
+
+def _group(branch: Branch, child: Node) -> list[Node]:
+    if branch.spec.strategy == "one_for_one":
+        return [child]
+    first = child.path if branch.spec.strategy == "rest_for_one" else ()
+    return [member for member in branch.children.values() if member.path >= first and not member.newcomer]
+
+
+def _start_members(branch: Branch, members: list[Node], chain: Chain) -> Steps[None]:
+    for member in members:
+        if failure := (yield from member.start()):
+            member.expect_start()
+            _back_off(branch, member, chain, failure)
+            return
+
+
+def _back_off(branch: Branch, child: Node, chain: Chain, failure: str) -> None:
+    """Count the next attempt now, so as not to wait only to give up."""
+    child.chain = chain.extended(child.chain)
+    if not _spend(branch, child.chain, failure):
+        return
+    child.retry = ticket = next(branch.world.serial)
+    if delay_s := backoff_s(branch.spec, child.chain.failures):
+        branch.world.set_timer(child, ticket, delay_s)
+    else:
+        branch.submit(retry(branch, child, ticket))
+
+
+def _spend(branch: Branch, chain: Chain, error: str) -> bool:
+    """Count one restart, or give up."""
+    if branch.budget.try_spend(branch.world.now, chain):
+        return True
+    spec = branch.spec
+    text = (
+        f"{spec.name} gave up: it needed more than max_restarts = {spec.max_restarts} "
+        f"within period_s = {spec.period_s:g}, or in a row. Last error: {error}"
+    )
+    branch.last_error = text
+    branch.world.emit(Happened("escalated", spec.name, text))
+    branch.end(text, clean=False)
+    return False

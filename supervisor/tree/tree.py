@@ -1,0 +1,187 @@
+"""The tree's one entrance."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+
+from ...protocols.specs import Spec, Supervisor
+from . import operations, restarts
+from .branch import Branch, Operation
+from .commands import Changed, Command, Done, Exit, Listed, Stop, Unlisted, View
+from .operations import Action, Answer
+from .world import World, placements
+
+
+class Tree:
+    """OTP supervision with no I/O and no clock. Report what happened, then `take` what to do.
+
+    `added` holds the children added in an earlier run, each with its supervisor's name, and `standing`
+    the last `Standing` of each name. Added children that no longer fit are named in `dropped`.
+    Every operation is answered by exactly one `Done` that carries its token.
+    """
+
+    def __init__(
+        self,
+        root: Supervisor,
+        added: Sequence[tuple[str, Spec]] = (),
+        standing: Mapping[str, str] = MappingProxyType({}),
+    ) -> None:
+        self._world = world = World(standing)
+        self._root = world.nodes[root.name] = Branch(world, root, None, 0, added=False)
+        world.declare(root)
+        world.emit(Listed(root, None, added=False))
+        self._root.list_declared(restoring=True)
+        self.dropped = self._restore(added)
+
+    def _restore(self, added: Sequence[tuple[str, Spec]]) -> list[str]:
+        world = self._world
+        dropped = []
+        for parent, spec in added:
+            branch = world.nodes.get(parent)
+            if isinstance(branch, Branch) and not (
+                spec.name in world.declared or world.taken_name(spec, parent)
+            ):
+                branch.add(spec, restoring=True)
+            else:
+                dropped.append(spec)
+
+        def unknown(name: str) -> bool:
+            return name not in world.nodes and name not in world.declared
+
+        for name in list(filter(unknown, world.standings)):
+            world.set_standing(name, None)
+        for spec in dropped:
+            for name in filter(unknown, [spec.name, *dict(placements(spec))]):
+                world.emit(Unlisted(name))
+        return [spec.name for spec in dropped]
+
+    def take(self) -> list[Command]:
+        """The commands since the last call, in order. Processes lost since then count as one lot."""
+        world = self._world
+        world.recover()
+        commands, world.commands = world.commands, []
+        return [command for command in commands if not self._overtaken(command)]
+
+    def _overtaken(self, command: Command) -> bool:
+        if isinstance(command, Changed):
+            return command.name not in self._world.nodes
+        return isinstance(command, Stop) and command.process not in self._world.processes
+
+    # Events
+
+    def boot(self, now: float) -> None:
+        if self._root.down and not self.ending:
+            self._root.begin()
+            self._world.run(now)
+
+    def ready(self, process: str, now: float) -> None:
+        if worker := self._world.processes.get(process):
+            worker.ready(process)
+            self._world.run(now)
+
+    def exited(self, process: str, how: Exit, error: str, now: float) -> None:
+        if worker := self._world.processes.get(process):
+            worker.exited(process, how, error)
+            self._world.run(now)
+
+    def tick(self, now: float) -> None:
+        for child, ticket in self._world.expired(now):
+            if child.parent and child.parent.active:
+                child.parent.submit(restarts.retry(child.parent, child, ticket))
+        self._world.run(now)
+
+    def shutdown(self, now: float) -> None:
+        """Stop everything, last to first. From here on nothing is started."""
+        if not self.ending:
+            self._root.end(f"{self._root.name} was stopped", clean=True)
+            self._world.run(now)
+
+    # Operations
+
+    def start_child(self, token: object, supervisor: str, spec: Spec, now: float) -> None:
+        """List the child before returning, so that it can be sent mail, and start it in its turn."""
+        branch = self._world.nodes.get(supervisor)
+        if not isinstance(branch, Branch):
+            text = f"No supervisor named {supervisor!r} is listed. See status for those that are."
+            self._answer(token, ("not_found", text))
+        elif refusal := self._unless_alive(branch) or self._unless_free(spec, supervisor):
+            self._answer(token, refusal)
+        else:
+            child = branch.add(spec)
+            child.newcomer = True
+            branch.submit(Operation(operations.start(branch, child), token, child))
+            self._world.run(now)
+
+    def terminate_child(self, token: object, name: str, now: float) -> None:
+        self._operate(operations.terminate, token, name, now)
+
+    def restart_child(self, token: object, name: str, now: float) -> None:
+        self._operate(operations.restart, token, name, now)
+
+    def delete_child(self, token: object, name: str, now: float) -> None:
+        self._operate(operations.delete, token, name, now)
+
+    def remove_child(self, token: object, name: str, now: float) -> None:
+        """Terminate, then delete."""
+        self._operate(operations.remove, token, name, now)
+
+    def recycle_child(self, token: object, name: str, now: float) -> None:
+        """Terminate, then start. The child is never halted in between, and stays listed even if temporary."""
+        self._operate(operations.recycle, token, name, now)
+
+    def _operate(self, action: Action, token: object, name: str, now: float) -> None:
+        child = self._world.nodes.get(name)
+        if child is None:
+            self._answer(token, operations.not_found(name))
+        elif child.parent is None:
+            self._answer(token, ("not_found", f"{name!r} is the root, not a child. To end it, use stop."))
+        elif refusal := self._unless_alive(child.parent):
+            self._answer(token, refusal)
+        else:
+            child.parent.submit(Operation(operations.if_listed(action, child.parent, child), token))
+            self._world.run(now)
+
+    def _unless_alive(self, branch: Branch) -> Answer | None:
+        if self.ending:
+            return "supervisor_stopped", "The whole tree is stopping. Start it again first."
+        if branch.halted:
+            return "supervisor_stopped", f"Supervisor {branch.name!r} is stopped. Restart it first."
+        return None
+
+    def _unless_free(self, spec: Spec, parent: str) -> Answer | None:
+        name = self._world.taken_name(spec, parent)
+        if name is None:
+            return None
+        holder = self._world.nodes.get(name)
+        if holder is None:
+            owner = self._world.declared[name].parent
+            return "already_present", f"{name!r} is declared under {owner!r}. Choose another name."
+        if holder.halted:
+            return "already_present", f"{name!r} is listed, and stopped. Restart it, or delete it first."
+        return "already_started", f"{name!r} is already started. Choose another name."
+
+    def _answer(self, token: object, answer: Answer) -> None:
+        self._world.emit(Done(token, *answer))
+
+    # Questions
+
+    def view(self, name: str) -> View | None:
+        node = self._world.nodes.get(name)
+        return node.view() if node else None
+
+    def views(self) -> Iterator[View]:
+        """The root and every listed child, in tree order."""
+        return (node.view() for node in self._root.walk())
+
+    @property
+    def deadline(self) -> float | None:
+        """When `tick` is next needed."""
+        return self._world.deadline
+
+    @property
+    def busy(self) -> bool:
+        """Whether a start, stop, restart or backoff is pending anywhere."""
+        return self._world.busy
+
+    @property
+    def ending(self) -> bool:
+        return self._world.ending is not None
