@@ -1,0 +1,71 @@
+"""The fork server: it imports the user's code once, forks actors from itself, and reports how they end.
+
+It has one thread and no ZeroMQ context, since neither survives a fork. It outlives the supervisor
+process just long enough to kill everything under it.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import socket
+import traceback
+
+from ...protocols.pipes import Preload, ToForkServer
+from .. import launch, procs
+from ..channel import Channel
+from . import strays
+from .actor import Origin
+from .preloading import preload
+from .server import Server
+from .signals import Signals
+
+
+def main(sock: socket.socket) -> None:
+    channel: Channel[ToForkServer] = Channel(sock, ToForkServer)
+    code = 1
+    try:
+        _serve(channel)
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            procs.kill_descendants()
+        finally:
+            os._exit(code)  # The user's modules may have left threads and exit hooks that would hold us up.
+
+
+def _serve(channel: Channel[ToForkServer]) -> None:
+    # An import may never return, and then nothing here would notice that the channel has closed.
+    procs.die_with_parent(signal.SIGKILL)
+    procs.become_subreaper()
+    procs.set_name("bulkheads-forks")
+    procs.raise_open_file_limit()
+    strays.brand()
+    faulthandler.enable()
+    signals = Signals()
+    _withhold_from_children(channel, launch.kept_fds())
+
+    notes = channel.wait(None)
+    if channel.closed:
+        return
+    first, *rest = notes
+    assert isinstance(first, Preload)
+    origin = Origin.here(first)
+    preload(first)
+
+    procs.die_with_parent(signal.SIGCONT)  # If we are stopped then, we must wake to clean up.
+    Server(channel, origin, signals).run(rest)
+
+
+def _withhold_from_children(channel: Channel[ToForkServer], fds: list[int]) -> None:
+    """A copy in an actor, or in a fork made by an import, would hide our death and keep the node's lock."""
+
+    def close() -> None:
+        channel.close()
+        while fds:
+            os.close(fds.pop())
+
+    os.register_at_fork(after_in_child=close)

@@ -1,0 +1,164 @@
+"""What a new process does between the fork and the worker loop."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import io
+import os
+import resource
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn, Self
+
+import msgspec
+
+from ...protocols.pipes import Imports, Preload
+from ...protocols.specs import Child
+from .. import launch, loading, procs
+from .. import worker as worker
+from . import signals, strays
+from .files import ActorEnds, scratch_file
+
+
+class Origin(NamedTuple):
+    """What every actor of one fork server starts from."""
+
+    preload: Preload
+    server_pid: int
+    environment: dict[str, str]
+
+    @classmethod
+    def here(cls, preload: Preload) -> Self:
+        """Call it before the user's imports, which can change the environment and what `sys.path` finds."""
+        launch.dependency_directories()
+        return cls(preload, os.getpid(), dict(os.environ))
+
+
+class _Refused(Exception):
+    """The process cannot be set up as its spec asks."""
+
+
+def prepare(imports: Imports) -> None:
+    """Ready an interpreter for the user's code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # What is still buffered is lost when an actor is killed.
+    worker.preload()
+    loading.adopt(imports)
+
+
+def become(process: str, spec: Child, origin: Origin, ends: ActorEnds, leave: Callable[[], None]) -> NoReturn:
+    """Turn a fresh fork into an actor. `leave` lets go of what belongs to the fork server."""
+
+    def run() -> int:
+        gc.freeze()  # The fork server's objects are never collected here, so their pages stay shared.
+        os.setsid()
+        procs.die_with_parent(signal.SIGKILL)
+        if os.getppid() != origin.server_pid:
+            return 1
+        strays.brand()
+        leave()
+        os.dup2(ends.stderr, 2)
+        os.close(ends.stderr)
+        _apply(spec, origin)
+        if launch.needs_exec(spec):
+            _exec(process, spec, origin, ends)
+        os.environ[strays.MARKER] = process
+        _reseed()
+        return _work(process, origin.preload.endpoint, ends.cursor, ends.stack)
+
+    _exit_after(process, run)
+
+
+def resume(process: str, preload_fd: int, cursor_fd: int, stack_fd: int) -> NoReturn:
+    """Where an exec'd actor carries on."""
+
+    def run() -> int:
+        with open(preload_fd, "rb") as file:
+            preload = msgspec.msgpack.decode(file.read(), type=Preload)
+        os.set_inheritable(cursor_fd, False)
+        os.set_inheritable(stack_fd, False)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        prepare(preload.imports)
+        return _work(process, preload.endpoint, cursor_fd, stack_fd)
+
+    _exit_after(process, run)
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):  # The user's code may have closed or replaced them.
+            stream.flush()
+
+
+def _exit_after(process: str, run: Callable[[], int]) -> NoReturn:
+    """Whatever happens, never return: below us on the stack is a copy of the fork server's loop."""
+    code = 1
+    try:
+        code = run()
+    except _Refused as refusal:
+        os.write(2, f"bulkheads: {process} cannot start: {refusal}\n".encode(errors="backslashreplace"))
+    except SystemExit as error:
+        if isinstance(error.code, int | None):
+            code = error.code or 0
+        else:
+            print(error.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            flush_streams()
+            os._exit(code & 0xFF)
+        finally:
+            os._exit(1)
+
+
+def _apply(spec: Child, origin: Origin) -> None:
+    if spec.cwd is not None:
+        try:
+            os.chdir(spec.cwd)
+        except OSError as error:
+            raise _Refused(
+                f"cwd = {os.fspath(spec.cwd)!r}: {error.strerror}. Create the directory, or change cwd."
+            ) from None
+    if spec.nice:
+        os.nice(spec.nice)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    soft = spec.max_open_files or origin.preload.open_files
+    if hard != resource.RLIM_INFINITY:
+        soft = min(soft, hard)
+    if soft > 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, soft if spec.max_open_files else hard))
+
+
+def _exec(process: str, spec: Child, origin: Origin, ends: ActorEnds) -> NoReturn:
+    preload_fd = scratch_file("preload")
+    with open(preload_fd, "wb", closefd=False) as file:
+        file.write(msgspec.msgpack.encode(origin.preload))
+        file.seek(0)
+    fds = (preload_fd, ends.cursor, ends.stack)
+    for fd in fds:
+        os.set_inheritable(fd, True)
+    command = launch.python_command(f"bulkheads actor {process}", resume, process, *fds)
+    signals.release_for_exec()
+    try:
+        os.execve(command[0], command, {**origin.environment, **spec.env, strays.MARKER: process})
+    except OSError as error:
+        raise _Refused(f"{command[0]} could not be run: {error.strerror}.") from None
+
+
+def _reseed() -> None:
+    """Else every actor draws the same numbers. The standard `random` sees to this itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _work(process: str, endpoint: bytes, cursor_fd: int, stack_fd: int) -> int:
+    procs.set_name(process)
+    faulthandler.enable(stack_fd)
+    faulthandler.register(signals.DUMP_STACK, stack_fd)
+    signals.release()
+    return worker.run(process, endpoint, cursor_fd)

@@ -1,0 +1,279 @@
+"""The fork server's loop.
+
+Each `Fork` is answered by exactly one `Exited`, after a `Forked` unless the fork itself failed.
+An actor is *living* until it is reaped, and then *ended* until its subprocesses are gone too.
+Only living actors are signalled, since only their pids are sure to be theirs.
+Nothing here waits, except in `select`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import selectors
+import signal
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...protocols import sealed
+from ...protocols.envelope import Failure
+from ...protocols.pipes import Exited, Fork, Forked, Frozen, Kill, Loaded, Signal, ToForkServer, wire_text
+from ...protocols.specs import Child
+from .. import launch, procs
+from ..channel import Channel
+from . import actor, signals
+from .files import Evidence, Shelf
+from .memory import MemoryWatch
+from .relay import Relay
+from .strays import PATIENCE_S, Strays
+
+_DUMP_WAIT_S = 0.1
+_DUMP_RECHECK_S = 0.002
+_NOTES_PER_TURN = 8  # So that a thousand forks do not hold up the news of a death.
+_LAST_READS = 16  # Enough for the largest pipe, and finite if a survivor keeps writing.
+
+
+@dataclass(eq=False)
+class _Actor:
+    process: str
+    pid: int
+    evidence: Evidence
+    stderr_open: bool = True
+    frozen: bool = False
+    cause: Failure | None = None
+    code: int = 0
+    report_by: float = math.inf
+
+
+@functools.lru_cache(maxsize=1024)
+def _unseal(data: bytes) -> Child:
+    spec = sealed.unseal(data)
+    assert isinstance(spec, Child)
+    return spec
+
+
+class Server:
+    def __init__(self, channel: Channel[ToForkServer], origin: actor.Origin, taken: signals.Signals) -> None:
+        self._channel = channel
+        self._origin = origin
+        self._signals = taken
+        self._wakeup_fd = taken.listen()
+        self._relay = Relay()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(channel, selectors.EVENT_READ)
+        self._selector.register(self._wakeup_fd, selectors.EVENT_READ)
+        self._awaiting_room: set[object] = set()
+        self._shelf = Shelf()
+
+        self._inbox: deque[ToForkServer] = deque()
+        self._pids: dict[str, int] = {}
+        self._living: dict[int, _Actor] = {}
+        self._ended: list[_Actor] = []
+        self._kill_by: dict[_Actor, float] = {}
+        self._strays = Strays(self._living, self._pids)
+        self._memory = MemoryWatch(self._strays)
+
+    def run(self, early_notes: Iterable[ToForkServer]) -> None:
+        """Serve until the supervisor process is gone."""
+        self._inbox.extend(early_notes)
+        self._channel.send(Loaded())
+        while not self._channel.closed:
+            self._turn()
+        procs.kill_descendants()
+        for remaining in (*self._living.values(), *self._ended):
+            self._drain_stderr(remaining)
+        self._relay.finish(0.2)
+
+    def _turn(self) -> None:
+        self._await_room()
+        reaped = False
+        for key, _ in self._selector.select(self._timeout_s()):
+            if key.data is not None:
+                self._read_stderr(key.data)
+            elif key.fileobj is self._channel:
+                self._channel.flush()
+                self._inbox.extend(self._channel.receive())
+            elif key.fileobj is self._relay:
+                self._relay.flush()
+            else:
+                os.read(self._wakeup_fd, 4096)
+                reaped = self._reap()
+        if self._channel.closed:
+            return
+        now = time.monotonic()
+        if self._ended or (reaped and self._strays.dying):
+            self._report_ended(now)
+        for _ in range(min(len(self._inbox), _NOTES_PER_TURN)):
+            self._obey(self._inbox.popleft())
+        for pid, why in self._memory.check(now):
+            self._living[pid].cause = Failure(reason="crashed", text=why)
+            self._kill(self._living[pid], with_stack=True)
+        for doomed, deadline in list(self._kill_by.items()):
+            if now >= deadline or doomed.frozen or doomed.evidence.has_dump():
+                self._kill(doomed, with_stack=False)
+
+    def _timeout_s(self) -> float | None:
+        if self._inbox:
+            return 0
+        if self._kill_by:
+            return _DUMP_RECHECK_S
+        due_at = min(self._memory.due_at, self._ended[0].report_by if self._ended else math.inf)
+        return None if due_at == math.inf else due_at - time.monotonic()
+
+    def _await_room(self) -> None:
+        """Watch for writability only while there is something to write."""
+        for writer in (self._channel, self._relay):
+            if bool(writer.pending) == (writer in self._awaiting_room):
+                continue
+            self._awaiting_room ^= {writer}
+            if writer is self._channel:
+                self._selector.modify(
+                    writer, selectors.EVENT_READ | (writer.pending and selectors.EVENT_WRITE)
+                )
+            elif writer.pending:
+                self._selector.register(writer, selectors.EVENT_WRITE)
+            else:
+                self._selector.unregister(writer)
+
+    def _obey(self, note: ToForkServer) -> None:
+        match note:
+            case Fork():
+                self._fork(note)
+            case Kill() if target := self._find(note.process):
+                self._kill(target, with_stack=note.with_stack)
+            case Signal() if target := self._find(note.process):
+                if number := signal.Signals.__members__.get(note.name):
+                    _send(target, number)
+                else:
+                    self._relay.write(f"bulkheads: {note.name!a} is not a signal\n".encode())
+
+    def _find(self, process: str) -> _Actor | None:
+        found = self._living.get(self._pids.get(process, 0))
+        return found if found and found.process == process else None
+
+    def _fork(self, note: Fork) -> None:
+        try:
+            spec = _unseal(note.spec)
+            pid, evidence = self._split(note.process, spec)
+        except Exception as error:
+            text = wire_text(f"its process could not be made: {error}")
+            self._channel.send(Exited(note.process, 1, cause=Failure(reason="crashed", text=text)))
+            return
+        self._channel.send(Forked(note.process, pid))
+        self._pids[note.process] = pid
+        self._living[pid] = born = _Actor(note.process, pid, evidence)
+        self._selector.register(evidence.stderr_fd, selectors.EVENT_READ, born)
+        if spec.max_memory_mb is not None:
+            self._memory.watch(pid, spec.max_memory_mb, forked=not launch.needs_exec(spec))
+
+    def _split(self, process: str, spec: Child) -> tuple[int, Evidence]:
+        evidence = Evidence(self._shelf)
+        try:
+            with signals.held():
+                if (pid := os.fork()) == 0:
+                    actor.become(process, spec, self._origin, evidence.actor_ends, self._leave)
+        except Exception:
+            evidence.close()
+            raise
+        finally:
+            for fd in evidence.actor_ends:
+                os.close(fd)
+        return pid, evidence
+
+    def _leave(self) -> None:
+        """In a new actor, close what is ours. No object is freed, since that would copy its page."""
+        if procs.LINUX:  # A kqueue is not inherited.
+            os.close(self._selector.fileno())
+        self._shelf.close_all()
+        self._relay.close()
+        self._signals.give_back()
+
+    def _kill(self, target: _Actor, *, with_stack: bool) -> None:
+        self._memory.forget(target.pid)
+        if not with_stack or target.frozen:
+            self._kill_by.pop(target, None)
+            _send(target, signal.SIGKILL)
+        elif target not in self._kill_by:
+            target.evidence.expect_dump()
+            self._kill_by[target] = time.monotonic() + _DUMP_WAIT_S
+            _send(target, signals.DUMP_STACK)
+
+    def _reap(self) -> bool:
+        """Take in every change of a child's state. Returns whether there was any."""
+        changed = False
+        with contextlib.suppress(ChildProcessError):
+            while (result := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                changed = True
+                if child := self._living.get(result[0]):
+                    self._note_status(child, result[1])
+        return changed
+
+    def _note_status(self, child: _Actor, status: int) -> None:
+        if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+            if child.frozen != os.WIFSTOPPED(status):
+                child.frozen = not child.frozen
+                self._channel.send(Frozen(child.process, child.frozen))
+            return
+        del self._living[child.pid]
+        self._kill_by.pop(child, None)
+        self._memory.forget(child.pid)
+        child.code = os.waitstatus_to_exitcode(status)
+        child.report_by = time.monotonic() + PATIENCE_S
+        self._ended.append(child)
+        if not procs.LINUX:  # Orphans do not come to us here, so its group is all that we can reach.
+            with contextlib.suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+    def _report_ended(self, now: float) -> None:
+        waiting = self._strays.sweep({ended.pid for ended in self._ended}, now)
+        candidates, self._ended = self._ended, []
+        for ended in candidates:
+            if ended.pid in waiting and now < ended.report_by:
+                self._ended.append(ended)
+            else:
+                self._report(ended)
+
+    def _report(self, ended: _Actor) -> None:
+        self._drain_stderr(ended)
+        evidence = ended.evidence
+        self._channel.send(
+            Exited(
+                ended.process,
+                ended.code,
+                cursor=evidence.cursor(),
+                stack=evidence.stack(),
+                stderr=evidence.stderr_tail(),
+                cause=ended.cause,
+            )
+        )
+        self._stop_reading(ended)
+        evidence.close()
+        if self._pids.get(ended.process) == ended.pid:
+            del self._pids[ended.process]
+
+    def _read_stderr(self, writer: _Actor) -> bool:
+        data = writer.evidence.read_stderr()
+        if data is None:
+            self._stop_reading(writer)
+        elif data:
+            self._relay.write(data)
+        return bool(data)
+
+    def _drain_stderr(self, writer: _Actor) -> None:
+        for _ in range(_LAST_READS):
+            if not self._read_stderr(writer):
+                return
+
+    def _stop_reading(self, writer: _Actor) -> None:
+        if writer.stderr_open:
+            writer.stderr_open = False
+            self._selector.unregister(writer.evidence.stderr_fd)
+
+
+def _send(target: _Actor, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(target.pid, number)

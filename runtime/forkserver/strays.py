@@ -1,0 +1,110 @@
+"""Whose subprocess is this? The fork server inherits every orphan under it, and must kill the right ones.
+
+A stray is a child of the fork server that is not an actor. Its owner is told by the first of these:
+
+1. Its session, which is its actor's unless it called `setsid`.
+2. Its brand: the actor's pid, kept in a resource limit that Linux no longer enforces. Unlike a variable,
+   that survives `env -i`, and can be read from a process that forked and never exec'd.
+3. The marker variable, for systems on which that limit cannot be set.
+
+Strays are our own unreaped children, so their pids cannot be reused while we signal them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+from collections.abc import Collection, Mapping
+
+from .. import procs
+
+MARKER = "BULKHEADS_ACTOR"
+PATIENCE_S = 2.0
+"""How long a death waits to be reported for subprocesses that SIGKILL does not end, as on a hung disk."""
+
+_RLIMIT_LOCKS = 10
+_BRAND = 0xB << 40
+_PID_MASK = 2**32 - 1
+_LONG_DEAD = 0
+
+
+def brand() -> None:
+    """Mark this process, and all that descend from it, as belonging to it."""
+    if procs.LINUX:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(_RLIMIT_LOCKS, (_BRAND | os.getpid(), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+
+
+def _brand_of(pid: int) -> int | None:
+    with contextlib.suppress(AttributeError, OSError):
+        limit = resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+        if limit & ~_PID_MASK == _BRAND:
+            return limit & _PID_MASK
+    return None
+
+
+class Strays:
+    def __init__(self, living: Collection[int], pids: Mapping[str, int]) -> None:
+        """Takes live views of the living actors, oldest first, and of the pid of each unreported one."""
+        self._living = living
+        self._pids = pids
+        self._server = os.getpid()
+        self._own_marker = procs.variable_of(self._server, MARKER)  # Set if our host is an actor itself.
+        self._killed_at: dict[int, float] = {}
+
+    @property
+    def dying(self) -> bool:
+        return bool(self._killed_at)
+
+    def owners(self, ended: Collection[int] = ()) -> dict[int, int | None]:
+        """Each stray's owner: an actor's pid, ours if an import started it, or None if nothing tells."""
+        if not procs.LINUX:
+            return {}
+        children = procs.children_of(self._server)
+        return {pid: self._owner(pid, ended) for pid in children if pid not in self._living}
+
+    def sweep(self, ended: Collection[int], now: float) -> set[int]:
+        """Kill the strays that no living actor owns. Returns those of `ended` that may have some left.
+
+        A stray's children become strays as it dies, so call this again after each reaping.
+        """
+        waiting: set[int] = set()
+        killed_at = {}
+        for pid, owner in self.owners(ended).items():
+            if self._is_wanted(pid, owner) or not self._kill(pid):
+                continue
+            killed_at[pid] = self._killed_at.get(pid, now)
+            if now - killed_at[pid] < PATIENCE_S:
+                waiting.update([owner] if owner is not None and owner in ended else ended)
+        self._killed_at = killed_at
+        return waiting
+
+    def _owner(self, pid: int, ended: Collection[int]) -> int | None:
+        with contextlib.suppress(OSError):
+            session = os.getsid(pid)
+            if session in self._living or session in ended or session == self._server:
+                return session
+        if owner := _brand_of(pid):
+            return owner
+        marker = procs.variable_of(pid, MARKER)
+        return None if marker is None or marker == self._own_marker else self._pids.get(marker, _LONG_DEAD)
+
+    def _is_wanted(self, pid: int, owner: int | None) -> bool:
+        if owner is not None:
+            return owner in self._living or owner == self._server
+        # It could be the helper of any living actor that is older than it is.
+        oldest = procs.stat_of(next(iter(self._living), 0))
+        stray = procs.stat_of(pid)
+        return oldest is not None and stray is not None and oldest.started_s <= stray.started_s
+
+    def _kill(self, pid: int) -> bool:
+        try:
+            # The whole group at once, so that one which keeps forking cannot stay ahead of us.
+            if (group := os.getpgid(pid)) > 1 and group != self._server and group not in self._living:
+                os.killpg(group, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
+        except OSError:
+            return False  # It has become another user's, as under sudo. Waiting would not help.
+        return True
