@@ -48,6 +48,8 @@ class Terms(Struct, gc=False, omit_defaults=True):
     notify: tuple[str, str] | None = None
     """The actor and the kind that get the result."""
     replay_of: str = ""
+    timer: str = ""
+    """The timer that this is a tick of."""
 
 
 class Envelope(Struct, array_like=True, gc=False):

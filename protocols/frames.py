@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -44,7 +45,7 @@ class StartChild(Frame):
 
 
 class ChangeChild(Frame):
-    operation: Literal["terminate", "restart", "delete", "pause", "resume", "reset_state"]
+    operation: Literal["terminate", "restart", "delete", "recycle", "pause", "resume", "reset_state"]
     name: str
 
 
@@ -164,6 +165,8 @@ class Await(Frame):
     """Asks for the outcomes of messages, now or when they end."""
 
     ids: list[str]
+    resumed: bool = False
+    """They were awaited from an earlier supervisor process."""
 
 
 class Forget(Frame):
@@ -308,3 +311,10 @@ SENDING = ">"
 """Ends the identity of the socket on which a handle sends everything else."""
 TOPIC_ROOM = "#"
 """Begins the name under which a topic's room is asked for and told."""
+
+is_origin = re.compile("[0-9a-f]{12}").fullmatch
+
+
+def room_name(envelope: Envelope) -> str:
+    is_topic = envelope.terms and envelope.terms.published
+    return TOPIC_ROOM + envelope.recipient if is_topic else envelope.recipient

@@ -51,10 +51,11 @@ class Log(Note):
 
 
 class Ending(Note):
-    """The root has ended or is ending, so the supervisor process is not to be replaced."""
+    """The root has ended or is ending. If `final`, the supervisor process is not to be replaced."""
 
     why: str
     clean: bool
+    final: bool = True
 
 
 # Between the supervisor process and the fork server.
@@ -80,6 +81,16 @@ class Kill(Note):
 class Signal(Note):
     process: str
     name: str
+
+
+class Probe(Note):
+    """Asks for `Idle`, if the process is in no handler."""
+
+    process: str
+
+
+class Idle(Note):
+    process: str
 
 
 class Loaded(Note):
@@ -110,8 +121,8 @@ class Exited(Note):
 
 ToSupervisor = Boot | Close
 ToHost = Up | Log | Ending
-ToForkServer = Preload | Fork | Kill | Signal
-FromForkServer = Loaded | Forked | Frozen | Exited
+ToForkServer = Preload | Fork | Kill | Signal | Probe
+FromForkServer = Loaded | Forked | Frozen | Idle | Exited
 
 
 def wire_text(text: str, limit: int = 16_000) -> str:

@@ -142,7 +142,7 @@ class Attempt:
 class Span:
     """One message in a trace, with the messages that it caused.
 
-    `state` is "pending", "handled", "forwarded", "dead", "cancelled", or "finished" once
+    `state` is "pending", "handled", "forwarded", "published", "dead", "cancelled", or "finished" once
     retention has removed the record of how it ended.
     """
 
@@ -166,6 +166,31 @@ class Span:
     replay_of: str | None = None
     failures: list[Attempt] = field(default_factory=list)
     children: list[Span] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TraceSummary:
+    """A trace in one line. `state` is "pending", "done", or "failed" while it has a dead letter."""
+
+    id: str
+    sent_at: float
+    recipient: str
+    kind: str
+    messages: int
+    state: str
+    failed_at: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What `replay` sent. `id` is the new message's and the new trace's, or None after a dry run."""
+
+    id: str | None
+    replay_of: str
+    recipient: str
+    kind: str
+    payload: Any
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, Self
 from . import checks
 from .errors import InvalidSpec, suggest
 from .naming import class_path, source_file
+from .rules import ROUTER_PATHS, parse_rules
 
 Restart = Literal["permanent", "transient", "temporary"]
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
@@ -131,6 +132,15 @@ class Child(_Checked):
         "start_method": checks.optional(checks.one_of("fork", "exec")),
     }
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rules = self.args.get("rules")
+        if self.actor_path in ROUTER_PATHS and not isinstance(rules, bytes):  # bytes: sealed, so checked
+            try:
+                parse_rules(rules)
+            except InvalidSpec as error:
+                raise self._refusal(str(error)) from None
+
     @property
     def actor_path(self) -> str:
         """The actor as "module:Class"."""
@@ -222,7 +232,7 @@ class Settings(_Checked):
     retention_mb: float = 1024
     idempotency_s: float = 7 * 86_400
     dead_letter_alert: int = 5
-    max_supervisor_restarts: int = 20
+    max_supervisor_restarts: int = 50
 
     _RULES: ClassVar[dict[str, checks.Check]] = {
         "fsync": checks.flag,

@@ -160,5 +160,6 @@ def _work(process: str, endpoint: bytes, cursor_fd: int, stack_fd: int) -> int:
     procs.set_name(process)
     faulthandler.enable(stack_fd)
     faulthandler.register(signals.DUMP_STACK, stack_fd)
+    faulthandler.register(signal.SIGPROF, stack_fd, chain=True)  # max_cpu_s: dump, then die of it
     signals.release()
     return worker.run(process, endpoint, cursor_fd)

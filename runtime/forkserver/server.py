@@ -21,7 +21,19 @@ from dataclasses import dataclass
 
 from ...protocols import sealed
 from ...protocols.envelope import Failure
-from ...protocols.pipes import Exited, Fork, Forked, Frozen, Kill, Loaded, Signal, ToForkServer, wire_text
+from ...protocols.pipes import (
+    Exited,
+    Fork,
+    Forked,
+    Frozen,
+    Idle,
+    Kill,
+    Loaded,
+    Probe,
+    Signal,
+    ToForkServer,
+    wire_text,
+)
 from ...protocols.specs import Child
 from .. import launch, procs
 from ..channel import Channel
@@ -145,6 +157,8 @@ class Server:
                 self._fork(note)
             case Kill() if target := self._find(note.process):
                 self._kill(target, with_stack=note.with_stack)
+            case Probe() if (target := self._find(note.process)) and target.evidence.cursor() % 2 == 0:
+                self._channel.send(Idle(note.process))
             case Signal() if target := self._find(note.process):
                 if number := signal.Signals.__members__.get(note.name):
                     _send(target, number)

@@ -68,14 +68,18 @@ class Ledger:
         ).fetchone()
         self.totals: dict[str, int] = dict(zip(("handled", "dead", "cancelled"), totals, strict=True))
         self.unfinished = SerialSet()
-        self.unfinished.pages = {p: int.from_bytes(bits) for p, bits in db.execute("SELECT * FROM unfinished")}
+        self.unfinished.pages = {
+            p: int.from_bytes(bits) for p, bits in db.execute("SELECT * FROM unfinished")
+        }
         self.counts: dict[str, list[int]] = {name: rest for name, *rest in db.execute("SELECT * FROM counts")}
         self._begin_segment()
 
         newer_mail = "SELECT marks, body FROM mail WHERE serial >= ? ORDER BY serial"
         for marks, body in db.execute(newer_mail, (self.next_serial,)):
             self.note_mail(unpack_mail(body), unpack_marks(marks))
-        for (body,) in db.execute("SELECT body FROM endings WHERE row >= ? ORDER BY row", (self.next_ending,)):
+        for (body,) in db.execute(
+            "SELECT body FROM endings WHERE row >= ? ORDER BY row", (self.next_ending,)
+        ):
             self.note_endings(unpack_endings(body))
 
     def _begin_segment(self) -> None:

@@ -54,7 +54,9 @@ class Retention:
             "DELETE FROM outcomes WHERE rowid IN (SELECT rowid FROM outcomes WHERE at < ? LIMIT ?)",
             (now - self._settings.idempotency_s, _ROWS_AT_ONCE),
         ).rowcount
-        first, last = db.execute("SELECT (SELECT min(id) FROM events), (SELECT max(id) FROM events)").fetchone()
+        first, last = db.execute(
+            "SELECT (SELECT min(id) FROM events), (SELECT max(id) FROM events)"
+        ).fetchone()
         if first is not None:
             # The last event stays, so that ids are never used again.
             db.execute(

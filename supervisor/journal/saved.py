@@ -42,7 +42,9 @@ def load(db: sqlite3.Connection) -> Saved:
         standings=dict(db.execute("SELECT * FROM standings")),
         paused={name for (name,) in db.execute("SELECT * FROM paused")},
         watches=db.execute("SELECT * FROM watches").fetchall(),
-        timers=[(at, unpack_envelope(body)) for at, body in db.execute("SELECT next_at, envelope FROM timers")],
+        timers=[
+            (at, unpack_envelope(body)) for at, body in db.execute("SELECT next_at, envelope FROM timers")
+        ],
         dead_letters=db.execute("SELECT count(*) FROM dead").fetchone()[0],
         last_event=db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0],
     )

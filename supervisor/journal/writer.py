@@ -73,17 +73,15 @@ class Journal:
     def dirty(self) -> bool:
         return bool(self._endings or self._mail or self._changes or self._outcomes)
 
-    def accept(self, mail: list[Envelope], marks: dict[str, int], keys: list[str], now: float) -> bool:
+    def accept(self, mail: list[Envelope], marks: dict[str, int], now: float) -> bool:
         """Commit with mail from outside. If that fails, the journal forgets that it was offered."""
-        kept = len(self._mail), dict(self.marks), dict(self._outcomes)
+        kept_mail, kept_marks = len(self._mail), self.marks
         self.append(mail)
-        self.marks.update(marks)
-        for key in keys:
-            self.keep_outcome(key, None, now)
+        self.marks = kept_marks | marks
         if self.commit(now):
             return True
-        del self._mail[kept[0] :]
-        self.marks, self._outcomes = kept[1:]
+        del self._mail[kept_mail:]
+        self.marks = kept_marks
         return False
 
     def commit(self, now: float) -> bool:
@@ -169,7 +167,7 @@ class Journal:
         self._endings.append(ending)
 
     def keep_outcome(self, message_id: str, outcome: Outcome | None, now: float) -> None:
-        """Keep an outcome by id. None claims an idempotency key for a message that has not ended."""
+        """Keep an outcome by id, for as long as idempotency keys are kept. None forgets it."""
         self._outcomes[message_id] = now, outcome
 
     def kept_outcome(self, message_id: str, now: float) -> Outcome | None:
@@ -214,6 +212,9 @@ class Journal:
     def save_child(self, name: str, parent: str, spec: bytes, owner: str) -> None:
         self._change("REPLACE INTO children VALUES (NULL, ?, ?, ?, ?)", name, parent, spec, owner)
 
+    def drop_added(self, name: str) -> None:
+        self._put("children", {"name": name}, None)
+
     def forget_child(self, name: str) -> None:
         """Forget all but its state, which is the user's."""
         for table in ("children", "paused", "watches"):
@@ -256,6 +257,9 @@ class Journal:
     def mark(self, origin: str) -> int:
         found = self._db.execute("SELECT number FROM marks WHERE origin = ?", (origin,)).fetchone()
         return max(self.marks.get(origin, 0), self.ledger.marks.get(origin, 0), found[0] if found else 0)
+
+    def forget_sender(self, origin: str) -> None:
+        self.marks.pop(origin, None)
 
     def state(self, name: str) -> bytes | None:
         found = self._db.execute("SELECT body FROM states WHERE name = ?", (name,)).fetchone()

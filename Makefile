@@ -1,0 +1,35 @@
+# Each target makes its own virtual environment, so Python 3.11+ and make are all that a machine needs.
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+
+.PHONY: demo test check bench clean
+
+demo: .venv/demo/ready
+	@.venv/demo/bin/bulkheads demo $(if $(FOLDER),"$$FOLDER")
+
+test: .venv/dev/ready
+	.venv/dev/bin/pytest -q -n 2 $(ARGS)
+
+check: .venv/dev/ready
+	.venv/dev/bin/ruff check .
+	.venv/dev/bin/ruff format --check .
+	.venv/dev/bin/mypy
+	.venv/dev/bin/lint-imports --no-cache
+
+bench: .venv/bench/ready
+	.venv/bench/bin/python benchmarks/run.py $(ARGS)
+
+clean:
+	rm -rf .venv
+
+.venv/demo/ready: WHAT = -e .
+.venv/dev/ready: WHAT = -e '.[dev]'
+.venv/bench/ready: WHAT = -e . -r benchmarks/requirements.txt
+.venv/bench/ready: benchmarks/requirements.txt
+
+.venv/%/ready: pyproject.toml
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer was not found. Install it, or set PYTHON."; exit 1; }
+	@echo "Setting up $(@D) ..."
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(WHAT)
+	@touch $@

@@ -1,0 +1,95 @@
+"""What users build actors from: `Actor`, `handler` and `upgrades`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from ..protocols import checks
+from ..protocols.errors import InvalidSpec
+
+if TYPE_CHECKING:
+    from .context import Context
+
+F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
+
+MARK = "__bulkheads_handler__"
+UPGRADES = "__bulkheads_upgrades__"
+MAX_BATCH = 100_000
+
+
+class Actor:
+    """The base of every actor. It claims three names: `ctx`, `on_stop` and `state`.
+
+    `__init__` runs in the actor's own process, at every start. Annotate `state: SomeModel` in the class
+    to have it loaded before `__init__` and stored with each message handled.
+    """
+
+    ctx: Context
+
+    def on_stop(self) -> Any:
+        """Runs when the actor's supervisor stops it, and only then. It may be `async`."""
+
+
+@dataclass(frozen=True)
+class HandlerOptions:
+    batch_size: int | None
+    batch_wait_s: float
+    any_kind: bool
+
+
+@overload
+def handler(method: F, /) -> F: ...
+@overload
+def handler(
+    *, batch_size: int | None = None, batch_wait_s: float = 0.05, any_kind: bool = False
+) -> Callable[[F], F]: ...
+def handler(
+    method: Any = None,
+    /,
+    *,
+    batch_size: int | None = None,
+    batch_wait_s: float = 0.05,
+    any_kind: bool = False,
+) -> Any:
+    """Make a method handle the messages that have its name as their kind. Its annotations are the schema.
+
+    With `batch_size` it takes a list of up to that many payloads, gathered for at most `batch_wait_s`.
+    It returns None, or a list with a reply, a `Reject` or a `Retry` for each.
+    With `any_kind` it also takes every kind that has no handler of its own.
+    """
+    for key, value, rule in (
+        ("batch_size", batch_size, checks.optional(checks.whole(1, MAX_BATCH))),
+        ("batch_wait_s", batch_wait_s, checks.amount(zero=True)),
+    ):
+        try:
+            rule(value)
+        except checks.Wrong as wrong:
+            raise InvalidSpec(f"@handler: {key} = {value!r} {wrong}") from None
+    if any_kind and batch_size:
+        raise InvalidSpec("@handler: a batch is of one kind, so any_kind and batch_size do not go together.")
+
+    def mark(function: F) -> F:
+        if not callable(function) or isinstance(function, type | staticmethod):
+            raise InvalidSpec(f"@handler goes on a method that takes self, not on {function!r}.")
+        setattr(function, MARK, HandlerOptions(batch_size, batch_wait_s, any_kind))
+        return function
+
+    return mark if method is None else mark(method)
+
+
+def upgrades(*steps: Callable[[Any], Any]) -> Callable[[C], C]:
+    """Give a payload or state class a schema version: one more than the number of steps.
+
+    The first step turns the plain data of version 1 into that of version 2, and so on. Only ever add steps.
+    """
+    if not steps or not all(callable(step) and not isinstance(step, type) for step in steps):
+        raise InvalidSpec("@upgrades takes one function for each change, as in @upgrades(v1_to_v2).")
+
+    def mark(cls: C) -> C:
+        setattr(cls, UPGRADES, steps)
+        return cls
+
+    return mark

@@ -1,0 +1,232 @@
+"""`self.ctx`: what an actor can do besides reply."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from time import time
+from typing import Any, TypeVar, Unpack
+
+from ..protocols import codec, frames
+from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms
+from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage
+from ..protocols.records import Message
+from ..protocols.sealed import seal
+from ..protocols.specs import Child, Spec, Supervisor
+from . import loading
+from .drafts import CallOptions, check_name, draft, draft_publication, kind_of
+from .line import Line
+from .port import ActorPort, Work, open_work
+from .ref import Ref
+
+T = TypeVar("T")
+
+MAX_STEPS = 10_000
+_SAME: Any = object()
+
+
+class Abandon(BaseException):
+    """Dead-letters the message. It is not an `Exception`, so a handler's own catch-all lets it by."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Context:
+    """What a handler sends, publishes, spawns and watches takes effect only if it succeeds, and then once.
+
+    Outside a handler (in `__init__`, `on_stop` or a thread of the actor's own) it takes effect at once.
+    """
+
+    def __init__(self, name: str, line: Line, port: ActorPort) -> None:
+        self.name = name
+        self._line = line
+        self._port = port
+        self._refs: dict[str, Ref] = {}
+        self._running: Work | None = None
+        self._stops = False
+
+    @property
+    def message(self) -> Message:
+        """The message being handled. In a batch handler, the first of `messages`."""
+        work = self._work("message")
+        return _describe(work.envelope, work.past)
+
+    @property
+    def messages(self) -> list[Message]:
+        """In a batch handler, the message of each item."""
+        work = self._work("messages")
+        return [_describe(envelope, work.past) for envelope in work.batch or [work.envelope]]
+
+    def ref(self, name: str) -> Ref:
+        if (ref := self._refs.get(name)) is None:
+            if len(self._refs) > 1024:
+                self._refs.clear()
+            ref = self._refs[name] = Ref(self._port, name)
+        return ref
+
+    def publish(
+        self, topic: str, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[CallOptions]
+    ) -> str:
+        """Send a copy to every child that subscribes to the topic."""
+        return self._port.send(draft_publication(topic, kind, payload, options))
+
+    def forward(
+        self, to: str | Ref, kind: str | Callable[..., Any] | None = None, payload: Any = _SAME
+    ) -> None:
+        """Pass this message on. Whoever waits for it gets the next actor's reply, not this handler's."""
+        work = self._single_work("forward")
+        if work.forwarded or not open_work():
+            raise BulkheadsError("ctx.forward can be used once for each message, from the handler itself.")
+        name, old = check_name(to.name if isinstance(to, Ref) else to, "an actor's name"), work.envelope
+        terms = old.terms or Terms()
+        route = (*terms.route, self.name)
+        if len(route) > MAX_HOPS:
+            chain = " -> ".join((*route, name))
+            raise Abandon(Failure("hop_limit", f"it was forwarded {MAX_HOPS} times: {chain}"))
+        kind = old.kind if kind is None else kind_of(kind)
+        if payload is _SAME:
+            new = Envelope("", "", name, kind, old.payload, "", "", time(), version=old.version)
+        else:
+            new = draft(name, kind, payload, {})
+        new.priority, new.reply_to = old.priority, old.reply_to
+        new.terms = Terms(expires_at=terms.expires_at, answers=old.asked_id, route=route, notify=terms.notify)
+        self._port.send(new)
+        work.forwarded = True
+
+    def spawn(self, child: Spec, *, supervisor: str | None = None, now: bool = False) -> Ref:
+        """Add a child, under this actor's own supervisor by default. An identical child is left as it is.
+
+        With `now` it is added at once, so the handler can call it, and it ends when this message does.
+        """
+        if not isinstance(child, Child | Supervisor):
+            raise TypeError(f"ctx.spawn takes Child(name, actor), not {child!r:.80}.")
+        request = frames.Spawn(seal(child), supervisor or "")
+        if now:
+            request.mode, request.owner_id = "helper", self._work("spawn(now=True)").envelope.id
+            self._ask(request)
+        elif work := open_work():
+            self._ask(frames.Spawn(request.spec, request.supervisor, "check"))
+            work.effects = [*(work.effects or ()), request]
+        else:
+            self._ask(request)
+        return self.ref(child.name)
+
+    def watch(self, name: str | Ref, kind: str | Callable[..., Any] = "down") -> None:
+        """Get a `Down` message of this kind each time that actor goes down, and at once if it is stopped."""
+        self._watch(name, kind_of(kind))
+
+    def unwatch(self, name: str | Ref) -> None:
+        self._watch(name, "")
+
+    def _watch(self, name: str | Ref, kind: str) -> None:
+        request = frames.Watch(
+            check_name(name.name if isinstance(name, Ref) else name, "an actor's name"), kind
+        )
+        if work := open_work():
+            work.effects = [*(work.effects or ()), request]
+        else:
+            self._ask(request)
+
+    def stop(self) -> None:
+        """End normally, once this message is done."""
+        if work := open_work():
+            work.stops = True
+        else:
+            self._stops = True
+            self._line.wakeup.set()
+
+    def step(self, name: str, fn: Callable[[], T], *, repeat: bool = True) -> T:
+        """Run `fn` and store its result for this message. A later attempt gets that, and does not run `fn`.
+
+        A kill inside `fn` runs it again. With `repeat=False` the message is dead-lettered instead.
+        """
+        work, stored = self._begin_step(name, repeat)
+        if stored is None:
+            try:
+                value = fn()
+            except Exception:
+                self._drop_step(work, name, repeat)
+                raise
+            if inspect.iscoroutine(value):
+                value.close()
+                self._drop_step(work, name, repeat)
+                raise TypeError(f"The step {name!r} is async. Use `await self.ctx.astep(...)`.")
+            stored = self._end_step(work, name, value)
+        return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
+
+    async def astep(self, name: str, fn: Callable[[], Awaitable[T]], *, repeat: bool = True) -> T:
+        work, stored = self._begin_step(name, repeat)
+        if stored is None:
+            try:
+                value = await fn()
+            except Exception:
+                self._drop_step(work, name, repeat)
+                raise
+            stored = self._end_step(work, name, value)
+        return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
+
+    def _begin_step(self, name: str, repeat: bool) -> tuple[Work, bytes | None]:
+        work = self._single_work("step")
+        with self._line.lock:
+            work.past = work.past or frames.Past(None, {})
+        steps = work.past.steps
+        if check_name(name, "a step's name") in steps:
+            if steps[name] is None and not repeat:
+                text = f"the step {name!r} was begun and never finished, so its outcome is unknown"
+                raise Abandon(Failure("interrupted", text))
+        elif len(steps) >= MAX_STEPS:
+            raise InvalidMessage(
+                f"A message may have {MAX_STEPS:,} steps. Split the work into more messages."
+            )
+        elif not repeat:
+            self._ask(frames.SaveStep(work.envelope.id, name, None))
+            steps[name] = None
+        return work, steps.get(name)
+
+    def _end_step(self, work: Work, name: str, value: Any) -> bytes:
+        # The caller gets this decoded, so the first attempt sees just what later ones will.
+        stored = codec.encode(value, f"the result of the step {name!r}", keep_classes=True)
+        self._ask(frames.SaveStep(work.envelope.id, name, stored))
+        assert work.past
+        work.past.steps[name] = stored
+        return stored
+
+    def _drop_step(self, work: Work, name: str, repeat: bool) -> None:
+        """`fn` raised, so its outcome is known, and it may be run again."""
+        if not repeat and work.past:
+            self._ask(frames.DropStep(work.envelope.id, name))
+            work.past.steps.pop(name, None)
+
+    def _ask(self, request: frames.Request) -> None:
+        if error := self._line.ask(request).error:
+            raise ChildError(error.text, error.reason)
+
+    def _work(self, what: str) -> Work:
+        work = self._running
+        if work is None or not work.open:
+            raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.")
+        return work
+
+    def _single_work(self, what: str) -> Work:
+        work = self._work(what)
+        if work.batch is not None:
+            raise BulkheadsError(f"ctx.{what} belongs to one message, so a batch handler cannot use it.")
+        return work
+
+
+def _describe(envelope: Envelope, past: frames.Past | None) -> Message:
+    return Message(
+        id=envelope.id,
+        sender=envelope.sender,
+        recipient=envelope.recipient,
+        kind=envelope.kind,
+        trace_id=envelope.trace_id,
+        parent_id=envelope.parent_id or None,
+        priority=PRIORITY_NAMES[envelope.priority],
+        version=envelope.version or 1,
+        sent_at=envelope.sent_at,
+        attempt=envelope.attempt,
+        last_error=past.last_error if past else None,
+        topic=(envelope.terms.topic or None) if envelope.terms else None,
+    )

@@ -1,0 +1,145 @@
+"""Turn a caller's arguments into an envelope that lacks only its id and sender, or refuse them."""
+
+from __future__ import annotations
+
+import math
+from time import time
+from typing import Any, Protocol, TypedDict
+
+from ..protocols import topics
+from ..protocols.codec import encode
+from ..protocols.envelope import PRIORITIES, UNSTATED, Envelope, Priority, Terms, keyed_id
+from ..protocols.errors import InvalidMessage, suggest
+from .actor import MARK, UPGRADES
+
+MAX_NAME = 255
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+class CallOptions(TypedDict, total=False):
+    priority: Priority
+    idempotency_key: str | None
+    delay_s: float
+    ttl_s: float | None
+    version: int
+    """The schema version of a payload given as plain data. By default, the one that is running."""
+
+
+class SendOptions(CallOptions, total=False):
+    reply_to: str | Named | tuple[str | Named, Any] | None
+    """The actor that gets a `Result`, and the handler for it if that is not "result"."""
+
+
+_PLAIN = frozenset({dict, list, str, bytes, int, float, bool, type(None)})
+_good_kinds: set[str] = set()
+
+
+def check_name(value: Any, what: str) -> str:
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_NAME and value.isprintable()):
+        raise InvalidMessage(f"{what} must be 1 to {MAX_NAME} printable characters, not {value!r:.80}.")
+    return str.__str__(value)
+
+
+def kind_of(kind: Any) -> str:
+    if callable(kind):
+        if not hasattr(kind, MARK):
+            raise InvalidMessage(f"{getattr(kind, '__qualname__', kind)} is not marked with @handler.")
+        return kind.__name__  # type: ignore[no-any-return]
+    name = check_name(kind, "the kind")
+    if len(_good_kinds) < 1024:
+        _good_kinds.add(name)
+    return name
+
+
+def version_of(payload: Any) -> int:
+    cls = type(payload)
+    if hasattr(cls, "__pydantic_fields_set__") or hasattr(cls, "__dataclass_fields__"):
+        return len(getattr(cls, UPGRADES, ())) + 1
+    return UNSTATED
+
+
+def draft(recipient: str, kind: Any, payload: Any, options: SendOptions | CallOptions) -> Envelope:
+    if not (type(kind) is str and kind in _good_kinds):
+        kind = kind_of(kind)
+    version = UNSTATED if type(payload) in _PLAIN else version_of(payload)
+    envelope = Envelope("", "", recipient, kind, encode(payload), "", "", time(), 1, version)
+    if options:
+        apply_options(envelope, **options)
+    return envelope
+
+
+def draft_publication(topic: str, kind: Any, payload: Any, options: CallOptions) -> Envelope:
+    if not (isinstance(topic, str) and topics.is_topic(topic)):
+        raise InvalidMessage(f"{topic!r:.80} is not a topic. Join words with dots, with no spaces or *.")
+    if topic.startswith(topics.SYSTEM_PREFIX):
+        raise InvalidMessage(f"Only the node publishes under {topics.SYSTEM_PREFIX!r}. Choose another topic.")
+    envelope = draft(topic, kind, payload, options)
+    terms = _terms(envelope)
+    terms.published = True
+    if terms.keyed:
+        envelope.id = keyed_id("topic", envelope.id)  # a topic may share its name with an actor
+    return envelope
+
+
+def draft_timer(
+    recipient: str, every_s: float, kind: Any, payload: Any, name: str, priority: Priority
+) -> Envelope:
+    envelope = draft(recipient, kind, payload, {"priority": priority})
+    if _seconds(every_s, "every_s") < 0.001:
+        raise InvalidMessage(f"every_s={every_s!r} must be 0.001 or more.")
+    _terms(envelope).every_s = float(every_s)
+    envelope.id = keyed_id("timer", recipient, envelope.kind, str(name))
+    return envelope
+
+
+def apply_options(
+    envelope: Envelope,
+    priority: Any = "normal",
+    idempotency_key: Any = None,
+    delay_s: Any = 0,
+    ttl_s: Any = None,
+    version: Any = None,
+    reply_to: Any = None,
+    **unknown: Any,
+) -> None:
+    for key in unknown:
+        raise TypeError(f"{key!r} is not an option of a message. {suggest(key, SendOptions.__annotations__)}")
+    if not isinstance(priority, str) or priority not in PRIORITIES:
+        raise InvalidMessage(f"priority={priority!r:.80} is not valid. {suggest(priority, PRIORITIES)}")
+    envelope.priority = PRIORITIES[priority]
+    if idempotency_key is not None:
+        if not (isinstance(idempotency_key, str) and idempotency_key):
+            raise InvalidMessage(f"idempotency_key={idempotency_key!r:.80} must be text, and not empty.")
+        envelope.id = keyed_id(envelope.recipient, str.__str__(idempotency_key))
+        _terms(envelope).keyed = True
+    if _seconds(delay_s, "delay_s"):
+        _terms(envelope).due_at = envelope.sent_at + delay_s
+    if ttl_s is not None:
+        _terms(envelope).expires_at = envelope.sent_at + _seconds(ttl_s, "ttl_s")
+    if version is not None:
+        if type(version) is not int or not 1 <= version < 2**31:
+            raise InvalidMessage(f"version={version!r:.80} must be a whole number, 1 or more.")
+        envelope.version = version
+    if reply_to is not None:
+        actor, kind = reply_to if isinstance(reply_to, tuple) else (reply_to, "result")
+        _terms(envelope).notify = check_name(getattr(actor, "name", actor), "reply_to"), kind_of(kind)
+
+
+def _terms(envelope: Envelope) -> Terms:
+    envelope.terms = envelope.terms or Terms()
+    return envelope.terms
+
+
+def _seconds(value: Any, key: str) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or math.isnan(value)
+        or not 0 <= value < 1e10
+    ):
+        raise InvalidMessage(f"{key}={value!r:.80} must be a finite number of seconds, 0 or more.")
+    return float(value)

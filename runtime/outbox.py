@@ -1,0 +1,118 @@
+"""What a handle has sent and the node has not confirmed, and how much more it may send. No I/O.
+
+Posts are numbered, and kept until confirmed, so they can be sent again to a new supervisor process.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+from ..protocols.envelope import Envelope
+from ..protocols.frames import Post, room_name
+
+POST_MESSAGES = 512
+POST_BYTES = 256 * 1024
+MAX_ACCOUNTS = 10_000
+
+
+@dataclass(slots=True)
+class Account:
+    """Running totals for one recipient. A message may go while both are under their limits."""
+
+    messages: int = 0
+    size: int = 0
+    message_limit: int = 0
+    size_limit: int = 0
+    confirmed: tuple[int, int] = (0, 0)
+    wanted: bool = False
+    """The node has been asked for room, and has not yet answered."""
+    starved: bool = False
+    """The node has said that there is no room, and will say when there is."""
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.accounts: dict[str, Account] = {}
+        self.buffer: list[Envelope] = []
+        self.buffer_size = 0
+        self.wants: list[str] = []
+        self.number = 0
+        """Of the last post made."""
+        self.settled = 0
+        """Every post up to this one is confirmed or replaced."""
+        self.awaited = 0
+        """Of the last post that asked to be confirmed. While it is out, messages gather for the next."""
+        self.unconfirmed: deque[tuple[Post, dict[str, tuple[int, int]]]] = deque()
+        self.taken = self.confirmed = 0
+        """Counts of messages, which unlike the numbers of posts stay true through a refusal."""
+
+    @property
+    def idle(self) -> bool:
+        return self.awaited <= self.settled
+
+    def account(self, name: str) -> Account:
+        if len(self.accounts) >= MAX_ACCOUNTS and name not in self.accounts:
+            self.accounts = {
+                key: kept
+                for key, kept in self.accounts.items()
+                if kept.wanted or kept.messages > kept.confirmed[0]
+            }
+        return self.accounts.setdefault(name, Account())
+
+    def make_post(self, confirm: bool = True) -> Post:
+        mail, self.buffer, self.buffer_size = self.buffer, [], 0
+        self.number += 1
+        self.taken += len(mail)
+        post = Post(self.number, mail, confirm, self.wants)
+        self.wants = []
+        names = {room_name(e) if e.terms else e.recipient for e in mail}
+        self.unconfirmed.append(
+            (post, {n: (self.accounts[n].messages, self.accounts[n].size) for n in names})
+        )
+        if confirm:
+            self.awaited = self.number
+        return post
+
+    def confirm(self, number: int) -> None:
+        while self.unconfirmed and self.unconfirmed[0][0].number <= number:
+            post, totals = self.unconfirmed.popleft()
+            self.settled = post.number
+            self.confirmed += len(post.mail)
+            for name, total in totals.items():
+                if account := self.accounts.get(name):
+                    account.confirmed = total
+
+    def grant(self, room: dict[str, tuple[int, int]]) -> None:
+        for name, (messages, size) in room.items():
+            if account := self.accounts.get(name):
+                account.message_limit = account.confirmed[0] + messages
+                account.size_limit = account.confirmed[1] + size
+                account.wanted, account.starved = False, messages <= 0 or size <= 0
+
+    def withdraw_calls(self) -> list[Envelope]:
+        """After a refusal: drop the unconfirmed calls, and give the sends numbers that were never used.
+
+        The node may still hold a later post from before. Skipping the old numbers makes it drop that.
+        """
+        calls: list[Envelope] = []
+        old, self.unconfirmed, self.settled = self.unconfirmed, deque(), self.number
+        for post, totals in old:
+            calls += [envelope for envelope in post.mail if envelope.reply_to]
+            self.number += 1
+            sends = [envelope for envelope in post.mail if not envelope.reply_to]
+            if sends or not self.unconfirmed:
+                self.unconfirmed.append((Post(self.number, sends, True, post.wants), totals))
+            else:
+                self.number -= 1
+                self.unconfirmed[-1][0].wants += post.wants
+                self.unconfirmed[-1][1].update(totals)
+        self.confirmed += len(calls)
+        self.awaited = self.number
+        return calls
+
+    def abandon(self) -> None:
+        """Let go of all mail, while still counting it as unconfirmed."""
+        self.taken += len(self.buffer)
+        self.accounts, self.buffer = {}, []
+        self.unconfirmed.clear()

@@ -1,0 +1,118 @@
+"""Where an actor's sends and calls go: into the running handler's output, or straight to the node."""
+
+from __future__ import annotations
+
+import threading
+from contextvars import ContextVar
+from time import perf_counter
+
+from ..protocols import frames
+from ..protocols.envelope import Envelope, Outcome, new_origin
+from ..protocols.errors import InvalidMessage
+from ..protocols.specs import Child
+from .client import Client
+from .line import Line
+from .ref import Listener
+
+
+class Work:
+    """One run of a handler, and all that it has asked for. None of it takes effect unless it succeeds."""
+
+    # Most runs use none of these, so they start as class defaults.
+    open = True
+    batch: list[Envelope] | None = None
+    past: frames.Past | None = None
+    output: list[Envelope] | None = None
+    effects: list[frames.Spawn | frames.Watch] | None = None
+    state: bytes | None = None
+    forwarded = False
+    stops = False
+
+    def __init__(self, envelope: Envelope, began_at: float) -> None:
+        self.envelope = envelope
+        self.began_at = began_at
+
+
+inside: ContextVar[Work | None] = ContextVar("bulkheads_work", default=None)
+"""Tasks and `asyncio.to_thread` inherit it. Plain threads do not, so what they send goes out at once."""
+
+
+def open_work() -> Work | None:
+    work = inside.get()
+    return work if work and work.open else None
+
+
+class ActorPort:
+    def __init__(self, spec: Child, line: Line, endpoint: bytes) -> None:
+        self._spec = spec
+        self._line = line
+        self._endpoint = endpoint
+        self._origin = new_origin()
+        self._count = 0
+        self._lock = threading.Lock()
+        self.client: Client | None = None
+        """Made on first use, since it costs three threads."""
+
+    def send(self, envelope: Envelope, wait: bool = True) -> str:
+        work = inside.get()
+        if work is None or not work.open:
+            return self._connect().send(envelope, wait)
+        if not envelope.id:
+            with self._lock:
+                self._count += 1
+                envelope.id = f"{self._origin}{self._count:08x}"
+        envelope.sender = self._spec.name
+        envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
+        if work.output is None:
+            work.output = []
+        work.output.append(envelope)
+        return envelope.id
+
+    def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome:
+        return self._nest(envelope).call(envelope, timeout_s)
+
+    def submit(
+        self, envelope: Envelope, done: Listener, wait: bool = True, timeout_s: float | None = None
+    ) -> str:
+        return self._nest(envelope).submit(envelope, done, wait, timeout_s)
+
+    def forget(self, message_id: str, done: Listener) -> bool:
+        return self._connect().forget(message_id, done)
+
+    def limit(self, timeout_s: float | None) -> float | None:
+        """A nested call ends just before the handler's deadline, so the handler can still act on that."""
+        allowed_s = self._spec.handler_timeout_s
+        if (work := open_work()) is None or allowed_s is None:
+            return None if timeout_s is None or timeout_s > 1e8 else timeout_s
+        margin_s = min(max(allowed_s * 0.1, 0.1), allowed_s * 0.5, 1.0)
+        left_s = max(0.0, min(allowed_s, 1e8) - margin_s - (perf_counter() - work.began_at))
+        return left_s if timeout_s is None else min(timeout_s, left_s)
+
+    def flush(self) -> None:
+        """Wait until what was sent outside handlers is stored, so that later output cannot overtake it."""
+        if self.client and self.client.unconfirmed:
+            self.client.flush(patient=True)
+
+    def _nest(self, envelope: Envelope) -> Client:
+        if work := open_work():
+            if any(_is_to(sent, envelope.recipient) for sent in work.output or ()):
+                raise InvalidMessage(
+                    f"This handler has already sent to {envelope.recipient!r}. That send waits until the handler "
+                    "succeeds, so this call would overtake it. Call first, or make both calls or both sends."
+                )
+            envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
+        return self._connect()
+
+    def _connect(self) -> Client:
+        """The client, once nothing that it sends can overtake the output of finished handlers."""
+        with self._line.lock:
+            if self._line.unsynced or self._line.results.output or self._line.results.effects:
+                self._line.ask(frames.Sync())
+            if self.client is None:
+                self.client = Client(lambda: self._endpoint, self._spec.name)
+            return self.client
+
+
+def _is_to(envelope: Envelope, name: str) -> bool:
+    terms = envelope.terms
+    return envelope.recipient == name and not (terms and (terms.published or terms.due_at or terms.every_s))

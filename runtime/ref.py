@@ -1,0 +1,300 @@
+"""`Ref`: an actor's name, and the ways to send to it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeVar, Unpack, overload
+
+from ..protocols import codec
+from ..protocols.envelope import NO_REPLY, Envelope, Failure, Outcome, Priority
+from ..protocols.errors import CallTimeout, InvalidMessage
+from .drafts import CallOptions, SendOptions, check_name, draft, draft_timer
+from .schema import Mismatch, signature_of
+
+P = TypeVar("P")
+R = TypeVar("R")
+
+Async = Coroutine[Any, Any, R]
+Listener = Callable[[Outcome | Exception], None]
+
+
+class Reply(Future[R]):
+    """The reply to come. It cannot be cancelled: `node.cancel(reply.message_id)` cancels the work.
+
+    Callbacks run on the handle's own thread, so they must not wait for the node.
+    """
+
+    message_id: str = ""
+
+    def cancel(self) -> bool:
+        return False
+
+
+class Port(Protocol):
+    """Where a `Ref` hands its envelopes. Each method gives the envelope its id and sender."""
+
+    def send(self, envelope: Envelope, wait: bool = True) -> str:
+        """Without `wait`, return "" rather than block."""
+
+    def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome: ...
+
+    def submit(
+        self, envelope: Envelope, done: Listener, wait: bool = True, timeout_s: float | None = None
+    ) -> str:
+        """Without `wait`, return "" rather than block."""
+
+    def forget(self, message_id: str, done: Listener) -> bool: ...
+
+    def limit(self, timeout_s: float | None) -> float | None:
+        """How long a call made now may wait."""
+
+
+def read_outcome(outcome: Outcome, kind: Any = None) -> Any:
+    """The reply, validated if `kind` is the handler itself."""
+    if outcome.failure:
+        raise outcome.failure.as_error(outcome.id)
+    if not callable(kind):
+        return None if outcome.reply == NO_REPLY else codec.decode(outcome.reply)
+    try:
+        return signature_of(getattr(kind, "__func__", kind)).reply.load(outcome.reply, 0)
+    except Mismatch as mismatch:
+        raise Failure(mismatch.reason, str(mismatch)).as_error(outcome.id) from None
+
+
+def timed_out(envelope: Envelope, timeout_s: float | None) -> CallTimeout:
+    return CallTimeout(
+        f"{envelope.recipient!r} gave no reply to {envelope.kind!r} within {timeout_s:.3g} s. "
+        f"The message{f' ({envelope.id})' if envelope.id else ''} was not cancelled, and may yet be handled."
+    )
+
+
+def _settle(future: Future[Any] | asyncio.Future[Any], kind: Any, outcome: Outcome | Exception) -> None:
+    if future.done():
+        return
+    try:
+        if isinstance(outcome, Exception):
+            raise outcome
+        value = read_outcome(outcome, kind)
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        future.set_result(value)
+
+
+class Ref:
+    """The address of an actor. It stays good across restarts, and is safe to share between threads.
+
+    A kind is a handler's name, or the handler itself: then the payload is type-checked and the reply is
+    validated. Options are `priority`, `idempotency_key`, `delay_s`, `ttl_s` and `version`.
+    """
+
+    __slots__ = ("_port", "name")
+
+    def __init__(self, port: Port, name: str) -> None:
+        self._port = port
+        self.name = check_name(name, "an actor's name")
+
+    def __repr__(self) -> str:
+        return f"Ref({self.name!r})"
+
+    @overload
+    def send(
+        self, kind: Callable[[Any, list[P]], Any], payload: P, **options: Unpack[SendOptions]
+    ) -> str: ...
+    @overload
+    def send(self, kind: Callable[[Any, P], Any], payload: P, **options: Unpack[SendOptions]) -> str: ...
+    @overload
+    def send(self, kind: Callable[[Any], Any], **options: Unpack[SendOptions]) -> str: ...
+    @overload
+    def send(self, kind: str, payload: Any = None, **options: Unpack[SendOptions]) -> str: ...
+    def send(self, kind: Any, payload: Any = None, **options: Unpack[SendOptions]) -> str:
+        """Send a message and return its id. With `reply_to`, that actor gets one `Result` for it."""
+        return self._port.send(draft(self.name, kind, payload, options))
+
+    async def asend(
+        self, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[SendOptions]
+    ) -> str:
+        return await send_async(self._port, draft(self.name, kind, payload, options))
+
+    @overload
+    def call(
+        self,
+        kind: Callable[[Any, P], Async[R]],
+        payload: P,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> R: ...
+    @overload
+    def call(
+        self,
+        kind: Callable[[Any, P], R],
+        payload: P,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> R: ...
+    @overload
+    def call(
+        self,
+        kind: Callable[[Any], Async[R]],
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> R: ...
+    @overload
+    def call(
+        self, kind: Callable[[Any], R], *, timeout_s: float | None = None, **options: Unpack[CallOptions]
+    ) -> R: ...
+    @overload
+    def call(
+        self,
+        kind: str,
+        payload: Any = None,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Any: ...
+    def call(
+        self,
+        kind: Any,
+        payload: Any = None,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """Send a message and wait for its reply. Raises `CallFailed` if it ends without one."""
+        envelope = self._draft_call(kind, payload, options, timeout_s)
+        return read_outcome(self._port.call(envelope, self._port.limit(timeout_s)), kind)
+
+    @overload
+    async def acall(
+        self,
+        kind: Callable[[Any, P], Async[R]],
+        payload: P,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> R: ...
+    @overload
+    async def acall(
+        self,
+        kind: Callable[[Any, P], R],
+        payload: P,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> R: ...
+    @overload
+    async def acall(
+        self,
+        kind: Callable[[Any], Async[R]],
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> R: ...
+    @overload
+    async def acall(
+        self, kind: Callable[[Any], R], *, timeout_s: float | None = None, **options: Unpack[CallOptions]
+    ) -> R: ...
+    @overload
+    async def acall(
+        self,
+        kind: str,
+        payload: Any = None,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Any: ...
+    async def acall(
+        self,
+        kind: Any,
+        payload: Any = None,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        envelope = self._draft_call(kind, payload, options, timeout_s)
+        loop, port = asyncio.get_running_loop(), self._port
+        reply = loop.create_future()
+
+        def done(outcome: Outcome | Exception) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(_settle, reply, kind, outcome)
+
+        timeout_s = port.limit(timeout_s)
+        try:
+            async with asyncio.timeout(timeout_s):
+                if not port.submit(envelope, done, False):
+                    await asyncio.to_thread(port.submit, envelope, done)
+                return await reply
+        except TimeoutError:
+            raise timed_out(envelope, timeout_s) from None
+        finally:
+            if not reply.done() or reply.cancelled():
+                reply.cancel()
+                port.forget(envelope.id, done)
+
+    @overload
+    def submit(
+        self, kind: Callable[[Any, P], Async[R]], payload: P, **options: Unpack[CallOptions]
+    ) -> Reply[R]: ...
+    @overload
+    def submit(self, kind: Callable[[Any, P], R], payload: P, **options: Unpack[CallOptions]) -> Reply[R]: ...
+    @overload
+    def submit(self, kind: Callable[[Any], Async[R]], **options: Unpack[CallOptions]) -> Reply[R]: ...
+    @overload
+    def submit(self, kind: Callable[[Any], R], **options: Unpack[CallOptions]) -> Reply[R]: ...
+    @overload
+    def submit(
+        self,
+        kind: str,
+        payload: Any = None,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Reply[Any]: ...
+    def submit(
+        self,
+        kind: Any,
+        payload: Any = None,
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """Like `call`, but return a future at once."""
+        envelope = self._draft_call(kind, payload, options, timeout_s)
+        reply: Reply[Any] = Reply()
+        reply.message_id = self._port.submit(
+            envelope, lambda outcome: _settle(reply, kind, outcome), True, self._port.limit(timeout_s)
+        )
+        return reply
+
+    def every(
+        self,
+        every_s: float,
+        kind: str | Callable[..., Any],
+        payload: Any = None,
+        *,
+        name: str = "",
+        priority: Priority = "normal",
+    ) -> str:
+        """Send this message every `every_s`, until `node.cancel` is given the id that this returns.
+
+        The timer is journalled. It replaces one with the same recipient, kind and `name`, so it is safe to
+        set at every start. A tick is skipped while the one before it is unfinished.
+        """
+        return self._port.send(draft_timer(self.name, every_s, kind, payload, name, priority))
+
+    def _draft_call(self, kind: Any, payload: Any, options: CallOptions, timeout_s: float | None) -> Envelope:
+        if options and "reply_to" in options:
+            raise TypeError("reply_to is an option of send. A call's reply comes to its caller.")
+        if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s >= 0):
+            raise InvalidMessage(f"timeout_s={timeout_s!r:.80} must be None, or seconds: 0 or more.")
+        return draft(self.name, kind, payload, options)
+
+
+async def send_async(port: Port, envelope: Envelope) -> str:
+    return port.send(envelope, False) or await asyncio.to_thread(port.send, envelope)

@@ -1,0 +1,105 @@
+"""ZeroMQ sockets set up so that nothing is dropped, and the cheapest ways to use them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import zmq
+
+Socket = zmq.Socket[bytes]
+
+# The methods of the compiled base class, with plain int flags, cost a third of the wrappers.
+_base: Any = zmq.backend.Socket
+send: Callable[..., None] = _base.send
+recv: Callable[..., Any] = _base.recv
+_get: Callable[[Socket, int], int] = _base.get
+
+MORE = int(zmq.SNDMORE)
+NO_WAIT = int(zmq.DONTWAIT)
+_EVENTS = int(zmq.EVENTS)
+_READABLE = int(zmq.POLLIN)
+COPY_BELOW = 65_536
+
+
+def make(context: zmq.Context[Any], kind: int) -> Socket:
+    socket: Socket = context.socket(kind)
+    # At a high-water mark ZeroMQ can lose the tail of a closed connection. Credits bound memory instead.
+    socket.sndhwm = socket.rcvhwm = 0
+    socket.linger = 0
+    socket.reconnect_ivl = 5
+    socket.reconnect_ivl_max = 200
+    return socket
+
+
+def dealer(context: zmq.Context[Any], identity: str) -> Socket:
+    socket = make(context, zmq.DEALER)
+    socket.identity = identity.encode()
+    return socket
+
+
+def readable(socket: Socket) -> bool:
+    return bool(_get(socket, _EVENTS) & _READABLE)
+
+
+class Wakeup:
+    """A descriptor that one thread makes readable to end another's poll."""
+
+    def __init__(self) -> None:
+        self.fd, self._write_fd = os.pipe()
+        os.set_blocking(self.fd, False)
+        os.set_blocking(self._write_fd, False)
+
+    def set(self) -> None:
+        try:
+            os.write(self._write_fd, b"!")
+        except BlockingIOError:
+            return  # it is readable already
+
+    def clear(self) -> None:
+        try:
+            os.read(self.fd, 65_536)
+        except BlockingIOError:
+            return
+
+    def close(self) -> None:
+        os.close(self.fd)
+        os.close(self._write_fd)
+
+
+class Spinner:
+    """Looks for a frame for a moment before its owner blocks, since waking a core is most of a round trip.
+
+    It stops for a while when frames do not come in time, and for longer when other work wants the core.
+    """
+
+    _SPIN_S = 0.0004
+    _CROWDED_S = 0.001
+
+    def __init__(self) -> None:
+        self._resume_at = 0.0
+        self._misses = 0
+        self._rest_s = 0.01
+
+    def spin(self, socket: Socket) -> bool:
+        """True if the socket became readable."""
+        began = last = perf_counter()
+        if began < self._resume_at:
+            return False
+        while not _get(socket, _EVENTS) & _READABLE:
+            os.sched_yield()
+            now = perf_counter()
+            if now - last > self._CROWDED_S:
+                self._rest_s = min(self._rest_s * 4, 5.0)
+                self._resume_at = now + self._rest_s
+                return False
+            if now - began > self._SPIN_S:
+                self._misses = min(self._misses + 1, 12)
+                self._resume_at = now + 2**self._misses * 0.0001 if self._misses > 2 else 0.0
+                return False
+            last = now
+        self._misses = 0
+        self._rest_s = max(self._rest_s * 0.99, 0.01)
+        return True

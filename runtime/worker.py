@@ -1,0 +1,164 @@
+"""The life of an actor's process: start, wait, work, and end."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import select
+from time import perf_counter
+from typing import Any
+
+import zmq
+
+from ..protocols import codec, frames
+from ..protocols.envelope import Failure
+from ..protocols.errors import StartFailed
+from ..protocols.sealed import unseal
+from ..protocols.specs import Child
+from . import loading, procs, sockets
+from .context import Context
+from .line import Line
+from .port import ActorPort, inside
+from .runner import Runner, failure_of
+from .schema import Shape, blueprint_of, check_arguments, check_class
+from .state import StateKeeper
+
+_TASKS_END_S = 1.0
+
+
+def preload() -> None:
+    """Do in the fork server what each actor would otherwise do, and hold in private memory."""
+    Shape(dict[str, int], "payload").load(codec.encode({"warm": 1}), 0)
+    frames.unpack_for_actor(frames.pack(frames.Ping()))
+
+
+def preload_class(path: str) -> None:
+    blueprint_of(loading.resolve(path))
+
+
+def run(process: str, endpoint: bytes, cursor_fd: int) -> int:
+    line = Line(process, endpoint)
+    line.send(frames.Born())
+    while not isinstance(begin := line.receive(), frames.Begin):
+        pass
+    spec = unseal(begin.spec)
+    assert isinstance(spec, Child)
+    procs.set_name(spec.name)
+    worker = Worker(spec, line, ActorPort(spec, line, endpoint))
+    try:
+        worker.start(begin.state, cursor_fd)
+        worker.serve()
+    except BaseException as error:
+        failure = failure_of(error, "crashed")
+        if isinstance(error, StartFailed) and not failure.traceback:
+            failure.type = ""
+        worker.end(failure)
+        return 1
+    worker.end(None)
+    return 0
+
+
+class Worker:
+    def __init__(self, spec: Child, line: Line, port: ActorPort) -> None:
+        self._spec = spec
+        self._line = line
+        self._port = port
+        self._ctx = Context(spec.name, line, port)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._watched = (int(line.socket.getsockopt(zmq.FD)), line.wakeup.fd)
+        self._poller = select.poll()
+        for fd in self._watched:
+            self._poller.register(fd, select.POLLIN)
+
+    def start(self, stored_state: bytes | None, cursor_fd: int) -> None:
+        spec = self._spec
+        cls = loading.resolve(spec.actor_path)
+        blueprint = check_class(spec, cls)
+        if any(signature.is_async for signature in blueprint.handlers.values()):
+            self._get_loop()  # so that __init__ can make tasks on it
+        self._actor = actor = cls.__new__(cls)
+        actor.ctx = self._ctx
+        state = StateKeeper(actor, blueprint.state) if blueprint.state else None
+        if state:
+            state.load(spec.name, stored_state, blueprint.new_state)
+        try:
+            actor.__init__(
+                **{key: codec.decode_classes(data, loading.resolve) for key, data in spec.args.items()}
+            )
+        except TypeError:
+            check_arguments(spec, cls)  # if that is the cause, this names the mend
+            raise
+        if state:
+            state.settle()
+        self._runner = Runner(
+            actor, blueprint, spec, self._line, self._port, state, cursor_fd, self._ctx, self._get_loop
+        )
+        self._port.flush()
+        with self._line.lock:
+            self._line.send(self._runner.ready_frame())
+
+    def serve(self) -> None:
+        line, spinner, beat_s = self._line, sockets.Spinner(), min(self._spec.heartbeat_timeout_s / 4, 3600)
+        worked = False
+        while True:
+            with line.lock:
+                if line.pinged or perf_counter() - line.sent_at >= beat_s:
+                    line.send(frames.Beat(line.pinged))
+                    line.pinged = False
+                if worked and not line.inbox:
+                    spinner.spin(line.socket)
+                line.read()  # last, since a send can swallow the edge that the descriptor would show
+            if line.stopping:
+                return self._stop()
+            if self._ctx._stops:
+                return None
+            worked = bool(line.inbox)
+            if worked:
+                self._runner.work()
+                if self._loop:
+                    self._idle(0)  # background tasks get a turn, however much mail there is
+            elif not line.pinged:
+                self._idle(beat_s - (perf_counter() - line.sent_at))
+
+    def _idle(self, timeout_s: float) -> None:
+        if self._loop is None:
+            if any(fd == self._line.wakeup.fd for fd, _ in self._poller.poll(max(timeout_s, 0) * 1000 + 1)):
+                self._line.wakeup.clear()
+            return
+        loop = self._loop
+        if timeout_s <= 0:
+            loop.stop()
+            loop.run_forever()
+            return
+        timer = loop.call_later(timeout_s, loop.stop)
+        for fd in self._watched:
+            loop.add_reader(fd, loop.stop)
+        try:
+            loop.run_forever()
+        finally:
+            timer.cancel()
+            for fd in self._watched:
+                loop.remove_reader(fd)
+            self._line.wakeup.clear()
+
+    def _get_loop(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)  # a plain handler's asyncio.run may have unset it
+        return self._loop
+
+    def _stop(self) -> None:
+        inside.set(None)
+        result: Any = self._actor.on_stop()
+        if inspect.isawaitable(result):
+            self._get_loop().run_until_complete(result)
+
+    def end(self, failure: Failure | None) -> None:
+        """Tell the node, and wait until it has heard: a frame sent just before an exit can be lost."""
+        if failure is None and self._loop and (tasks := asyncio.all_tasks(self._loop)):
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TASKS_END_S))
+        self._port.flush()
+        self._line.lock.acquire()  # for good: nothing more is to be said
+        self._line.ask(frames.Dying(failure))

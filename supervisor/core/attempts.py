@@ -1,0 +1,174 @@
+"""What happens to mail that comes back from a process unfinished: a retry, a free return, or the end."""
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+
+from ...protocols.envelope import Envelope, Failure
+from ...protocols.frames import Setback
+from ..journal.format import Progress
+from .blame import Verdict
+from .mailbox import FAILING_AFTER, Mailbox
+from .office import Office, is_event, stopped
+from .process import Process
+
+MAX_INTERRUPTIONS = 10
+MAX_BACKOFF_S = 60.0
+MAX_REST_S = 5.0
+
+CANCELLED = Failure("cancelled", "it was cancelled")
+
+
+def backoff_s(first_s: float, attempt: int) -> float:
+    return float(min(first_s * 2 ** min(attempt - 1, 30), max(first_s, MAX_BACKOFF_S)))
+
+
+class Attempts:
+    def __init__(self, office: Office) -> None:
+        self._office = office
+        self._turn = office.turn
+
+    def progress(self, envelope: Envelope) -> Progress:
+        case = self._office.case(envelope.id)
+        case.progress = case.progress or Progress(envelope.attempt)
+        return case.progress
+
+    def save(self, envelope: Envelope) -> None:
+        if envelope.serial:
+            self._office.journal.save_progress(envelope.serial, self.progress(envelope))
+
+    def give_back(self, box: Mailbox, mail: list[Envelope]) -> None:
+        """Return mail to the head of its mailbox, unless it was cancelled or expired while it was out."""
+        office = self._office
+        box.put_back(mail)
+        office.changed[box] = None
+        for envelope in mail:
+            if case := office.cases.get(envelope.id):
+                case.calls, case.has_new_step = {}, False
+                if case.progress and case.progress.started:
+                    case.progress.started = False
+                    self.save(envelope)
+            if case and case.cancelled:
+                box.withdraw(envelope)
+                office.finish(envelope, "cancelled", CANCELLED)
+            elif envelope.reply_to and box.halted:
+                box.withdraw(envelope)
+                office.bury(envelope, stopped(box))
+            elif envelope.terms and 0 < envelope.terms.expires_at <= self._turn.wall:
+                office.expire(box, envelope)
+            elif case and case.progress and case.progress.retry_at:
+                self.wait_to_retry(box, envelope, case.progress)
+
+    def wait_to_retry(self, box: Mailbox, envelope: Envelope, progress: Progress) -> None:
+        """Hold a message that is in its lane until `retry_at`. Without replicas, the lane waits with it."""
+        wait_s, progress.retry_at = progress.retry_at - self._turn.wall, 0.0
+        if wait_s <= 0:
+            return
+        if box.spec.replicas > 1:
+            box.withdraw(envelope)
+            box.put_aside(envelope)
+            box.retrying.add(envelope.id)
+        else:
+            box.blocked.setdefault(envelope.priority, envelope)
+        self._turn.agenda.set(
+            ("retry", envelope.id), self._turn.now + wait_s, partial(self._retry, box, envelope)
+        )
+
+    def _retry(self, box: Mailbox, envelope: Envelope) -> None:
+        if envelope.id in box.retrying:
+            box.withdraw(envelope)
+            box.put_back([envelope])
+        elif box.blocked.get(envelope.priority) is envelope:
+            del box.blocked[envelope.priority]
+        self._office.changed[box] = None
+
+    def after_setback(self, box: Mailbox, envelope: Envelope, setback: Setback) -> bool:
+        """True if the message is to be tried again. Otherwise it has ended."""
+        if setback.verdict == "dead" or (setback.verdict == "alone" and box.spec.max_attempts == 1):
+            self._office.bury(envelope, setback.failure, envelope.attempt)
+            return False
+        if setback.verdict == "alone":
+            self.progress(envelope).alone = True
+            return True
+        return self._fail(box, envelope, setback.failure, setback.verdict == "retry", setback.after_s)
+
+    def after_death(self, process: Process, verdict: Verdict, *, node_is_stopping: bool) -> None:
+        """Settle all that a dead process held. Only the culprit loses an attempt."""
+        box, held, again = process.box, list(process.held), []
+        process.held.clear()
+        is_batch = process.exclusive and len(held) > 1
+        for place, envelope in enumerate(held):
+            case = self._office.cases.get(envelope.id)
+            was_begun = place < verdict.begun or (is_batch and verdict.begun > 0)
+            is_culprit = place == verdict.culprit and not is_batch
+            if not was_begun or (case and case.cancelled):
+                goes_on = True
+            elif box.spec.max_attempts == 1 and (verdict.outside or not is_culprit):
+                goes_on = self._interrupt(
+                    envelope, f"it may run only once, and {verdict.failure.summary}", verdict
+                )
+            elif is_culprit:
+                box.quiet = box.quiet or is_event(envelope)
+                has_progressed = bool(case and case.has_new_step and not process.last_words)
+                goes_on = self._fail(
+                    box, envelope, verdict.failure, not has_progressed or box.spec.max_attempts == 1
+                )
+            elif is_batch and verdict.culprit is not None:
+                goes_on = self.progress(envelope).alone = True
+            elif place == verdict.begun - 1 and not node_is_stopping and process.order != "cancel":
+                goes_on = self._count_interruption(envelope, verdict)
+            else:
+                goes_on = True
+            if goes_on:
+                again.append(envelope)
+        self.give_back(box, again)
+
+    def _fail(
+        self, box: Mailbox, envelope: Envelope, failure: Failure, charge: bool, wait_s: float | None = None
+    ) -> bool:
+        office, turn = self._office, self._turn
+        if envelope.serial:
+            office.journal.record_attempt(envelope, failure, turn.wall)
+        if charge and envelope.attempt >= box.spec.max_attempts:
+            office.bury(envelope, failure, envelope.attempt)
+            self._note_dead(box)
+            return False
+        progress = self.progress(envelope)
+        if wait_s is None:
+            wait_s = backoff_s(box.spec.retry_backoff_s, envelope.attempt)
+        envelope.attempt = progress.attempt = envelope.attempt + charge
+        progress.last_error, progress.alone, progress.started = failure.summary, True, False
+        progress.retry_at = turn.wall + wait_s
+        self.save(envelope)
+        return True
+
+    def _count_interruption(self, envelope: Envelope, verdict: Verdict) -> bool:
+        progress = self.progress(envelope)
+        progress.interruptions += 1
+        if progress.interruptions >= MAX_INTERRUPTIONS:
+            text = f"it was interrupted {MAX_INTERRUPTIONS} times. The last time, {verdict.failure.summary}"
+            return self._interrupt(envelope, text, verdict)
+        self.save(envelope)
+        return True
+
+    def _interrupt(self, envelope: Envelope, text: str, verdict: Verdict) -> bool:
+        failure = Failure("interrupted", f"{text}. Its outcome is unknown.", "", verdict.failure.traceback)
+        self._office.bury(envelope, failure, envelope.attempt)
+        return False
+
+    def _note_dead(self, box: Mailbox) -> None:
+        """Slow a child down when every message fails, so that an outage does not empty its mailbox."""
+        box.dead_streak += 1
+        if not box.failing:
+            return
+        if box.dead_streak == FAILING_AFTER:
+            text = f"{box.name!r} has failed {FAILING_AFTER} messages in a row, and is slowed until one succeeds."
+            self._office.announce("failing", box.name, text, level=logging.WARNING)
+        box.resting, box.window = True, 1
+        rest_s = min(backoff_s(0.1, box.dead_streak - FAILING_AFTER + 1), MAX_REST_S)
+        self._turn.agenda.set(("rest", box.name), self._turn.now + rest_s, partial(self._wake, box))
+
+    def _wake(self, box: Mailbox) -> None:
+        box.resting = False
+        self._office.changed[box] = None

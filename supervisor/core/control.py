@@ -1,0 +1,287 @@
+"""Answers to what handles and actors ask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from ...protocols import frames, pipes
+from ...protocols.envelope import Envelope, Failure, Terms
+from ...protocols.errors import suggest
+from ...protocols.records import Status
+from ...protocols.sealed import unseal
+from ...protocols.specs import Child
+from ..tree import Tree, View
+from . import waits
+from .attempts import CANCELLED
+from .crew import Crew
+from .mailbox import Mailbox
+from .office import Office
+from .process import Process
+from .roster import Respond, Roster
+from .timers import Timers
+
+CANCEL_GRACE_S = 0.05
+
+_SIGNALS = {"kill": "SIGKILL", "freeze": "SIGSTOP", "segfault": "SIGSEGV"}
+_DONE_ALREADY = {"already_started", "running", "not_found", "unknown_message"}
+"""What a request meets if the supervisor process that died had carried it out."""
+
+
+class Control:
+    def __init__(self, office: Office, crew: Crew, roster: Roster, timers: Timers, tree: Tree) -> None:
+        self._office = office
+        self._turn = office.turn
+        self._journal = office.journal
+        self._crew = crew
+        self._roster = roster
+        self._timers = timers
+        self._tree = tree
+        self.describe_node: Callable[[], dict[str, Any]]
+        self.own_faults: list[str] = []
+        """Faults to inject into the node's own processes, which only the loop can do."""
+        self.stop_requested = False
+        self._draining: list[Callable[[], None]] = []
+        self._pinged: list[Callable[[], None]] = []
+
+    def _answer(
+        self, identity: str, ask: frames.Ask, error: Failure | None = None, value: Any = None
+    ) -> None:
+        if error and ask.repeat and error.reason in _DONE_ALREADY:
+            error = None
+        # A question changes nothing, so a full disk need not hold its answer up.
+        is_question = isinstance(ask.request, frames.GetStatus | frames.GetStats | frames.Shutdown)
+        queue = self._turn.frames if is_question or error else self._turn.held
+        queue.append((identity, frames.Answer(ask.number, value, error)))
+
+    def serve_actor(self, process: Process, ask: frames.Ask) -> bool:
+        """False if this is not something that an actor may ask."""
+        respond, office = partial(self._answer, process.id, ask), self._office
+        match request := ask.request:
+            case frames.SaveStep() if request.message_id in office.pending:
+                case = office.case(request.message_id)
+                case.steps[request.name] = request.value
+                case.has_new_step = case.has_new_step or request.value is not None
+                self._journal.save_step(request.message_id, request.name, request.value)
+            case frames.DropStep() if request.message_id in office.pending:
+                office.case(request.message_id).steps.pop(request.name, None)
+                self._journal.drop_steps(request.message_id, request.name)
+            case frames.Spawn():
+                self._roster.spawn(process.box, request, respond)
+                return True
+            case frames.Watch():
+                self._roster.watch(process.box.name, request.name, request.kind)
+            case frames.Dying():
+                self._crew.hear_last_words(process, request.failure)
+            case frames.Sync() | frames.SaveStep() | frames.DropStep():
+                pass
+            case _:
+                return False
+        respond()
+        return True
+
+    def serve_handle(self, origin: str, ask: frames.Ask) -> bool:
+        """False if this is not something that a handle may ask."""
+        respond = partial(self._answer, origin, ask)
+        match request := ask.request:
+            case frames.GetStatus():
+                respond(None, [self._status(view) for view in self._tree.views()])
+            case frames.GetStats():
+                respond(None, self.describe_node())
+            case frames.Drain():
+                self._draining.append(respond)
+            case frames.Shutdown():
+                self.stop_requested = True
+                self._tree.shutdown(self._turn.now)
+                respond()
+            case frames.StartChild():
+                self._start_child(request, respond)
+            case frames.ChangeChild():
+                self._change_child(request.operation, request.name, respond)
+            case frames.Cancel():
+                respond(None, self._timers.cancel(request.id) or self.cancel(request.id))
+            case frames.RetryDeadLetter() | frames.PurgeDeadLetters() if not self._journal.commit(
+                self._turn.wall
+            ):
+                respond(Failure("storage_full", f"The journal cannot be written: {self._journal.error}."))
+            case frames.RetryDeadLetter():
+                respond(self._retry(request))
+            case frames.PurgeDeadLetters():
+                respond(None, self._purge(request.ids))
+            case frames.InjectFault():
+                respond(None, None if ask.repeat else self._inject(request))
+            case _:
+                return False
+        return True
+
+    # Children
+
+    def _status(self, view: View) -> dict[str, Any]:
+        spec = view.spec
+        status = Status(
+            spec.name,
+            "actor",
+            view.parent,
+            view.state,
+            spec.restart,
+            view.restarts,
+            last_error=view.last_error,
+        )
+        if not isinstance(spec, Child):
+            rest = {"kind": "supervisor", "strategy": spec.strategy, "max_restarts": spec.max_restarts}
+            return vars(status) | rest | {"period_s": spec.period_s}
+        box = self._office.boxes[spec.name]
+        handled, dead = self._journal.ledger.counts.get(spec.name, (0, 0))
+        state: str = view.state
+        if not view.halted and view.state in ("running", "restarting"):
+            state = "failing" if box.failing else "paused" if box.paused else state
+        return vars(status) | {
+            "state": state,
+            "actor": spec.actor_path,
+            "pids": [process.pid for process in box.processes if process.pid],
+            "queued": box.size,
+            "running": sum(len(process.held) for process in box.processes),
+            "handled": handled + box.unstored[0],
+            "dead": dead + box.unstored[1],
+        }
+
+    def _start_child(self, request: frames.StartChild, respond: Respond) -> None:
+        try:
+            spec = unseal(request.spec)
+        except Exception as error:
+            return respond(Failure("invalid_spec", f"The spec cannot be read: {error}"))
+        if refusal := self._roster.refusal(request.supervisor, spec):
+            return respond(refusal)
+        return self._tree.start_child(respond, request.supervisor, spec, self._turn.now)
+
+    def _change_child(self, operation: str, name: str, respond: Respond) -> None:
+        tree, now, box = self._tree, self._turn.now, self._office.boxes.get(name)
+        if operation in ("terminate", "restart", "delete", "recycle"):
+            getattr(tree, f"{operation}_child")(respond, name, now)
+        elif box is None:
+            respond(Failure("not_found", f"No actor is named {name!r}. {suggest(name, self._office.boxes)}"))
+        elif operation == "reset_state":
+            # The process that is running may still commit a state, so drop it only as the next one starts.
+            box.forgets_state = True
+            tree.recycle_child(partial(self._after_reset, box, respond), name, now)
+        else:
+            box.paused = operation == "pause"
+            self._journal.save_paused(name, box.paused)
+            self._office.changed[box] = None
+            respond(None)
+
+    def _after_reset(self, box: Mailbox, respond: Respond, error: Failure | None) -> None:
+        box.forgets_state = False
+        respond(error)
+
+    def _inject(self, request: frames.InjectFault) -> int | None:
+        """The pid that is struck, if it is an actor's."""
+        if request.fault not in _SIGNALS:
+            self.own_faults.append(request.fault)
+            return None
+        box = self._office.boxes.get(request.name)
+        targets = [p for p in box.processes if p.serving and p.frozen_at is None] if box else []
+        if not targets:
+            return None
+        target = targets[request.replica % len(targets)]
+        self._turn.orders.append(pipes.Signal(target.id, _SIGNALS[request.fault]))
+        return target.pid
+
+    # Messages
+
+    def cancel(self, message_id: str) -> bool:
+        """False if the message has ended already."""
+        office = self._office
+        envelope = office.pending.get(message_id)
+        if envelope is None:
+            return False
+        box, calls = office.boxes[envelope.recipient], waits.open_calls(office, envelope)
+        if (process := box.holder_of(envelope)) is None:
+            box.withdraw(envelope)
+            office.finish(envelope, "cancelled", CANCELLED)
+        elif not office.case(envelope.id).cancelled:
+            # It may be about to finish, or be given back, and then nothing need be killed.
+            office.case(envelope.id).cancelled = True
+            stop = partial(self._stop_work, process, envelope, calls)
+            self._turn.agenda.set(("cancel", envelope.id), self._turn.now + CANCEL_GRACE_S, stop)
+        return True
+
+    def _stop_work(self, process: Process, envelope: Envelope, calls: list[Envelope]) -> None:
+        if process.id in self._crew.processes and any(held is envelope for held in process.held):
+            calls = calls + waits.open_calls(self._office, envelope)
+            self._crew.kill(process, "cancel")
+        for call in calls:
+            self.cancel(call.id)
+
+    def _retry(self, request: frames.RetryDeadLetter) -> Failure | None:
+        office, old = self._office, self._journal.dead_letter(request.id)
+        if old is None:
+            return Failure(
+                "unknown_message", f"No dead letter has the id {request.id!r}. See `bulkheads dlq list`."
+            )
+        if old.id in office.pending:
+            return Failure(
+                "running", f"A new message with the key of {old.id} is pending. Retry once it ends."
+            )
+        # Its caller has had an answer, and its time limits have passed.
+        terms = old.terms and Terms(
+            keyed=old.terms.keyed,
+            topic=old.terms.topic,
+            every_s=old.terms.every_s,
+            replay_of=old.terms.replay_of,
+        )
+        new = msgspec.structs.replace(
+            old, reply_to="", terms=terms, attempt=1, serial=0, sent_at=self._turn.wall
+        )
+        if request.payload is not None:
+            new.payload, new.version = request.payload, request.version
+        self._journal.unbury(old.id)
+        office.dead_letters -= 1
+        if terms and terms.keyed:
+            self._journal.keep_outcome(old.id, None, self._turn.wall)
+        if steps := self._journal.steps(old.id):
+            # Whoever retries it has decided that a step whose outcome is unknown may run again.
+            office.case(old.id).steps = {name: value for name, value in steps.items() if value is not None}
+            for name in steps.keys() - office.case(old.id).steps.keys():
+                self._journal.drop_steps(old.id, name)
+        office.post([new])
+        return None
+
+    def _purge(self, ids: list[str]) -> int:
+        found = [message_id for message_id in dict.fromkeys(ids) if self._journal.dead_letter(message_id)]
+        for message_id in found:
+            self._journal.unbury(message_id)
+            self._journal.drop_steps(message_id)
+        self._office.dead_letters -= len(found)
+        return len(found)
+
+    # Draining
+
+    def review_drains(self) -> None:
+        """Answer drains once all is quiet, and every process has shown that it is alive since."""
+        if not (self._draining or self._pinged):
+            return
+        processes = self._crew.processes.values()
+        if not self._is_quiet():
+            self._draining, self._pinged = self._pinged + self._draining, []
+        elif not self._pinged:
+            self._draining, self._pinged = [], self._draining
+            for process in processes:
+                process.awaiting_pong = True
+                self._turn.frames.append((process.id, frames.Ping()))
+            if not processes:
+                self.review_drains()
+        elif not any(process.awaiting_pong for process in processes):
+            for respond in self._pinged:
+                respond()
+            self._pinged = []
+            self.review_drains()
+
+    def _is_quiet(self) -> bool:
+        if self._tree.busy or any(p.held or not p.serving for p in self._crew.processes.values()):
+            return False
+        waiting = (box for box in self._office.boxes.values() if box.in_lanes or box.retrying)
+        return all(waits.is_shelved(self._office, box) for box in waiting)

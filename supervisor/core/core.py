@@ -1,0 +1,268 @@
+"""One turn of a node: what has been heard comes in, and what is to be said goes out.
+
+A turn commits twice at most. The first commit holds the mail from outside, which can be refused. The
+second holds all that followed from it. Nothing that assumes a change is stored is said before it is.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from ...protocols import frames, pipes
+from ...protocols.envelope import Envelope, Failure
+from ...protocols.errors import StartFailed
+from ...protocols.sealed import unseal
+from ...protocols.specs import Settings, Supervisor
+from ..journal.saved import Saved
+from ..journal.writer import Journal
+from ..tree import Tree
+from .attempts import Attempts
+from .control import Control
+from .crew import Crew
+from .dispatch import Dispatch
+from .intake import Intake
+from .office import Office
+from .roster import Roster
+from .timers import Timers
+from .turn import Turn
+
+_RETRY_COMMIT_S = 0.2
+_UNKNOWN = Failure("unknown_message", "the node knows no message with this id")
+_LOST = Failure("interrupted", "the supervisor process died, and this message was not durable")
+
+
+class Core:
+    def __init__(
+        self,
+        root: Supervisor,
+        settings: Settings,
+        journal: Journal,
+        saved: Saved,
+        *,
+        recovering: bool,
+        now: float,
+        wall: float,
+        open_files: int,
+    ) -> None:
+        """`recovering` says that the last supervisor process died. Stopped children then stay stopped."""
+        self.turn = Turn(now, wall)
+        self.journal = journal
+        self.malformed_frames = 0
+        self.facts: dict[str, Any] = {}
+        """What the loop knows of the node's processes, for `Stats`."""
+        self._stalled = False
+        self._commit_at = 0.0
+        self._later: list[tuple[str, frames.Ask | frames.Await | frames.Forget | frames.Bye]] = []
+
+        added = [(parent, unseal(spec)) for _, parent, spec, _ in saved.children]
+        self.tree = tree = Tree(root, added, saved.standings if recovering else {})
+        self.office = office = Office(self.turn, journal, settings.dead_letter_alert)
+        self._attempts = attempts = Attempts(office)
+        self._timers = timers = Timers(office)
+        self.intake = Intake(office)
+        self.crew = crew = Crew(office, attempts, tree)
+        self.roster = roster = Roster(office, crew, timers, tree, open_files)
+        self.control = control = Control(office, crew, roster, timers, tree)
+        self._dispatch = Dispatch(office, attempts)
+        office.set_timer = timers.set
+        crew.on_down = roster.on_down
+        roster.count_handles = self.intake.senders.__len__
+        control.describe_node = self._describe
+        self._dispatch.apply_effect, self._dispatch.cancel = roster.apply_effect, control.cancel
+        self._restore(saved, recovering)
+
+    def _restore(self, saved: Saved, recovering: bool) -> None:
+        office, roster = self.office, self.roster
+        office.dead_letters, office.last_event = saved.dead_letters, saved.last_event
+        for name in () if recovering else saved.standings:
+            self.journal.save_standing(name, None)
+        for name, _, _, owner in saved.children:
+            if name in self.tree.dropped:
+                self.journal.drop_added(name)
+            elif owner:
+                roster.lend(name, owner)
+        roster.obey()
+        if lack := roster.lack_of_files(0):
+            raise StartFailed(lack.text)
+        for name in saved.paused & office.boxes.keys():
+            office.boxes[name].paused = True
+        for name, watcher, kind in saved.watches:
+            roster.watch(watcher, name, kind if watcher in office.boxes else "", restoring=True)
+        for at, request in saved.timers:
+            self._timers.schedule(request, at)
+            if request.recipient not in office.boxes:
+                self._timers.cancel(request.id)
+        # What earlier mail causes must queue behind all that was stored before it.
+        for envelope in sorted(
+            saved.mail, key=lambda envelope: bool(envelope.terms and envelope.terms.published)
+        ):
+            self._restore_message(envelope, saved, recovering)
+        self.tree.boot(self.turn.now)
+        for name, _, _, owner in saved.children:
+            if owner and owner not in office.pending:
+                office.cases.pop(owner, None)
+                roster.release(name, owner)
+        if recovering:
+            text = "The supervisor process died, and was replaced from the journal."
+            office.announce("recovered", "", text, None, {"pending": len(saved.mail)})
+
+    def _restore_message(self, envelope: Envelope, saved: Saved, recovering: bool) -> None:
+        office, box = self.office, self.office.boxes.get(envelope.recipient)
+        if envelope.id in saved.steps:
+            office.case(envelope.id).steps = saved.steps[envelope.id]
+        if progress := saved.progress.get(envelope.serial):
+            office.case(envelope.id).progress, envelope.attempt = progress, progress.attempt
+        if progress and progress.started:
+            text = "it may run only once, and the node ended while it did. Its outcome is unknown."
+            office.bury(envelope, Failure("interrupted", text), envelope.attempt)
+        elif box is None and not recovering and not (envelope.terms and envelope.terms.published):
+            office.bury(envelope, Failure("actor_gone", f"{envelope.recipient!r} is no longer in the tree"))
+        else:
+            self._timers.adopt_tick(envelope)
+            office.route([envelope])
+            if box and progress and envelope.id in office.pending and envelope.id not in box.aside:
+                self._attempts.wait_to_retry(box, envelope, progress)
+
+    # The turn
+
+    def run_turn(
+        self,
+        now: float,
+        wall: float,
+        heard: Iterable[tuple[str, frames.ToNode | None]] = (),
+        notes: Iterable[pipes.FromForkServer] = (),
+    ) -> None:
+        """Afterwards, the loop takes `frames`, `orders` and `notes` from `turn`."""
+        turn, office = self.turn, self.office
+        turn.now, turn.wall = now, wall
+        for identity, frame in heard:
+            if frame is None or not self._hear(identity, frame):
+                self.malformed_frames += 1
+        for note in notes:
+            self.crew.hear(note)
+        if (deadline := self.tree.deadline) is not None and now >= deadline:
+            self.tree.tick(now)
+        self.roster.obey()
+        self.intake.store()
+        turn.agenda.run(now)
+        turn.calendar.run(wall)
+        self.crew.sweep(disk_is_full=self._stalled)
+        if self._later:
+            self._serve_handles()
+        self.roster.obey()
+
+        while office.changed and not self._stalled:
+            box, _ = office.changed.popitem()
+            self._dispatch.deliver(box)
+            if box.credited or box.starved:
+                self.intake.review_room(box)
+        self.intake.confirm()
+        self.control.review_drains()
+        self._commit()
+
+    def _hear(self, identity: str, frame: frames.ToNode) -> bool:
+        """False if the frame makes no sense from this sender."""
+        if process := self.crew.processes.get(identity):
+            process.heard_at, process.idle_probes = self.turn.now, 0
+            match frame:
+                case frames.Results():
+                    return self._dispatch.take_results(process, frame)
+                case frames.Beat():
+                    process.awaiting_pong = process.awaiting_pong and not frame.pong
+                case frames.Ask():
+                    return self.control.serve_actor(process, frame)
+                case frames.Born():
+                    self.crew.greet(process)
+                case frames.Ready():
+                    self.crew.welcome(process, frame)
+                case _:
+                    return False
+            return True
+        origin = identity.rstrip(frames.DIRECT + frames.SENDING)
+        if not frames.is_origin(origin):
+            return identity.startswith("p")  # the last words of a process that we have buried
+        match frame:
+            case frames.Post():
+                self.intake.stage(origin, frame)
+            case frames.Hello():
+                self.intake.greet(origin, frame.settled)
+                if identity == origin:
+                    self.turn.frames.append(
+                        (origin, frames.Welcome(frames.PROTOCOL, self.facts.get("supervisor_pid", 0)))
+                    )
+            case frames.Ask() | frames.Await() | frames.Forget() | frames.Bye():
+                self._later.append((origin, frame))  # after the posts that came before it
+            case _:
+                return False
+        return True
+
+    def _serve_handles(self) -> None:
+        later, self._later = self._later, []
+        for origin, frame in later:
+            # Answers are read from the journal, so it must hold all that has happened.
+            is_stored = not self._stalled and self.journal.commit(self.turn.wall)
+            match frame:
+                case frames.Ask():
+                    self.malformed_frames += not self.control.serve_handle(origin, frame)
+                    self.roster.obey()
+                case frames.Await() if not is_stored:
+                    self._later.append((origin, frame))
+                case frames.Await():
+                    self.office.tell_outcomes(origin, frame.ids, _LOST if frame.resumed else _UNKNOWN)
+                case frames.Forget():
+                    self.office.forget_waiter(origin, frame.id)
+                case frames.Bye():
+                    self.forget_handle(origin)
+
+    def forget_handle(self, origin: str) -> None:
+        self.intake.forget(origin)
+        self.journal.forget_sender(origin)
+
+    def _commit(self) -> None:
+        turn = self.turn
+        if self._stalled and self.journal.error and turn.now < self._commit_at:
+            return
+        if not self.journal.commit(turn.wall):
+            if not self._stalled:
+                turn.log(
+                    logging.ERROR,
+                    f"The journal cannot be written ({self.journal.error}). Work waits for room.",
+                )
+            self._stalled, self._commit_at = True, turn.now + _RETRY_COMMIT_S
+            return
+        if self._stalled:
+            self._stalled = False
+            turn.log(logging.WARNING, "The journal can be written again.")
+        if turn.held:
+            turn.frames[:0], turn.held = turn.held, []
+        if turn.outcomes:
+            turn.frames[:0] = [(identity, frames.Replies(found)) for identity, found in turn.outcomes.items()]
+            turn.outcomes = {}
+
+    def wait_s(self) -> float:
+        """How long the loop may sleep, if it hears nothing."""
+        turn = self.turn
+        if self.office.changed and not self._stalled:
+            return 0.0
+        due = min(self.crew.sweep_at, turn.agenda.next_at, self.tree.deadline or float("inf"))
+        return max(0.0, min(due - turn.now, turn.calendar.next_at - turn.wall))
+
+    def _describe(self) -> dict[str, Any]:
+        ledger = self.journal.ledger
+        return {
+            "accepted": ledger.next_serial - 1,
+            **ledger.totals,
+            # Counted from the mailboxes and not the journal, so that the accounts can fail to balance.
+            "queued": sum(
+                bool(envelope.serial)
+                for box in self.office.boxes.values()
+                for mail in (box, *(process.held for process in box.processes))
+                for envelope in mail
+            ),
+            "malformed_frames": self.malformed_frames,
+            "storage_error": self.journal.error,
+            "journal_bytes": self.journal.size_bytes(),
+            **self.facts,
+        }

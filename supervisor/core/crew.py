@@ -1,0 +1,195 @@
+"""The actor processes: starting, watching, killing, and hearing how they ended."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+from ...protocols import frames, pipes
+from ...protocols.envelope import Envelope, Failure
+from ..tree import Exit, Tree
+from .attempts import Attempts
+from .blame import Verdict, judge
+from .office import Office
+from .process import EXIT_GRACE_S, Order, Process, diagnose, needs_probe
+
+SWEEP_S = 0.05
+FORK_SERVER_PATIENCE_S = 5.0
+HURRIED_STOP_S = 1.0
+
+
+class Crew:
+    def __init__(self, office: Office, attempts: Attempts, tree: Tree) -> None:
+        self._office = office
+        self._turn = office.turn
+        self._attempts = attempts
+        self._tree = tree
+        self.processes: dict[str, Process] = {}
+        self.on_down: Callable[[str, str, str | None], None]
+        self.loaded = False
+        """The fork server has imported the user's code."""
+        self.fork_server_is_stuck = False
+        self.booted = False
+        self._server_heard_at = 0.0
+        self._stop_all_by: float | None = None
+        self.sweep_at = 0.0
+
+    # What the tree asks for
+
+    def start(self, process_id: str, name: str) -> None:
+        box = self._office.boxes[name]
+        process = self.processes[process_id] = Process(process_id, box, self._turn.now)
+        box.processes.append(process)
+        self._turn.orders.append(pipes.Fork(process_id, box.sealed))
+
+    def stop(self, process_id: str) -> None:
+        process = self.processes[process_id]
+        process.serving = False
+        process.stop_by = min(self._turn.now + process.box.spec.shutdown_s, self._stop_all_by or float("inf"))
+        if process.ready and process.stop_by > self._turn.now:
+            self._turn.frames.append((process_id, frames.Stop()))
+        else:
+            self.kill(process, "shutdown")
+
+    def hurry(self) -> None:
+        """The host is dead, so nobody is left to wait for a slow stop."""
+        self._stop_all_by = self._turn.now + HURRIED_STOP_S
+        for process in self.processes.values():
+            if process.stop_by is not None:
+                process.stop_by = min(process.stop_by, self._stop_all_by)
+
+    def kill(self, process: Process, order: Order) -> None:
+        if process.order is None:
+            process.order, process.ordered_at, process.serving = order, self._turn.now, False
+            wants_stack = order in ("start", "overdue", "silent") or (order == "shutdown" and process.ready)
+            self._turn.orders.append(pipes.Kill(process.id, wants_stack))
+
+    # What processes say
+
+    def greet(self, process: Process) -> None:
+        box = process.box
+        if box.forgets_state:
+            box.state, box.forgets_state = None, False
+            self._office.journal.save_state(box.name, None)
+        elif box.state is None and box.durable:
+            box.state = self._office.journal.state(box.name)
+        self._turn.frames.append((process.id, frames.Begin(box.sealed, box.state)))
+
+    def welcome(self, process: Process, ready: frames.Ready) -> None:
+        if process.ready or process.order:
+            return
+        box = process.box
+        box.versions, box.batches, box.gathered_since = ready.versions, ready.batches, None
+        process.ready = process.serving = True
+        self._office.changed[box] = None
+        self._office.announce("started", box.name, f"{box.name!r} started.", None, {"pid": process.pid})
+        self._tree.ready(process.id, self._turn.now)
+
+    def hear_last_words(self, process: Process, failure: Failure | None) -> None:
+        process.last_words, process.serving = failure, False
+        process.exit_by = self._turn.now + EXIT_GRACE_S
+
+    # What the fork server says
+
+    def hear(self, note: pipes.FromForkServer) -> None:
+        self._server_heard_at = self._turn.now
+        if isinstance(note, pipes.Loaded):
+            self.loaded = True
+        elif process := self.processes.get(note.process):
+            match note:
+                case pipes.Forked():
+                    process.pid = note.pid
+                case pipes.Frozen():
+                    process.frozen_at = self._turn.now if note.frozen else None
+                    process.heard_at = self._turn.now
+                case pipes.Idle():
+                    is_silent = self._turn.now - process.heard_at >= process.box.spec.heartbeat_timeout_s
+                    process.idle_probes += is_silent
+                case pipes.Exited():
+                    self._bury(process, judge(process, note), note.code)
+
+    def lose_fork_server(self) -> None:
+        """Call it once every process that it made is dead."""
+        self.loaded = self.fork_server_is_stuck = False
+        self._turn.orders.clear()
+        if not self._tree.ending:
+            text = "The fork server died. It is being replaced, and its actors with it."
+            self._office.announce("fork_server_lost", "", text, level=logging.WARNING)
+        for process in list(self.processes.values()):
+            self._bury(process, judge(process, None), None)
+
+    def _bury(self, process: Process, verdict: Verdict, code: int | None) -> None:
+        box, failure = process.box, verdict.failure
+        del self.processes[process.id]
+        box.processes.remove(process)
+        culprit = None if verdict.culprit is None else process.held[verdict.culprit]
+        was_stopped = process.stop_by is not None
+        crashed = verdict.how in (Exit.CRASHED, Exit.MESSAGE) and not (was_stopped and not process.ready)
+        attempt = culprit.attempt if culprit else 0
+        self._attempts.after_death(process, verdict, node_is_stopping=self._tree.ending)
+        if crashed:
+            self._report_crash(process, failure, culprit, attempt, code)
+        elif process.ready and verdict.how is Exit.NORMAL:
+            killed = process.order == "shutdown" and box.spec.shutdown_s > 0
+            text = f"{box.name!r} was killed: {failure.text}" if killed else f"{box.name!r} stopped."
+            details: dict[str, object] = {
+                "pid": process.pid,
+                "traceback": failure.traceback if killed else "",
+            }
+            self._office.announce(
+                "stopped", box.name, text, None, details, level=logging.WARNING if killed else logging.INFO
+            )
+        if process.ready and not self._tree.ending and verdict.how not in (Exit.LOST, Exit.REPLACED):
+            reason = "crashed" if crashed else "stopped" if was_stopped else "normal"
+            self.on_down(box.name, reason, failure.report if crashed else None)
+        error = "" if verdict.how is Exit.NORMAL else failure.summary if process.ready else failure.report
+        self._tree.exited(process.id, verdict.how, error, self._turn.now)
+
+    def _report_crash(
+        self, process: Process, failure: Failure, culprit: Envelope | None, attempt: int, code: int | None
+    ) -> None:
+        name = process.box.name
+        doing = "crashed" if process.ready else "failed to start"
+        if culprit:
+            doing += (
+                f" on {culprit.kind!r} {culprit.id}, attempt {attempt} of {process.box.spec.max_attempts}"
+            )
+        details = {
+            "pid": process.pid,
+            "exit_code": code,
+            "reason": failure.reason,
+            "traceback": failure.traceback,
+        }
+        # While the tree boots, `StartFailed` carries the cause to whoever called `start`.
+        level = logging.ERROR if process.ready or self.booted else logging.INFO
+        text = f"{name!r} {doing}: {failure.summary}"
+        self._office.announce("crashed", name, text, culprit and culprit.id, dict(details), level=level)
+
+    # Health
+
+    def sweep(self, *, disk_is_full: bool) -> None:
+        now = self._turn.now
+        if now < self.sweep_at:
+            return
+        self.sweep_at = now + SWEEP_S
+        for process in self.processes.values():
+            if disk_is_full:  # it may be waiting for us
+                process.made_at = process.busy_since = process.heard_at = now
+            if process.order:
+                self._doubt_fork_server(process.ordered_at if self.loaded else None)
+            elif order := diagnose(process, now):
+                self.kill(process, order)
+            elif process.pid is None:
+                if self.loaded:
+                    self._doubt_fork_server(process.made_at)
+            elif process.held and needs_probe(process, now):
+                process.probed_at = now
+                self._turn.orders.append(pipes.Probe(process.id))
+
+    def _doubt_fork_server(self, asked_at: float | None) -> None:
+        """It is stuck if it leaves an order unanswered, or is still importing when a process must end."""
+        if (
+            asked_at is None
+            or self._turn.now - max(asked_at, self._server_heard_at) >= FORK_SERVER_PATIENCE_S
+        ):
+            self.fork_server_is_stuck = True

@@ -1,0 +1,206 @@
+"""Hand mail to processes, and take in what became of it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from ...protocols import frames
+from ...protocols.envelope import NO_REPLY, Envelope, Outcome
+from ..journal.format import Ending, EndState
+from . import waits
+from .attempts import Attempts
+from .mailbox import Mailbox
+from .office import Office
+from .process import Process
+
+WINDOW_S = 0.003
+_GROWTH = 4
+
+
+class Dispatch:
+    def __init__(self, office: Office, attempts: Attempts) -> None:
+        self._office = office
+        self._turn = office.turn
+        self._attempts = attempts
+        self.apply_effect: Callable[[Mailbox, frames.Spawn | frames.Watch], None]
+        self.cancel: Callable[[str], object]
+
+    # Out
+
+    def deliver(self, box: Mailbox) -> None:
+        is_open = box.in_lanes and not (box.paused or box.resting)
+        if is_open and not (box.waits_for and waits.held_back(self._office, box)):
+            # Idle processes first: the second pass queues a window behind each one's work.
+            for process in box.processes:
+                if process.serving and not process.held:
+                    self._give(box, process)
+            if box.window > 1:
+                for process in box.processes:
+                    if process.serving and not process.exclusive and len(process.held) <= box.window:
+                        self._give(box, process)
+        if box.producers and not box.full:
+            self._office.changed.update(box.producers)
+            box.producers.clear()
+
+    def _give(self, box: Mailbox, process: Process) -> None:
+        lane = box.next_lane() if box.size else None
+        if lane is None or (box.failing and any(other.held for other in box.processes)):
+            return
+        cases, once = self._office.cases, box.spec.max_attempts == 1
+        case = cases.get(lane[0].id) if cases else None
+        alone = once or bool(case and case.progress and case.progress.alone)
+        kind = lane[0].kind if box.batches and lane[0].kind in box.batches else None
+        if (alone or kind) and process.held:
+            return
+        if alone:
+            count = 1
+        elif kind:
+            count = self._batch_size(box, lane, box.batches[kind])
+        else:
+            count = min(box.window, -(-len(lane) // box.spec.replicas))
+        if not count:
+            return
+        mail = box.take(lane, count, kind)
+        if once:
+            self._attempts.progress(mail[0]).started = True
+            self._attempts.save(mail[0])
+        past = self._past(mail) if cases else {}
+        self._turn.held.append(
+            (process.id, frames.Deliver(process.epoch, process.first + len(process.held), mail, past))
+        )
+        if not process.held:
+            process.busy_since = self._turn.now
+        process.exclusive = alone or bool(kind)
+        process.held += mail
+
+    def _batch_size(self, box: Mailbox, lane: deque[Envelope], batching: frames.Batching) -> int:
+        """The size of the batch to deliver now, or 0 to wait for more."""
+        now = self._turn.now
+        if box.gathered_since is None:
+            box.gathered_since = now - max(0.0, self._turn.wall - lane[0].sent_at)
+            wake = partial(self._office.changed.__setitem__, box, None)
+            self._turn.agenda.set(("batch", box.name), box.gathered_since + batching.wait_s, wake)
+        if now < box.gathered_since + batching.wait_s and box.could_grow(lane, batching.size):
+            return 0
+        box.gathered_since = None
+        return batching.size
+
+    def _past(self, mail: list[Envelope]) -> dict[str, frames.Past]:
+        cases = self._office.cases
+        return {
+            envelope.id: frames.Past(case.progress and case.progress.last_error, dict(case.steps))
+            for envelope in mail
+            if (case := cases.get(envelope.id)) and (case.progress or case.steps)
+        }
+
+    # In
+
+    def take_results(self, process: Process, results: frames.Results) -> bool:
+        """False if the frame does not fit what the process holds. Nothing is changed then."""
+        box, held, count = process.box, process.held, len(results.durations_s)
+        kept = len(held) if results.returned_from is None else results.returned_from - process.first
+        if not count <= kept <= len(held) or max((-1, *results.replies, *results.setbacks)) >= count:
+            return False
+        done = [held.popleft() for _ in range(count)]
+        returned = [held.pop() for _ in range(len(held) - (kept - count))][::-1]
+        process.first += count
+        if count:
+            process.busy_since = self._turn.now
+            process.recovered = process.order is not None and process.order != "shutdown"
+            self._adapt_window(box, sum(results.durations_s) / count)
+        if results.returned_from is not None:
+            process.epoch += 1
+            box.window = 1
+        if results.state is not None:
+            box.state = results.state
+            if box.durable:
+                self._office.journal.save_state(box.name, results.state)
+        for effect in results.effects:
+            self.apply_effect(box, effect)
+        if count > len(results.setbacks):
+            box.dead_streak, box.quiet = 0, False
+        self._office.changed[box] = None
+
+        forwards = {e.parent_id: e for e in results.output if e.terms and e.terms.answers}
+        if results.setbacks or forwards:
+            again, cancelled = self._end_each(box, done, results, forwards)
+        else:
+            again, cancelled = [], []
+            self._end_all(box, done, results)
+        if results.output:
+            self._post_output(box, results.output)
+        if again or returned:
+            self._attempts.give_back(box, again + returned)
+        for message_id in cancelled:
+            self.cancel(message_id)
+        return True
+
+    def _adapt_window(self, box: Mailbox, each_s: float) -> None:
+        fits = int(WINDOW_S / each_s) if each_s > WINDOW_S / box.max_window else box.max_window
+        box.window = max(1, min(fits, box.window * _GROWTH))
+
+    def _end_all(self, box: Mailbox, done: list[Envelope], results: frames.Results) -> None:
+        office, replies = self._office, results.replies
+        serials = [envelope.serial for envelope in done]
+        if serials and all(serials):
+            office.journal.end(
+                Ending(box.name, "handled", serials, results.started_at, results.durations_s, replies)
+            )
+        elif any(serials):
+            self._end_each(box, done, results, {})
+            return
+        else:
+            box.unstored[0] += len(done)
+        pending, cases, reply = office.pending, office.cases, self._turn.reply
+        for place, envelope in enumerate(done):
+            if envelope.terms or (cases and envelope.id in cases):
+                office.close(envelope, Outcome(envelope.asked_id, replies.get(place, NO_REPLY)))
+                continue
+            pending.pop(envelope.id, None)
+            if envelope.reply_to:
+                reply(envelope.reply_to, Outcome(envelope.id, replies.get(place, NO_REPLY)))
+
+    def _end_each(
+        self, box: Mailbox, done: list[Envelope], results: frames.Results, forwards: dict[str, Envelope]
+    ) -> tuple[list[Envelope], list[str]]:
+        """Returns the mail to try again, and the forwards that a cancellation must follow."""
+        office, again, cancelled, began_at = self._office, [], [], results.started_at
+        run: Ending | None = None
+        for place, (envelope, duration_s) in enumerate(zip(done, results.durations_s, strict=True)):
+            began_at += duration_s
+            if setback := results.setbacks.get(place):
+                run = None
+                case = office.cases.get(envelope.id)
+                if (case and case.cancelled) or self._attempts.after_setback(box, envelope, setback):
+                    again.append(envelope)
+                continue
+            forward, reply = forwards.get(envelope.id), results.replies.get(place)
+            state: EndState = "forwarded" if forward else "handled"
+            if envelope.serial:
+                if run is None or run.state != state:
+                    office.journal.end(run := Ending(box.name, state, [], began_at - duration_s, [], {}))
+                if reply:
+                    run.replies[len(run.serials)] = reply
+                run.serials.append(envelope.serial)
+                run.durations_s.append(duration_s)
+            else:
+                box.unstored[0] += 1
+            case = office.close(envelope, None if forward else Outcome(envelope.asked_id, reply or NO_REPLY))
+            if forward and case:
+                office.case(forward.id).waiters = case.waiters
+                cancelled += [forward.id] * case.cancelled
+        return again, cancelled
+
+    def _post_output(self, producer: Mailbox, output: list[Envelope]) -> None:
+        office = self._office
+        office.post(output)
+        for name in dict.fromkeys([envelope.recipient for envelope in output]):
+            named = [office.boxes[name]] if name in office.boxes else []
+            for box in named + (office.subscribers_of(name) if office.subscribers else []):
+                # What is in a producer's hands overflows a full mailbox, so keep that small beside it.
+                producer.max_window = min(producer.max_window, max(1, box.spec.mailbox_size // 4))
+                producer.window = min(producer.window, producer.max_window)
+                if box is not producer and box.full:
+                    producer.waits_for[box] = box.producers[producer] = None

@@ -1,0 +1,336 @@
+"""Where every message goes, and how it ends.
+
+A message in `pending` is in exactly one place: a mailbox, or the hands of one process. It leaves
+`pending` only by `finish`, or by the same steps made in bulk for a run of plain successes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+
+from ...protocols import topics
+from ...protocols.envelope import NO_REPLY, SYSTEM, Envelope, Failure, Outcome, Terms, new_origin
+from ...protocols.errors import suggest
+from ...protocols.frames import pack
+from ...protocols.records import Event
+from ..journal.finder import Finder
+from ..journal.format import Ending, EndState, Progress
+from ..journal.writer import Journal
+from . import waits
+from .mailbox import Mailbox
+from .turn import Turn
+
+
+@dataclass(slots=True)
+class Case:
+    """What the node keeps beside a pending message. Most have none."""
+
+    progress: Progress | None = None
+    steps: dict[str, bytes | None] = field(default_factory=dict)
+    has_new_step: bool = False
+    waiters: list[tuple[str, str]] = field(default_factory=list)
+    """Sockets that wait for it beside its caller's, each with the id that it asked about."""
+    calls: dict[str, None] = field(default_factory=dict)
+    """The calls that its handler has made in this attempt, and still waits for."""
+    cancelled: bool = False
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Office:
+    def __init__(self, turn: Turn, journal: Journal, alert_at: int) -> None:
+        self.turn = turn
+        self.journal = journal
+        self.boxes: dict[str, Mailbox] = {}
+        self.subscribers: dict[str, Mailbox] = {}
+        self.pending: dict[str, Envelope] = {}
+        """By id. A forwarded message's id leads to the one that carries it on."""
+        self.cases: dict[str, Case] = {}
+        self.changed: dict[Mailbox, None] = {}
+        """The mailboxes that may have mail to deliver, or room to tell of."""
+        self.set_timer: Callable[[Envelope], None]
+        self.dead_letters = 0
+        self.last_event = 0
+        self._alert_at = alert_at
+        self._origin = new_origin()
+        self._count = 0
+
+    def case(self, message_id: str) -> Case:
+        if (case := self.cases.get(message_id)) is None:
+            case = self.cases[message_id] = Case()
+        return case
+
+    # Coming in
+
+    def screen(self, mail: list[Envelope], repeats: list[Envelope]) -> tuple[list[Envelope], list[Envelope]]:
+        """The mail to route, and the part of it to store first. Repeats of a key are set apart."""
+        if any(envelope.terms for envelope in mail):
+            mail = self._without_repeats(mail, repeats)
+        stored, boxes = [], self.boxes
+        for envelope in mail:
+            box = boxes.get(envelope.recipient)
+            if box is None or (envelope.terms and envelope.terms.published):
+                stored.append(envelope)
+                continue
+            if not envelope.version:
+                envelope.version = box.versions.get(envelope.kind, 0)
+            if box.durable:
+                stored.append(envelope)
+        return mail, stored
+
+    def _without_repeats(self, mail: list[Envelope], repeats: list[Envelope]) -> list[Envelope]:
+        fresh, seen = [], set()
+        for envelope in mail:
+            if envelope.terms and envelope.terms.keyed:
+                key = envelope.id
+                if key in seen or key in self.pending or self.journal.kept_outcome(key, self.turn.wall):
+                    repeats.append(envelope)
+                    continue
+                seen.add(key)
+            fresh.append(envelope)
+        return fresh
+
+    def post(self, mail: list[Envelope]) -> None:
+        """Take in mail from a handler or from the node itself. It is never refused."""
+        mail, stored = self.screen(mail, [])
+        self.journal.append(stored)
+        self.route(mail)
+
+    def compose(self, recipient: str, kind: str, payload: bytes, cause: Envelope | None = None) -> Envelope:
+        self._count += 1
+        new_id = f"{self._origin}{self._count:08x}"
+        trace_id, parent_id = (cause.trace_id, cause.id) if cause else (new_id, "")
+        return Envelope(new_id, SYSTEM, recipient, kind, payload, trace_id, parent_id, self.turn.wall)
+
+    def route(self, mail: list[Envelope]) -> None:
+        boxes, pending, changed = self.boxes, self.pending, self.changed
+        for envelope in mail:
+            box = boxes.get(envelope.recipient)
+            if box is None or envelope.terms or (envelope.reply_to and (envelope.parent_id or box.halted)):
+                self._route_with_care(envelope, box)
+            else:
+                pending[envelope.id] = envelope
+                box.put(envelope)
+                changed[box] = None
+
+    def _route_with_care(self, envelope: Envelope, box: Mailbox | None) -> None:
+        terms = envelope.terms or Terms()
+        if terms.published:
+            return self._fan_out(envelope, terms)
+        if box is None:
+            text = f"no actor is named {envelope.recipient!r}. {suggest(envelope.recipient, self.boxes)}"
+            return self._turn_away(envelope, Failure("unknown_actor", text))
+        if terms.every_s:
+            self.set_timer(envelope)
+            return self.finish(envelope, "handled", counted=False)
+        if envelope.reply_to:
+            if box.halted:
+                return self._turn_away(envelope, stopped(box))
+            if not terms.answers and envelope.parent_id in self.pending:
+                self.case(envelope.parent_id).calls[envelope.id] = None
+        self.pending[envelope.id] = self.pending[envelope.asked_id] = envelope
+        if envelope.reply_to and envelope.parent_id and (ring := waits.deadlock(self, box)):
+            return self._turn_away(envelope, Failure("deadlock", f"this call would wait for itself: {ring}"))
+        self.changed[box] = None
+        if terms.due_at > self.turn.wall:
+            box.put_aside(envelope)
+            self.turn.calendar.set(("due", envelope.id), terms.due_at, partial(self._release, box, envelope))
+        else:
+            box.put(envelope)
+        if terms.expires_at:
+            self.turn.calendar.set(
+                ("ttl", envelope.id), terms.expires_at, partial(self.expire, box, envelope)
+            )
+        return None
+
+    def _turn_away(self, envelope: Envelope, failure: Failure) -> None:
+        if not envelope.reply_to or envelope.asked_id != envelope.id:
+            return self.bury(envelope, failure)
+        # Its caller hears of it at once and still has the payload, so this needs no dead letter.
+        self.finish(envelope, "cancelled", failure)
+        if envelope.terms and envelope.terms.keyed:
+            self.journal.keep_outcome(envelope.id, None, self.turn.wall)
+        return None
+
+    def _release(self, box: Mailbox, envelope: Envelope) -> None:
+        box.withdraw(envelope)
+        box.put(envelope)
+        self.changed[box] = None
+
+    def expire(self, box: Mailbox, envelope: Envelope) -> None:
+        if not box.holder_of(envelope):
+            box.withdraw(envelope)
+            self.bury(envelope, Failure("expired", "its ttl_s ran out before it was handled"))
+
+    def subscribers_of(self, topic: str) -> list[Mailbox]:
+        return [
+            b for b in self.subscribers.values() if any(topics.matches(p, topic) for p in b.spec.subscribe)
+        ]
+
+    def _fan_out(self, publication: Envelope, terms: Terms) -> None:
+        copies = []
+        for box in self.subscribers_of(publication.recipient):
+            copy = self.compose(box.name, publication.kind, publication.payload, publication)
+            copy.sender, copy.priority, copy.version = (
+                publication.sender,
+                publication.priority,
+                publication.version,
+            )
+            copy.terms = Terms(due_at=terms.due_at, expires_at=terms.expires_at, topic=publication.recipient)
+            copies.append(copy)
+        self.finish(publication, "handled", counted=False)
+        self.post(copies)
+
+    # Going out
+
+    def finish(
+        self, envelope: Envelope, state: EndState, failure: Failure | None = None, *, counted: bool = True
+    ) -> None:
+        """End a message that is in no mailbox and no process, and that no handler has succeeded on."""
+        box = self.boxes.get(envelope.recipient) if counted else None
+        if envelope.serial:
+            name = box.name if box else ""
+            self.journal.end(Ending(name, state, [envelope.serial], self.turn.wall, [], {}, failure))
+        elif box and state == "dead":
+            box.unstored[1] += 1
+        if box:
+            self.changed[box] = None
+        self.close(envelope, Outcome(envelope.asked_id, NO_REPLY, failure), keep_steps=state == "dead")
+
+    def close(self, envelope: Envelope, outcome: Outcome | None, *, keep_steps: bool = False) -> Case | None:
+        """Forget a message, and tell whoever waits for it. With no outcome, it was forwarded."""
+        self.pending.pop(envelope.id, None)
+        if case := self.cases.pop(envelope.id, None):
+            if case.progress:
+                self.turn.agenda.drop(("retry", envelope.id))
+                if envelope.serial:
+                    self.journal.save_progress(envelope.serial, None)
+            if case.steps and not keep_steps:
+                self.journal.drop_steps(envelope.id)
+            for action in case.afterwards:
+                action()
+        if terms := envelope.terms:
+            self.turn.calendar.drop(("due", envelope.id))
+            self.turn.calendar.drop(("ttl", envelope.id))
+        if outcome is None:
+            return case
+        if envelope.reply_to:
+            self.turn.reply(envelope.reply_to, outcome)
+        for identity, asked in case.waiters if case else ():
+            self.turn.reply(identity, Outcome(asked, outcome.reply, outcome.failure))
+        if terms:
+            self.pending.pop(terms.answers, None)
+            if terms.keyed or terms.answers:
+                self.journal.keep_outcome(outcome.id, outcome, self.turn.wall)
+            if terms.notify:
+                self.post([self.compose(*terms.notify, _result(outcome), envelope)])
+        return case
+
+    def bury(self, envelope: Envelope, failure: Failure, attempts: int | None = None) -> None:
+        """Dead-letter a message that is in no mailbox and no process."""
+        case = self.cases.get(envelope.id)
+        if attempts is None:
+            attempts = envelope.attempt - 1
+            if case and case.progress and case.progress.last_error and not failure.traceback:
+                failure = msgspec.structs.replace(
+                    failure, traceback=f"Before that: {case.progress.last_error}"
+                )
+        self.journal.bury(envelope, failure, attempts, self.turn.wall)
+        self.finish(envelope, "dead", failure)
+        text = f"{envelope.kind!r} to {envelope.recipient!r} is a dead letter: {failure.reason}: {failure.summary}"
+        details = {"reason": failure.reason, "trace_id": envelope.trace_id}
+        self.announce(
+            "dead_letter", envelope.recipient, text, envelope.id, details, publish=not is_event(envelope)
+        )
+        self.dead_letters += 1
+        # Again at each tenfold, so that a queue that nobody empties is not forgotten.
+        times, rest = divmod(self.dead_letters, self._alert_at)
+        if not rest and str(times).rstrip("0") == "1":
+            text = f"There are {self.dead_letters:,} dead letters. See them with `bulkheads dlq list`."
+            self.announce(
+                "dead_letter_alert", "", text, None, {"count": self.dead_letters}, level=logging.WARNING
+            )
+
+    def empty(self, box: Mailbox, failure: Failure, *, only_calls: bool = False) -> None:
+        for envelope in [e for e in box if e.reply_to or not only_calls]:
+            box.withdraw(envelope)
+            self.bury(envelope, failure)
+
+    def tell_outcomes(self, identity: str, ids: list[str], unknown: Failure) -> None:
+        """Tell a socket how each message ended, now or when it does."""
+        finder = self.journal.finder()
+        for message_id in ids:
+            self._tell_outcome(identity, message_id, unknown, finder)
+
+    def forget_waiter(self, origin: str, message_id: str) -> None:
+        """A caller has stopped waiting, so its call is part of no deadlock."""
+        if envelope := self.pending.get(message_id):
+            if case := self.cases.get(envelope.id):
+                case.waiters = [waiter for waiter in case.waiters if not waiter[0].startswith(origin)]
+            if caller := self.cases.get(envelope.parent_id):
+                caller.calls.pop(message_id, None)
+
+    def _tell_outcome(self, identity: str, message_id: str, unknown: Failure, finder: Finder) -> None:
+        envelope = self.pending.get(message_id)
+        if envelope is None:
+            if outcome := self.journal.kept_outcome(message_id, self.turn.wall) or finder.outcome(message_id):
+                return self.turn.reply(identity, Outcome(message_id, outcome.reply, outcome.failure))
+            stored = finder.message(message_id)
+            envelope = stored and self.pending.get(stored.asked_id)
+        if envelope is None:
+            self.turn.reply(identity, Outcome(message_id, NO_REPLY, unknown))
+        elif (identity, message_id) not in (waiters := self.case(envelope.id).waiters):
+            waiters.append((identity, message_id))
+        return None
+
+    def announce(
+        self,
+        kind: str,
+        name: str,
+        text: str,
+        message_id: str | None = None,
+        details: dict[str, object] | None = None,
+        *,
+        level: int = logging.INFO,
+        publish: bool = True,
+    ) -> None:
+        """Journal an event, log it, and send it to the subscribers of `system.<kind>`."""
+        self.last_event += 1
+        event = Event(self.last_event, self.turn.wall, kind, name, text, message_id, details or {})
+        self.journal.record_event(event)
+        self.turn.log(level, "\n".join(filter(None, [text, str(event.details.get("traceback", ""))])), name)
+        about, topic = self.boxes.get(name), topics.SYSTEM_PREFIX + kind
+        if not (publish and self.subscribers) or (about and about.quiet):
+            return
+        for box in self.subscribers_of(topic):
+            if box is not about and not box.full:
+                copy = self.compose(box.name, "event", pack(dataclasses.asdict(event)))
+                copy.terms = Terms(topic=topic)
+                self.post([copy])
+
+
+def is_event(envelope: Envelope) -> bool:
+    return bool(envelope.terms and envelope.terms.topic.startswith(topics.SYSTEM_PREFIX))
+
+
+def stopped(box: Mailbox) -> Failure:
+    return Failure("actor_stopped", f"{box.name!r} is stopped. Restart it, or use send, which waits for it.")
+
+
+def _result(outcome: Outcome) -> bytes:
+    """A `Result`, built round the reply without decoding it."""
+    failure = outcome.failure
+    return pack(
+        {
+            "correlation_id": outcome.id,
+            "ok": failure is None,
+            "value": msgspec.Raw(outcome.reply),
+            "reason": failure and failure.reason,
+            "error": failure and failure.report,
+        }
+    )

@@ -1,0 +1,77 @@
+"""One incarnation of an actor, as the node knows it, and the rules for when it is stuck."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ...protocols.envelope import Envelope, Failure
+from .mailbox import Mailbox
+
+Order = Literal["start", "overdue", "frozen", "silent", "shutdown", "cancel", "lingering"]
+
+EXIT_GRACE_S = 2.0
+
+
+@dataclass(eq=False, slots=True)
+class Process:
+    id: str
+    box: Mailbox
+    made_at: float
+    pid: int | None = None
+    ready: bool = False
+    serving: bool = False
+    """It may be given mail."""
+    held: deque[Envelope] = field(default_factory=deque)
+    first: int = 1
+    """The ordinal of `held[0]`."""
+    epoch: int = 0
+    exclusive: bool = False
+    """What it holds must have nothing behind it."""
+    busy_since: float = 0.0
+    """When it began on `held[0]`, as far as the node can tell."""
+    heard_at: float = 0.0
+    probed_at: float = 0.0
+    idle_probes: int = 0
+    """How often it was found outside any handler while it held mail and was silent."""
+    frozen_at: float | None = None
+    stop_by: float | None = None
+    exit_by: float | None = None
+    """Set once it has said that it is ending. `last_words` is why, or None for a normal end."""
+    last_words: Failure | None = None
+    order: Order | None = None
+    """Why we are killing it."""
+    ordered_at: float = 0.0
+    recovered: bool = False
+    """It finished the overdue message after all, between our order and its death."""
+    awaiting_pong: bool = False
+
+
+def diagnose(process: Process, now: float) -> Order | None:
+    """Why this process must be killed now, if it must. Silence inside a handler is no reason."""
+    spec = process.box.spec
+    if process.exit_by is not None:
+        return "lingering" if now >= process.exit_by else None
+    if process.stop_by is not None and now >= process.stop_by:
+        return "shutdown"
+    if process.frozen_at is not None and now - process.frozen_at >= spec.heartbeat_timeout_s:
+        return "frozen"
+    if not process.ready:
+        return "start" if now - process.made_at >= spec.start_timeout_s else None
+    if process.held:
+        if spec.handler_timeout_s is not None and now - process.busy_since >= spec.handler_timeout_s:
+            return "overdue"
+        return "silent" if process.idle_probes >= 2 else None
+    is_silent = process.stop_by is None and now - process.heard_at >= spec.heartbeat_timeout_s
+    return "silent" if is_silent else None
+
+
+def needs_probe(process: Process, now: float) -> bool:
+    """Whether to ask the fork server if a silent process is in a handler at all."""
+    timeout_s = process.box.spec.heartbeat_timeout_s
+    return (
+        bool(process.held)
+        and now - max(process.heard_at, process.busy_since) >= timeout_s
+        and now - process.probed_at >= (0.25 if process.idle_probes else timeout_s)
+    )

@@ -1,0 +1,65 @@
+"""Repeating timers. Each is journalled with its next time, so a restart neither loses nor doubles a tick."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ...protocols.envelope import Envelope, Terms
+from .office import Office
+
+
+class Timers:
+    def __init__(self, office: Office) -> None:
+        self._office = office
+        self._turn = office.turn
+        self._requests: dict[str, Envelope] = {}
+        self._ticks: dict[str, str] = {}
+
+    def set(self, request: Envelope) -> None:
+        assert request.terms
+        old = self._requests.get(request.id)
+        # Setting it again at each start must not keep putting the next tick off.
+        if not (
+            old
+            and (old.terms, old.payload, old.priority) == (request.terms, request.payload, request.priority)
+        ):
+            self.schedule(request, self._turn.wall + request.terms.every_s)
+
+    def schedule(self, request: Envelope, at: float) -> None:
+        self._requests[request.id] = request
+        self._office.journal.save_timer(request.id, request, at)
+        self._turn.calendar.set(("timer", request.id), at, partial(self._tick, request, at))
+
+    def adopt_tick(self, envelope: Envelope) -> None:
+        """Note a tick that was pending when the last supervisor process ended."""
+        if envelope.terms and envelope.terms.timer:
+            self._ticks[envelope.terms.timer] = envelope.id
+
+    def cancel(self, timer_id: str) -> bool:
+        if self._requests.pop(timer_id, None) is None:
+            return False
+        self._ticks.pop(timer_id, None)
+        self._office.journal.save_timer(timer_id, None)
+        self._turn.calendar.drop(("timer", timer_id))
+        return True
+
+    def cancel_all_to(self, name: str) -> None:
+        for request in [request for request in self._requests.values() if request.recipient == name]:
+            self.cancel(request.id)
+
+    def _tick(self, request: Envelope, at: float) -> None:
+        assert request.terms
+        office, every_s = self._office, request.terms.every_s
+        if office.journal.error:  # ticks must not pile up in memory while the disk is full
+            self._turn.calendar.set(
+                ("timer", request.id), self._turn.wall + 0.25, partial(self._tick, request, at)
+            )
+            return
+        if self._ticks.get(request.id) not in office.pending:
+            tick = office.compose(request.recipient, request.kind, request.payload)
+            tick.sender, tick.priority, tick.version = request.sender, request.priority, request.version
+            tick.terms = Terms(timer=request.id)
+            self._ticks[request.id] = tick.id
+            office.post([tick])
+        missed = max(0.0, (self._turn.wall - at) // every_s)
+        self.schedule(request, max(at + (missed + 1) * every_s, self._turn.wall + every_s / 100))

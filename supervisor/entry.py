@@ -1,0 +1,224 @@
+"""`start` and `connect`, and what can be done with a tree or a state directory while no node runs."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from ..protocols.config import parse_config
+from ..protocols.errors import ChildError, InvalidSpec, NodeDown, StartFailed, StorageFull
+from ..protocols.sealed import seal
+from ..protocols.specs import Child, Settings, Supervisor, settings_of
+from ..runtime import loading, statedir
+from ..runtime.actor import Actor
+from ..runtime.client import Client
+from ..runtime.schema import check_arguments, check_class
+from .host import Host
+from .journal import format
+from .journal.writer import Journal
+from .node import Node
+
+StrPath = str | os.PathLike[str]
+
+
+class SettingsOptions(TypedDict, total=False):
+    fsync: bool
+    retention_s: float
+    retention_mb: float
+    idempotency_s: float
+    dead_letter_alert: int
+    max_supervisor_restarts: int
+
+
+def read_config(path: StrPath) -> tuple[Supervisor, Settings]:
+    """Read and check a TOML file. A relative `cwd` in it is taken from the file's folder."""
+    file = Path(path)
+    try:
+        tree, settings = parse_config(file.read_bytes())
+    except OSError as error:
+        raise InvalidSpec(f"{file} cannot be read: {error.strerror}. Name the tree's TOML file.") from None
+    except InvalidSpec as error:
+        raise InvalidSpec(f"{file}: {error}") from None
+    return _anchor(tree, file.absolute().parent), settings
+
+
+def _anchor(spec: Any, folder: Path) -> Any:
+    if isinstance(spec, Supervisor):
+        return dataclasses.replace(spec, children=[_anchor(child, folder) for child in spec.children])
+    return spec if spec.cwd is None else dataclasses.replace(spec, cwd=folder / spec.cwd)
+
+
+def check(tree: Supervisor | StrPath) -> Supervisor:
+    """Import each actor into this process and check it against its spec, or raise `InvalidSpec`."""
+    folder = []
+    if not isinstance(tree, Supervisor):
+        folder, tree = [str(Path(tree).absolute().parent)], read_config(tree)[0]
+    sys.path[:0] = folder
+    try:
+        for child in _actors(tree):
+            try:
+                cls = loading.resolve(child.actor) if isinstance(child.actor, str) else child.actor
+            except Exception as error:
+                cause = str(error) if isinstance(error, ImportError) else f"{type(error).__name__}: {error}"
+                raise InvalidSpec(
+                    f"child {child.name!r}: actor = {child.actor!r} cannot be loaded. {cause}"
+                ) from None
+            _check_actor(child, cls)
+    finally:
+        for entry in folder:
+            sys.path.remove(entry)
+    return tree
+
+
+def _actors(tree: Supervisor) -> list[Child]:
+    return [spec for spec in tree.walk() if isinstance(spec, Child)]
+
+
+def _check_actor(child: Child, cls: Any) -> None:
+    check_class(child, cls)
+    check_arguments(child, cls)
+
+
+def _actor_modules(cls: type = Actor) -> Iterator[str]:
+    """Of every actor class that is loaded, since any may be added to the tree later."""
+    for subclass in cls.__subclasses__():
+        yield subclass.__module__
+        yield from _actor_modules(subclass)
+
+
+def start(
+    tree: Supervisor | StrPath, *, state_dir: StrPath | None = None, **settings: Unpack[SettingsOptions]
+) -> Node:
+    """Start a node, and return once its tree is up. Raises `StartFailed`, and leaves nothing running.
+
+    `tree` is a `Supervisor` or the path of a TOML file. Without `state_dir` the journal is temporary.
+    """
+    if loading.is_importing():
+        raise StartFailed(
+            "start() was called while an actor's module was being imported. Actors import the main script, "
+            'so put the code that starts the node under `if __name__ == "__main__":`.'
+        )
+    folder, defaults = [], Settings()
+    if isinstance(tree, str | os.PathLike):
+        folder, (tree, defaults) = [os.fsencode(Path(tree).absolute().parent)], read_config(tree)
+    if not isinstance(tree, Supervisor):
+        raise InvalidSpec(
+            f"start takes Supervisor(name, children) or the path of a TOML file, not {tree!r:.80}."
+        )
+    for child in _actors(tree):
+        if isinstance(child.actor, type):
+            _check_actor(child, child.actor)
+    imports = loading.current_imports({*_actor_modules(), *(child.actor_path for child in _actors(tree))})
+    if folder:  # a module beside the file wins over one that the host happens to have loaded
+        imports.path[:0] = folder
+        imports.files = {name: file for name, file in imports.files.items() if not _is_in(folder[0], name)}
+    directory = None if state_dir is None else Path(state_dir).absolute()
+    host = Host(seal(tree), Settings(**settings_of(defaults) | settings), imports, directory)
+    try:
+        host.settled.wait()
+        if not host.up:
+            raise StartFailed(host.ending.why if host.ending else "The node did not start.")
+    except BaseException:
+        host.stop()
+        if host.temporary:
+            shutil.rmtree(host.state_dir, ignore_errors=True)
+        raise
+    return Node(Client(host.locate), host.state_dir, host)
+
+
+def _is_in(folder: bytes, module: str) -> bool:
+    path = Path(os.fsdecode(folder), module.partition(".")[0])
+    return module != "__main__" and (path.with_suffix(".py").is_file() or (path / "__init__.py").is_file())
+
+
+def connect(state_dir: StrPath, *, wait_s: float = 10) -> Node:
+    """Attach to the node that runs in `state_dir`, waiting up to `wait_s` for there to be one."""
+    directory = Path(state_dir).absolute()
+    missing_since: float | None = None
+
+    def locate() -> bytes | None:
+        nonlocal missing_since
+        if (address := statedir.read_address(directory)) and address.host_is_alive:
+            missing_since = None
+            return address.endpoint
+        missing_since = missing_since or time.monotonic()
+        if time.monotonic() - missing_since >= wait_s:
+            raise NodeDown(f"No node is running in {directory}. Start one, or check the state directory.")
+        return None
+
+    client = Client(locate)
+    try:
+        if not client.wait_until_connected(min(wait_s, 1e8) + 10):
+            raise NodeDown(f"The node in {directory} does not answer. Its supervisor process may be stopped.")
+    except BaseException:
+        client.close()
+        raise
+    return Node(client, directory)
+
+
+def reset_state(state_dir: StrPath, name: str) -> None:
+    """Discard a child's stored state while no node runs: for when that state keeps the node from starting."""
+    directory = Path(state_dir).absolute()
+    format.open_to_read(directory / format.FILE_NAME).close()
+    if (lock_fd := statedir.try_lock(directory)) is None:
+        raise ChildError(
+            f"A node is running in {directory}. Ask it, with restart(name, reset_state=True).", "running"
+        )
+    try:
+        journal, _ = Journal.open(directory / format.FILE_NAME, Settings())
+        try:
+            if journal.state(name) is None:
+                raise ChildError(
+                    f"No state is stored for {name!r} in {directory}. Check the name.", "not_found"
+                )
+            journal.save_state(name, None)
+            if not journal.commit(time.time()):
+                raise StorageFull(f"The journal cannot be written: {journal.error}.")
+        finally:
+            journal.close()
+    finally:
+        os.close(lock_fd)
+
+
+async def astart(
+    tree: Supervisor | StrPath, *, state_dir: StrPath | None = None, **settings: Unpack[SettingsOptions]
+) -> Node:
+    """`start`, without blocking the event loop."""
+    return await _in_thread(lambda: start(tree, state_dir=state_dir, **settings))
+
+
+async def aconnect(state_dir: StrPath, *, wait_s: float = 10) -> Node:
+    """`connect`, without blocking the event loop."""
+    return await _in_thread(lambda: connect(state_dir, wait_s=wait_s))
+
+
+async def _in_thread(make: Callable[[], Node]) -> Node:
+    """If the caller is cancelled, nobody could ever close the node, so that is done here."""
+    made: Future[Node] = Future()
+
+    def run() -> None:
+        try:
+            made.set_result(make())
+        except BaseException as error:
+            made.set_exception(error)
+
+    def close(done: Future[Node]) -> None:
+        if done.exception() is None:
+            threading.Thread(target=done.result().close, name="bulkheads-close").start()
+
+    made.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="bulkheads-start", daemon=True).start()
+    try:
+        return await asyncio.wrap_future(made)
+    except asyncio.CancelledError:
+        made.add_done_callback(close)
+        raise

@@ -1,0 +1,181 @@
+"""The host's side of a node: start the supervisor process, and start another if it dies."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+import zmq
+
+from ..protocols import pipes
+from ..protocols.errors import NodeDown, StartFailed
+from ..protocols.specs import Settings
+from ..runtime import procs, statedir
+from ..runtime.channel import Channel
+from ..runtime.launch import launch
+from . import premises
+
+log = logging.getLogger("bulkheads")
+
+RESTART_PERIOD_S = 60.0
+_MAX_FAILED_RECOVERIES = 20
+_SILENT_STOP_S = 15.0
+_SOCKET_NAME_BYTES = len("/12345678.sock")
+
+
+class Host:
+    """One daemon thread does all the work, so the thread that made this may exit."""
+
+    def __init__(
+        self, tree: bytes, settings: Settings, imports: pipes.Imports, state_dir: Path | None
+    ) -> None:
+        self._node_id = os.urandom(6).hex()
+        self.temporary = state_dir is None
+        try:
+            self.state_dir = state_dir or Path(tempfile.mkdtemp(prefix="bulkheads-")).absolute()
+            _make_private(self.state_dir)
+            self._cwd = os.getcwd()
+        except OSError as error:
+            raise StartFailed(f"The state directory cannot be used: {error}. Choose another.") from None
+        self._socket_dir = _socket_dir(self.state_dir, f"bulkheads-{self._node_id}")
+        self._environment = dict(os.environ)
+        self._boot = pipes.Boot(
+            self._node_id,
+            tree,
+            settings,
+            imports,
+            os.fsencode(self.state_dir),
+            os.fsencode(self._socket_dir),
+            self.temporary,
+            os.getpid(),
+            recovering=False,
+        )
+        self.pid = 0
+        self.ending: pipes.Ending | None = None
+        """Set once the root has begun to end for good."""
+        self.up = False
+        self.settled = threading.Event()
+        """The tree is up, or never will be."""
+        self.gone = threading.Event()
+        self._lock = threading.Lock()
+        self._channel: Channel[pipes.ToHost] | None = None
+        self._stopping = threading.Event()
+        self._last_why = ""
+        threading.Thread(target=self._supervise, name="bulkheads-host", daemon=True).start()
+
+    def locate(self) -> bytes | None:
+        if self.gone.is_set():
+            raise NodeDown(self.ending.why if self.ending else "The node has stopped.")
+        address = statedir.read_address(self.state_dir)
+        return address.endpoint if address and address.node_id == self._node_id else None
+
+    def stop(self) -> None:
+        """Return once every process of the node is gone."""
+        with self._lock:
+            self._stopping.set()
+            if self._channel:
+                self._channel.send(pipes.Close())
+        self.gone.wait()
+
+    def _supervise(self) -> None:
+        restarts: deque[float] = deque()
+        failures = 0
+        try:
+            while True:
+                came_up, code = self._run_once()
+                if self.ending or self._stopping.is_set():
+                    break
+                died = self._last_why or f"The supervisor process ended with {procs.describe_exit(code)}"
+                failures = 0 if came_up else failures + 1
+                restarts.append(now := time.monotonic())
+                while now - restarts[0] > RESTART_PERIOD_S:
+                    restarts.popleft()
+                limit = self._boot.settings.max_supervisor_restarts
+                if len(restarts) > limit or failures > (_MAX_FAILED_RECOVERIES if self.up else 2):
+                    why = f"The supervisor process keeps dying (max_supervisor_restarts={limit}). {died}"
+                    self.ending = pipes.Ending(why, clean=False)
+                    break
+                log.error("%s. Starting another from the journal.", died.rstrip("."))
+                if self._stopping.wait(min(0.02 * 2**failures, 1) if failures else 0):
+                    break
+                self._boot.recovering = self.up
+        except Exception as error:
+            self.ending = pipes.Ending(f"The supervisor process could not be started: {error}", clean=False)
+        finally:
+            self.ending = self.ending or pipes.Ending("The node has stopped.", clean=True)
+            premises.vacate(self.state_dir, self._socket_dir, self._node_id, temporary=False)
+            if self.up and not self.ending.clean:
+                log.critical("The node is down. %s", self.ending.why)
+            self.gone.set()
+            self.settled.set()
+
+    def _run_once(self) -> tuple[bool, int]:
+        token, self._last_why = os.urandom(12).hex(), ""
+        environment = self._environment | {premises.RUN_VARIABLE: token}
+        cwd = self._cwd if os.path.isdir(self._cwd) else "/"
+        process, sock = launch("bulkheads.supervisor.loop", env=environment, cwd=cwd)
+        self.pid = process.pid
+        channel: Channel[pipes.ToHost] = Channel(sock, pipes.ToHost)
+        with self._lock:
+            self._channel = channel
+            channel.send(self._boot)
+            if self._stopping.is_set():
+                channel.send(pipes.Close())
+        try:
+            came_up = self._listen(channel, process)
+        finally:
+            with self._lock:
+                self._channel = None
+                channel.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(2)
+            process.kill()
+        if code := process.wait():
+            procs.kill_marked(premises.RUN_VARIABLE, token)
+        return came_up, code
+
+    def _listen(self, channel: Channel[pipes.ToHost], process: subprocess.Popen[bytes]) -> bool:
+        came_up, silent_s = False, 0.0
+        while not channel.closed and silent_s < _SILENT_STOP_S:
+            zmq.zmq_poll([(channel.fileno(), 3 if channel.pending else 1)], 500)
+            with self._lock:
+                channel.flush()
+                notes = channel.receive()
+            for note in notes:
+                match note:
+                    case pipes.Log():
+                        log.log(note.level, "%s", note.text, extra={"actor": note.actor})
+                    case pipes.Up():
+                        came_up = self.up = True
+                        self.settled.set()
+                    case pipes.Ending():
+                        self.ending, self._last_why = note if note.final else None, note.why
+            silent_s = silent_s + 0.5 if self._stopping.is_set() and not notes else 0.0
+            if silent_s:
+                process.send_signal(signal.SIGCONT)
+        return came_up
+
+
+def _make_private(state_dir: Path) -> None:
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # A directory that holds other things, such as /tmp or a project, is not ours to close. Our files are.
+    if all(path.name.startswith(("journal.", "node.", "bulkheads-", "lock")) for path in state_dir.iterdir()):
+        with contextlib.suppress(PermissionError):
+            state_dir.chmod(0o700)
+
+
+def _socket_dir(state_dir: Path, name: str) -> Path:
+    """A socket's path is short, and ZeroMQ takes it as text, so an awkward state directory will not do."""
+    for parent in (state_dir, Path(tempfile.gettempdir()).absolute()):
+        path = str(parent / name)
+        if path.isascii() and path.isprintable() and len(path) + _SOCKET_NAME_BYTES < zmq.IPC_PATH_MAX_LEN:
+            return parent / name
+    return Path("/tmp") / name

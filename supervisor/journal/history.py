@@ -1,0 +1,189 @@
+"""Read a journal: traces, dead letters, events and timers. It needs no running node, and changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...protocols.envelope import PRIORITY_NAMES, Envelope
+from ...protocols.errors import UnknownMessage
+from ...protocols.pipes import wire_text
+from ...protocols.records import DeadLetter, Event, Span, Timer, TraceSummary
+from . import format
+from .finder import Finder
+from .ledger import Ledger
+from .spans import SpanReader, plain
+
+_RECENT_ROWS = 2000
+
+
+class History:
+    """Each method reads one consistent snapshot, so it is safe beside a running node."""
+
+    def __init__(self, state_dir: str | os.PathLike[str]) -> None:
+        self._path = Path(state_dir).absolute() / format.FILE_NAME
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[sqlite3.Connection]:
+        db = format.open_to_read(self._path)
+        try:
+            db.execute("BEGIN")
+            yield db
+        except format.DAMAGE as error:
+            raise format.damaged(self._path, error) from None
+        finally:
+            db.close()
+
+    def dead_letters(
+        self,
+        *,
+        recipient: str | None = None,
+        after: DeadLetter | str | int | None = None,
+        limit: int = 1000,
+        reason: str | None = None,
+        kind: str | None = None,
+        trace_id: str | None = None,
+    ) -> list[DeadLetter]:
+        """Dead letters, oldest first. Pass the last one as `after` to read on."""
+        if isinstance(after, str):
+            after = self.dead_letter(after)
+        position = after.position if isinstance(after, DeadLetter) else after or 0
+        where, values = _where(recipient=recipient, reason=reason, kind=kind, trace_id=trace_id)
+        query = f"SELECT {_LETTER} FROM dead WHERE position > ? {where} ORDER BY position LIMIT ?"
+        with self._reading() as db:
+            return [_letter(*row) for row in db.execute(query, (position, *values, _bounded(limit)))]
+
+    def dead_letter(self, message_id: str) -> DeadLetter:
+        with self._reading() as db:
+            row = db.execute(f"SELECT {_LETTER} FROM dead WHERE id = ?", (_text(message_id),)).fetchone()
+            if row is None:
+                raise UnknownMessage(
+                    f"No dead letter has the id {message_id!r:.80}. See `bulkheads dlq list`."
+                )
+            return _letter(*row)
+
+    def message(self, message_id: str) -> Span:
+        """One message and how it has fared, without the messages that it caused."""
+        with self._reading() as db:
+            ledger = Ledger(db)
+            finder = Finder(db, ledger)
+            return SpanReader(db, ledger, finder).span(_find(db, finder, message_id))
+
+    def trace(self, message_or_trace_id: str) -> list[Span]:
+        """The causal tree. It has one root, unless part of it was pruned or was not durable."""
+        wanted = _text(message_or_trace_id)
+        with self._reading() as db:
+            ledger = Ledger(db)
+            finder = Finder(db, ledger)
+            found = finder.message(wanted) or _buried(db, wanted)
+            if spans := SpanReader(db, ledger, finder).tree(found.trace_id if found else wanted):
+                return spans
+        raise _unknown(message_or_trace_id)
+
+    def traces(self, *, failed: bool = False, limit: int = 20) -> list[TraceSummary]:
+        """The latest traces, newest first. With `failed`, those that have a dead letter."""
+        with self._reading() as db:
+            ledger = Ledger(db)
+            reader = SpanReader(db, ledger, Finder(db, ledger))
+            trace_ids: dict[str, None] = {}
+            for trace_id in _failed_traces(db) if failed else _recent_traces(db):
+                if len(trace_ids) >= limit:
+                    break
+                trace_ids[trace_id] = None
+            return [reader.summary(trace_id) for trace_id in trace_ids]
+
+    def events(
+        self,
+        *,
+        after: Event | int | None = None,
+        limit: int = 1000,
+        kind: str | None = None,
+        name: str | None = None,
+    ) -> list[Event]:
+        """Events, oldest first: those that follow `after`, or else the latest."""
+        where, values = _where(kind=kind, name=name)
+        query = f"SELECT * FROM events WHERE id > ? {where} ORDER BY id {'DESC' if after is None else 'ASC'} LIMIT ?"
+        first = after.id if isinstance(after, Event) else after or 0
+        with self._reading() as db:
+            rows = sorted(db.execute(query, (first, *values, _bounded(limit))))
+            return [Event(*row[:-1], details=msgspec.msgpack.decode(row[-1])) for row in rows]  # type: ignore[misc]
+
+    def timers(self) -> list[Timer]:
+        with self._reading() as db:
+            rows = db.execute("SELECT next_at, envelope FROM timers ORDER BY next_at")
+            requests = [(at, format.unpack_envelope(body)) for at, body in rows]
+        return [Timer(r.id, r.recipient, r.kind, r.terms.every_s, at) for at, r in requests if r.terms]
+
+    def _envelope(self, message_id: str) -> Envelope:
+        with self._reading() as db:
+            return _find(db, Finder(db, Ledger(db)), message_id)
+
+
+_LETTER = "position, at, attempts, failure, envelope"
+
+
+def _letter(position: int, at: float, attempts: int, failure_body: bytes, body: bytes) -> DeadLetter:
+    envelope, failure = format.unpack_envelope(body), format.unpack_failure(failure_body)
+    return DeadLetter(
+        id=envelope.id,
+        recipient=envelope.recipient,
+        kind=envelope.kind,
+        payload=plain(envelope.payload),
+        reason=failure.reason,
+        attempts=attempts,
+        error=failure.report,
+        traceback=failure.traceback,
+        sender=envelope.sender,
+        trace_id=envelope.trace_id,
+        priority=PRIORITY_NAMES[envelope.priority],
+        version=envelope.version or 1,
+        sent_at=envelope.sent_at,
+        dead_at=at,
+        position=position,
+    )
+
+
+def _text(value: object) -> str:
+    return wire_text(str(value)).strip()
+
+
+def _bounded(limit: int) -> int:
+    return min(max(limit, 0), 2**62)
+
+
+def _where(**filters: str | None) -> tuple[str, list[Any]]:
+    given = {column: _text(value) for column, value in filters.items() if value is not None}
+    return "".join(f" AND {column} = ?" for column in given), list(given.values())
+
+
+def _buried(db: sqlite3.Connection, message_id: str) -> Envelope | None:
+    row = db.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
+    return format.unpack_envelope(row[0]) if row else None
+
+
+def _find(db: sqlite3.Connection, finder: Finder, message_id: str) -> Envelope:
+    if found := finder.message(_text(message_id)) or _buried(db, _text(message_id)):
+        return found
+    raise _unknown(message_id)
+
+
+def _unknown(message_id: str) -> UnknownMessage:
+    return UnknownMessage(
+        f"The journal has nothing with the id {message_id!r:.80}. "
+        "It may be mistyped, pruned by retention, or for a child that is not durable."
+    )
+
+
+def _failed_traces(db: sqlite3.Connection) -> Iterator[str]:
+    return (trace_id for (trace_id,) in db.execute("SELECT trace_id FROM dead ORDER BY position DESC"))
+
+
+def _recent_traces(db: sqlite3.Connection) -> Iterator[str]:
+    for (body,) in db.execute("SELECT body FROM mail ORDER BY serial DESC LIMIT ?", (_RECENT_ROWS,)):
+        yield from (envelope.trace_id for envelope in reversed(format.unpack_mail(body)))

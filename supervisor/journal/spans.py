@@ -1,0 +1,113 @@
+"""Put a message, its attempts and its ending together as a `Span`, and a trace's spans as a tree."""
+
+from __future__ import annotations
+
+import sqlite3
+from typing import Any
+
+from ...protocols import codec
+from ...protocols.envelope import NO_REPLY, PRIORITY_NAMES, Envelope
+from ...protocols.records import Attempt, Span, TraceSummary
+from .finder import Finder
+from .format import unpack_envelope, unpack_failure
+from .ledger import Ledger
+
+
+def plain(data: bytes) -> Any:
+    """A payload as plain data, or its bytes if it cannot be decoded."""
+    try:
+        return codec.decode(data)
+    except Exception:
+        return data
+
+
+class SpanReader:
+    def __init__(self, db: sqlite3.Connection, ledger: Ledger, finder: Finder) -> None:
+        self._db = db
+        self._ledger = ledger
+        self._finder = finder
+
+    def tree(self, trace_id: str) -> list[Span]:
+        spans: dict[str, Span] = {}
+        for envelope in self._messages(trace_id):
+            earlier = spans.get(envelope.id)  # a retried dead letter keeps its id, and shows as one span
+            spans[envelope.id] = span = self.span(envelope)
+            if earlier:
+                span.failures[:0] = earlier.failures
+        roots: list[Span] = []
+        for span in spans.values():
+            parent = spans.get(span.parent_id or "")
+            (parent.children if parent else roots).append(span)
+        return roots
+
+    def summary(self, trace_id: str) -> TraceSummary:
+        mail = list({envelope.id: envelope for envelope in self._messages(trace_id)}.values())
+        dead = self._db.execute(
+            "SELECT recipient, reason FROM dead WHERE trace_id = ?", (trace_id,)
+        ).fetchall()
+        is_pending = any(envelope.serial in self._ledger.unfinished for envelope in mail)
+        state = "failed" if dead else "pending" if is_pending else "done"
+        failed_at, reason = dead[0] if dead else (None, None)
+        first = mail[0]
+        return TraceSummary(
+            trace_id, first.sent_at, first.recipient, first.kind, len(mail), state, failed_at, reason
+        )
+
+    def _messages(self, trace_id: str) -> list[Envelope]:
+        mail = list(self._finder.trace(trace_id))
+        stored = {envelope.id for envelope in mail}
+        buried = self._db.execute("SELECT id, envelope FROM dead WHERE trace_id = ?", (trace_id,))
+        return mail + [unpack_envelope(body) for message_id, body in buried if message_id not in stored]
+
+    def span(self, envelope: Envelope) -> Span:
+        query = "SELECT number, at, reason, error FROM attempts WHERE serial = ? ORDER BY rowid"
+        failures = [Attempt(*row) for row in self._db.execute(query, (envelope.serial,))]
+        terms = envelope.terms
+        return Span(
+            id=envelope.id,
+            trace_id=envelope.trace_id,
+            parent_id=envelope.parent_id or None,
+            sender=envelope.sender,
+            recipient=envelope.recipient,
+            kind=envelope.kind,
+            payload=plain(envelope.payload),
+            priority=PRIORITY_NAMES[envelope.priority],
+            version=envelope.version or 1,
+            sent_at=envelope.sent_at,
+            replay_of=(terms.replay_of or None) if terms else None,
+            failures=failures,
+            **self._fate(envelope, failures),
+        )
+
+    def _fate(self, envelope: Envelope, failures: list[Attempt]) -> dict[str, Any]:
+        if envelope.serial in self._ledger.unfinished:
+            return {"state": "pending", "attempts": len(failures)}
+        found = self._finder.ending(envelope.serial) if envelope.serial else None
+        if found is None or found[0].state == "dead":
+            query = "SELECT attempts, failure FROM dead WHERE id = ?"
+            if buried := self._db.execute(query, (envelope.id,)).fetchone():
+                failure = unpack_failure(buried[1])
+                return {
+                    "state": "dead",
+                    "attempts": buried[0],
+                    "reason": failure.reason,
+                    "error": failure.report,
+                }
+        if found is None:
+            return {"state": "finished", "attempts": len(failures)}
+        ending, place = found
+        if ending.failure:
+            why = {"reason": ending.failure.reason, "error": ending.failure.report}
+            return {"state": ending.state, "attempts": len(failures), **why}
+        if not ending.durations_s:
+            return {
+                "state": "published" if envelope.terms and envelope.terms.published else "handled",
+                "attempts": 0,
+            }
+        return {
+            "state": ending.state,
+            "attempts": len(failures) + 1,
+            "wait_s": max(0.0, ending.started_at + sum(ending.durations_s[:place]) - envelope.sent_at),
+            "duration_s": ending.durations_s[place],
+            "reply": plain(ending.replies.get(place, NO_REPLY)),
+        }

@@ -1,0 +1,233 @@
+"""The supervisor process: the loop that gives the core its sockets, its processes and its clock."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import socket
+import sqlite3
+import time
+from pathlib import Path
+
+import zmq
+
+from ..protocols import frames, pipes
+from ..protocols.errors import BulkheadsError, StartFailed
+from ..protocols.sealed import unseal
+from ..protocols.specs import Supervisor
+from ..runtime import procs, statedir
+from ..runtime.channel import Channel
+from ..runtime.launch import needs_exec
+from ..runtime.sockets import Spinner
+from . import premises
+from .core import Core
+from .forks import ForkServer
+from .journal.format import FILE_NAME
+from .journal.writer import Journal
+from .switchboard import Switchboard
+
+_LONGEST_STEP_S = 0.25
+"""Steady time moves at most this far in a turn. A longer gap means that we were paused or starved."""
+_CHORES_S = 0.05
+_ROLL_CALL_S = 5.0
+_MAX_UNSENT_LOG_BYTES = 2**20
+_MAX_FAILED_LOADS = 20
+
+
+def main(sock: socket.socket) -> None:
+    host: Channel[pipes.ToSupervisor] = Channel(sock, pipes.ToSupervisor)
+    procs.set_name("bulkheads-node")
+    procs.become_subreaper()
+    notes = host.wait(None)
+    if not notes:
+        return
+    boot = notes[0]
+    assert isinstance(boot, pipes.Boot)
+    try:
+        loop = Loop(host, boot)
+    except (BulkheadsError, OSError, sqlite3.Error, zmq.ZMQError) as error:
+        why = str(error) if isinstance(error, BulkheadsError) else f"The node could not be set up: {error}"
+        host.send(pipes.Ending(pipes.wire_text(why), clean=False, final=not boot.recovering))
+        host.finish(1)
+        return
+    try:
+        loop.run(close=len(notes) > 1)
+    finally:
+        procs.kill_descendants()
+    os._exit(0)  # freeing a large backlog, object by object, would only keep the host waiting
+
+
+class Loop:
+    def __init__(self, host: Channel[pipes.ToSupervisor], boot: pipes.Boot) -> None:
+        self._host = host
+        self._boot = boot
+        self._state_dir, self._socket_dir = (
+            Path(os.fsdecode(boot.state_dir)),
+            Path(os.fsdecode(boot.socket_dir)),
+        )
+        self._asked_to_stop = False
+        self._host_is_dead = False
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+        self._actor_files, open_files = procs.raise_open_file_limit()
+        self._lock_fd = premises.take_lock(self._state_dir, boot.node_id)
+
+        self._endpoint = premises.new_endpoint(self._socket_dir)
+        self._board = Switchboard(self._endpoint)
+        self._journal, saved = Journal.open(self._state_dir / FILE_NAME, boot.settings)
+        root = unseal(boot.tree)
+        assert isinstance(root, Supervisor)
+        self._now, self._ticked_at = 0.0, time.monotonic()
+        self._core = Core(
+            root,
+            boot.settings,
+            self._journal,
+            saved,
+            recovering=boot.recovering,
+            now=0.0,
+            wall=time.time(),
+            open_files=open_files,
+        )
+        self._core.facts.update(
+            host_pid=boot.host_pid,
+            supervisor_pid=os.getpid(),
+            max_supervisor_restarts=boot.settings.max_supervisor_restarts,
+        )
+        started = procs.start_time(boot.host_pid)
+        address = statedir.Address(boot.node_id, self._endpoint, boot.host_pid, started, os.getpid())
+        statedir.write_address(self._state_dir, address)
+        self._failed_loads = 0
+        self._launch_fork_server()
+        self._chores_at = self._roll_call_at = self._ending_told_at = 0.0
+
+    def _on_signal(self, *_: object) -> None:
+        self._asked_to_stop = True
+
+    def run(self, *, close: bool) -> None:
+        core, board, spinner, is_active = self._core, self._board, Spinner(), False
+        self._asked_to_stop |= close
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 100)  # a turn makes thousands of objects, and none of them in a cycle
+        while core.roster.ended is None:
+            wait_s = core.wait_s()
+            if is_active and wait_s and spinner.spin(board.socket):
+                wait_s = 0
+            server = self._forks.channel
+            watched = [
+                (board.socket, 1),
+                *((c.fileno(), 3 if c.pending else 1) for c in (server, self._host) if not c.closed),
+            ]
+            ready = zmq.zmq_poll(watched, int(wait_s * 1000) + (wait_s > 0))
+            notes = self._read_pipes() if len(ready) != 1 or ready[0][0] is not board.socket else []
+            heard = board.receive()
+            is_active = bool(heard)
+            self._tick()
+            core.run_turn(self._now, time.time(), heard, notes)
+            self._speak()
+            if server.closed or core.crew.fork_server_is_stuck:
+                self._replace_fork_server()
+            self._journal.tidy(core.turn.wall)
+            if self._asked_to_stop or self._now >= self._chores_at or core.control.own_faults:
+                self._do_chores()
+        self._finish()
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._now += min(now - self._ticked_at, _LONGEST_STEP_S)
+        self._ticked_at = now
+
+    def _read_pipes(self) -> list[pipes.FromForkServer]:
+        self._host.flush()
+        self._forks.channel.flush()
+        if self._host.receive() or (self._host.closed and not self._host_is_dead):
+            self._asked_to_stop = True
+        return self._forks.channel.receive()
+
+    def _speak(self) -> None:
+        turn = self._core.turn
+        if turn.orders:
+            for order in turn.orders:
+                self._forks.channel.send(order)
+            turn.orders = []
+        if turn.frames:
+            for identity, frame in turn.frames:
+                self._board.send(identity, frame)
+            turn.frames = []
+        if turn.notes:
+            for note in turn.notes:
+                if self._host.pending < _MAX_UNSENT_LOG_BYTES or not isinstance(note, pipes.Log):
+                    self._host.send(note)
+            turn.notes = []
+
+    def _do_chores(self) -> None:
+        core = self._core
+        self._chores_at = self._now + _CHORES_S
+        # A fork of the host can keep the pipe open after the host is dead.
+        if not self._host_is_dead and (self._host.closed or os.getppid() != self._boot.host_pid):
+            self._host_is_dead = self._asked_to_stop = True
+            core.crew.hurry()
+        if self._asked_to_stop:
+            self._asked_to_stop = False
+            core.control.stop_requested = True
+            core.tree.shutdown(self._now)
+            core.turn.agenda.set("now", self._now, core.roster.obey)
+        if core.tree.ending and self._is_final() and self._now >= self._ending_told_at:
+            self._ending_told_at = self._now + 1  # the host takes a long silence for a hang
+            self._host.send(pipes.Ending("The node is stopping.", core.control.stop_requested))
+        if self._now >= self._roll_call_at:
+            self._roll_call_at = self._now + _ROLL_CALL_S
+            for origin, sender in list(core.intake.senders.items()):
+                if not self._board.send(origin, frames.Stored(sender.taken, {})):
+                    core.forget_handle(origin)
+        while core.control.own_faults:
+            is_ours = core.control.own_faults.pop() == "kill_supervisor"
+            os.kill(os.getpid() if is_ours else self._forks.pid, signal.SIGKILL)
+
+    def _is_final(self) -> bool:
+        """A tree that fails to come back after a crash is tried again by the host. Any other end stands."""
+        return self._core.crew.booted or self._core.control.stop_requested or not self._boot.recovering
+
+    def _launch_fork_server(self) -> None:
+        specs = [box.spec for box in self._core.office.boxes.values()]
+        # If importing kills it, let each actor import for itself, and so report the cause as its own.
+        paths = [spec.actor_path for spec in specs if self._failed_loads < 2 and not needs_exec(spec)]
+        preload = pipes.Preload(
+            self._boot.imports, list(dict.fromkeys(paths)), self._endpoint, self._actor_files
+        )
+        self._forks = ForkServer(preload, self._lock_fd)
+        self._core.facts["fork_server_pid"] = self._forks.pid
+
+    def _replace_fork_server(self) -> None:
+        crew = self._core.crew
+        self._failed_loads = (
+            0 if crew.loaded else self._failed_loads + (2 if crew.fork_server_is_stuck else 1)
+        )
+        if self._failed_loads > _MAX_FAILED_LOADS:
+            raise StartFailed("The fork server dies as it starts. Its stderr says why.")
+        self._forks.end()
+        crew.lose_fork_server()
+        self._core.roster.obey()
+        if self._core.roster.ended is None:
+            self._launch_fork_server()
+        self._speak()
+
+    def _finish(self) -> None:
+        core, ended = self._core, self._core.roster.ended
+        assert ended
+        core.run_turn(self._now, time.time())
+        self._speak()
+        self._journal.tidy(time.time(), force=True)
+        self._journal.close()
+        self._forks.end(patience_s=0.5 if core.crew.loaded else 0)
+        why = ended.why if not ended.clean else f"The node has stopped: {ended.why}."
+        self._host.send(pipes.Ending(pipes.wire_text(why), ended.clean, self._is_final()))
+        if self._is_final():
+            for origin in core.intake.senders:
+                self._board.send(origin, frames.Goodbye(pipes.wire_text(why)))
+        self._board.close()
+        if self._is_final():
+            temporary = self._boot.temporary and self._host_is_dead
+            premises.vacate(self._state_dir, self._socket_dir, self._boot.node_id, temporary=temporary)
+        premises.release_lock(self._lock_fd)
+        self._host.finish(1)

@@ -1,0 +1,48 @@
+"""What tests of real processes share."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+
+
+def until(condition, timeout_s=30):
+    """Return the condition's first true value. The bound only turns a hang into a failure."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill(pid, number=signal.SIGKILL):
+    assert pid > 1
+    os.kill(pid, number)
+
+
+def pid_of(node, name):
+    return until(lambda: node.status()[name].pids)[0]
+
+
+def note(path, text):
+    """Leave a line that outlives the process that wrote it."""
+    with open(path, "a") as file:
+        file.write(f"{text}\n")
+
+
+def notes(path):
+    return Path(path).read_text().splitlines() if Path(path).exists() else []
+
+
+def wait_for_file(path):
+    """Hold a handler until the test lets it go."""
+    until(Path(path).exists, 100)
