@@ -1,1 +1,99 @@
 """The `bulkheads` command."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from bulkheads import BulkheadsError
+
+from .common import STATE_DIR_HELP, complain
+
+# Name: where it lives, and its line in --help. Only the command that runs is imported.
+_COMMANDS = {
+    "run": ("serve:run", "Start a node from a TOML file."),
+    "check": ("serve:check", "Check a TOML file and its actors, and start nothing."),
+    "status": ("control:status", "Show the tree."),
+    "send": ("messages:send", "Store a message for an actor, and print its id."),
+    "call": ("messages:call", "Send a message, and print the reply."),
+    "publish": ("messages:publish", "Send a copy to each subscriber of a topic."),
+    "result": ("messages:result", "Wait for a message to end, and print its reply."),
+    "cancel": ("messages:cancel", "Withdraw or stop a message, or end a timer."),
+    "pause": ("control:pause", "Hold back an actor's mail."),
+    "resume": ("control:resume", "Give a paused actor its mail again."),
+    "restart": ("control:restart", "Stop a child, and start it again."),
+    "timers": ("feeds:timers", "List the repeating timers."),
+    "events": ("feeds:events", "List or follow starts, crashes and other events."),
+    "dlq": ("dlq:command", "List, show, retry or purge dead letters."),
+    "trace": ("trace:command", "Draw a causal tree, or list recent and failed traces."),
+    "replay": ("messages:replay", "Deliver a stored message again, as a new trace."),
+    "stop": ("control:stop", "Stop the node, and wait until it is gone."),
+    "demo": ("demo:command", "Index a folder while its workers are killed, frozen and segfaulted."),
+    "chaos": ("chaos:command", "Inject faults, and check that nothing is lost."),
+    "bench": ("bench:command", "Measure bulkheads on this machine."),
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module, attribute = _COMMANDS[cmd_name][0].split(":")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--state-dir", type=click.Path(path_type=Path), metavar="DIR", help=STATE_DIR_HELP)
+@click.version_option(package_name="bulkheads", message="%(prog)s %(version)s")
+def _group(state_dir: Path | None) -> None:
+    """Supervised Python actors, each in its own OS process, with no message lost."""
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run one command and exit: 0 if it worked, 1 if it failed, 2 for bad usage, 130 after Ctrl-C."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(_run(args))
+
+
+def _run(args: Sequence[str] | None) -> int:
+    try:
+        code = _group.main(args, prog_name="bulkheads", standalone_mode=False)
+        if sys.stdout:
+            sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.UsageError as error:
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        complain(error.format_message() + hint)
+        return error.exit_code
+    except click.ClickException as error:
+        complain(error.format_message())
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return 130
+    except BrokenPipeError:
+        with contextlib.suppress(OSError):  # or Python would flush again as it exits, and say so
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
+    except (BulkheadsError, OSError) as error:
+        complain(str(error))
+        return 1
+    return code if type(code) is int else 0
