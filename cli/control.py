@@ -1,0 +1,121 @@
+"""Commands on the tree: `status`, `pause`, `resume`, `restart` and `stop`."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import click
+import psutil
+
+import bulkheads
+from bulkheads import NodeDown, Status
+
+from .common import attach, json_option, print_json, state_dir_option
+from .display import headline, outline, say, table
+
+_HOST_EXIT_S = 30.0
+
+
+@click.command()
+@state_dir_option
+@json_option
+def status(state_dir: Path, as_json: bool) -> None:
+    """Show every supervisor and actor, in the order of the tree."""
+    with attach(state_dir) as node:
+        found = node.status()
+    if as_json:
+        print_json(found)
+        return
+    under: defaultdict[str | None, list[Status]] = defaultdict(list)
+    for entry in found.values():
+        under[entry.parent if entry.parent in found else None].append(entry)
+    table(
+        ["NAME", "STATE", "PIDS", "RESTARTS", "QUEUED", "RUNNING", "HANDLED", "DEAD", "LAST ERROR"],
+        (_row(entry, guide) for entry, _, guide, _ in outline(under[None], lambda entry: under[entry.name])),
+    )
+
+
+def _row(entry: Status, guide: str) -> list[object]:
+    is_actor = entry.kind == "actor"
+    name = guide + (entry.name if is_actor else f"{entry.name} ({entry.strategy})")
+    mail = [entry.queued, entry.running, entry.handled, entry.dead] if is_actor else ["-"] * 4
+    pids = ",".join(map(str, entry.pids))
+    return [name, entry.state, pids, entry.restarts, *mail, headline(entry.last_error)]
+
+
+@click.command()
+@click.argument("name")
+@state_dir_option
+def pause(name: str, state_dir: Path) -> None:
+    """Give NAME no more mail until `resume`. Its mailbox still takes sends and calls."""
+    with attach(state_dir) as node:
+        node.pause(name)
+    say(f"Paused {name}.")
+
+
+@click.command()
+@click.argument("name")
+@state_dir_option
+def resume(name: str, state_dir: Path) -> None:
+    """Give NAME its mail again."""
+    with attach(state_dir) as node:
+        node.resume(name)
+    say(f"Resumed {name}.")
+
+
+@click.command()
+@click.argument("name")
+@click.option("--reset-state", is_flag=True, help="Discard its stored state. Works while the node is down.")
+@state_dir_option
+def restart(name: str, reset_state: bool, state_dir: Path) -> None:
+    """Stop NAME if it runs, and start it again. Its mail waits for it."""
+    try:
+        node = attach(state_dir)
+    except NodeDown:
+        if not reset_state:
+            raise
+        bulkheads.reset_state(state_dir, name)
+        say(f"Discarded the state of {name}. No node is running: start one with `bulkheads run`.")
+        return
+    with node:
+        node.restart(name, reset_state=reset_state)
+    say(f"Restarted {name}{', without its state' if reset_state else ''}.")
+
+
+@click.command()
+@state_dir_option
+def stop(state_dir: Path) -> None:
+    """Stop the node in order, and return once it is gone. Queued mail waits in the journal."""
+    with attach(state_dir) as node:
+        host = None
+        with contextlib.suppress(NodeDown, psutil.Error):  # it may be stopping already
+            host = _run_command(node.stats().host_pid)
+        node.stop()
+    if host:
+        _wait_for_exit(host)
+    say("Stopped.")
+
+
+def _run_command(pid: int) -> psutil.Process | None:
+    """The host, if it is a `bulkheads run`. Any other is someone's service, which outlives its node."""
+    host = psutil.Process(pid)
+    words = host.cmdline()
+    for place, word in enumerate(words):
+        if Path(word).name in ("bulkheads", "bulkheads.cli", "-mbulkheads.cli") and "run" in words[place:]:
+            return host
+    return None
+
+
+def _wait_for_exit(host: psutil.Process) -> None:
+    deadline = time.monotonic() + _HOST_EXIT_S
+    with contextlib.suppress(psutil.NoSuchProcess):
+        # A zombie counts as gone, since its parent may be waiting for this very command.
+        while host.is_running() and host.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                raise click.ClickException(
+                    f"The node has stopped, but its host (pid {host.pid}) lives on. It may be suspended."
+                )
+            time.sleep(0.005)

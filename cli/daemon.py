@@ -1,0 +1,91 @@
+"""`run --detach`: a host that outlives the command, and tells it how the start went."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from bulkheads import BulkheadsError, Node, StartFailed
+
+from .hosting import host, stop_signals
+from .nodelog import NodeLog
+
+_UP = b"\0"
+
+
+def detach(file: Path, state_dir: Path, fsync: bool) -> int:
+    """Return the host's pid once the tree is up, or raise `StartFailed` once all of it is gone."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass  # a standard stream was closed, and the pipe must not take its number
+    os.close(fd)
+    reading, writing = os.pipe()
+    numbers = stop_signals()
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # until each side has its handlers
+    # Forking is safe here: the command has started no thread and opened no socket.
+    if (pid := os.fork()) == 0:
+        _be_daemon(file, state_dir, fsync, writing)
+    os.close(writing)
+    was_signalled = False
+
+    def pass_on(*_: object) -> None:
+        nonlocal was_signalled
+        was_signalled = True
+        os.kill(pid, signal.SIGTERM)
+
+    for number in numbers:
+        signal.signal(number, pass_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    with open(reading, "rb") as pipe:
+        report = pipe.read()
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    if report == _UP and not was_signalled:
+        return pid
+    with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored
+        os.waitpid(pid, 0)
+    why = report.removeprefix(_UP).decode()
+    raise StartFailed(why or "The node was stopped while it was starting.")
+
+
+def _be_daemon(file: Path, state_dir: Path, fsync: bool, report_fd: int) -> NoReturn:
+    code = 1
+    try:
+        os.setsid()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        # Whoever reads any pipe that we inherited would wait for as long as the node runs.
+        os.closerange(3, report_fd)
+        os.closerange(report_fd + 1, max(os.sysconf("SC_OPEN_MAX"), report_fd + 1))
+        code = _serve(file, state_dir, fsync, report_fd)
+    finally:
+        os._exit(code)  # never return into the command's own stack
+
+
+def _serve(file: Path, state_dir: Path, fsync: bool, report_fd: int) -> int:
+    output, is_up, why = NodeLog(state_dir), False, ""
+
+    def report(data: bytes) -> None:
+        with contextlib.suppress(BrokenPipeError), open(report_fd, "wb") as pipe:
+            pipe.write(data)
+
+    def on_up(_: Node) -> None:
+        nonlocal is_up
+        is_up = True
+        output.open()
+        report(_UP)
+
+    try:
+        host(file, state_dir, fsync, on_up)
+    except BulkheadsError as error:
+        why = str(error)  # if the root gave up, the log has said so
+    except Exception as error:
+        why = f"The host failed: {error!r}"
+        traceback.print_exc(file=sys.stderr)
+    said = output.close()
+    if why and not is_up:
+        text = f"{why}\n\nThe node's output:\n{said}" if said.strip() else why
+        report(text.encode(errors="backslashreplace"))
+    return int(bool(why))
