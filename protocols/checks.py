@@ -1,4 +1,4 @@
-"""The rules that a setting can be held to. Each returns the value as it will be used, or says what is wrong."""
+"""The rules that a setting can be held to. Each returns the value to use, or says what is wrong."""
 
 from __future__ import annotations
 

@@ -27,7 +27,8 @@ MAX_EXTENSION_NESTING = 32
 """Tuples and sets inside each other. Each level costs the decoder 40 KB of C stack."""
 
 _TEXT = "surrogatepass"  # file names that are not UTF-8 hold lone surrogates
-_TEXT_TYPES = ("ipaddress", "pydantic.networks", "pydantic_core._pydantic_core")
+_BASES: tuple[Any, ...] = (list, bytes, int, float)
+_SETS = (BY_TYPE[set], BY_TYPE[frozenset])
 _SECRETS = ("Secret", "SecretStr", "SecretBytes")
 
 Resolver = Callable[[str], Any]
@@ -61,7 +62,7 @@ class _Encoder:
     def _extend(self, code: int, flat: Any) -> msgpack.ExtType:
         if self._depth >= MAX_EXTENSION_NESTING:
             raise Unfaithful(f"tuples and sets are nested over {MAX_EXTENSION_NESTING} deep. Use lists")
-        if code in (65, 66) and any(map(_has_fields, flat)) and not self._keep_classes:
+        if BY_CODE.get(code) in _SETS and any(map(_has_fields, flat)) and not self._keep_classes:
             raise Unfaithful("a set of models cannot be encoded, as each travels as a dict. Use a list")
         self._inner = self._inner or _Encoder(self._keep_classes, self._depth + 1)
         return msgpack.ExtType(code, self._inner.pack(flat))
@@ -99,7 +100,7 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, str):
         return str.__str__(value)
-    for base in (list, bytes, int, float):
+    for base in _BASES:
         if isinstance(value, base):
             return base(value)
     if any(cls.__name__ in _SECRETS for cls in type(value).__mro__):
@@ -107,7 +108,7 @@ def _plain(value: Any) -> Any:
             "a secret would be stored in the journal as plain text. "
             "Pass it through the environment, or send get_secret_value() if that is what you want"
         )
-    if type(value).__module__ in _TEXT_TYPES:
+    if models.is_address(value):
         raise Unfaithful(f"a {type(value).__name__} travels only in a model field of that type. Send str(it)")
     return value
 

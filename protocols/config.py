@@ -37,11 +37,11 @@ def parse_config(data: bytes) -> tuple[Supervisor, Settings]:
 
 def _supervisor(table: dict[str, Any], place: str) -> Supervisor:
     _require(table, place, "name", '"app"')
-    entries = table.get("children", [])
+    entries = table.pop("children", [])
     if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
         raise InvalidSpec(f"{place}: children must be a list of tables. Begin each with [[children]].")
     children = [_entry(entry, number, table["name"]) for number, entry in enumerate(entries, 1)]
-    return Supervisor(**table | {"children": children})
+    return Supervisor(**table, children=children)
 
 
 def _entry(table: dict[str, Any], number: int, parent: object) -> Spec:

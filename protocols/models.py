@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,7 +44,7 @@ def validate(validator: Callable[..., Any], data: Any) -> Any:
         return validator(data, by_alias=True, by_name=True)
     except ValueError as error:
         # A strict field wants an instance of its enum or class, and those travel as plain data.
-        found = getattr(error, "errors", list)()
+        found: list[dict[str, Any]] = getattr(error, "errors", list)()
         if found and all(item["type"] in _INSTANCE_ERRORS for item in found):
             return validator(data, strict=False, by_alias=True, by_name=True)
         raise
@@ -59,14 +60,33 @@ def describe(error: Exception, root: str) -> str:
 
 
 def dump(model: Any) -> Any:
-    cls = type(model)
+    cls: Any = type(model)
     try:
         data = cls.__pydantic_serializer__.to_python(model, by_alias=False, round_trip=True, warnings=False)
     except (ValueError, TypeError) as error:
         raise Unfaithful(f"{cls.__name__} cannot be dumped: {error}") from None
     if _needs_trial(cls):
+        data = _with_addresses_as_text(data) if _has_addresses(cls) else data
         _try_round_trip(model, data)
     return data
+
+
+def is_address(value: Any) -> bool:
+    """Whether this is a URL or an IP address, which a model's field rebuilds from its text."""
+    return type(value).__module__ in ("ipaddress", "pydantic.networks", "pydantic_core._pydantic_core")
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_addresses(cls: Any) -> bool:
+    return re.search("url|ipv?[46a]", repr(cls.__pydantic_core_schema__), re.IGNORECASE) is not None
+
+
+def _with_addresses_as_text(data: Any) -> Any:
+    if type(data) is dict:
+        return {_with_addresses_as_text(key): _with_addresses_as_text(part) for key, part in data.items()}
+    if type(data) in (list, tuple, set, frozenset):
+        return type(data)(map(_with_addresses_as_text, data))
+    return str(data) if is_address(data) else data
 
 
 def _path(location: tuple[Any, ...]) -> str:

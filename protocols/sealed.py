@@ -42,5 +42,6 @@ def _encode_args(child: Child) -> dict[str, bytes]:
 
 def _restore(flat: dict[str, Any]) -> Spec:
     if "children" in flat:
-        return Supervisor(**flat | {"children": [_restore(child) for child in flat["children"]]})
+        children = [_restore(child) for child in flat.pop("children")]
+        return Supervisor(**flat, children=children)
     return Child(**flat)

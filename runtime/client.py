@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..protocols.envelope import Envelope, Outcome, new_origin
 from ..protocols.errors import BulkheadsError, CallTimeout, MailboxFull, NodeDown, StorageFull
 from .link import Link, Locate
 from .outbox import POST_BYTES, POST_MESSAGES, Account, Outbox
-from .ref import Listener, timed_out
+from .waiters import Heard, Listener, Waiters, timed_out, wait_for
 
 MAILBOX_WAIT_S = 10.0
 _RESEND_S = 0.25
@@ -34,8 +33,7 @@ class Client:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._outbox = Outbox()
-        self._listeners: dict[str, list[Listener]] = {}
-        self._deadlines: list[tuple[float, int, Envelope, float, Listener]] = []
+        self._waiters = Waiters()
         self._asks: dict[int, tuple[frames.Ask, Future[frames.Answer]]] = {}
         self._numbers = itertools.count(1)
         self._connected = False
@@ -66,25 +64,24 @@ class Client:
         with self._lock:
             if not self._take(envelope, wait, timeout_s):
                 return ""
-            self._listeners.setdefault(envelope.id, []).append(done)
-            if timeout_s is not None:
-                self._expire_later(envelope, timeout_s, done)
+            self._waiters.add(envelope.id, done)
+            if timeout_s is not None and self._waiters.expire_after(timeout_s, envelope, done):
+                self._link.wake()
             self._post_if_due()
         return envelope.id
 
     def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome:
         self._check_may_wait()
         deadline = None if timeout_s is None else monotonic() + timeout_s
-        heard: SimpleQueue[Outcome | Exception] = SimpleQueue()
+        heard: Heard = SimpleQueue()
         is_direct = self._link.direct_lock.acquire(blocking=False)
         outcome: Outcome | Exception | None = None
         try:
-            envelope.reply_to = self._origin + frames.DIRECT if is_direct else self._origin
             with self._lock:
                 self._take(envelope, True, timeout_s)
-                self._listeners.setdefault(envelope.id, []).append(heard.put)
-                number = self._post_direct() if is_direct else self._post_if_due()
-            outcome = self._wait_direct(number, heard, deadline) if number else _get(heard, deadline)
+                self._waiters.add(envelope.id, heard.put)
+                number = self._post_call(envelope, is_direct)
+            outcome = self._wait_direct(number, heard, deadline) if number else wait_for(heard, deadline)
         finally:
             if is_direct:
                 self._link.direct_lock.release()
@@ -149,7 +146,7 @@ class Client:
                 raise CallTimeout(f"The node did not answer within {timeout_s:.3g} s. Nothing was sent.")
             if late or now - full_since >= MAILBOX_WAIT_S:
                 raise MailboxFull(
-                    f"{envelope.recipient!r} had no room for {now - began:.3g} s, so the message was not sent. "
+                    f"{envelope.recipient!r} had no room for {now - began:.3g} s, so nothing was sent. "
                     "Send more slowly, add replicas, or raise mailbox_size or mailbox_mb."
                 )
             self._changed.wait(0.05)
@@ -163,24 +160,29 @@ class Client:
         ):
             self._post()
 
-    def _post(self) -> None:
-        post = self._outbox.make_post()
-        if self._connected:
-            self._link.send(post)
+    def _post(self, *, direct: bool = False) -> None:
+        try:
+            post = self._outbox.make_post(confirm=not direct)
+            if self._connected:
+                (self._link.send_direct if direct else self._link.send)(post)
+        except BaseException:
+            # Ctrl-C can land between numbering a post and sending it, and the node waits for every number.
+            self._resend_at = 0.0
+            self._link.wake()
+            raise
 
-    def _post_direct(self) -> int:
-        """Post on the caller's own socket, if it can. The reply then stands for the confirmation."""
+    def _post_call(self, envelope: Envelope, is_direct: bool) -> int:
+        """Post on the caller's own socket if it can, and return the number that its reply will confirm."""
         outbox = self._outbox
-        if not self._connected or outbox.unconfirmed or len(outbox.buffer) > 1:
-            outbox.buffer[-1].reply_to = self._origin
-            self._post()
+        if not (is_direct and self._connected) or outbox.unconfirmed or len(outbox.buffer) > 1:
+            envelope.reply_to = self._origin
+            self._post_if_due()
             return 0
-        self._link.send_direct(outbox.make_post(confirm=False))
+        envelope.reply_to = self._origin + frames.DIRECT
+        self._post(direct=True)
         return outbox.number
 
-    def _wait_direct(
-        self, number: int, heard: SimpleQueue[Outcome | Exception], deadline: float | None
-    ) -> Outcome | Exception | None:
+    def _wait_direct(self, number: int, heard: Heard, deadline: float | None) -> Outcome | Exception | None:
         # Refusals, and replies after a restart, come through the other thread, so look for those as well.
         while heard.empty():
             left_s = _DIRECT_SLICE_S if deadline is None else deadline - monotonic()
@@ -221,11 +223,11 @@ class Client:
 
     def outcome(self, message_id: str, timeout_s: float | None) -> Outcome:
         self._check_may_wait()
-        heard: SimpleQueue[Outcome | Exception] = SimpleQueue()
+        heard: Heard = SimpleQueue()
         with self._lock:
             self._tell(frames.Await([message_id]))
-            self._listeners.setdefault(message_id, []).append(heard.put)
-        outcome = _get(heard, None if timeout_s is None else monotonic() + max(timeout_s, 0.05))
+            self._waiters.add(message_id, heard.put)
+        outcome = wait_for(heard, None if timeout_s is None else monotonic() + max(timeout_s, 0.05))
         if outcome is None:
             self.forget(message_id, heard.put)
             raise CallTimeout(f"The message {message_id} did not end within {timeout_s:.3g} s.")
@@ -235,15 +237,10 @@ class Client:
 
     def forget(self, message_id: str, done: Listener) -> bool:
         with self._lock:
-            listeners = self._listeners.get(message_id, [])
-            if done not in listeners:
-                return False
-            listeners.remove(done)
-            if not listeners:
-                del self._listeners[message_id]
-                if self._connected:
-                    self._link.send(frames.Forget(message_id))
-            return True
+            was_waiting = self._waiters.remove(message_id, done)
+            if was_waiting and self._connected and message_id not in self._waiters.by_id:
+                self._link.send(frames.Forget(message_id))
+            return was_waiting
 
     def ask(self, request: frames.Request, timeout_s: float | None = None) -> frames.Answer:
         self._check_may_wait()
@@ -267,14 +264,6 @@ class Client:
             self._post()
         if self._connected:
             self._link.send(frame)
-
-    def _expire_later(self, envelope: Envelope, timeout_s: float, done: Listener) -> None:
-        if len(self._deadlines) > 2 * len(self._listeners) + 100:
-            self._deadlines = sorted(entry for entry in self._deadlines if entry[2].id in self._listeners)
-        entry = (monotonic() + timeout_s, next(self._numbers), envelope, timeout_s, done)
-        heapq.heappush(self._deadlines, entry)
-        if self._deadlines[0] is entry:
-            self._link.wake()
 
     def wait_until_connected(self, timeout_s: float) -> bool:
         with self._lock:
@@ -340,7 +329,7 @@ class Client:
 
     def _hear(self, outcomes: list[Outcome]) -> None:
         with self._lock:
-            found = [(self._listeners.pop(outcome.id, ()), outcome) for outcome in outcomes]
+            found = [(self._waiters.by_id.pop(outcome.id, ()), outcome) for outcome in outcomes]
         for listeners, outcome in found:
             for done in listeners:
                 done(outcome)
@@ -356,8 +345,8 @@ class Client:
             if self._outbox.buffer or self._outbox.wants or self._outbox.unconfirmed:
                 self._outbox.make_post()
             self._send_again()
-            if self._listeners:
-                self._link.send(frames.Await(list(self._listeners), resumed=True))
+            if self._waiters.by_id:
+                self._link.send(frames.Await(list(self._waiters.by_id), resumed=True))
             for ask, _ in self._asks.values():
                 self._link.send(ask)
                 ask.repeat = True
@@ -375,7 +364,7 @@ class Client:
             if self._outbox.buffer:
                 self._outbox.make_post()
             calls = self._outbox.withdraw_calls()
-            listeners = [done for call in calls for done in self._listeners.pop(call.id, ())]
+            listeners = [done for call in calls for done in self._waiters.by_id.pop(call.id, ())]
             self._refusal, self._resend_at = refused.why, monotonic() + _RESEND_S
             self._refusals += 1
             self._changed.notify_all()
@@ -383,19 +372,14 @@ class Client:
             done(self._storage_full())
 
     def on_time(self) -> float | None:
-        if not self._deadlines and self._resend_at is None:
-            return None
-        now, late = monotonic(), []
+        now = monotonic()
         with self._lock:
             if self._resend_at is not None and now >= self._resend_at:
                 self._send_again()
-            while self._deadlines and self._deadlines[0][0] <= now:
-                _, _, envelope, timeout_s, done = heapq.heappop(self._deadlines)
-                if self.forget(envelope.id, done):
-                    late.append((done, timed_out(envelope, timeout_s)))
-            times = [self._resend_at, self._deadlines[0][0] if self._deadlines else None]
-        for done, error in late:
-            done(error)
+            late = [entry for entry in self._waiters.overdue(now) if self.forget(entry[0].id, entry[2])]
+            times = [self._resend_at, self._waiters.next_deadline]
+        for envelope, timeout_s, done in late:
+            done(timed_out(envelope, timeout_s))
         return min((at - now for at in times if at is not None), default=None)
 
     def on_lost(self) -> None:
@@ -405,17 +389,10 @@ class Client:
     def on_down(self, why: str) -> None:
         with self._lock:
             self.down, self._connected = self.down or why, False
-            waiting: list[Callable[[Any], None]] = [d for found in self._listeners.values() for d in found]
+            waiting: list[Callable[[Any], None]] = [*self._waiters.take_all()]
             waiting += [answer.set_exception for _, answer in self._asks.values()]
-            self._listeners, self._asks, self._deadlines = {}, {}, []
+            self._asks = {}
             self._outbox.abandon()  # with no credit, the next send takes the slow path and raises
             self._changed.notify_all()
         for done in waiting:
             done(NodeDown(self.down))
-
-
-def _get(heard: SimpleQueue[Outcome | Exception], deadline: float | None) -> Outcome | Exception | None:
-    try:
-        return heard.get(timeout=None if deadline is None else max(0, deadline - monotonic()))
-    except Empty:
-        return None

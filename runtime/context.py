@@ -14,7 +14,7 @@ from ..protocols.records import Message
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
 from . import loading
-from .drafts import CallOptions, check_name, draft, draft_publication, kind_of
+from .drafts import SAME, CallOptions, check_name, draft, draft_publication, kind_of
 from .line import Line
 from .port import ActorPort, Work, open_work
 from .ref import Ref
@@ -22,7 +22,6 @@ from .ref import Ref
 T = TypeVar("T")
 
 MAX_STEPS = 10_000
-_SAME: Any = object()
 
 
 class Abandon(BaseException):
@@ -72,7 +71,7 @@ class Context:
         return self._port.send(draft_publication(topic, kind, payload, options))
 
     def forward(
-        self, to: str | Ref, kind: str | Callable[..., Any] | None = None, payload: Any = _SAME
+        self, to: str | Ref, kind: str | Callable[..., Any] | None = None, payload: Any = SAME
     ) -> None:
         """Pass this message on. Whoever waits for it gets the next actor's reply, not this handler's."""
         work = self._single_work("forward")
@@ -85,7 +84,7 @@ class Context:
             chain = " -> ".join((*route, name))
             raise Abandon(Failure("hop_limit", f"it was forwarded {MAX_HOPS} times: {chain}"))
         kind = old.kind if kind is None else kind_of(kind)
-        if payload is _SAME:
+        if payload is SAME:
             new = Envelope("", "", name, kind, old.payload, "", "", time(), version=old.version)
         else:
             new = draft(name, kind, payload, {})

@@ -13,6 +13,8 @@ from ..protocols.errors import InvalidMessage, suggest
 from .actor import MARK, UPGRADES
 
 MAX_NAME = 255
+SAME: Any = object()
+"""Stands for a payload that is to stay as it is, since None is a payload too."""
 
 
 class Named(Protocol):

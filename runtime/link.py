@@ -13,7 +13,7 @@ import zmq
 from ..protocols import frames
 from ..protocols.errors import NodeDown
 from . import sockets
-from .sockets import Socket, Spinner, Wakeup
+from .sockets import READ, Socket, Spinner, Wakeup
 
 Locate = Callable[[], bytes | None]
 """The endpoint as it is now, or None while there is none. It raises `NodeDown` to give up."""
@@ -68,8 +68,10 @@ class Link:
     def receive_direct(self, timeout_s: float) -> frames.ToHandle | None:
         """For the holder of `direct_lock`."""
         assert self._direct
-        if self._spinner.spin(self._direct) or zmq.zmq_poll([(self._direct, 1)], int(timeout_s * 1000) + 1):
-            return frames.unpack_for_handle(sockets.recv(self._direct))  # type: ignore[no-any-return]
+        if self._spinner.spin(self._direct) or sockets.poll(
+            [(self._direct, READ)], int(timeout_s * 1000) + 1
+        ):
+            return frames.unpack_for_handle(sockets.recv(self._direct))
         return None
 
     def wake(self) -> None:
@@ -98,7 +100,7 @@ class Link:
                     self._listener.on_lost()
                 else:
                     self._listener.on_time()
-                    zmq.zmq_poll([(self._wakeup.fd, 1)], _SEARCH_MS)
+                    sockets.poll([(self._wakeup.fd, READ)], _SEARCH_MS)
                     self._wakeup.clear()
         except NodeDown as error:
             why = str(error)
@@ -131,12 +133,12 @@ class Link:
             listening.close()
 
     def _serve(self, listening: Socket, monitor: Socket, endpoint: bytes) -> None:
-        watched = [(listening, 1), (monitor, 1), (self._wakeup.fd, 1)]
+        watched = [(listening, READ), (monitor, READ), (self._wakeup.fd, READ)]
         welcomed, looked_at = False, monotonic()
         while not self._closing:
             wait_s = self._listener.on_time()
             wait_ms = -1 if wait_s is None else int(min(wait_s, 3600) * 1000) + 1
-            ready = [source for source, _ in zmq.zmq_poll(watched, wait_ms if welcomed else _SEARCH_MS)]
+            ready = [source for source, _ in sockets.poll(watched, wait_ms if welcomed else _SEARCH_MS)]
             while sockets.readable(listening):
                 welcomed = True
                 self._listener.on_frame(frames.unpack_for_handle(sockets.recv(listening)))

@@ -61,17 +61,15 @@ class Outbox:
         return self.accounts.setdefault(name, Account())
 
     def make_post(self, confirm: bool = True) -> Post:
-        mail, self.buffer, self.buffer_size = self.buffer, [], 0
-        self.number += 1
-        self.taken += len(mail)
-        post = Post(self.number, mail, confirm, self.wants)
-        self.wants = []
+        mail, accounts = self.buffer, self.accounts
+        post, taken = Post(self.number + 1, mail, confirm, self.wants), self.taken + len(mail)
         names = {room_name(e) if e.terms else e.recipient for e in mail}
-        self.unconfirmed.append(
-            (post, {n: (self.accounts[n].messages, self.accounts[n].size) for n in names})
-        )
-        if confirm:
-            self.awaited = self.number
+        entry = post, {name: (accounts[name].messages, accounts[name].size) for name in names}
+        # No call comes between these, so no KeyboardInterrupt does.
+        self.number, self.taken = post.number, taken
+        self.awaited = post.number if confirm else self.awaited
+        self.buffer, self.buffer_size, self.wants = [], 0, []
+        self.unconfirmed.append(entry)
         return post
 
     def confirm(self, number: int) -> None:

@@ -12,7 +12,7 @@ from ..protocols.errors import InvalidMessage
 from ..protocols.specs import Child
 from .client import Client
 from .line import Line
-from .ref import Listener
+from .waiters import Listener
 
 
 class Work:
@@ -97,7 +97,7 @@ class ActorPort:
         if work := open_work():
             if any(_is_to(sent, envelope.recipient) for sent in work.output or ()):
                 raise InvalidMessage(
-                    f"This handler has already sent to {envelope.recipient!r}. That send waits until the handler "
+                    f"This handler has sent to {envelope.recipient!r}. That send waits until the handler "
                     "succeeds, so this call would overtake it. Call first, or make both calls or both sends."
                 )
             envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id

@@ -9,15 +9,15 @@ from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from ..protocols import codec
 from ..protocols.envelope import NO_REPLY, Envelope, Failure, Outcome, Priority
-from ..protocols.errors import CallTimeout, InvalidMessage
+from ..protocols.errors import InvalidMessage
 from .drafts import CallOptions, SendOptions, check_name, draft, draft_timer
 from .schema import Mismatch, signature_of
+from .waiters import Listener, timed_out
 
 P = TypeVar("P")
 R = TypeVar("R")
 
 Async = Coroutine[Any, Any, R]
-Listener = Callable[[Outcome | Exception], None]
 
 
 class Reply(Future[R]):
@@ -61,13 +61,6 @@ def read_outcome(outcome: Outcome, kind: Any = None) -> Any:
         return signature_of(getattr(kind, "__func__", kind)).reply.load(outcome.reply, 0)
     except Mismatch as mismatch:
         raise Failure(mismatch.reason, str(mismatch)).as_error(outcome.id) from None
-
-
-def timed_out(envelope: Envelope, timeout_s: float | None) -> CallTimeout:
-    return CallTimeout(
-        f"{envelope.recipient!r} gave no reply to {envelope.kind!r} within {timeout_s:.3g} s. "
-        f"The message{f' ({envelope.id})' if envelope.id else ''} was not cancelled, and may yet be handled."
-    )
 
 
 def _settle(future: Future[Any] | asyncio.Future[Any], kind: Any, outcome: Outcome | Exception) -> None:

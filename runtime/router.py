@@ -14,7 +14,7 @@ from .context import Abandon
 class Router(Actor):
     """Forwards a message by the first rule that matches it. With no match it is a dead letter.
 
-    A rule has `to`, and any of `when` (tests on payload fields), `kind` and `priority`. `as` renames the kind.
+    A rule has `to`, and any of `when` (tests on fields), `kind` and `priority`. `as` renames the kind.
     """
 
     def __init__(self, rules: Sequence[Mapping[str, Any]]) -> None:

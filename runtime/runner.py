@@ -138,7 +138,8 @@ class Runner:
     def _run(self, work: Work, handler: Handler | None) -> tuple[bytes | Setback]:
         envelope = work.envelope
         if handler is None:
-            text = f"{envelope.recipient!r} has no handler {envelope.kind!r}. {suggest(envelope.kind, self._handlers)}"
+            mend = suggest(envelope.kind, self._handlers)
+            text = f"{envelope.recipient!r} has no handler {envelope.kind!r}. {mend}"
             return (Setback(Failure("no_handler", text)),)
         signature = handler.signature
         try:

@@ -15,12 +15,15 @@ Socket = zmq.Socket[bytes]
 _base: Any = zmq.backend.Socket
 send: Callable[..., None] = _base.send
 recv: Callable[..., Any] = _base.recv
+poll: Callable[[list[Any], int], list[tuple[Any, int]]] = zmq.zmq_poll
+"""Takes sockets and descriptors, each with `READ` or `READ_WRITE`, and a timeout in milliseconds."""
 _get: Callable[[Socket, int], int] = _base.get
 
 MORE = int(zmq.SNDMORE)
 NO_WAIT = int(zmq.DONTWAIT)
 _EVENTS = int(zmq.EVENTS)
-_READABLE = int(zmq.POLLIN)
+READ = int(zmq.POLLIN)
+READ_WRITE = int(zmq.POLLIN | zmq.POLLOUT)
 COPY_BELOW = 65_536
 
 
@@ -41,7 +44,7 @@ def dealer(context: zmq.Context[Any], identity: str) -> Socket:
 
 
 def readable(socket: Socket) -> bool:
-    return bool(_get(socket, _EVENTS) & _READABLE)
+    return bool(_get(socket, _EVENTS) & READ)
 
 
 class Wakeup:
@@ -88,7 +91,7 @@ class Spinner:
         began = last = perf_counter()
         if began < self._resume_at:
             return False
-        while not _get(socket, _EVENTS) & _READABLE:
+        while not _get(socket, _EVENTS) & READ:
             os.sched_yield()
             now = perf_counter()
             if now - last > self._CROWDED_S:

@@ -26,7 +26,7 @@ class StateKeeper:
                 self._actor.state = new()
             except Exception as error:
                 raise StartFailed(
-                    f"a new state is made with no arguments, and that failed. Give each field a default. {error}"
+                    f"a new state cannot be made with no arguments. Give each field a default. {error}"
                 ) from None
             return
         version, self._stored = _unpack(stored)

@@ -17,7 +17,7 @@ from typing import Any, TypedDict, Unpack
 from ..protocols.config import parse_config
 from ..protocols.errors import ChildError, InvalidSpec, NodeDown, StartFailed, StorageFull
 from ..protocols.sealed import seal
-from ..protocols.specs import Child, Settings, Supervisor, settings_of
+from ..protocols.specs import Child, Settings, Supervisor
 from ..runtime import loading, statedir
 from ..runtime.actor import Actor
 from ..runtime.client import Client
@@ -88,7 +88,7 @@ def _check_actor(child: Child, cls: Any) -> None:
     check_arguments(child, cls)
 
 
-def _actor_modules(cls: type = Actor) -> Iterator[str]:
+def _actor_modules(cls: type[Actor] = Actor) -> Iterator[str]:
     """Of every actor class that is loaded, since any may be added to the tree later."""
     for subclass in cls.__subclasses__():
         yield subclass.__module__
@@ -122,7 +122,7 @@ def start(
         imports.path[:0] = folder
         imports.files = {name: file for name, file in imports.files.items() if not _is_in(folder[0], name)}
     directory = None if state_dir is None else Path(state_dir).absolute()
-    host = Host(seal(tree), Settings(**settings_of(defaults) | settings), imports, directory)
+    host = Host(seal(tree), dataclasses.replace(defaults, **settings), imports, directory)
     try:
         host.settled.wait()
         if not host.up:

@@ -18,9 +18,10 @@ import zmq
 from ..protocols import pipes
 from ..protocols.errors import NodeDown, StartFailed
 from ..protocols.specs import Settings
-from ..runtime import procs, statedir
+from ..runtime import procs, sockets, statedir
 from ..runtime.channel import Channel
 from ..runtime.launch import launch
+from ..runtime.sockets import READ, READ_WRITE
 from . import premises
 
 log = logging.getLogger("bulkheads")
@@ -145,7 +146,7 @@ class Host:
     def _listen(self, channel: Channel[pipes.ToHost], process: subprocess.Popen[bytes]) -> bool:
         came_up, silent_s = False, 0.0
         while not channel.closed and silent_s < _SILENT_STOP_S:
-            zmq.zmq_poll([(channel.fileno(), 3 if channel.pending else 1)], 500)
+            sockets.poll([(channel.fileno(), READ_WRITE if channel.pending else READ)], 500)
             with self._lock:
                 channel.flush()
                 notes = channel.receive()

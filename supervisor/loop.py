@@ -16,10 +16,10 @@ from ..protocols import frames, pipes
 from ..protocols.errors import BulkheadsError, StartFailed
 from ..protocols.sealed import unseal
 from ..protocols.specs import Supervisor
-from ..runtime import procs, statedir
+from ..runtime import procs, sockets, statedir
 from ..runtime.channel import Channel
 from ..runtime.launch import needs_exec
-from ..runtime.sockets import Spinner
+from ..runtime.sockets import READ, READ_WRITE, Spinner
 from . import premises
 from .core import Core
 from .forks import ForkServer
@@ -115,10 +115,14 @@ class Loop:
                 wait_s = 0
             server = self._forks.channel
             watched = [
-                (board.socket, 1),
-                *((c.fileno(), 3 if c.pending else 1) for c in (server, self._host) if not c.closed),
+                (board.socket, READ),
+                *(
+                    (c.fileno(), READ_WRITE if c.pending else READ)
+                    for c in (server, self._host)
+                    if not c.closed
+                ),
             ]
-            ready = zmq.zmq_poll(watched, int(wait_s * 1000) + (wait_s > 0))
+            ready = sockets.poll(watched, int(wait_s * 1000) + (wait_s > 0))
             notes = self._read_pipes() if len(ready) != 1 or ready[0][0] is not board.socket else []
             heard = board.receive()
             is_active = bool(heard)

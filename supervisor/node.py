@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 
 from ..protocols import codec, frames
-from ..protocols.envelope import Envelope, Failure, Terms
+from ..protocols.envelope import Failure
 from ..protocols.errors import (
     BulkheadsError,
     CallTimeout,
@@ -31,19 +31,18 @@ from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
 from ..runtime import procs
 from ..runtime.client import Client
-from ..runtime.drafts import CallOptions, check_name, draft_publication, version_of
+from ..runtime.drafts import SAME, CallOptions, draft_publication, version_of
 from ..runtime.ref import Ref, read_outcome, send_async
 from .host import Host, log
 from .journal.history import History
 from .journal.spans import plain
+from .replay import draft_replay
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 TEMPORARY_DRAIN_S = 5.0
 _STOP_FLUSH_S = 10.0
-_FOLLOW_S = 0.05
-_SAME: Any = object()
 _ERRORS: dict[str, type[BulkheadsError]] = {
     "invalid_spec": InvalidSpec,
     "unknown_message": UnknownMessage,
@@ -148,31 +147,15 @@ class Node:
         return bool(self._ask(frames.Cancel(_text(message_id))))
 
     def replay(
-        self, message_id: str, *, to: str | None = None, payload: Any = _SAME, dry_run: bool = False
+        self, message_id: str, *, to: str | None = None, payload: Any = SAME, dry_run: bool = False
     ) -> Replay:
         """Deliver a stored message again, as a new trace that is linked to the old. Nothing upstream runs."""
         self.flush()
         old = self.history._envelope(message_id)
-        terms = Terms(replay_of=old.id, published=bool(to is None and old.terms and old.terms.published))
-        recipient = old.recipient if to is None else check_name(to, "an actor's name")
-        new = Envelope(
-            "",
-            "",
-            recipient,
-            old.kind,
-            old.payload,
-            "",
-            "",
-            time.time(),
-            old.priority,
-            old.version,
-            "",
-            terms,
-        )
-        if payload is not _SAME:
-            new.payload, new.version = codec.encode(payload), version_of(payload)
+        new = draft_replay(old, to, payload)
+        recipient = new.recipient
         actors = [name for name, status in self.status().items() if status.kind == "actor"]
-        if not terms.published and recipient not in actors:
+        if not (new.terms and new.terms.published) and recipient not in actors:
             text = f"no actor is named {recipient!r}. {suggest(recipient, actors)}"
             raise Failure("unknown_actor", text).as_error(old.id)
         if not dry_run:
@@ -196,10 +179,10 @@ class Node:
         filters = {"recipient": recipient, "reason": reason, "kind": kind, "trace_id": trace_id}
         return self._caught_up().dead_letters(after=after, limit=limit, **filters)
 
-    def retry_dead_letter(self, id: str, *, payload: Any = _SAME) -> None:
+    def retry_dead_letter(self, id: str, *, payload: Any = SAME) -> None:
         """Queue it again, with its id and its steps, and with new attempts."""
         request = frames.RetryDeadLetter(_text(id))
-        if payload is not _SAME:
+        if payload is not SAME:
             request.payload, request.version = codec.encode(payload), version_of(payload)
         self._ask(request)
 
@@ -228,20 +211,8 @@ class Node:
 
     def follow_events(self, after: Event | int | None = None) -> Iterator[Event]:
         """Each event from now, or after `after`, as it happens. It ends when the node does."""
-
-        def follow(last: Event | int) -> Iterator[Event]:
-            while True:
-                was_alive = self.alive
-                events = self.history.events(after=last) if self.state_dir.exists() else []
-                yield from events
-                if events:
-                    last = events[-1]
-                elif was_alive:
-                    time.sleep(_FOLLOW_S)
-                else:
-                    return
-
-        return follow(next(iter(self.events(limit=1)), 0) if after is None else after)
+        first = next(iter(self.events(limit=1)), 0) if after is None else after
+        return self.history.follow_events(first, lambda: self.alive)
 
     def _caught_up(self) -> History:
         """The journal, once it shows what this handle has sent."""

@@ -163,7 +163,7 @@ class Attempts:
         if not box.failing:
             return
         if box.dead_streak == FAILING_AFTER:
-            text = f"{box.name!r} has failed {FAILING_AFTER} messages in a row, and is slowed until one succeeds."
+            text = f"{box.name!r} failed {FAILING_AFTER} messages in a row. It is slowed until one succeeds."
             self._office.announce("failing", box.name, text, level=logging.WARNING)
         box.resting, box.window = True, 1
         rest_s = min(backoff_s(0.1, box.dead_streak - FAILING_AFTER + 1), MAX_REST_S)

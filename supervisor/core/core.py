@@ -6,6 +6,7 @@ second holds all that followed from it. Nothing that assumes a change is stored 
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -258,8 +259,7 @@ class Core:
             "queued": sum(
                 bool(envelope.serial)
                 for box in self.office.boxes.values()
-                for mail in (box, *(process.held for process in box.processes))
-                for envelope in mail
+                for envelope in itertools.chain(box, *(process.held for process in box.processes))
             ),
             "malformed_frames": self.malformed_frames,
             "storage_error": self.journal.error,

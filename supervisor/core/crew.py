@@ -163,7 +163,9 @@ class Crew:
         # While the tree boots, `StartFailed` carries the cause to whoever called `start`.
         level = logging.ERROR if process.ready or self.booted else logging.INFO
         text = f"{name!r} {doing}: {failure.summary}"
-        self._office.announce("crashed", name, text, culprit and culprit.id, dict(details), level=level)
+        self._office.announce(
+            "crashed", name, text, culprit.id if culprit else None, dict(details), level=level
+        )
 
     # Health
 

@@ -90,7 +90,7 @@ class Dispatch:
     def _past(self, mail: list[Envelope]) -> dict[str, frames.Past]:
         cases = self._office.cases
         return {
-            envelope.id: frames.Past(case.progress and case.progress.last_error, dict(case.steps))
+            envelope.id: frames.Past(case.progress.last_error if case.progress else None, dict(case.steps))
             for envelope in mail
             if (case := cases.get(envelope.id)) and (case.progress or case.steps)
         }

@@ -242,8 +242,9 @@ class Office:
                 )
         self.journal.bury(envelope, failure, attempts, self.turn.wall)
         self.finish(envelope, "dead", failure)
-        text = f"{envelope.kind!r} to {envelope.recipient!r} is a dead letter: {failure.reason}: {failure.summary}"
-        details = {"reason": failure.reason, "trace_id": envelope.trace_id}
+        why = f"{failure.reason}: {failure.summary}"
+        text = f"{envelope.kind!r} to {envelope.recipient!r} is a dead letter: {why}"
+        details: dict[str, object] = {"reason": failure.reason, "trace_id": envelope.trace_id}
         self.announce(
             "dead_letter", envelope.recipient, text, envelope.id, details, publish=not is_event(envelope)
         )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from .ledger import Ledger
 from .spans import SpanReader, plain
 
 _RECENT_ROWS = 2000
+_FOLLOW_S = 0.05
 
 
 class History:
@@ -108,11 +110,25 @@ class History:
     ) -> list[Event]:
         """Events, oldest first: those that follow `after`, or else the latest."""
         where, values = _where(kind=kind, name=name)
-        query = f"SELECT * FROM events WHERE id > ? {where} ORDER BY id {'DESC' if after is None else 'ASC'} LIMIT ?"
+        order = "DESC" if after is None else "ASC"
+        query = f"SELECT * FROM events WHERE id > ? {where} ORDER BY id {order} LIMIT ?"
         first = after.id if isinstance(after, Event) else after or 0
         with self._reading() as db:
             rows = sorted(db.execute(query, (first, *values, _bounded(limit))))
             return [Event(*row[:-1], details=msgspec.msgpack.decode(row[-1])) for row in rows]  # type: ignore[misc]
+
+    def follow_events(self, after: Event | int, goes_on: Callable[[], bool]) -> Iterator[Event]:
+        """Each event after this one, as it is stored, until `goes_on` returns False."""
+        while self._path.exists():
+            was_going = goes_on()
+            events = self.events(after=after)
+            yield from events
+            if events:
+                after = events[-1]
+            elif was_going:
+                time.sleep(_FOLLOW_S)
+            else:
+                return
 
     def timers(self) -> list[Timer]:
         with self._reading() as db:

@@ -178,7 +178,7 @@ class Journal:
         return format.unpack_outcome(found[0]) if found and found[0] else None
 
     def save_progress(self, serial: int, progress: Progress | None) -> None:
-        self._put("progress", {"serial": serial}, progress and (pack(progress),))
+        self._put("progress", {"serial": serial}, (pack(progress),) if progress else None)
 
     def record_attempt(self, envelope: Envelope, failure: Failure, now: float) -> None:
         row = (envelope.serial, envelope.attempt, now, failure.reason, failure.report)
@@ -232,7 +232,7 @@ class Journal:
         self._put("watches", {"name": name, "watcher": watcher}, (kind,) if kind else None)
 
     def save_timer(self, timer_id: str, request: Envelope | None, next_at: float = 0.0) -> None:
-        self._put("timers", {"id": timer_id}, request and (next_at, pack(request)))
+        self._put("timers", {"id": timer_id}, (next_at, pack(request)) if request else None)
 
     def record_event(self, event: Event) -> None:
         row = (event.id, event.at, event.kind, event.name, event.text, event.message_id, pack(event.details))
