@@ -1,0 +1,150 @@
+"""The table: which figures each row shows, and the targets that they are held to."""
+
+from __future__ import annotations
+
+import operator
+import statistics
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from measure import SYSTEMS
+from work import Figures
+
+Round = dict[str, dict[str, Figures]]
+"""By measure, then by system."""
+
+_TESTS = {"at least": operator.ge, "at most": operator.le, "below": operator.lt}
+
+
+class Figure(NamedTuple):
+    measure: str
+    key: str
+    system: str = "bulkheads"
+
+    def of(self, round: Round) -> float | None:
+        return round.get(self.measure, {}).get(self.system, {}).get(self.key)
+
+    def median(self, rounds: list[Round]) -> float | None:
+        values = [value for round in rounds if (value := self.of(round)) is not None]
+        return statistics.median(values) if values else None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on a row's figure, divided by `base` if there is one."""
+
+    test: str
+    bound: float
+    base: Figure | None = None
+    base_name: str = ""
+
+    def values(self, figure: Figure, rounds: list[Round]) -> list[float]:
+        """One for each round that has both figures. A ratio never mixes rounds."""
+        pairs = [(figure.of(round), self.base.of(round) if self.base else 1.0) for round in rounds]
+        return [ours / base for ours, base in pairs if ours is not None and base]
+
+    def is_met(self, values: list[float]) -> bool:
+        return _TESTS[self.test](statistics.median(values), self.bound)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    unit: str
+    ours: Figure
+    targets: tuple[Target, ...] = ()
+    peers: tuple[Figure, ...] = ()
+
+    @property
+    def figures(self) -> list[Figure]:
+        """All that it needs, with ours next to those it is divided by."""
+        bases = [target.base for target in self.targets if target.base]
+        return list(dict.fromkeys([self.ours, *bases, *self.peers]))
+
+
+def _compared(
+    name: str,
+    title: str,
+    unit: str,
+    key: str,
+    *targets: tuple[str, float, str | None],
+    theirs: str = "",
+    without: tuple[str, ...] = (),
+) -> Row:
+    peers = {
+        peer: Figure(theirs or name, key, peer) for peer in SYSTEMS if peer not in ("bulkheads", *without)
+    }
+    held = [Target(test, bound, peers[peer] if peer else None, peer or "") for test, bound, peer in targets]
+    return Row(name, title, unit, Figure(name, key), tuple(held), tuple(peers.values()))
+
+
+def _own(name: str, title: str, unit: str, ours: Figure, *targets: Target) -> Row:
+    return Row(name, title, unit, ours, targets)
+
+
+def _look_up(title: str, key: str) -> Row:
+    empty = Target("at most", 10, Figure("no-history", key), "empty journal")
+    return _own("history", f"{title}, 1,000,000 stored", "ms", Figure("history", key), empty)
+
+
+def _backlog(title: str, unit: str, key: str, bound: float) -> Row:
+    short = Target("at most", bound, Figure("short-backlog", key), "100,000")
+    return _own("backlog", f"Backlog of 1,000,000: {title}", unit, Figure("long-backlog", key), short)
+
+
+def _level(title: str, key: str) -> Row:
+    earlier = Target("at most", 1.1, Figure("steady", f"earlier_{key}"), "middle third")
+    return _own("steady", f"Steady load, last third: {title}", "MB", Figure("steady", key), earlier)
+
+
+ROWS = [
+    _compared("one-way", "One-way", "msg/s", "rate", ("at least", 12, "xoscar")),
+    _compared(
+        "volatile", "One-way, durable=False", "msg/s", "rate", ("at least", 1, "relay"), theirs="one-way"
+    ),
+    _compared("in-flight", "Calls, 1,000 in flight", "msg/s", "rate", ("at least", 5, "xoscar")),
+    _compared("pipeline", "Three-stage pipeline", "msg/s", "rate", ("at least", 15, "xoscar")),
+    _compared("round-trip", "Round trip, p50", "µs", "p50_us", ("below", 1, "xoscar")),
+    _compared(
+        "busy", "Round trip, p99, cores busy", "µs", "p99_us", ("at most", 2, "relay"), without=("huey",)
+    ),
+    _compared("large", "1 MiB round trip, p50", "µs", "p50_us", ("at most", 2, "relay")),
+    _compared(
+        "recovery",
+        "SIGKILL to next reply",
+        "ms",
+        "ms",
+        ("at most", 3, "relay"),
+        ("at most", 1 / 40, "xoscar"),
+        without=("direct",),
+    ),
+    _compared("memory", "Idle actor, private memory", "MB", "mb", ("at most", 4, None)),
+    _own("idle", "Idle node with 50 actors", "% of a core", Figure("idle", "percent"), Target("at most", 2)),
+    _own("crowd", "1,000 actors: start", "s", Figure("crowd", "start_s")),
+    _own("crowd", "1,000 actors: all answer", "s", Figure("crowd", "answer_s")),
+    _own("crowd", "1,000 actors: stop", "s", Figure("crowd", "stop_s")),
+    _own(
+        "crowd",
+        "1,000 actors: one pair",
+        "msg/s",
+        Figure("crowd", "rate"),
+        Target("at least", 0.8, Figure("alone", "rate"), "alone"),
+    ),
+    _backlog("time per message", "µs", "us", 1.3),
+    _backlog("supervisor's peak memory", "MB", "mb", 2),
+    _look_up("node.trace", "trace_ms"),
+    _look_up("node.dead_letters", "dlq_ms"),
+    _look_up("bulkheads trace", "trace_command_ms"),
+    _look_up("bulkheads dlq list", "dlq_command_ms"),
+    _own(
+        "restart",
+        "Restart, 1,000 pending, 1,000,000 stored",
+        "ms",
+        Figure("history", "restart_ms"),
+        Target("at most", 1.5, Figure("no-history", "restart_ms"), "empty journal"),
+    ),
+    _own("restart", "Restart, 100,000 pending, no history", "ms", Figure("pending", "restart_ms")),
+    _level("disk", "disk_mb"),
+    _level("supervisor's memory", "memory_mb"),
+]

@@ -1,0 +1,86 @@
+"""bulkheads against itself: idle, crowded and behind."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from on_bulkheads import Sink, chain, send_all, tree
+from work import Figures, Setup, expect, item, rate, time_checked
+
+from bulkheads import Child, Node, start
+
+
+def _start_sinks(state_dir: Path, count: int) -> Node:
+    return start(tree([Child(f"actor-{n}", Sink) for n in range(count)]), state_dir=state_dir)
+
+
+def _call_each(node: Node, count: int) -> list[psutil.Process]:
+    replies = [node.ref(f"actor-{n}").submit("pid") for n in range(count)]
+    pids = {reply.result() for reply in replies}
+    expect("processes that answered", len(pids), count)
+    return [psutil.Process(pid) for pid in pids]
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    if sys.platform == "linux":
+        # The process's CPU clock. psutil counts in ticks of 10 ms, more than an idle actor uses.
+        return time.clock_gettime(~process.pid << 3 | 2)
+    return sum(process.cpu_times()[:2])
+
+
+def peak_mb(pid: int) -> float:
+    """The most that a process has had resident, or what it has now where the system keeps no record."""
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024 / 1e6
+    return psutil.Process(pid).memory_info().rss / 1e6
+
+
+def idle(setup: Setup) -> Figures:
+    """The CPU of the host, the supervisor, the fork server and 50 actors together."""
+    with _start_sinks(setup.scratch / "state", 50) as node:
+        processes = {psutil.Process(), *_call_each(node, 50), *psutil.Process().children(recursive=True)}
+        time.sleep(setup.seconds)
+        before, began = sum(map(_cpu_s, processes)), time.perf_counter()
+        time.sleep(1 if setup.quick else 5)
+        return {"percent": 100 * (sum(map(_cpu_s, processes)) - before) / (time.perf_counter() - began)}
+
+
+def crowd(setup: Setup, actors: int) -> Figures:
+    actors = max(1, setup.scaled(actors))
+    began = time.perf_counter()
+    with _start_sinks(setup.scratch / "state", actors) as node:
+        started = time.perf_counter()
+        processes = _call_each(node, actors)
+        answered = time.perf_counter()
+        pair = rate(functools.partial(send_all, node.ref("actor-0")), setup.seconds)
+        stopping = time.perf_counter()
+    stop_s = time.perf_counter() - stopping
+    expect("actors left after stop", sum(process.is_running() for process in processes), 0)
+    return {"rate": pair, "start_s": started - began, "answer_s": answered - started, "stop_s": stop_s}
+
+
+def backlog(setup: Setup, count: int) -> Figures:
+    """Fill the mailbox of a paused actor, then let it catch up. Both halves are timed."""
+    children = chain(1, mailbox_size=2 * count, mailbox_mb=4096)
+    with start(tree(children), state_dir=setup.scratch / "state") as node:
+        ref = node.ref("actor-0")
+        time_checked(functools.partial(send_all, ref), 5000)
+
+        def fill_and_drain(count: int) -> tuple[int, int]:
+            node.pause(ref.name)
+            for seq in range(count):
+                ref.send("take", item(seq))
+            node.flush()
+            expect("backlog", node.status()[ref.name].queued, count)
+            node.resume(ref.name)
+            return tuple(ref.call("tally"))
+
+        count = setup.scaled(count)
+        return {"us": time_checked(fill_and_drain, count) / count * 1e6, "mb": peak_mb(node.pid)}
