@@ -47,6 +47,7 @@ class Status:
     dead: int = 0
     last_error: str | None = None
     actor: str | None = None
+    heartbeat_timeout_s: float | None = None
     strategy: str | None = None
     max_restarts: int | None = None
     period_s: float | None = None

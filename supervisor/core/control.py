@@ -141,6 +141,7 @@ class Control:
         return vars(status) | {
             "state": state,
             "actor": spec.actor_path,
+            "heartbeat_timeout_s": spec.heartbeat_timeout_s,
             "pids": [process.pid for process in box.processes if process.pid],
             "queued": box.size,
             "running": sum(len(process.held) for process in box.processes),
