@@ -1,0 +1,115 @@
+"""`bulkheads chaos`: kill, freeze and segfault under load, and count what that cost."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import random
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+
+from ..common import attach, inherited_state_dir, json_option, print_json
+from . import trial
+from .plan import deal, plan
+from .visit import Visit
+
+_COUNT = click.IntRange(0, 1_000_000)
+_USUAL_SHARE = "[default: a tenth, up to 20; with --state-dir, 0]"
+
+
+@click.command("chaos")
+@click.option("--messages", type=click.IntRange(1), help="Numbered messages to send.  [default: 50000]")
+@click.option("--faults", type=_COUNT, help="Faults of all kinds.  [default: 40; with --state-dir, 6]")
+@click.option(
+    "--supervisor-kills",
+    type=_COUNT,
+    help="How many of the faults kill the supervisor process.  " + _USUAL_SHARE,
+)
+@click.option(
+    "--fork-server-kills",
+    type=_COUNT,
+    help="How many of the faults kill the fork server.  " + _USUAL_SHARE,
+)
+@click.option("--seed", type=int, help="Repeat the faults of an earlier run.  [default: random]")
+@click.option(
+    "--patience",
+    "patience_s",
+    type=click.FloatRange(0, 86_400, min_open=True),
+    default=30,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for a reply or a recovery before calling it hung.",
+)
+@click.option(
+    "--state-dir",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    callback=lambda ctx, _, value: value or inherited_state_dir(ctx),
+    help="Strike the node that runs here, within its restart limits, and check its accounts.",
+)
+@json_option
+def command(
+    messages: int | None,
+    faults: int | None,
+    supervisor_kills: int | None,
+    fork_server_kills: int | None,
+    seed: int | None,
+    patience_s: float,
+    state_dir: Path | None,
+    as_json: bool,
+) -> None:
+    """Send numbered messages through a worker to a sink while killing, freezing and segfaulting both, and
+    killing the supervisor process and the fork server.
+
+    Exits with 1 if anything is lost, duplicated, reordered, hung or orphaned.
+    """
+    if state_dir and messages:
+        raise click.UsageError("--state-dir sends no messages of its own. Leave out --messages.")
+    seed = random.randrange(1_000_000) if seed is None else seed
+    counts = _counts(faults, supervisor_kills, fork_server_kills, is_visit=state_dir is not None)
+    if state_dir:
+        kinds = deal(random.Random(seed), *counts)
+        with attach(state_dir) as node, _progress(len(kinds), seed) as on_round:
+            report = Visit(node, seed, patience_s).run(kinds, on_round)
+    else:
+        logging.getLogger("bulkheads").disabled = True  # every crash report would be of our own making
+        messages = messages or 50_000
+        rounds = plan(seed, messages, *counts)
+        with _progress(len(rounds), seed) as on_round:
+            report = trial.run(rounds, messages, seed, patience_s, on_round)
+    if as_json:
+        print_json(report.as_data())
+    else:
+        click.echo(report.as_text())
+    if not report.ok:
+        sys.exit(1)
+    if counts[0] and not report.delivered:
+        sys.exit(2)  # a test that tested nothing has not passed
+
+
+def _counts(
+    faults: int | None, supervisor_kills: int | None, fork_server_kills: int | None, *, is_visit: bool
+) -> tuple[int, int, int]:
+    asked = (supervisor_kills or 0) + (fork_server_kills or 0)
+    if faults is None:
+        faults = max(6 if is_visit else 40, asked)
+    if asked > faults:
+        raise click.UsageError(
+            f"--faults {faults} must include the {asked} supervisor and fork server kills. Raise it."
+        )
+    usual = 0 if is_visit else min(faults // 10, 20, faults - asked)
+    return (
+        faults,
+        usual if supervisor_kills is None else supervisor_kills,
+        usual if fork_server_kills is None else fork_server_kills,
+    )
+
+
+@contextlib.contextmanager
+def _progress(rounds: int, seed: int) -> Iterator[Callable[[], None]]:
+    hidden = not sys.stderr.isatty()
+    with click.progressbar(length=rounds, label=f"Seed {seed}", file=sys.stderr, hidden=hidden) as bar:
+        yield lambda: bar.update(1)

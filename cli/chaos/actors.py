@@ -1,0 +1,83 @@
+"""The tree under test: numbers go through a worker to a sink, beside a bystander."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import time
+
+from pydantic import BaseModel
+
+from bulkheads import Actor, Child, Supervisor, handler
+
+from .tally import Tally
+
+HEARTBEAT_TIMEOUT_S = 0.5
+"""Every freeze lasts this long. If a busy machine misses it, the extra restart harms no count."""
+
+
+class Presence(BaseModel):
+    pid: int
+    fork_server_pid: int
+    at: float
+    """On the monotonic clock, which processes share."""
+
+
+class Probed(Actor):
+    @handler
+    def probe(self) -> Presence:
+        return Presence(pid=os.getpid(), fork_server_pid=os.getppid(), at=time.monotonic())
+
+
+class Worker(Probed):
+    def __init__(self, mark: dict[str, str]) -> None:
+        self.sink = self.ctx.ref("sink")
+        # Nothing here ever ends these two. The second leaves the process group, as a daemon would.
+        self.subprocesses = [
+            subprocess.Popen(
+                ["sleep", "86400"],
+                env=os.environ | mark,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=setsid,
+            )
+            for setsid in (False, True)
+        ]
+
+    @handler
+    def work(self, number: int) -> None:
+        self.sink.send(Sink.record, number)
+
+    @handler
+    def work_and_reply(self, number: int) -> int:
+        self.work(number)
+        return number
+
+
+class Sink(Probed):
+    state: Tally  # stored with each acknowledgement, so the judge outlives its own deaths
+
+    @handler
+    def record(self, number: int) -> None:
+        self.state.see(number)
+
+    @handler
+    def tally(self) -> Tally:
+        return self.state
+
+
+def tree(mark: dict[str, str]) -> Supervisor:
+    """`mark` goes into the environment of the worker's subprocesses, so that orphans can be found."""
+    victims = [
+        Child(
+            name,
+            actor,
+            args=args,
+            heartbeat_timeout_s=HEARTBEAT_TIMEOUT_S,
+            max_attempts=1000,  # a fault costs the message in hand an attempt, and none of these is poison
+            retry_backoff_s=0,
+            mailbox_size=10_000,  # keeps the load from running far ahead of the faults
+        )
+        for name, actor, args in (("sink", Sink, {}), ("worker", Worker, {"mark": mark}))
+    ]
+    return Supervisor("chaos", [*victims, Child("bystander", Probed)], max_restarts=None)

@@ -1,0 +1,51 @@
+"""Which faults, in what order, and where in the load: all from the seed."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor"]
+
+NODE_KINDS = ("kill_fork_server", "kill_supervisor")
+_ACTOR_MIX: tuple[Kind, ...] = ("kill", "freeze", "segfault", "kill", "segfault")  # freezes take longest
+
+
+@dataclass(frozen=True)
+class Round:
+    """One share of the load, with a fault in the middle of it."""
+
+    kind: Kind
+    victim: str
+    strike_at: int
+    """How many messages are sent before the fault."""
+    end_at: int
+    second_blow: float | None
+    """If set, the supervisor process is killed this far (0 to 1) into the recovery."""
+
+
+def deal(rng: random.Random, faults: int, supervisor_kills: int, fork_server_kills: int) -> list[Kind]:
+    kinds = list(itertools.islice(itertools.cycle(_ACTOR_MIX), faults - supervisor_kills - fork_server_kills))
+    kinds.extend(itertools.repeat("kill_supervisor", supervisor_kills))
+    kinds.extend(itertools.repeat("kill_fork_server", fork_server_kills))
+    rng.shuffle(kinds)
+    return kinds
+
+
+def plan(seed: int, messages: int, faults: int, supervisor_kills: int, fork_server_kills: int) -> list[Round]:
+    """A third of the supervisor kills are second blows, and most of those interrupt its own recovery."""
+    rng = random.Random(seed)
+    blows = (supervisor_kills + 1) // 3
+    kinds = deal(rng, faults - blows, supervisor_kills - blows, fork_server_kills)
+    own = [place for place, kind in enumerate(kinds) if kind == "kill_supervisor"]
+    doubled = set(rng.sample(own, blows - blows // 3))
+    doubled.update(rng.sample([place for place in range(len(kinds)) if place not in doubled], blows // 3))
+    rounds = []
+    for place, kind in enumerate(kinds):
+        begin, end = messages * place // len(kinds), messages * (place + 1) // len(kinds)
+        strike_at = begin + round((end - begin) * rng.uniform(0.2, 0.9))
+        second_blow = rng.uniform(0, 0.9) if place in doubled else None
+        rounds.append(Round(kind, rng.choice(("worker", "sink")), strike_at, end, second_blow))
+    return rounds
