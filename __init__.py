@@ -1,44 +1,48 @@
 """Supervised Python actors, each in its own OS process, with no message lost."""
 
-from .protocols.errors import (
-    BulkheadsError,
-    CallFailed,
-    CallTimeout,
-    ChildError,
-    InvalidMessage,
-    InvalidSpec,
-    JournalError,
-    MailboxFull,
-    NodeDown,
-    Reject,
-    Retry,
-    StartFailed,
-    StorageFull,
-    UnknownActor,
-    UnknownMessage,
-)
-from .protocols.records import (
-    Attempt,
-    DeadLetter,
-    Down,
-    Event,
-    Message,
-    Replay,
-    Result,
-    Span,
-    Stats,
-    Status,
-    Timer,
-    TraceSummary,
-)
-from .protocols.specs import Child, Supervisor
-from .runtime.actor import Actor, handler, upgrades
-from .runtime.context import Context
-from .runtime.ref import Ref, Reply
-from .runtime.router import Router
-from .supervisor.entry import aconnect, astart, check, connect, reset_state, start
-from .supervisor.journal.history import History
-from .supervisor.node import Node
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .protocols.errors import (
+        BulkheadsError,
+        CallFailed,
+        CallTimeout,
+        ChildError,
+        InvalidMessage,
+        InvalidSpec,
+        JournalError,
+        MailboxFull,
+        NodeDown,
+        Reject,
+        Retry,
+        StartFailed,
+        StorageFull,
+        UnknownActor,
+        UnknownMessage,
+    )
+    from .protocols.records import (
+        Attempt,
+        DeadLetter,
+        Down,
+        Event,
+        Message,
+        Replay,
+        Result,
+        Span,
+        Stats,
+        Status,
+        Timer,
+        TraceSummary,
+    )
+    from .protocols.specs import Child, Supervisor
+    from .runtime.actor import Actor, handler, upgrades
+    from .runtime.context import Context
+    from .runtime.ref import Ref, Reply
+    from .runtime.router import Router
+    from .supervisor.entry import aconnect, astart, check, connect, reset_state, start
+    from .supervisor.journal.history import History
+    from .supervisor.node import Node
 
 __all__ = [
     "Actor",
@@ -86,3 +90,28 @@ __all__ = [
     "start",
     "upgrades",
 ]
+
+_HOMES = (
+    "protocols.errors",
+    "protocols.records",
+    "protocols.specs",
+    "runtime.actor",
+    "supervisor.journal.history",
+    "runtime.ref",
+    "runtime.context",
+    "runtime.router",
+    "supervisor.node",
+    "supervisor.entry",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, lightest module first, so that the node's own processes start quickly."""
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f".{home}", __name__), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

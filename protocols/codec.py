@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgpack
+import msgspec
 
 from . import models
 from .errors import InvalidMessage
@@ -28,6 +29,7 @@ MAX_EXTENSION_NESTING = 32
 
 _TEXT = "surrogatepass"  # file names that are not UTF-8 hold lone surrogates
 _BASES: tuple[Any, ...] = (list, bytes, int, float)
+_FLAT = frozenset({str, bytes, int, float, bool, type(None)})
 _SETS = (BY_TYPE[set], BY_TYPE[frozenset])
 _SECRETS = ("Secret", "SecretStr", "SecretBytes")
 
@@ -124,8 +126,15 @@ def encode(value: Any, name: str = "payload", *, keep_classes: bool = False) -> 
     except IndexError:
         encoder = _Encoder(keep_classes)
     try:
-        # msgpack packs one level more than it unpacks, so the list takes that level up.
-        data: bytes = encoder.pack([value])[1:]
+        kind = type(value)
+        if kind in _FLAT:
+            data: bytes = encoder.pack(value)
+        else:
+            shortcut = None if keep_classes else models.simple_dumpers.get(kind)
+            # msgpack packs one level more than it unpacks, so the list takes that level up.
+            data = encoder.pack(
+                [shortcut(value, by_alias=False, round_trip=True, warnings=False) if shortcut else value]
+            )[1:]
     except Exception as error:
         raise InvalidMessage(_explain(value, name, error, keep_classes)) from None
     if len(data) <= 2**21:
@@ -140,6 +149,12 @@ def encode(value: Any, name: str = "payload", *, keep_classes: bool = False) -> 
 
 def decode(data: bytes) -> Any:
     """Decode plain data. Bad input raises almost any `Exception`."""
+    # msgspec is three times as quick, but reads msgpack's own timestamps (type 0xff) as datetimes.
+    if 0xFF not in data:
+        try:
+            return _decode_quickly(data)
+        except Exception:
+            pass  # it refuses lone surrogates and deep nesting, which msgpack carries
     return msgpack.unpackb(data, ext_hook=_restore_plain, strict_map_key=False, unicode_errors=_TEXT)
 
 
@@ -165,6 +180,9 @@ def _restore(depth: int, resolve: Resolver | None, code: int, data: bytes) -> An
 
 
 _restore_plain = functools.partial(_restore, 1, None)
+_decode_quickly = msgspec.msgpack.Decoder(
+    ext_hook=lambda code, data: _restore_plain(code, bytes(data))
+).decode
 
 
 def _rebuild(cls: Any, plain: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import dataclasses
+import re
 import tomllib
 from typing import Any
 
@@ -29,10 +30,16 @@ def parse_config(data: bytes) -> tuple[Supervisor, Settings]:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidSpec(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InvalidSpec(f"this is not valid TOML: {error}") from None
+        raise InvalidSpec(f"this is not valid TOML: {error}{_line_of(error, data)}") from None
     _refuse_unknown_keys(table, "the top level", _keys(Supervisor) + _keys(Settings))
     settings = Settings(**{key: table.pop(key) for key in _keys(Settings) if key in table})
     return _supervisor(table, "the top level"), settings
+
+
+def _line_of(error: Exception, data: bytes) -> str:
+    """The line at fault, escaped, since the cause may be a character that cannot be seen."""
+    found, lines = re.search(r"at line (\d+)", str(error)), decode_text(data).split("\n")
+    return f": {lines[int(found[1]) - 1]!a:.120}" if found and int(found[1]) <= len(lines) else ""
 
 
 def _supervisor(table: dict[str, Any], place: str) -> Supervisor:

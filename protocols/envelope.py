@@ -6,7 +6,9 @@ The journal stores these structs as arrays, so fields are only ever added, last 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -112,6 +114,11 @@ class Outcome(Struct, array_like=True, gc=False):
 def new_origin() -> str:
     """The prefix of one sender's message ids. It is followed by eight hex digits that count up."""
     return os.urandom(6).hex()
+
+
+def count_ids(origin: str) -> Iterator[str]:
+    """One sender's message ids. Threads may share it, as it runs no Python code."""
+    return map(f"{origin}%08x".__mod__, itertools.count(1))
 
 
 def keyed_id(*parts: str) -> str:

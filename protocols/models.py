@@ -16,6 +16,9 @@ _FAITHFUL = frozenset(
 
 _INSTANCE_ERRORS = frozenset({"is_instance_of", "dataclass_exact_type", "model_type", "dataclass_type"})
 
+simple_dumpers: dict[type, Callable[..., Any]] = {}
+"""The serializers of the model classes that have been seen to need no trial."""
+
 
 class Unfaithful(Exception):
     """The value cannot travel unchanged. `path` leads to the part at fault."""
@@ -43,11 +46,15 @@ def validate(validator: Callable[..., Any], data: Any) -> Any:
     try:
         return validator(data, by_alias=True, by_name=True)
     except ValueError as error:
-        # A strict field wants an instance of its enum or class, and those travel as plain data.
-        found: list[dict[str, Any]] = getattr(error, "errors", list)()
-        if found and all(item["type"] in _INSTANCE_ERRORS for item in found):
-            return validator(data, strict=False, by_alias=True, by_name=True)
-        raise
+        return validate_leniently(validator, data, error)
+
+
+def validate_leniently(validator: Any, data: Any, error: Exception) -> Any:
+    """Raise `error`, unless strict fields want instances of enums or classes, which travel as plain data."""
+    found = error.errors() if isinstance(error, ValueError) and hasattr(error, "errors") else []
+    if found and all(item["type"] in _INSTANCE_ERRORS for item in found):
+        return validator(data, strict=False, by_alias=True, by_name=True)
+    raise error
 
 
 def describe(error: Exception, root: str) -> str:
@@ -68,6 +75,8 @@ def dump(model: Any) -> Any:
     if _needs_trial(cls):
         data = _with_addresses_as_text(data) if _has_addresses(cls) else data
         _try_round_trip(model, data)
+    elif len(simple_dumpers) < 1024:
+        simple_dumpers[cls] = cls.__pydantic_serializer__.to_python
     return data
 
 

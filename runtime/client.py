@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,8 +11,9 @@ from time import monotonic
 from typing import Any
 
 from ..protocols import frames
-from ..protocols.envelope import Envelope, Outcome, new_origin
+from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin
 from ..protocols.errors import BulkheadsError, CallTimeout, MailboxFull, NodeDown, StorageFull
+from . import sockets
 from .link import Link, Locate
 from .outbox import POST_BYTES, POST_MESSAGES, Account, Outbox
 from .waiters import Heard, Listener, Waiters, timed_out, wait_for
@@ -29,7 +29,7 @@ class Client:
     def __init__(self, locate: Locate, sender: str = "") -> None:
         self._origin = new_origin()
         self._sender = sender or self._origin
-        self._count = 0
+        self._ids = count_ids(self._origin)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._outbox = Outbox()
@@ -40,7 +40,7 @@ class Client:
         self._refusal: str | None = None
         self._refusals = 0
         self._resend_at: float | None = None
-        self._pid = os.getpid()
+        self._generation = sockets.generation
         self.node_pid = 0
         self.down: str | None = None
         self._link = Link(self._origin, locate, self, self._lock)
@@ -49,7 +49,8 @@ class Client:
     # Sending
 
     def send(self, envelope: Envelope, wait: bool = True) -> str:
-        self._check_process()
+        if self._generation != sockets.generation:
+            self._check_process()
         with self._lock:
             if not self._take(envelope, wait):
                 return ""
@@ -110,9 +111,7 @@ class Client:
                 account = self._wait_for_room(envelope, name, timeout_s)
         if self._refusal:
             raise self._storage_full()
-        if not envelope.id:
-            self._count += 1
-            envelope.id = f"{self._origin}{self._count:08x}"
+        envelope.id = envelope.id or next(self._ids)
         envelope.sender = self._sender
         envelope.trace_id = envelope.trace_id or envelope.id
         size = len(envelope.payload)
@@ -277,7 +276,7 @@ class Client:
             return bool(self._changed.wait_for(lambda: self.down, timeout_s))
 
     def close(self, why: str = "This handle is closed.") -> None:
-        if self._pid != os.getpid():
+        if self._generation != sockets.generation:
             return
         with self._lock:
             if self._connected and not self.down:
@@ -286,7 +285,7 @@ class Client:
         self._link.close()
 
     def _check_process(self) -> None:
-        if self._pid != os.getpid():
+        if self._generation != sockets.generation:
             raise NodeDown("This handle was made before a fork. In the new process, call connect(state_dir).")
 
     def _check_may_wait(self) -> None:

@@ -106,7 +106,7 @@ class Context:
             self._ask(request)
         elif work := open_work():
             self._ask(frames.Spawn(request.spec, request.supervisor, "check"))
-            work.effects = [*(work.effects or ()), request]
+            work.defer(request)
         else:
             self._ask(request)
         return self.ref(child.name)
@@ -123,14 +123,14 @@ class Context:
             check_name(name.name if isinstance(name, Ref) else name, "an actor's name"), kind
         )
         if work := open_work():
-            work.effects = [*(work.effects or ()), request]
+            work.defer(request)
         else:
             self._ask(request)
 
     def stop(self) -> None:
         """End normally, once this message is done."""
         if work := open_work():
-            work.stops = True
+            work.stops = work.has_effects = True
         else:
             self._stops = True
             self._line.wakeup.set()

@@ -40,20 +40,18 @@ class Line:
         self.unsynced = False
         """Output has been sent that the node may not have stored."""
         self.busy = False
-        self.slow = False
-        """The running handler has been found slow, and the mail behind it given back."""
         self.results = _no_results()
         self.results_size = 0
         self.sent_at = 0.0
         self._epoch = 0
         self._asked = 0
-        self._pid = os.getpid()
+        self._generation = sockets.generation
         self._watching = False
         self._watcher: threading.Thread | None = None
         self._watch_again = threading.Semaphore(0)
 
     def send(self, frame: frames.Frame) -> None:
-        if os.getpid() != self._pid:
+        if self._generation != sockets.generation:
             os._exit(0)  # a handler forked, and the copy has returned into our loop
         data = frames.pack(frame)
         sockets.send(self.socket, data, 0, len(data) < sockets.COPY_BELOW)
@@ -114,12 +112,12 @@ class Line:
 
     def _watch(self) -> None:
         while self._watch_again.acquire():
-            seen, idle_rounds = 0, 0
+            seen = found_slow = idle_rounds = 0
             while idle_rounds < _WATCH_IDLE_ROUNDS:
                 sleep(_WATCH_S)
                 with self.lock:
-                    if self.busy and self.ordinal == seen and not self.slow:
-                        self.slow = True
+                    if self.busy and self.ordinal == seen != found_slow:
+                        found_slow = seen
                         self.flush(give_back=True)
                     idle_rounds = idle_rounds + 1 if self.ordinal == seen else 0
                     seen = self.ordinal

@@ -81,8 +81,9 @@ class Link:
 
     def close(self) -> None:
         with self._lock:
-            self.wake()
-            self._closing = True
+            was_open, self._closing = not self._closing, True
+            if was_open:
+                self._wakeup.set()
         if threading.current_thread() is not self.thread:
             self.thread.join(5)
 

@@ -73,8 +73,8 @@ def adopt(imports: Imports) -> None:
 
 
 def is_importing() -> bool:
-    """Whether `resolve` is running the top level of a user's module, in a fork server or an actor."""
-    return _adopted.active and _adopted.imports_running > 0
+    """Whether `resolve` is running the top level of a user's module."""
+    return _adopted.imports_running > 0
 
 
 def resolve(path: str) -> Any:

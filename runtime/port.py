@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from contextvars import ContextVar
 from time import perf_counter
 
+from msgspec import Struct
+
 from ..protocols import frames
-from ..protocols.envelope import Envelope, Outcome, new_origin
+from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin
 from ..protocols.errors import InvalidMessage
 from ..protocols.specs import Child
 from .client import Client
@@ -15,22 +16,24 @@ from .line import Line
 from .waiters import Listener
 
 
-class Work:
+class Work(Struct, gc=False):
     """One run of a handler, and all that it has asked for. None of it takes effect unless it succeeds."""
 
-    # Most runs use none of these, so they start as class defaults.
-    open = True
+    envelope: Envelope
+    began_at: float
+    open: bool = True
     batch: list[Envelope] | None = None
     past: frames.Past | None = None
+    has_effects: bool = False
+    """Any of the fields below is set."""
     output: list[Envelope] | None = None
     effects: list[frames.Spawn | frames.Watch] | None = None
     state: bytes | None = None
-    forwarded = False
-    stops = False
+    forwarded: bool = False
+    stops: bool = False
 
-    def __init__(self, envelope: Envelope, began_at: float) -> None:
-        self.envelope = envelope
-        self.began_at = began_at
+    def defer(self, effect: frames.Spawn | frames.Watch) -> None:
+        self.effects, self.has_effects = [*(self.effects or ()), effect], True
 
 
 inside: ContextVar[Work | None] = ContextVar("bulkheads_work", default=None)
@@ -47,9 +50,7 @@ class ActorPort:
         self._spec = spec
         self._line = line
         self._endpoint = endpoint
-        self._origin = new_origin()
-        self._count = 0
-        self._lock = threading.Lock()
+        self._ids = count_ids(new_origin())
         self.client: Client | None = None
         """Made on first use, since it costs three threads."""
 
@@ -57,15 +58,13 @@ class ActorPort:
         work = inside.get()
         if work is None or not work.open:
             return self._connect().send(envelope, wait)
-        if not envelope.id:
-            with self._lock:
-                self._count += 1
-                envelope.id = f"{self._origin}{self._count:08x}"
+        envelope.id = envelope.id or next(self._ids)
         envelope.sender = self._spec.name
         envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
         if work.output is None:
-            work.output = []
-        work.output.append(envelope)
+            work.output, work.has_effects = [envelope], True
+        else:
+            work.output.append(envelope)
         return envelope.id
 
     def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome:

@@ -7,7 +7,10 @@ import os
 import signal
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
+from os import lseek
 from time import perf_counter
+from types import CoroutineType
 from typing import Any
 
 from ..protocols import frames
@@ -28,14 +31,31 @@ _GATHER_BYTES = 256 * 1024
 _OUR_FOLDER = os.path.dirname(__file__)
 
 
-class Handler:
-    __slots__ = ("method", "quick", "signature")
+End = bytes | Setback
+Run = Callable[[Work, "Handler"], End | list[End]]
 
-    def __init__(self, method: Callable[..., Any], signature: Signature) -> None:
-        self.method = method
-        self.signature = signature
-        self.quick = False
-        """Its last run was. Before any other, results are sent, in case it holds the GIL."""
+
+@dataclass(slots=True)
+class Handler:
+    run: Run
+    method: Any = None
+    signature: Any = None
+    is_batch: bool = False
+    quick: bool = False
+    """Its last run was. Before any other, results are sent, in case it holds the GIL."""
+
+
+def _within(max_cpu_s: float, run: Run) -> Run:
+    """The kernel ends the process with SIGPROF, whatever code it is in."""
+
+    def limited(work: Work, handler: Handler) -> End | list[End]:
+        signal.setitimer(signal.ITIMER_PROF, max_cpu_s)
+        try:
+            return run(work, handler)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
+    return limited
 
 
 class Runner:
@@ -59,9 +79,12 @@ class Runner:
         self._state = state
         self._cursor_fd = cursor_fd
         self._loop = loop
-        self._max_cpu_s = spec.max_cpu_s
-        self._handlers = {kind: Handler(getattr(actor, kind), s) for kind, s in blueprint.handlers.items()}
-        self._fallback = next((h for h in self._handlers.values() if h.signature.options.any_kind), None)
+        self._handlers = {
+            kind: self._bind(actor, kind, signature, spec.max_cpu_s)
+            for kind, signature in blueprint.handlers.items()
+        }
+        takers = (handler for handler in self._handlers.values() if handler.signature.options.any_kind)
+        self._fallback = next(takers, Handler(self._refuse))
 
     def ready_frame(self) -> frames.Ready:
         signatures = {kind: handler.signature for kind, handler in self._handlers.items()}
@@ -80,88 +103,95 @@ class Runner:
 
     def work(self) -> None:
         """Handle all the mail in the inbox, and send the results."""
-        line, lock, inbox, cursor_fd = self._line, self._line.lock, self._line.inbox, self._cursor_fd
+        line, ctx, inbox, handlers = self._line, self._ctx, self._line.inbox, self._handlers
         began_at = flushed_at = perf_counter()
-        while True:
-            with lock:
-                if not inbox or line.stopping or self._ctx._stops:
-                    line.busy = False
-                    line.flush()
-                    return
-                handler = self._handlers.get(inbox[0].kind, self._fallback)
+        with line.lock:
+            line.begin_work()
+            while inbox and not (line.stopping or ctx._stops):
+                handler = handlers.get(inbox[0].kind, self._fallback)
                 if (
-                    began_at - flushed_at > _GATHER_S
+                    not handler.quick
+                    or began_at - flushed_at > _GATHER_S
                     or line.results_size > _GATHER_BYTES
-                    or not (handler and handler.quick)
                 ):
                     line.flush()
                     flushed_at = began_at
-                ordinal = line.ordinal
-                work = self._ctx._running = self._take(handler, began_at)
-                line.begin_work()
-            # The fork server reads this offset after a death, and so names the culprit however it died.
-            os.lseek(cursor_fd, ordinal * 2 + 1, 0)
-            if self._max_cpu_s:
-                signal.setitimer(signal.ITIMER_PROF, self._max_cpu_s)
-            inside.set(work)
-            try:
-                ends = self._run(work, handler) if work.batch is None else self._run_batch(work, handler)
-            finally:
-                work.open = False
-            if self._max_cpu_s:
-                signal.setitimer(signal.ITIMER_PROF, 0)
-            if self._port.client:
-                self._port.flush()
-            ended_at = perf_counter()
-            with lock:
-                self._record(work, ends, ended_at - began_at)
-            os.lseek(cursor_fd, ordinal * 2, 0)
-            if handler:
-                handler.quick = ended_at - began_at < _GATHER_S
-            began_at = ended_at
+                # The fork server reads this offset after a death, and so names the culprit however it died.
+                lseek(self._cursor_fd, line.ordinal * 2 + 1, 0)
+                work = ctx._running = Work(inbox.popleft(), began_at)
+                line.ordinal += 1
+                if line.past or handler.is_batch:
+                    self._take_rest(work, handler)
+                inside.set(work)
+                line.lock.release()
+                try:
+                    end = handler.run(work, handler)
+                    work.open = False
+                    if self._port.client:
+                        self._port.flush()
+                finally:
+                    work.open = False
+                    line.lock.acquire()
+                duration_s = perf_counter() - began_at
+                if end is NO_REPLY and not work.has_effects:
+                    line.results.durations_s.append(duration_s)
+                else:
+                    self._record(work, end, duration_s)
+                handler.quick = duration_s < _GATHER_S
+                began_at += duration_s
+            lseek(self._cursor_fd, line.ordinal * 2 - 2, 0)
+            line.busy = False
+            line.flush()
 
-    def _take(self, handler: Handler | None, began_at: float) -> Work:
+    def _take_rest(self, work: Work, handler: Handler) -> None:
         line = self._line
-        work = Work(line.inbox.popleft(), began_at)
-        line.ordinal += 1
-        line.slow = False
-        if line.past:
-            work.past = line.past.pop(work.envelope.id, None)
-        if handler and handler.signature.options.batch_size:
+        work.past = line.past.pop(work.envelope.id, None)
+        if handler.is_batch:
             # The node delivers a batch whole, and with nothing behind it.
             work.batch = [work.envelope, *line.inbox]
             line.ordinal += len(line.inbox)
             line.inbox.clear()
             line.past.clear()
-        return work
 
-    def _run(self, work: Work, handler: Handler | None) -> tuple[bytes | Setback]:
+    def _bind(self, actor: Any, kind: str, signature: Signature, max_cpu_s: float | None) -> Handler:
+        is_batch = bool(signature.options.batch_size)
+        run: Run = self._run_batch if is_batch else self._run
+        return Handler(
+            _within(max_cpu_s, run) if max_cpu_s else run, getattr(actor, kind), signature, is_batch
+        )
+
+    def _refuse(self, work: Work, _: Handler) -> Setback:
         envelope = work.envelope
-        if handler is None:
-            mend = suggest(envelope.kind, self._handlers)
-            text = f"{envelope.recipient!r} has no handler {envelope.kind!r}. {mend}"
-            return (Setback(Failure("no_handler", text)),)
-        signature = handler.signature
+        mend = suggest(envelope.kind, self._handlers)
+        return Setback(
+            Failure("no_handler", f"{envelope.recipient!r} has no handler {envelope.kind!r}. {mend}")
+        )
+
+    def _run(self, work: Work, handler: Handler) -> End:
+        envelope, signature = work.envelope, handler.signature
         try:
             if signature.payload and not (signature.optional and envelope.payload == NO_REPLY):
-                version = 0 if handler is self._fallback and not signature.payload.steps else envelope.version
-                value = handler.method(signature.payload.load(envelope.payload, version))
+                value = handler.method(signature.payload.load(envelope.payload, envelope.version))
             elif envelope.payload == NO_REPLY:
                 value = handler.method()
             else:
                 raise Mismatch("invalid_payload", f"the handler {signature.kind!r} takes no payload")
-            if signature.is_async or (value is not None and asyncio.iscoroutine(value)):
+            if type(value) is CoroutineType:
                 value = self._loop().run_until_complete(value)
-            reply = NO_REPLY if work.forwarded else _encode_reply(signature, value)
+            if work.forwarded or (value is None and signature.reply.takes_none):
+                reply = NO_REPLY
+            else:
+                reply = _encode_reply(signature, value)
             if self._state:
-                work.state = self._state.capture()
+                work.state, work.has_effects = self._state.capture(), True
         except (Mismatch, Reject, Retry, Abandon) as error:
-            return (self._undo(work, _setback(error)),)
-        return (reply,)
+            self._undo(work)
+            return _setback(error)
+        return reply
 
-    def _run_batch(self, work: Work, handler: Handler | None) -> list[bytes | Setback]:
-        assert work.batch and handler and handler.signature.payload
-        signature, ends, items = handler.signature, dict[int, bytes | Setback](), {}
+    def _run_batch(self, work: Work, handler: Handler) -> list[End]:
+        assert work.batch
+        signature, ends, items = handler.signature, dict[int, End](), {}
         for place, envelope in enumerate(work.batch):
             try:
                 items[place] = handler.signature.payload.load(envelope.payload, envelope.version)
@@ -170,38 +200,38 @@ class Runner:
         try:
             if items:
                 values = handler.method(list(items.values()))
-                if asyncio.iscoroutine(values):
+                if type(values) is CoroutineType:
                     values = self._loop().run_until_complete(values)
                 ends.update(zip(items, _batch_ends(signature, values, len(items)), strict=True))
                 if all(isinstance(end, Setback) for end in ends.values()):
-                    self._undo(work, None)
+                    self._undo(work)
                 elif self._state:
                     work.state = self._state.capture()
         except (Mismatch, Reject, Retry, Abandon) as error:
             setback = _setback(error)
             if len(items) > 1 and not isinstance(error, Retry):
                 setback.verdict = "alone"  # nobody knows which item is at fault until each has run alone
-            ends.update(dict.fromkeys(items, self._undo(work, setback)))
+            self._undo(work)
+            ends.update(dict.fromkeys(items, setback))
         return [ends[place] for place in range(len(work.batch))]
 
-    def _undo(self, work: Work, setback: Any) -> Any:
+    def _undo(self, work: Work) -> None:
         work.output = work.effects = None
         work.stops = False
         if self._state:
             self._state.restore()
-        return setback
 
-    def _record(self, work: Work, ends: Any, duration_s: float) -> None:
+    def _record(self, work: Work, end: End | list[End], duration_s: float) -> None:
         line = self._line
         results, give_back = line.results, False
+        ends = end if isinstance(end, list) else (end,)
         for end in ends:
-            if end is not NO_REPLY:
-                if type(end) is bytes:
-                    results.replies[len(results.durations_s)] = end
-                    line.results_size += len(end)
-                else:
-                    results.setbacks[len(results.durations_s)] = end
-                    give_back = give_back or end.verdict != "dead"  # what is behind it must not overtake it
+            if isinstance(end, Setback):
+                results.setbacks[len(results.durations_s)] = end
+                give_back = give_back or end.verdict != "dead"  # what is behind it must not overtake it
+            elif end is not NO_REPLY:
+                results.replies[len(results.durations_s)] = end
+                line.results_size += len(end)
             results.durations_s.append(duration_s / len(ends))
         if work.output:
             results.output += work.output
@@ -218,20 +248,18 @@ class Runner:
 
 
 def _encode_reply(signature: Signature, value: Any) -> bytes:
-    if value is None and signature.reply.takes_none:
-        return NO_REPLY
     try:
         return encode(signature.reply.check(value), "reply")
     except InvalidMessage as error:
         raise Mismatch("invalid_reply", str(error)) from None
 
 
-def _batch_ends(signature: Signature, values: Any, count: int) -> list[bytes | Setback]:
+def _batch_ends(signature: Signature, values: Any, count: int) -> list[End]:
     if values is None:
         values = [None] * count
     if not (isinstance(values, list | tuple) and len(values) == count):
         raise Mismatch("invalid_reply", f"a batch handler returns None or one result for each item ({count})")
-    ends: list[bytes | Setback] = []
+    ends: list[End] = []
     for value in values:
         try:
             ends.append(_setback(value) if isinstance(value, Exception) else _encode_reply(signature, value))

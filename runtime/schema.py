@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocols import codec, models
+from ..protocols import models
+from ..protocols.codec import decode
 from ..protocols.errors import InvalidSpec, suggest
 from ..protocols.specs import Child
 from .actor import MARK, UPGRADES, Actor, HandlerOptions
@@ -42,21 +43,33 @@ class Shape:
         self.version = len(self.steps) + 1
 
     def load(self, data: bytes, version: int) -> Any:
+        """Decode, upgrade and validate. A `version` of 0 stands for the current one."""
         try:
-            value = codec.decode(data)
+            value = decode(data)
         except Exception as error:
             raise self._mismatch(
                 f"{self._name} cannot be decoded ({type(error).__name__}: {error})"
             ) from None
-        if version and version != self.version and self._validate:
+        if self._validate is None:
+            return value
+        if version and version != self.version:
             value = self._upgrade(value, version)
-        return self.check(value)
+        try:
+            return self._validate(value, by_alias=True, by_name=True)
+        except Exception as error:
+            return self._validate_again(value, error)
 
     def check(self, value: Any) -> Any:
         if self._validate is None:
             return value
         try:
-            return models.validate(self._validate, value)
+            return self._validate(value, by_alias=True, by_name=True)
+        except Exception as error:
+            return self._validate_again(value, error)
+
+    def _validate_again(self, value: Any, first_error: Exception) -> Any:
+        try:
+            return models.validate_leniently(self._validate, value, first_error)
         except Exception as error:  # a user's validator may raise anything
             raise self._mismatch(models.describe(error, self._name)) from None
 

@@ -27,6 +27,18 @@ READ_WRITE = int(zmq.POLLIN | zmq.POLLOUT)
 COPY_BELOW = 65_536
 
 
+generation = 0
+"""How many forks lie behind this process. No socket survives one, and this is quicker than the pid."""
+
+
+def _count_fork() -> None:
+    global generation
+    generation += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
+
 def make(context: zmq.Context[Any], kind: int) -> Socket:
     socket: Socket = context.socket(kind)
     # At a high-water mark ZeroMQ can lose the tail of a closed connection. Credits bound memory instead.

@@ -10,7 +10,7 @@ from ...protocols.frames import Setback
 from ..journal.format import Progress
 from .blame import Verdict
 from .mailbox import FAILING_AFTER, Mailbox
-from .office import Office, is_event, stopped
+from .office import Office, stopped
 from .process import Process
 
 MAX_INTERRUPTIONS = 10
@@ -109,7 +109,6 @@ class Attempts:
                     envelope, f"it may run only once, and {verdict.failure.summary}", verdict
                 )
             elif is_culprit:
-                box.quiet = box.quiet or is_event(envelope)
                 has_progressed = bool(case and case.has_new_step and not process.last_words)
                 goes_on = self._fail(
                     box, envelope, verdict.failure, not has_progressed or box.spec.max_attempts == 1

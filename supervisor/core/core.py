@@ -64,12 +64,11 @@ class Core:
         self._timers = timers = Timers(office)
         self.intake = Intake(office)
         self.crew = crew = Crew(office, attempts, tree)
-        self.roster = roster = Roster(office, crew, timers, tree, open_files)
+        self.roster = roster = Roster(office, self.intake, crew, timers, tree, open_files)
         self.control = control = Control(office, crew, roster, timers, tree)
         self._dispatch = Dispatch(office, attempts)
         office.set_timer = timers.set
         crew.on_down = roster.on_down
-        roster.count_handles = self.intake.senders.__len__
         control.describe_node = self._describe
         self._dispatch.apply_effect, self._dispatch.cancel = roster.apply_effect, control.cancel
         self._restore(saved, recovering)
@@ -100,6 +99,10 @@ class Core:
             saved.mail, key=lambda envelope: bool(envelope.terms and envelope.terms.published)
         ):
             self._restore_message(envelope, saved, recovering)
+        for message_id in (
+            saved.steps.keys() - {envelope.id for envelope in saved.mail} if saved.steps else ()
+        ):
+            self.journal.drop_steps(message_id)  # it was not durable
         self.tree.boot(self.turn.now)
         for name, _, _, owner in saved.children:
             if owner and owner not in office.pending:

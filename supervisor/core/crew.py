@@ -10,7 +10,7 @@ from ...protocols.envelope import Envelope, Failure
 from ..tree import Exit, Tree
 from .attempts import Attempts
 from .blame import Verdict, judge
-from .office import Office
+from .office import Office, is_event
 from .process import EXIT_GRACE_S, Order, Process, diagnose, needs_probe
 
 SWEEP_S = 0.05
@@ -125,10 +125,9 @@ class Crew:
         culprit = None if verdict.culprit is None else process.held[verdict.culprit]
         was_stopped = process.stop_by is not None
         crashed = verdict.how in (Exit.CRASHED, Exit.MESSAGE) and not (was_stopped and not process.ready)
-        attempt = culprit.attempt if culprit else 0
-        self._attempts.after_death(process, verdict, node_is_stopping=self._tree.ending)
+        box.quiet = box.quiet or bool(culprit and is_event(culprit))
         if crashed:
-            self._report_crash(process, failure, culprit, attempt, code)
+            self._report_crash(process, failure, culprit, code)
         elif process.ready and verdict.how is Exit.NORMAL:
             killed = process.order == "shutdown" and box.spec.shutdown_s > 0
             text = f"{box.name!r} was killed: {failure.text}" if killed else f"{box.name!r} stopped."
@@ -139,6 +138,7 @@ class Crew:
             self._office.announce(
                 "stopped", box.name, text, None, details, level=logging.WARNING if killed else logging.INFO
             )
+        self._attempts.after_death(process, verdict, node_is_stopping=self._tree.ending)
         if process.ready and not self._tree.ending and verdict.how not in (Exit.LOST, Exit.REPLACED):
             reason = "crashed" if crashed else "stopped" if was_stopped else "normal"
             self.on_down(box.name, reason, failure.report if crashed else None)
@@ -146,14 +146,12 @@ class Crew:
         self._tree.exited(process.id, verdict.how, error, self._turn.now)
 
     def _report_crash(
-        self, process: Process, failure: Failure, culprit: Envelope | None, attempt: int, code: int | None
+        self, process: Process, failure: Failure, culprit: Envelope | None, code: int | None
     ) -> None:
-        name = process.box.name
+        name, limit = process.box.name, process.box.spec.max_attempts
         doing = "crashed" if process.ready else "failed to start"
         if culprit:
-            doing += (
-                f" on {culprit.kind!r} {culprit.id}, attempt {attempt} of {process.box.spec.max_attempts}"
-            )
+            doing += f" on {culprit.kind!r} {culprit.id}, attempt {culprit.attempt} of {limit}"
         details = {
             "pid": process.pid,
             "exit_code": code,

@@ -98,6 +98,12 @@ class Intake:
             self._confirm.setdefault(origin, set()).add(name)
         misled.clear()
 
+    def correct_room(self, box: Mailbox) -> None:
+        """Handles may hold credit from before this mailbox had its name."""
+        if any(new < old for new, old in zip(box.room, _OPEN_ROOM, strict=True)):
+            for origin in self.senders:
+                self._confirm.setdefault(origin, set()).add(box.name)
+
     def confirm(self) -> None:
         for origin, names in self._confirm.items():
             if sender := self.senders.get(origin):

@@ -15,7 +15,7 @@ from functools import partial
 import msgspec
 
 from ...protocols import topics
-from ...protocols.envelope import NO_REPLY, SYSTEM, Envelope, Failure, Outcome, Terms, new_origin
+from ...protocols.envelope import NO_REPLY, SYSTEM, Envelope, Failure, Outcome, Terms, count_ids, new_origin
 from ...protocols.errors import suggest
 from ...protocols.frames import pack
 from ...protocols.records import Event
@@ -57,8 +57,7 @@ class Office:
         self.dead_letters = 0
         self.last_event = 0
         self._alert_at = alert_at
-        self._origin = new_origin()
-        self._count = 0
+        self._ids = count_ids(new_origin())
 
     def case(self, message_id: str) -> Case:
         if (case := self.cases.get(message_id)) is None:
@@ -102,8 +101,7 @@ class Office:
         self.route(mail)
 
     def compose(self, recipient: str, kind: str, payload: bytes, cause: Envelope | None = None) -> Envelope:
-        self._count += 1
-        new_id = f"{self._origin}{self._count:08x}"
+        new_id = next(self._ids)
         trace_id, parent_id = (cause.trace_id, cause.id) if cause else (new_id, "")
         return Envelope(new_id, SYSTEM, recipient, kind, payload, trace_id, parent_id, self.turn.wall)
 
@@ -243,7 +241,7 @@ class Office:
         self.journal.bury(envelope, failure, attempts, self.turn.wall)
         self.finish(envelope, "dead", failure)
         why = f"{failure.reason}: {failure.summary}"
-        text = f"{envelope.kind!r} to {envelope.recipient!r} is a dead letter: {why}"
+        text = f"{envelope.kind!r} {envelope.id} to {envelope.recipient!r} is a dead letter: {why}"
         details: dict[str, object] = {"reason": failure.reason, "trace_id": envelope.trace_id}
         self.announce(
             "dead_letter", envelope.recipient, text, envelope.id, details, publish=not is_event(envelope)

@@ -16,6 +16,7 @@ from ...protocols.specs import Child, Spec, Supervisor
 from .. import tree as commands
 from ..tree import Tree
 from .crew import Crew
+from .intake import Intake
 from .mailbox import Mailbox
 from .office import Office, stopped
 from .timers import Timers
@@ -28,7 +29,9 @@ _FILES_PER_HANDLE = 3
 
 
 class Roster:
-    def __init__(self, office: Office, crew: Crew, timers: Timers, tree: Tree, open_files: int) -> None:
+    def __init__(
+        self, office: Office, intake: Intake, crew: Crew, timers: Timers, tree: Tree, open_files: int
+    ) -> None:
         self._office = office
         self._turn = office.turn
         self._journal = office.journal
@@ -36,7 +39,7 @@ class Roster:
         self._timers = timers
         self._tree = tree
         self._open_files = open_files
-        self.count_handles: Callable[[], int]
+        self._intake = intake
         self.ended: commands.Ended | None = None
         self._watchers: dict[str, dict[str, str]] = {}
         self._owners: dict[str, set[str]] = {}
@@ -67,7 +70,12 @@ class Roster:
                 self._journal.save_standing(command.name, command.standing)
             case commands.Happened():
                 level = logging.ERROR if command.kind in ("escalated", "start_failed") else logging.INFO
-                self._office.announce(command.kind, command.name, command.text, level=level)
+                text = command.text
+                if command.kind == "restarted":
+                    text = f"{command.name!r} is restarted" + (
+                        f" after: {text.splitlines()[0]}" if text else "."
+                    )
+                self._office.announce(command.kind, command.name, text, level=level)
             case commands.Done() if callable(command.token):
                 command.token(Failure(command.reason, command.text) if command.reason else None)
             case commands.Up():
@@ -86,6 +94,7 @@ class Roster:
             if spec.subscribe:
                 self._office.subscribers[spec.name] = box
             self._refresh(spec.name)
+            self._intake.correct_room(box)
 
     def _refresh(self, name: str) -> None:
         box, view = self._office.boxes.get(name), self._tree.view(name)
@@ -126,7 +135,7 @@ class Roster:
         needed = (
             _SPARE_FILES
             + _FILES_PER_ACTOR * (self._replicas + more)
-            + _FILES_PER_HANDLE * self.count_handles()
+            + _FILES_PER_HANDLE * len(self._intake.senders)
         )
         if needed <= self._open_files:
             return None
