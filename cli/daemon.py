@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from bulkheads import BulkheadsError, Node, StartFailed
 
-from .hosting import host, stop_signals
+from .hosting import host, stop_signals, without_entries
 from .nodelog import NodeLog
 
 _UP = b"\0"
@@ -84,7 +84,7 @@ def _serve(file: Path, state_dir: Path, fsync: bool, report_fd: int) -> int:
     except Exception as error:
         why = f"The host failed: {error!r}"
         traceback.print_exc(file=sys.stderr)
-    said = output.close()
+    said = without_entries(output.close())  # the log would only repeat the cause
     if why and not is_up:
         text = f"{why}\n\nThe node's output:\n{said}" if said.strip() else why
         report(text.encode(errors="backslashreplace"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,14 +27,22 @@ class _Formatter(logging.Formatter):
         return safe(super().format(record), multiline=True).replace("\n", "\n    ")
 
 
+def without_entries(output: str) -> str:
+    """What was printed, without what was logged."""
+    return re.sub(r"(?m)^\d{4}-\d\d-\d\d [\d:,]+ [A-Z]+ .*\n(?:    .*\n)*", "", output)
+
+
 def stop_signals() -> list[signal.Signals]:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])]
 
 
 @contextlib.contextmanager
-def _until_signalled() -> Iterator[None]:
-    """The first signal leaves the block. Later ones do nothing, so that the stop stays in order."""
+def _until_signalled() -> Iterator[Callable[[], bool]]:
+    """The first signal leaves the block. Later ones do nothing, so that the stop stays in order.
+
+    Python drops an exception that is raised inside a finalizer, so the block can also ask whether one came.
+    """
     numbers, is_armed = stop_signals(), True
 
     def on_signal(number: int, _: object) -> None:
@@ -46,7 +55,7 @@ def _until_signalled() -> Iterator[None]:
         for number in numbers:
             signal.signal(number, on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-        yield
+        yield lambda: not is_armed
     except _Signalled as signalled:
         log.info("Stopped by %s.", signalled)
     finally:
@@ -61,7 +70,7 @@ def host(file: Path, state_dir: Path, fsync: bool, on_up: Callable[[Node], None]
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    with _until_signalled():
+    with _until_signalled() as was_signalled:
         # Without the flag, the file's own setting stands.
         node = (
             bulkheads.start(file, state_dir=state_dir, fsync=True)
@@ -72,6 +81,6 @@ def host(file: Path, state_dir: Path, fsync: bool, on_up: Callable[[Node], None]
             log.info("The tree is up, with its state in %s.", node.state_dir)
             if on_up:
                 on_up(node)
-            while not node.wait(1):  # a signal that another thread caught does not end a wait
+            while not (was_signalled() or node.wait(1)):
                 pass
         log.info("Stopped.")

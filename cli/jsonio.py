@@ -50,6 +50,8 @@ def _read_stdin() -> bytes:
 def parse_json(text: str, source: str = "The payload") -> Any:
     """Strict JSON, or `InvalidMessage`. Repeated keys and numbers that overflow are refused too."""
     text = text.removeprefix("\ufeff")
+    if not text.strip():
+        raise InvalidMessage(f"{source} is empty, which is not valid JSON. For no payload, give null.")
     try:
         return json.loads(
             text,
@@ -62,7 +64,7 @@ def parse_json(text: str, source: str = "The payload") -> Any:
         why = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
         if found := text[error.pos : error.pos + 20]:
             why += f" ({found!r})"
-        mend = """Put text and keys in double quotes, as in '"hello"' or '{"n": 1}'."""
+        mend = """Write it as in '"text"' or '{"n": 1}': double quotes, no comments, no trailing commas."""
         raise InvalidMessage(f"{source} is not valid JSON: {why}. {mend}") from None
     except RecursionError:
         raise InvalidMessage(f"{source} is JSON that is nested too deeply. Flatten it.") from None
