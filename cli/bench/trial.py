@@ -1,0 +1,97 @@
+"""Carry out one plan, and check that every message arrived."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bulkheads import CallTimeout, DeadLetter, Node, start
+
+from . import actors
+from .crew import run_senders
+from .plan import Plan, is_doomed
+from .sender import Report
+from .tally import Roll, Tally, discrepancy, merge
+
+PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """In a fan-out, `arrived` counts each subscriber's copy, and `rate` counts publications."""
+
+    plan: Plan
+    sent: int
+    arrived: int
+    dead_letters: int
+    elapsed_s: float
+    rate: float
+    latency_ms: dict[str, float | None]
+    problems: list[str]
+
+
+def run(plan: Plan, state_dir: Path, progress: Callable[[int], None]) -> Outcome:
+    """`state_dir` is used only for a handler of the user's. A scenario gets a node of its own."""
+    if plan.target:
+        return judge(plan, *run_senders(plan, state_dir, progress), [], Roll())
+    with tempfile.TemporaryDirectory(prefix="bulkheads-bench-") as name, _hushed(plan):
+        folder = Path(name)
+        with start(actors.tree(plan, folder), state_dir=folder / "state", dead_letter_alert=2**31) as node:
+            start_at, reports = run_senders(plan, node.state_dir, progress)
+            with contextlib.suppress(CallTimeout):  # what is still on its way then counts as missing
+                node.drain(plan.timeout_s)
+            rejected = Roll()
+            for letter in _dead_letters(node) if plan.scenario == "dead-letters" else ():
+                if letter.reason == "rejected" and is_doomed(letter.payload["seq"]):
+                    rejected.add(letter.payload["seq"])
+        return judge(plan, start_at, reports, actors.read_tallies(folder), rejected)
+
+
+@contextlib.contextmanager
+def _hushed(plan: Plan) -> Iterator[None]:
+    """Keep the reports of deliberate crashes off the terminal."""
+    log = logging.getLogger("bulkheads")
+    level = log.level
+    if plan.operation == "kill":
+        log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+def _dead_letters(node: Node) -> Iterator[DeadLetter]:
+    page = node.dead_letters(limit=50)
+    while page:
+        yield from page
+        page = node.dead_letters(limit=50, after=page[-1])
+
+
+def judge(plan: Plan, start_at: float, reports: list[Report], sinks: list[Tally], rejected: Roll) -> Outcome:
+    """Compare what the senders sent with what the sinks saw, or with the replies."""
+    sent = sum((report.sent for report in reports), Roll())
+    seen = merge([*sinks, *(report.replies for report in reports)])
+    if plan.scenario == "fan-out":
+        rolls = [sink.roll for sink in sinks] + [Roll()] * (plan.actors - len(sinks))
+    else:
+        rolls = [seen.roll + rejected]
+    problems = [*(discrepancy(sent, roll) for roll in rolls), *(report.error for report in reports)]
+    elapsed_s = max(0.0, seen.last_at - start_at)
+    done = sum(roll.count for roll in rolls) / len(rolls)
+    if plan.rate:
+        elapsed_s = max(elapsed_s, sent.count / plan.rate)  # the last message has its interval too
+    latencies = {name: seen.percentile_s(percent) for name, percent in PERCENTILES.items()}
+    return Outcome(
+        plan=plan,
+        sent=sent.count,
+        arrived=seen.roll.count,
+        dead_letters=rejected.count,
+        elapsed_s=elapsed_s,
+        rate=done / elapsed_s if elapsed_s else 0.0,
+        latency_ms={name: None if value is None else value * 1000 for name, value in latencies.items()},
+        problems=list(dict.fromkeys(filter(None, problems))),
+    )
