@@ -26,7 +26,7 @@ from .report import Report
 from .tally import Tally
 
 _SIGNALS = {"freeze": signal.SIGSTOP, "segfault": signal.SIGSEGV}
-_VIOLATIONS = ("lost", "duplicated", "reordered", "hung", "orphans", "bad_replies", "unaccounted")
+_VIOLATIONS = ("hung", "orphans", "bad_replies", "unaccounted")
 _CALM_ROUNDS = 8
 _CALM_ROUND_MESSAGES = 2000
 _CALM_PAUSE_S = 0.1
@@ -109,9 +109,9 @@ class Trial:
 
     def _judge(self) -> None:
         tally, report = self._tally(), self._report
-        report.violations.update(
-            lost=tally.lost(self._load.sent), duplicated=tally.duplicated, reordered=tally.reordered
-        )
+        lost = tally.lost(self._load.sent)
+        counts = {"lost": lost, "duplicated": tally.duplicated, "reordered": tally.reordered}
+        report.violations = counts | report.violations  # only now, so that unknown never reads as zero
         report.audit(self._node.stats())
         for letter in self._node.dead_letters(limit=3):
             report.problems.append(f"{letter.recipient!r} dead-lettered {letter.id} as {letter.reason}.")
