@@ -16,7 +16,7 @@ CHAIN = 1200
 @pytest.fixture(scope="module")
 def past(tmp_path_factory):
     with contextlib.closing(Project(tmp_path_factory.mktemp("past")).write()) as cli:
-        with bulkheads.start(cli.folder / "bulkheads.toml", state_dir=cli.state_dir) as node:
+        with contextlib.chdir(cli.folder), bulkheads.start("bulkheads.toml", state_dir=cli.state_dir) as node:
             worker = node.ref("worker")
             dead, chain = worker.send("fail", HOSTILE), worker.send("chain", CHAIN - 1)
             timer = worker.every(1000, "echo")
