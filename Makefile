@@ -32,4 +32,5 @@ clean:
 	@echo "Setting up $(@D) ..."
 	@$(PYTHON) -m venv $(@D)
 	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(WHAT)
+	@$(@D)/bin/python -m compileall -q src/bulkheads/*/
 	@touch $@

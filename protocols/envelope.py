@@ -43,6 +43,8 @@ class Terms(Struct, gc=False, omit_defaults=True):
     """The recipient is a topic, not an actor."""
     topic: str = ""
     """The topic that this is a subscriber's copy of."""
+    place: int = 0
+    """The serial of a copy's publication, which is where it stands in its sender's order."""
     answers: str = ""
     """The message that was forwarded to make this one, and whose caller is still waiting."""
     route: tuple[str, ...] = ()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _FAITHFUL = frozenset(
-    "any none bool int float decimal str bytes date time datetime timedelta literal enum uuid list tuple "
+    "none bool int float decimal str bytes date time datetime timedelta literal enum uuid list tuple "
     "set frozenset dict nullable default model-fields model-field".split()
 )
 """Core schema types that return what was dumped. A model made only of these needs no trial."""
@@ -106,6 +106,8 @@ def _path(location: tuple[Any, ...]) -> str:
 def _needs_trial(cls: Any) -> bool:
     schema = cls.__pydantic_core_schema__
     if schema["type"] != "model" or schema.get("post_init") or "serialization" in schema:
+        return True
+    if schema.get("config", {}).get("extra_fields_behavior") == "allow":
         return True
     return any(
         node["type"] not in _FAITHFUL or any(key.startswith("serialization") for key in node if node[key])

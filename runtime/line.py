@@ -59,7 +59,7 @@ class Line:
 
     def receive(self) -> frames.ToActor:
         """Wait for the next frame, and take in what it says."""
-        frame: frames.ToActor = frames.unpack_for_actor(sockets.recv(self.socket))
+        frame: frames.ToActor = frames.unpack_for_actor(sockets.recv(self.socket, 0, False))
         match frame:
             case frames.Deliver() if frame.epoch == self._epoch:
                 self.inbox += frame.mail

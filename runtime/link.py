@@ -71,7 +71,7 @@ class Link:
         if self._spinner.spin(self._direct) or sockets.poll(
             [(self._direct, READ)], int(timeout_s * 1000) + 1
         ):
-            return frames.unpack_for_handle(sockets.recv(self._direct))
+            return frames.unpack_for_handle(sockets.recv(self._direct, 0, False))
         return None
 
     def wake(self) -> None:

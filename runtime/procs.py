@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 import resource
 import signal
@@ -19,6 +20,8 @@ from typing import NamedTuple
 
 LINUX = sys.platform == "linux"
 
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -49,6 +52,16 @@ def die_with_parent(sig: int) -> None:
 def set_name(name: str) -> None:
     """What `top` and `ps -e` call this process. The kernel keeps 15 bytes."""
     _prctl(_PR_SET_NAME, name.encode(errors="replace"))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the buffers of large messages. It would give each back, and fault in the next."""
+    if LINUX:
+        import ctypes
+
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+            mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
 
 
 def raise_open_file_limit() -> tuple[int, int]:
@@ -169,8 +182,27 @@ def kill_descendants(spare: Collection[int] = (), timeout_s: float = 5) -> None:
         time.sleep(_RECHECK_S)
 
 
+def mark(variable: str) -> None:
+    """Repeat this variable's value in a limit that Linux ignores, which even `env -i` passes on."""
+    if LINUX and variable in os.environ:
+        with contextlib.suppress(OSError, ValueError):
+            hard = resource.getrlimit(resource.RLIMIT_RSS)[1]
+            resource.setrlimit(resource.RLIMIT_RSS, (_as_limit(os.environ[variable]), hard))
+
+
+def _as_limit(value: str) -> int:
+    return 1 << 62 | int.from_bytes(hashlib.blake2b(value.encode(), digest_size=8).digest()) >> 2
+
+
+def _is_marked(pid: int, variable: str, value: str) -> bool:
+    with contextlib.suppress(AttributeError, OSError):
+        if resource.prlimit(pid, resource.RLIMIT_RSS)[0] == _as_limit(value):
+            return True
+    return variable_of(pid, variable) == value
+
+
 def kill_marked(variable: str, value: str) -> int:
-    """Kill this user's processes that have `variable=value`, except this one and its ancestors.
+    """Kill this user's processes that have `variable=value` or its `mark`, except this one and its ancestors.
 
     The last resort, for when every process that could have reaped them is dead. Returns how many.
     """
@@ -184,7 +216,7 @@ def kill_marked(variable: str, value: str) -> int:
                 continue
             if killed.get(pid) == started_s:  # Still dying, though its environment is gone.
                 found = True
-            elif variable_of(pid, variable) == value and _kill(pid, started_s):
+            elif _is_marked(pid, variable, value) and _kill(pid, started_s):
                 killed[pid] = started_s
                 found = True
         if not found or time.monotonic() >= deadline:  # Else look again: one may have forked meanwhile.

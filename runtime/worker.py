@@ -28,6 +28,7 @@ _TASKS_END_S = 1.0
 
 def preload() -> None:
     """Do in the fork server what each actor would otherwise do, and hold in private memory."""
+    procs.keep_freed_memory()
     Shape(dict[str, int], "payload").load(codec.encode({"warm": 1}), 0)
     frames.unpack_for_actor(frames.pack(frames.Ping()))
 

@@ -39,6 +39,8 @@ def main(sock: socket.socket) -> None:
     host: Channel[pipes.ToSupervisor] = Channel(sock, pipes.ToSupervisor)
     procs.set_name("bulkheads-node")
     procs.become_subreaper()
+    procs.keep_freed_memory()
+    procs.mark(premises.RUN_VARIABLE)
     notes = host.wait(None)
     if not notes:
         return

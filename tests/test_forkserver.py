@@ -226,7 +226,7 @@ def test_a_segfault_leaves_its_stack(rig: Rig, method: str) -> None:
 def test_a_kill_gets_the_stack_of_an_actor_that_holds_the_gil(rig: Rig, method: str) -> None:
     rig.fork(start_method=method).run("def culprit(): sock.send(b'0'); sum(range(10**14))\nculprit()")
     exited = rig.kill(with_stack=True)
-    assert exited.code == -signal.SIGKILL
+    assert exited.code in (-signal.SIGUSR2, -signal.SIGKILL)
     assert "in culprit" in exited.stack
 
 
@@ -240,7 +240,7 @@ def test_a_signal_sent_right_behind_the_fork_is_not_lost(rig: Rig, method: str) 
     rig.request("a", start_method=method)
     rig.channel.send(Signal("a", "SIGTERM"))
     rig.request("b", start_method=method)
-    assert rig.kill("b", with_stack=True).code == -signal.SIGKILL
+    assert rig.kill("b", with_stack=True).code in (-signal.SIGUSR2, -signal.SIGKILL)
     assert rig.expect(Exited, "a").code == -signal.SIGTERM
 
 

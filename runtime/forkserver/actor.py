@@ -159,7 +159,9 @@ def _reseed() -> None:
 def _work(process: str, endpoint: bytes, cursor_fd: int, stack_fd: int) -> int:
     procs.set_name(process)
     faulthandler.enable(stack_fd)
-    faulthandler.register(signals.DUMP_STACK, stack_fd)
-    faulthandler.register(signal.SIGPROF, stack_fd, chain=True)  # max_cpu_s: dump, then die of it
+    # It dies of these once it has dumped. Going on, it could take an interrupted system call for success.
+    for number in (signals.DUMP_STACK, signal.SIGPROF):
+        signal.signal(number, signal.SIG_DFL)
+        faulthandler.register(number, stack_fd, chain=True)
     signals.release()
     return worker.run(process, endpoint, cursor_fd)

@@ -61,7 +61,7 @@ def _explain(process: Process, exited: Exited) -> Failure:
         return Failure("crashed", said.text, said.type, _join(evidence))
     reason, why = _cause(process, exited)
     ending = describe_exit(exited.code)
-    text = f"{why} ({ending})" if why else f"its process ended with {ending}"
+    text = f"{why}, so it was killed ({ending})" if why else f"its process ended with {ending}"
     if not why and exited.code == -signal.SIGKILL:
         text += ", from outside or from the system's out-of-memory killer"
     return Failure(reason, text, "", _join(evidence))

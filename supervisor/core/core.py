@@ -94,10 +94,7 @@ class Core:
             self._timers.schedule(request, at)
             if request.recipient not in office.boxes:
                 self._timers.cancel(request.id)
-        # What earlier mail causes must queue behind all that was stored before it.
-        for envelope in sorted(
-            saved.mail, key=lambda envelope: bool(envelope.terms and envelope.terms.published)
-        ):
+        for envelope in sorted(saved.mail, key=lambda e: (e.terms and e.terms.place) or e.serial):
             self._restore_message(envelope, saved, recovering)
         for message_id in (
             saved.steps.keys() - {envelope.id for envelope in saved.mail} if saved.steps else ()
@@ -121,6 +118,9 @@ class Core:
         if progress and progress.started:
             text = "it may run only once, and the node ended while it did. Its outcome is unknown."
             office.bury(envelope, Failure("interrupted", text), envelope.attempt)
+        elif not envelope.payload:
+            text = "its payload's file is missing or cut short. After a power cut, fsync=True prevents that."
+            office.bury(envelope, Failure("payload_lost", text))
         elif box is None and not recovering and not (envelope.terms and envelope.terms.published):
             office.bury(envelope, Failure("actor_gone", f"{envelope.recipient!r} is no longer in the tree"))
         else:

@@ -73,7 +73,7 @@ class Crew:
             self._office.journal.save_state(box.name, None)
         elif box.state is None and box.durable:
             box.state = self._office.journal.state(box.name)
-        self._turn.frames.append((process.id, frames.Begin(box.sealed, box.state)))
+        self._turn.held.append((process.id, frames.Begin(box.sealed, box.state)))
 
     def welcome(self, process: Process, ready: frames.Ready) -> None:
         if process.ready or process.order:

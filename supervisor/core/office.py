@@ -180,6 +180,7 @@ class Office:
                 publication.version,
             )
             copy.terms = Terms(due_at=terms.due_at, expires_at=terms.expires_at, topic=publication.recipient)
+            copy.terms.place = publication.serial
             copies.append(copy)
         self.finish(publication, "handled", counted=False)
         self.post(copies)

@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterator
 
 from ...protocols.envelope import NO_REPLY, Envelope, Outcome
+from .annex import Annex
 from .format import (
     BUCKET_CHARS,
     PAGE,
@@ -23,7 +24,8 @@ from .ledger import Ledger
 class Finder:
     """One look at the journal. It keeps what it has decoded, so make a new one after a commit."""
 
-    def __init__(self, db: sqlite3.Connection, ledger: Ledger) -> None:
+    def __init__(self, db: sqlite3.Connection, ledger: Ledger, annex: Annex) -> None:
+        self.annex = annex
         self._db = db
         self._ledger = ledger
         self._mail_in = functools.lru_cache(16)(self._read_mail)
@@ -33,11 +35,11 @@ class Finder:
         """The last message with this id. A retried dead letter has the id of its first life."""
         for row in reversed(self._rows(message_id[:BUCKET_CHARS])):
             if found := [envelope for envelope in self._mail_in(row) if envelope.id == message_id]:
-                return found[-1]
+                return self.annex.whole(found[-1])
         return None
 
     def trace(self, trace_id: str) -> Iterator[Envelope]:
-        """The messages of a trace, in the order stored."""
+        """The messages of a trace, in the order stored, without their large payloads."""
         for row in self._rows(trace_id[:BUCKET_CHARS]):
             yield from (envelope for envelope in self._mail_in(row) if envelope.trace_id == trace_id)
 
@@ -56,7 +58,11 @@ class Finder:
         ending, place = found
         if ending.state == "forwarded":
             return self.outcome(envelope.asked_id) if envelope.asked_id != message_id else None
-        return Outcome(message_id, ending.replies.get(place, NO_REPLY), ending.failure)
+        reply = self.reply(ending, place)
+        return Outcome(message_id, reply, ending.failure) if reply else None
+
+    def reply(self, ending: Ending, place: int) -> bytes:
+        return ending.replies.get(place, NO_REPLY) or self.annex.read(ending.serials[place], "reply")
 
     def unfinished(self) -> Iterator[Envelope]:
         """Every message that has not ended, in the order stored."""
@@ -69,7 +75,7 @@ class Finder:
             for first, count in self._db.execute(overlapping, (page * PAGE, (page + 1) * PAGE)).fetchall():
                 if first > read_to and serials.meets(first, count):
                     read_to = first
-                    yield from (envelope for envelope in self._read_mail(first) if envelope.serial in serials)
+                    yield from (self.annex.whole(e) for e in self._read_mail(first) if e.serial in serials)
 
     def _rows(self, bucket: str | int) -> list[int]:
         saved = self._db.execute("SELECT rows FROM lookup WHERE bucket = ? ORDER BY number", (bucket,))

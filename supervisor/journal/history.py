@@ -17,6 +17,7 @@ from ...protocols.errors import UnknownMessage
 from ...protocols.pipes import wire_text
 from ...protocols.records import DeadLetter, Event, Span, Timer, TraceSummary
 from . import format
+from .annex import Annex
 from .finder import Finder
 from .ledger import Ledger
 from .spans import SpanReader, plain
@@ -30,6 +31,7 @@ class History:
 
     def __init__(self, state_dir: str | os.PathLike[str]) -> None:
         self._path = Path(state_dir).absolute() / format.FILE_NAME
+        self._annex = Annex(self._path)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
@@ -74,7 +76,7 @@ class History:
         """One message and how it has fared, without the messages that it caused."""
         with self._reading() as db:
             ledger = Ledger(db)
-            finder = Finder(db, ledger)
+            finder = Finder(db, ledger, self._annex)
             return SpanReader(db, ledger, finder).span(_find(db, finder, message_id))
 
     def trace(self, message_or_trace_id: str) -> list[Span]:
@@ -82,7 +84,7 @@ class History:
         wanted = _text(message_or_trace_id)
         with self._reading() as db:
             ledger = Ledger(db)
-            finder = Finder(db, ledger)
+            finder = Finder(db, ledger, self._annex)
             found = finder.message(wanted) or _buried(db, wanted)
             if spans := SpanReader(db, ledger, finder).tree(found.trace_id if found else wanted):
                 return spans
@@ -92,7 +94,7 @@ class History:
         """The latest traces, newest first. With `failed`, those that have a dead letter."""
         with self._reading() as db:
             ledger = Ledger(db)
-            reader = SpanReader(db, ledger, Finder(db, ledger))
+            reader = SpanReader(db, ledger, Finder(db, ledger, self._annex))
             trace_ids: dict[str, None] = {}
             for trace_id in _failed_traces(db) if failed else _recent_traces(db):
                 if len(trace_ids) >= limit:
@@ -138,7 +140,7 @@ class History:
 
     def _envelope(self, message_id: str) -> Envelope:
         with self._reading() as db:
-            return _find(db, Finder(db, Ledger(db)), message_id)
+            return _find(db, Finder(db, Ledger(db), self._annex), message_id)
 
 
 _LETTER = "position, at, attempts, failure, envelope"

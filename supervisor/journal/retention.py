@@ -8,6 +8,7 @@ from __future__ import annotations
 import sqlite3
 
 from ...protocols.specs import Settings
+from .annex import Annex
 from .ledger import SerialSet
 
 MAX_EVENTS = 100_000
@@ -25,7 +26,8 @@ def used_bytes(db: sqlite3.Connection) -> int:
 
 
 class Retention:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, annex: Annex) -> None:
+        self._annex = annex
         self._settings = settings
         self._passed = 0
         """Segments up to this one hold unfinished mail, and are looked at again only now and then."""
@@ -41,9 +43,12 @@ class Retention:
         segments = "SELECT * FROM segments WHERE number > ? ORDER BY number LIMIT ?"
         found = db.execute(segments, (self._passed, _SEGMENTS_AT_ONCE)).fetchall()
         for number, at, *ranges in found:
-            if at >= oldest and used_bytes(db) <= self._settings.retention_mb * 2**20:
+            if (
+                at >= oldest
+                and used_bytes(db) + self._annex.size_bytes <= self._settings.retention_mb * 2**20
+            ):
                 return more
-            if _prune_segment(db, unfinished, ranges):
+            if _prune_segment(db, self._annex, unfinished, ranges):
                 db.execute("DELETE FROM segments WHERE number = ?", (number,))
             else:
                 self._passed = number
@@ -66,7 +71,7 @@ class Retention:
         return keys == _ROWS_AT_ONCE
 
 
-def _prune_segment(db: sqlite3.Connection, unfinished: SerialSet, ranges: list[int]) -> bool:
+def _prune_segment(db: sqlite3.Connection, annex: Annex, unfinished: SerialSet, ranges: list[int]) -> bool:
     """Delete all that is finished. True if nothing is left."""
     serials, endings, lookups = ranges[0:2], ranges[2:4], ranges[4:6]
     db.execute("DELETE FROM endings WHERE row >= ? AND row < ?", endings)
@@ -74,6 +79,8 @@ def _prune_segment(db: sqlite3.Connection, unfinished: SerialSet, ranges: list[i
     finished = [(first, first + count) for first, count in rows if not unfinished.meets(first, count)]
     db.executemany("DELETE FROM mail WHERE serial >= ? AND serial < ?", finished)
     db.executemany("DELETE FROM attempts WHERE serial >= ? AND serial < ?", finished)
+    for run in finished:
+        annex.doom(*run)
     if len(finished) < len(rows):
         return False
     db.execute("DELETE FROM lookup WHERE number >= ? AND number < ?", lookups)

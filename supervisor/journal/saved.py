@@ -6,6 +6,7 @@ import sqlite3
 from dataclasses import dataclass
 
 from ...protocols.envelope import Envelope
+from .annex import Annex
 from .finder import Finder
 from .format import Progress, unpack_envelope, unpack_progress
 from .ledger import Ledger
@@ -26,9 +27,9 @@ class Saved:
     last_event: int
 
 
-def load(db: sqlite3.Connection) -> Saved:
+def load(db: sqlite3.Connection, annex: Annex) -> Saved:
     ledger = Ledger(db)
-    mail = list(Finder(db, ledger).unfinished())
+    mail = list(Finder(db, ledger, annex).unfinished())
     if missing := len(ledger.unfinished) - len(mail):
         raise ValueError(f"{missing:,} unfinished messages cannot be found")
     steps: dict[str, dict[str, bytes | None]] = {}

@@ -6,7 +6,7 @@ import sqlite3
 from typing import Any
 
 from ...protocols import codec
-from ...protocols.envelope import NO_REPLY, PRIORITY_NAMES, Envelope
+from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.records import Attempt, Span, TraceSummary
 from .finder import Finder
 from .format import unpack_envelope, unpack_failure
@@ -70,7 +70,7 @@ class SpanReader:
             sender=envelope.sender,
             recipient=envelope.recipient,
             kind=envelope.kind,
-            payload=plain(envelope.payload),
+            payload=plain(self._finder.annex.whole(envelope).payload),
             priority=PRIORITY_NAMES[envelope.priority],
             version=envelope.version or 1,
             sent_at=envelope.sent_at,
@@ -109,5 +109,5 @@ class SpanReader:
             "attempts": len(failures) + 1,
             "wait_s": max(0.0, ending.started_at + sum(ending.durations_s[:place]) - envelope.sent_at),
             "duration_s": ending.durations_s[place],
-            "reply": plain(ending.replies.get(place, NO_REPLY)),
+            "reply": plain(self._finder.reply(ending, place)),
         }

@@ -7,7 +7,7 @@ the next commit will hold. Only mail that `accept` is offered can be turned away
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from ...protocols.envelope import Envelope, Failure, Outcome
 from ...protocols.records import Event
 from ...protocols.specs import Settings
 from . import format
+from .annex import Annex
 from .finder import Finder
 from .format import Ending, Progress, pack
 from .ledger import Ledger
@@ -32,10 +33,12 @@ _IDLE_PRUNE_S = 10.0
 
 
 class Journal:
-    def __init__(self, db: sqlite3.Connection, settings: Settings) -> None:
+    def __init__(self, db: sqlite3.Connection, annex: Annex, settings: Settings) -> None:
         self._db = db
+        self._annex = annex
+        annex.survey(db)
         self._settings = settings
-        self._retention = Retention(settings)
+        self._retention = Retention(settings, annex)
         self.ledger = Ledger(db)
         self.error: str | None = None
         """Why the last commit failed, until one succeeds."""
@@ -55,12 +58,12 @@ class Journal:
             if not path.exists():
                 format.create(path)
             # Everything is read before a writer opens the file, since even closing one can change it.
-            reader = format.open_to_read(path)
+            reader, annex = format.open_to_read(path), Annex(path, fsync=settings.fsync)
             try:
-                saved = load(reader)
+                saved = load(reader, annex)
             finally:
                 reader.close()
-            return cls(format.open_to_write(path, fsync=settings.fsync), settings), saved
+            return cls(format.open_to_write(path, fsync=settings.fsync), annex, settings), saved
         except (*format.DAMAGE, TypeError, ValueError) as error:
             raise format.damaged(path, error) from None
 
@@ -80,6 +83,9 @@ class Journal:
         self.marks = kept_marks | marks
         if self.commit(now):
             return True
+        if mail:
+            self._annex.doom(mail[0].serial, mail[-1].serial + 1)
+            self._annex.sweep()
         del self._mail[kept_mail:]
         self.marks = kept_marks
         return False
@@ -87,7 +93,15 @@ class Journal:
     def commit(self, now: float) -> bool:
         if not self.dirty:
             return True
-        mail, endings = list(_rows(self._mail)), list(_rows(self._endings))
+        annex, annexed_bytes = self._annex, self._annex.size_bytes
+        try:
+            mail = _rows(annex.lighten_mail(self._mail)) if self._mail else []
+            endings = (
+                _rows([annex.lighten_ending(ending) for ending in self._endings]) if self._endings else []
+            )
+        except OSError as error:
+            self.error = error.strerror or str(error)
+            return False
         marks = pack(self.marks) if mail else b""
         writes: list[tuple[str, Sequence[Any]]] = [
             ("INSERT INTO mail VALUES (?, ?, ?, ?, ?)", (part[0].serial, len(part), now, marks, body))
@@ -106,6 +120,7 @@ class Journal:
         except sqlite3.DatabaseError as error:
             self.error = str(error)
             return False
+        self._unchecked_bytes += annex.size_bytes - annexed_bytes
         for part, body in mail:
             self.ledger.note_mail(part, self.marks)
             self._unchecked_bytes += len(body)
@@ -150,7 +165,9 @@ class Journal:
             self._behind = self._transact(work)
         except sqlite3.DatabaseError as error:
             self.error = str(error)
+            self._annex.survey(self._db)  # what it meant to prune is still there
             return
+        self._annex.sweep()
         ledger.checkpointed()
         self._unchecked_bytes = 0
         if not self.dirty:
@@ -252,7 +269,7 @@ class Journal:
     # Reading what is committed
 
     def finder(self) -> Finder:
-        return Finder(self._db, self.ledger)
+        return Finder(self._db, self.ledger, self._annex)
 
     def mark(self, origin: str) -> int:
         found = self._db.execute("SELECT number FROM marks WHERE origin = ?", (origin,)).fetchone()
@@ -273,18 +290,14 @@ class Journal:
         return format.unpack_envelope(found[0]) if found else None
 
     def size_bytes(self) -> int:
-        return used_bytes(self._db)
+        return used_bytes(self._db) + self._annex.size_bytes
 
 
-def _rows(items: list[T]) -> Iterator[tuple[list[T], bytes]]:
+def _rows(items: list[T]) -> list[tuple[list[T], bytes]]:
     """Pack items into rows that stay well under SQLite's limit."""
-    if not items:
-        return
     body = pack(items)
     if len(body) <= _ROW_BYTES or len(items) == 1:
-        yield items, body
-        return
+        return [(items, body)]
     step = max(1, len(items) * _ROW_BYTES // len(body))
     del body
-    for start in range(0, len(items), step):
-        yield from _rows(items[start : start + step])
+    return [row for start in range(0, len(items), step) for row in _rows(items[start : start + step])]

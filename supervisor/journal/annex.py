@@ -1,0 +1,121 @@
+"""Large payloads and replies, each in a file of its own beside the journal.
+
+SQLite would write them twice, a page at a time, and sync in between. A file is written before the row
+that names it, and deleted after that row is. In the row, the value is empty, as msgpack never is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from operator import attrgetter
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from ...protocols.envelope import Envelope
+from .format import Ending
+
+LARGE_BYTES = 256 * 1024
+ELSEWHERE = b""
+
+Part = Literal["payload", "reply"]
+
+_LENGTH_BYTES = 8
+_payload_of = attrgetter("payload")
+
+
+class Annex:
+    def __init__(self, journal_path: Path, *, fsync: bool = False) -> None:
+        self._folder = os.fspath(journal_path.with_suffix(".large"))
+        self._fsync = fsync
+        self._sizes: dict[int, dict[str, int]] = {}
+        self._doomed: list[str] = []
+        self.size_bytes = 0
+
+    def read(self, serial: int, part: Part) -> bytes:
+        """The value, or `ELSEWHERE` if it has been pruned, or was lost in a power cut."""
+        try:
+            with open(f"{self._folder}/{serial}.{part}", "rb") as file:
+                length, data = int.from_bytes(file.read(_LENGTH_BYTES)), file.read()
+        except FileNotFoundError:
+            return ELSEWHERE
+        return data if len(data) == length else ELSEWHERE
+
+    def whole(self, envelope: Envelope) -> Envelope:
+        return (
+            envelope if envelope.payload else replace(envelope, payload=self.read(envelope.serial, "payload"))
+        )
+
+    def survey(self, db: sqlite3.Connection) -> None:
+        """Count the files, and delete those whose rows were never committed or have been pruned."""
+        self._sizes, self._doomed, self.size_bytes = {}, [], 0
+        reach = "SELECT serial + count FROM mail WHERE serial <= ? ORDER BY serial DESC LIMIT 1"
+        for entry in list(os.scandir(self._folder)) if os.path.isdir(self._folder) else ():
+            serial, _, part = entry.name.partition(".")
+            if serial.isdecimal() and part in ("payload", "reply"):
+                if int(serial) < (db.execute(reach, (int(serial),)).fetchone() or (0,))[0]:
+                    self._count(int(serial), part, entry.stat().st_size)
+                else:
+                    self._doomed.append(entry.path)
+        self.sweep()
+
+    def lighten_mail(self, mail: list[Envelope]) -> list[Envelope]:
+        """Write the large payloads, and return the mail as its row is to hold it."""
+        if not mail or max(map(len, map(_payload_of, mail))) < LARGE_BYTES:
+            return mail
+        return [replace(e, payload=self._place(e.serial, "payload", e.payload)) for e in mail]
+
+    def lighten_ending(self, ending: Ending) -> Ending:
+        if not ending.replies or max(map(len, ending.replies.values())) < LARGE_BYTES:
+            return ending
+        replies = ending.replies.items()
+        return replace(
+            ending, replies={n: self._place(ending.serials[n], "reply", data) for n, data in replies}
+        )
+
+    def _place(self, serial: int, part: Part, data: bytes) -> bytes:
+        if len(data) < LARGE_BYTES:
+            return data
+        if not self._sizes:
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+        self._count(serial, part, len(data))
+        fd = os.open(f"{self._folder}/{serial}.{part}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            written = os.writev(fd, [len(data).to_bytes(_LENGTH_BYTES), data]) - _LENGTH_BYTES
+            while written < len(data):  # the next write raises whatever cut this one short
+                written += os.write(fd, memoryview(data)[max(written, 0) :])
+            if self._fsync:
+                os.fsync(fd)
+                _sync_folder(self._folder)
+                _sync_folder(os.path.dirname(self._folder))
+        finally:
+            os.close(fd)
+        return ELSEWHERE
+
+    def _count(self, serial: int, part: str, size: int) -> None:
+        parts = self._sizes.setdefault(serial, {})
+        self.size_bytes += size - parts.get(part, 0)
+        parts[part] = size
+
+    def doom(self, first: int, after_last: int) -> None:
+        """Stop counting these serials' files. `sweep` deletes them, once their rows are gone."""
+        for serial in self._sizes.keys() & range(first, after_last) if self._sizes else ():
+            for part, size in self._sizes.pop(serial).items():
+                self.size_bytes -= size
+                self._doomed.append(f"{self._folder}/{serial}.{part}")
+
+    def sweep(self) -> None:
+        while self._doomed:
+            with contextlib.suppress(OSError):
+                os.unlink(self._doomed.pop())
+
+
+def _sync_folder(folder: str) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
