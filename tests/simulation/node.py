@@ -1,0 +1,251 @@
+"""The supervisor process round the real core, with its disk, its fork server and its host."""
+
+import itertools
+import sqlite3
+from functools import partial
+
+from bulkheads.protocols import frames, pipes
+from bulkheads.protocols.sealed import seal, unseal
+from bulkheads.protocols.specs import Settings
+from bulkheads.supervisor.core import Core
+from bulkheads.supervisor.journal.writer import Journal
+
+from .actors import Process
+from .world import Wire
+
+_ROLL_CALL_S = 1.0
+
+
+class Killed(BaseException):
+    pass
+
+
+class Disk:
+    """The journal's connection. At a commit it can be full, or see the process die."""
+
+    def __init__(self, db, node):
+        self._db, self._node = db, node
+        self._changes_at_begin = 0
+
+    def __getattr__(self, name):
+        return getattr(self._db, name)
+
+    def execute(self, statement, *values):
+        db, node = self._db, self._node
+        if statement.startswith("BEGIN"):
+            self._changes_at_begin = db.total_changes
+        if statement == "COMMIT":
+            commits = db.total_changes > self._changes_at_begin
+        else:
+            commits = not db.in_transaction and statement.startswith(
+                ("INSERT", "REPLACE", "DELETE", "UPDATE")
+            )
+        if not commits:
+            return db.execute(statement, *values)
+        if node.disk_is_full:
+            node.world.seen["full_disk"] += 1
+            raise sqlite3.OperationalError("database or disk is full")
+        node.pass_point("between_commits" if node.commits_in_turn else "before_commit")
+        cursor = db.execute(statement, *values)
+        node.commits_in_turn += 1
+        node.pass_point("after_commit")
+        return cursor
+
+
+class ForkServer:
+    def __init__(self, node):
+        self._node, self._world = node, node.world
+        self.processes = {}
+        self.orders = Wire(self._world, self._obey)
+        self.notes = Wire(self._world, partial(node.hear_note, self))
+        self.notes.send(pipes.Loaded())
+
+    def _obey(self, order):
+        if not self.notes.open:
+            return
+        process = self.processes.get(order.process)
+        match order:
+            case pipes.Fork():
+                self.processes[order.process] = process = Process(
+                    self._node, order.process, unseal(order.spec)
+                )
+                self._node.routes[order.process] = process.wire_in
+                self.notes.send(pipes.Forked(order.process, next(self._node.pids)))
+            case pipes.Kill() if process:
+                blameless = self._node.kill_reasons[order.process] in ("shutdown", "cancel")
+                # Taking a stack takes a while, and the process runs on meanwhile.
+                self._world.after(0.02 * order.with_stack, partial(process.die, -9, blameless=blameless))
+            case pipes.Probe() if process and not process.cursor % 2:
+                self.notes.send(pipes.Idle(order.process))
+
+    def reap(self, process, code):
+        del self.processes[process.id]
+        self.notes.send(pipes.Exited(process.id, code, process.cursor))
+
+    def freeze(self, process, frozen):
+        if process.alive and process.frozen != frozen:
+            self.notes.send(pipes.Frozen(process.id, frozen))
+            process.frozen = process.sick = True
+            if not frozen:
+                process.thaw()
+
+    def end(self):
+        self.notes.cut()
+        for process in list(self.processes.values()):
+            process.die(-9, blameless=True)
+
+
+class Node:
+    def __init__(self, world, plan, referee, path):
+        self.world, self.plan, self.referee, self._path = world, plan, referee, path
+        self.pids = itertools.count(100)
+        self.handles = []
+        self.core = self.server = self.journal = None
+        self.routes, self.kill_reasons = {}, {}
+        self.disk_is_full = False
+        self.start_failure_rate = 0.0
+        self.dies_at = None
+        self.commits_in_turn = 0
+        self._ticket = 0
+
+    def start(self, recovering):
+        world = self.world
+        self.plan.life += 1
+        self.journal, saved = Journal.open(self._path, Settings())
+        self.journal._db = Disk(self.journal._db, self)
+        self._born_at, self._recovering, self._roll_call_at = world.now, recovering, world.now + _ROLL_CALL_S
+        self._heard, self._notes, self._turn_at = [], [], None
+        root = unseal(seal(self.plan.tree))
+        self.core = Core(
+            root,
+            Settings(),
+            self.journal,
+            saved,
+            recovering=recovering,
+            now=0.0,
+            wall=world.wall,
+            open_files=4096,
+        )
+        self.server = ForkServer(self)
+        for handle in self.handles:
+            handle.client.on_lost()
+            self.routes.update(handle.connect())
+        self._wake(0)
+
+    # Sockets
+
+    def attach(self, handle):
+        self.handles.append(handle)
+        if self.core:
+            self.routes.update(handle.connect())
+
+    def detach(self, handle):
+        if handle in self.handles:
+            self.handles.remove(handle)
+        for identity in (handle.origin, handle.origin + frames.DIRECT):
+            self.routes.pop(identity, None)
+
+    def wire_from(self, identity):
+        return Wire(self.world, partial(self._hear, self.core, identity))
+
+    def _hear(self, core, identity, data):
+        if core is self.core:
+            self._heard.append((identity, frames.unpack_for_node(data)))
+            self._wake(self.world.random.uniform(0, 0.0005))
+
+    def hear_note(self, server, note):
+        if self.core and server is self.server:
+            self._notes.append(note)
+            self._wake(self.world.random.uniform(0, 0.0005))
+
+    # The loop
+
+    def _wake(self, wait_s):
+        if self._turn_at is None or self.world.now + wait_s < self._turn_at:
+            self._turn_at, self._ticket = self.world.now + wait_s, self._ticket + 1
+            self.world.after(wait_s, self._turn, self._ticket)
+
+    def _turn(self, ticket):
+        if ticket != self._ticket or not self.core:
+            return
+        core, world = self.core, self.world
+        heard, notes, self._heard, self._notes = self._heard, self._notes, [], []
+        self._turn_at, self.commits_in_turn = None, 0
+        try:
+            core.run_turn(world.now - self._born_at, world.wall, heard, notes)
+            if self.commits_in_turn:
+                self.pass_point("before_sending")
+            self.referee.after_turn(core)
+            self._speak()
+            self.commits_in_turn = 0
+            self.journal.tidy(world.wall)
+            if core.roster.ended:
+                self._finish()
+                return
+        except Killed:
+            self.kill()
+            return
+        if world.now >= self._roll_call_at:
+            self._roll_call_at = world.now + _ROLL_CALL_S
+            for origin, sender in list(core.intake.senders.items()):
+                if origin in self.routes:
+                    self.routes[origin].send(frames.pack(frames.Stored(sender.taken, {})))
+                else:
+                    core.forget_handle(origin)
+        self._wake(core.wait_s() + 0.0002)
+
+    def _speak(self):
+        turn = self.core.turn
+        for order in turn.orders:
+            if isinstance(order, pipes.Kill):
+                process = self.core.crew.processes.get(order.process)
+                reason = self.kill_reasons[order.process] = process.order if process else "shutdown"
+                self.referee.killing(self.server.processes.get(order.process), reason)
+            self.server.orders.send(order)
+        # Sorted, so that the order of the core's sets, which follows string hashes, does not steer the run.
+        for identity, frame in sorted(turn.frames, key=lambda addressed: addressed[0]):
+            if wire := self.routes.get(identity):
+                wire.send(frames.pack(frame))
+        turn.orders, turn.frames, turn.notes = [], [], []
+
+    # Deaths
+
+    def pass_point(self, point):
+        if point == self.dies_at:
+            self.world.seen[f"death_{point}"] += 1
+            self.dies_at = None
+            raise Killed
+
+    def kill(self):
+        if self.core:
+            for wire in self.routes.values():
+                wire.cut()
+            self._end(recovering=True)
+
+    def kill_fork_server(self):
+        if self.core:
+            self.server.end()
+            self._notes = []
+            self.core.crew.lose_fork_server()
+            self.core.roster.obey()
+            self.server = ForkServer(self)
+            self._speak()
+            self._wake(0)
+
+    def _finish(self):
+        core = self.core
+        core.run_turn(core.turn.now, self.world.wall)
+        self._speak()
+        self.journal.tidy(self.world.wall, force=True)
+        is_final = core.crew.booted or core.control.stop_requested or not self._recovering
+        if is_final:
+            self.world.seen["node_restart" if core.control.stop_requested else "root_gave_up"] += 1
+            for handle in list(self.handles):
+                self.world.after(0.03, handle.die)
+        self._end(recovering=not is_final)
+
+    def _end(self, *, recovering):
+        self.journal.close()
+        self.core, self.routes = None, {}
+        self.server.end()
+        self.world.after(0.05, self.start, recovering)

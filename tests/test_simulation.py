@@ -1,0 +1,167 @@
+"""The real core keeps its promises through seeded storms, and the simulation notices when it does not.
+
+BULKHEADS_SIMULATION_SEEDS=N runs N seeds. BULKHEADS_SIMULATION_SEED=S runs that one alone.
+"""
+
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from simulation import Violation, simulate
+
+from bulkheads.supervisor.core import crew
+from bulkheads.supervisor.core.attempts import Attempts
+from bulkheads.supervisor.core.core import Core
+from bulkheads.supervisor.core.mailbox import Mailbox
+from bulkheads.supervisor.core.office import Office
+from bulkheads.supervisor.journal.writer import Journal
+
+QUICK_SEEDS = range(40)
+SEEDS = range(int(os.environ.get("BULKHEADS_SIMULATION_SEEDS", len(QUICK_SEEDS))))
+if "BULKHEADS_SIMULATION_SEED" in os.environ:
+    SEEDS = [int(os.environ["BULKHEADS_SIMULATION_SEED"])]
+
+MUST_OCCUR = """
+    raise segfault death_in_mid_batch kill_actor gil slow reject retry retry_free stop failed_start
+    killed_overdue killed_frozen killed_silent killed_shutdown killed_cancel lost_frame stale_delivery
+    kill_fork_server node_restart root_gave_up full_disk refused_post clock_jump full_mailbox
+    death_at_rest death_before_commit death_between_commits death_after_commit death_before_sending
+    child_start child_terminate child_restart child_delete child_recycle child_pause revived repeated_key step_replayed
+    direct_call nested_call forwarded_reply published_copy call_cancelled call_deadlock call_actor_stopped
+    dead_crashed dead_timeout dead_expired dead_interrupted dead_actor_gone dead_unknown_actor
+""".split()
+
+
+@functools.cache
+def tally(seed):
+    return simulate(seed).seen
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold(seed):
+    assert tally(seed)["ended_handled"]
+
+
+def test_every_kind_of_trouble_occurs():
+    seen = sum(map(tally, QUICK_SEEDS), Counter())
+    assert [name for name in MUST_OCCUR if not seen[name]] == []
+
+
+def test_a_seed_gives_the_same_run_in_any_process():
+    script = "from simulation import simulate; print(*(simulate(s).digest.hexdigest() for s in range(3)))"
+    elsewhere = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=Path(__file__).parent, env=os.environ | {"PYTHONHASHSEED": "1"}
+    )
+    here = [simulate(seed).digest.hexdigest() for seed in range(3)]
+    assert elsewhere.decode().split() == here
+    assert len(set(here)) == 3
+
+
+# Each of these breaks one rule in the real core.
+
+
+def requeue_at_the_tail(patch):
+    patch(Mailbox, "put_back", lambda box, mail: [box.put(envelope) for envelope in mail])
+
+
+def charge_a_bystander(patch):
+    def judge(process, exited, fair=crew.judge):
+        verdict = fair(process, exited)
+        return dataclasses.replace(verdict, culprit=0) if verdict.culprit else verdict
+
+    patch(crew, "judge", judge)
+
+
+def speak_before_the_commit(patch):
+    def commit_nothing(core, commit=Core._commit):
+        core.journal.commit = lambda now: True
+        commit(core)
+        del core.journal.commit
+        if core.journal.dirty:  # every 20 ms, and not in this turn
+            at = (core.turn.now // 0.02 + 1) * 0.02
+            core.turn.agenda.set("commit", at, lambda: core.journal.commit(core.turn.wall))
+
+    patch(Core, "_commit", commit_nothing)
+
+
+def forget_which_posts_were_taken(patch):
+    patch(Journal, "mark", lambda journal, origin: 0)
+
+
+def confirm_what_the_disk_refused(patch):
+    patch(Journal, "accept", lambda *args, accept=Journal.accept: accept(*args) or True)
+
+
+def forget_that_a_message_was_started(patch):
+    patch(Attempts, "save", lambda attempts, envelope: None)
+
+
+def take_silence_for_death(patch):
+    def diagnose(process, now, fair=crew.diagnose):
+        is_silent = process.held and now - process.heard_at > process.box.spec.heartbeat_timeout_s
+        return "silent" if is_silent else fair(process, now)
+
+    patch(crew, "diagnose", diagnose)
+
+
+def redeliver_without_waiting_for_the_death(patch):
+    def kill(self, process, order):
+        self._turn.agenda.set(process.id, 0, lambda: self.hear(crew.pipes.Exited(process.id, -9)))
+
+    patch(crew.Crew, "kill", kill)
+
+
+def ignore_callers_after_a_restart(patch):
+    patch(Office, "tell_outcomes", lambda *args: None)
+
+
+def leave_steps_behind(patch):
+    patch(Journal, "drop_steps", lambda *args: None)
+
+
+def write_no_dead_letter(patch):
+    patch(Journal, "bury", lambda *args: None)
+
+
+def lose_count_of_delayed_mail(patch):
+    patch(
+        Mailbox,
+        "__iter__",
+        lambda box, every=Mailbox.__iter__: (e for e in every(box) if e.id not in box.aside),
+    )
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "promise"),
+    [
+        (requeue_at_the_tail, "order"),
+        (charge_a_bystander, "culprit"),
+        (speak_before_the_commit, "once"),
+        (forget_which_posts_were_taken, "once"),
+        (confirm_what_the_disk_refused, "nothing_vanishes"),
+        (write_no_dead_letter, "nothing_vanishes"),
+        (forget_that_a_message_was_started, "at_most_once"),
+        (take_silence_for_death, "healthy_killed"),
+        (redeliver_without_waiting_for_the_death, "old_incarnation"),
+        (ignore_callers_after_a_restart, "calls_end"),
+        (leave_steps_behind, "nothing_left"),
+        (lose_count_of_delayed_mail, "accounts"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_a_broken_rule_is_noticed(sabotage, promise, monkeypatch):
+    sabotage(monkeypatch.setattr)
+    for seed in range(200):
+        try:
+            simulate(seed)
+        except Violation as violation:
+            if violation.promise == promise:
+                assert f"SEED={seed}" in violation.__notes__[0]
+                print(seed)
+                return
+    pytest.fail(f"no seed broke {promise}")
