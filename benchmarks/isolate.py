@@ -41,7 +41,7 @@ def run(system: str, measure: str, *, directory: Path, quick: bool, timeout_s: f
         line = [sys.executable, str(HERE / "measure.py"), system, measure, scratch, *["--quick"] * quick]
         # xoscar's sub-pools import their actors by name.
         path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-        env = os.environ | {"PYTHONPATH": path, "TMPDIR": scratch}
+        env = os.environ | {"PYTHONPATH": path, "TMPDIR": scratch, "XOSCAR_DIR": scratch}
         log = Path(scratch, "output")
         with log.open("wb") as output:
             process = subprocess.Popen(line, env=env, stdout=output, stderr=output, start_new_session=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,6 @@ import uvloop
 import xoscar as xo
 from work import WINDOW, Item, System, Tally, expect, item
 from xoscar.backends.allocate_strategy import ProcessIndex
-
-TELLERS = 100
-"""A `tell` waits for a receipt, so one at a time would measure round trips."""
 
 
 class Sink(xo.Actor):
@@ -42,19 +38,8 @@ class Stage(xo.Actor):
     def __init__(self, onward: Any) -> None:
         self.onward = onward
 
-    @xo.no_lock  # or else the stage would be idle until each receipt came
     async def take(self, payload: Item) -> None:
         await self.onward.take.tell(payload)
-
-
-async def _concurrently(width: int, count: int, do: Callable[[int], Awaitable[None]]) -> None:
-    todo = iter(range(count))
-
-    async def lane() -> None:
-        for seq in todo:
-            await do(seq)
-
-    await asyncio.gather(*(lane() for _ in range(width)))
 
 
 class Xoscar(System):
@@ -77,8 +62,9 @@ class Xoscar(System):
 
     def send_all(self, count: int) -> tuple[int, int]:
         async def send() -> tuple[int, int]:
-            take = self.first.take
-            await _concurrently(TELLERS, count, lambda seq: take.tell(item(seq)))
+            tell = self.first.take.tell
+            for seq in range(count):
+                await tell(item(seq))  # it waits for no reply, so concurrent tells are no faster
             while await self.last.count() < count:  # a call may overtake what is still in the chain
                 await asyncio.sleep(0.002)
             return await self.last.tally()
@@ -103,12 +89,13 @@ class Xoscar(System):
         return self.run(calls())
 
     def call_all(self, count: int) -> tuple[int, int]:
-        seen, echo = Tally(), self.first.echo
+        seen, echo, todo = Tally(), self.first.echo, iter(range(count))
 
-        async def call(seq: int) -> None:
-            seen.add((await echo(item(seq)))["seq"])
+        async def lane() -> None:
+            for seq in todo:
+                seen.add((await echo(item(seq)))["seq"])
 
-        self.run(_concurrently(WINDOW, count, call))
+        self.run(asyncio.gather(*(lane() for _ in range(WINDOW))))
         return seen.take()
 
     def pid(self) -> int:

@@ -19,6 +19,9 @@ import report
 from measure import OURS, SYSTEMS
 from rows import ROWS, Round
 
+ONCE = ("pending", "steady")
+"""Long measurements that are compared with no other. Only the first round takes them."""
+
 
 def _some_of(valid: Iterable[str]) -> Callable[[str], list[str]]:
     def names(text: str) -> list[str]:
@@ -65,6 +68,7 @@ def _options() -> argparse.Namespace:
 def _round(number: int, options: argparse.Namespace, failures: list[str]) -> Round:
     figures = [figure for row in options.rows for figure in row.figures if figure.system in options.systems]
     jobs = list(dict.fromkeys((figure.measure, figure.system) for figure in figures))
+    jobs = [job for job in jobs if number == 1 or job[0] not in ONCE]
     results: Round = {}
     # Every other round runs backwards, so that a drifting machine favours nobody.
     for measure, system in jobs if number % 2 else reversed(jobs):

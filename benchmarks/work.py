@@ -104,7 +104,7 @@ class Setup:
     @property
     def seconds(self) -> float:
         """How long a timed stretch should last."""
-        return 0.15 if self.quick else 0.7
+        return 0.15 if self.quick else 0.5
 
     def scaled(self, count: int) -> int:
         return count // 20 if self.quick else count
