@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -78,6 +79,19 @@ class Envelope(Struct, array_like=True, gc=False):
     def asked_id(self) -> str:
         """The id under which the sender knows this message, through any forwarding."""
         return (self.terms.answers or self.id) if self.terms else self.id
+
+
+# With `map`, these read a field from a run of mail several times as fast as a loop does.
+id_of = attrgetter("id")
+recipient_of = attrgetter("recipient")
+priority_of = attrgetter("priority")
+payload_of = attrgetter("payload")
+reply_to_of = attrgetter("reply_to")
+terms_of = attrgetter("terms")
+
+
+def payload_bytes(mail: list[Envelope]) -> int:
+    return sum(map(len, map(payload_of, mail)))
 
 
 class Failure(Struct, gc=False, omit_defaults=True):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ...protocols.envelope import ENVELOPE_BYTES, Envelope
+from ...protocols.envelope import ENVELOPE_BYTES, Envelope, payload_bytes, priority_of
 from ...protocols.frames import Batching
 from ...protocols.sealed import reseal
 from ...protocols.specs import Child
@@ -83,6 +84,12 @@ class Mailbox:
         self.size += 1
         self._payload_bytes += len(envelope.payload)
 
+    def put_all(self, mail: list[Envelope]) -> None:
+        for priority, run in itertools.groupby(mail, priority_of):
+            self.lanes[priority] += run
+        self.size += len(mail)
+        self._payload_bytes += payload_bytes(mail)
+
     def put_back(self, mail: list[Envelope]) -> None:
         """Return mail to the head of its lanes, in its order."""
         for envelope in reversed(mail):
@@ -127,22 +134,27 @@ class Mailbox:
 
     def take(self, lane: deque[Envelope], count: int, kind: str | None = None) -> list[Envelope]:
         """Take up to `count` messages: all of this `kind` for a batch, or else none of a batch's kind."""
-        mail: list[Envelope] = []
-        size, limit = 0, DELIVERY_BYTES * (16 if kind else 1)
-        picky = bool(self._withdrawn or self.batches)
-        for _ in range(min(count, len(lane))):
-            if picky:
-                if id(lane[0]) in self._withdrawn:
-                    self._withdrawn.remove(id(lane.popleft()))
-                    continue
-                if (lane[0].kind if lane[0].kind in self.batches else None) != kind:
-                    break
-            mail.append(envelope := lane.popleft())
-            size += len(envelope.payload)
-            if size > limit:
-                break
+        if self._withdrawn or self.batches:
+            mail = self._pick(lane, count, kind)
+        else:
+            mail = [lane.popleft() for _ in range(min(count, len(lane)))]
+        size = payload_bytes(mail)
+        while size > DELIVERY_BYTES * (16 if kind else 1) and len(mail) > 1:
+            lane.appendleft(mail.pop())
+            size -= len(lane[0].payload)
         self.size -= len(mail)
         self._payload_bytes -= size
+        return mail
+
+    def _pick(self, lane: deque[Envelope], count: int, kind: str | None) -> list[Envelope]:
+        mail: list[Envelope] = []
+        while lane and len(mail) < count:
+            if id(lane[0]) in self._withdrawn:
+                self._withdrawn.remove(id(lane.popleft()))
+            elif (lane[0].kind if lane[0].kind in self.batches else None) == kind:
+                mail.append(lane.popleft())
+            else:
+                break
         return mail
 
     def could_grow(self, lane: deque[Envelope], count: int) -> bool:

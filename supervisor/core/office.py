@@ -7,6 +7,7 @@ A message in `pending` is in exactly one place: a mailbox, or the hands of one p
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +16,20 @@ from functools import partial
 import msgspec
 
 from ...protocols import topics
-from ...protocols.envelope import NO_REPLY, SYSTEM, Envelope, Failure, Outcome, Terms, count_ids, new_origin
+from ...protocols.envelope import (
+    NO_REPLY,
+    SYSTEM,
+    Envelope,
+    Failure,
+    Outcome,
+    Terms,
+    count_ids,
+    id_of,
+    new_origin,
+    recipient_of,
+    reply_to_of,
+    terms_of,
+)
 from ...protocols.errors import suggest
 from ...protocols.frames import pack
 from ...protocols.records import Event
@@ -68,16 +82,21 @@ class Office:
 
     def screen(self, mail: list[Envelope], repeats: list[Envelope]) -> tuple[list[Envelope], list[Envelope]]:
         """The mail to route, and the part of it to store first. Repeats of a key are set apart."""
-        if any(envelope.terms for envelope in mail):
+        if any(map(terms_of, mail)):
             mail = self._without_repeats(mail, repeats)
-        stored, boxes = [], self.boxes
+        stored: list[Envelope] = []
+        name = kind = box = None
+        version = 0
         for envelope in mail:
-            box = boxes.get(envelope.recipient)
+            if envelope.recipient != name or envelope.kind != kind:  # mail comes in runs
+                name, kind = envelope.recipient, envelope.kind
+                box = self.boxes.get(name)
+                version = box.versions.get(kind, 0) if box else 0
             if box is None or (envelope.terms and envelope.terms.published):
                 stored.append(envelope)
                 continue
             if not envelope.version:
-                envelope.version = box.versions.get(envelope.kind, 0)
+                envelope.version = version
             if box.durable:
                 stored.append(envelope)
         return mail, stored
@@ -106,15 +125,15 @@ class Office:
         return Envelope(new_id, SYSTEM, recipient, kind, payload, trace_id, parent_id, self.turn.wall)
 
     def route(self, mail: list[Envelope]) -> None:
-        boxes, pending, changed = self.boxes, self.pending, self.changed
-        for envelope in mail:
-            box = boxes.get(envelope.recipient)
-            if box is None or envelope.terms or (envelope.reply_to and (envelope.parent_id or box.halted)):
-                self._route_with_care(envelope, box)
+        for name, group in itertools.groupby(mail, recipient_of):
+            box, run = self.boxes.get(name), list(group)
+            if box and not any(map(terms_of, run)) and not _has_risky_call(box, run):
+                self.pending.update(zip(map(id_of, run), run, strict=True))
+                box.put_all(run)
+                self.changed[box] = None
             else:
-                pending[envelope.id] = envelope
-                box.put(envelope)
-                changed[box] = None
+                for envelope in run:
+                    self._route_with_care(envelope, self.boxes.get(name))
 
     def _route_with_care(self, envelope: Envelope, box: Mailbox | None) -> None:
         terms = envelope.terms or Terms()
@@ -312,6 +331,11 @@ class Office:
                 copy = self.compose(box.name, "event", pack(dataclasses.asdict(event)))
                 copy.terms = Terms(topic=topic)
                 self.post([copy])
+
+
+def _has_risky_call(box: Mailbox, run: list[Envelope]) -> bool:
+    """Whether a call is to a stopped child, or comes from a handler and so could close a ring."""
+    return any(box.halted or envelope.parent_id for envelope in filter(reply_to_of, run))
 
 
 def is_event(envelope: Envelope) -> bool:

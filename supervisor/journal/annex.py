@@ -9,13 +9,12 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
-from operator import attrgetter
 from pathlib import Path
 from typing import Literal
 
 from msgspec.structs import replace
 
-from ...protocols.envelope import Envelope
+from ...protocols.envelope import Envelope, payload_of
 from .format import Ending
 
 LARGE_BYTES = 256 * 1024
@@ -24,7 +23,6 @@ ELSEWHERE = b""
 Part = Literal["payload", "reply"]
 
 _LENGTH_BYTES = 8
-_payload_of = attrgetter("payload")
 
 
 class Annex:
@@ -64,7 +62,7 @@ class Annex:
 
     def lighten_mail(self, mail: list[Envelope]) -> list[Envelope]:
         """Write the large payloads, and return the mail as its row is to hold it."""
-        if not mail or max(map(len, map(_payload_of, mail))) < LARGE_BYTES:
+        if not mail or max(map(len, map(payload_of, mail))) < LARGE_BYTES:
             return mail
         return [replace(e, payload=self._place(e.serial, "payload", e.payload)) for e in mail]
 
