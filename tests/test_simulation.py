@@ -31,7 +31,8 @@ MUST_OCCUR = """
     killed_overdue killed_frozen killed_silent killed_shutdown killed_cancel lost_frame stale_delivery
     kill_fork_server node_restart root_gave_up full_disk refused_post clock_jump full_mailbox
     death_at_rest death_before_commit death_between_commits death_after_commit death_before_sending
-    child_start child_terminate child_restart child_delete child_recycle child_pause revived repeated_key step_replayed
+    child_start child_terminate child_restart child_delete child_recycle child_pause
+    batch_crash revived repeated_key step_replayed
     direct_call nested_call forwarded_reply published_copy call_cancelled call_deadlock call_actor_stopped
     dead_crashed dead_timeout dead_expired dead_interrupted dead_actor_gone dead_unknown_actor
 """.split()

@@ -170,7 +170,7 @@ class Process:
             if self._world.chance(0.2):
                 yield from self._hang()
             raise Crash if self._world.chance(0.7) else Exit(-11)
-        self._send(frames.Ready({"work": 1}, {}))
+        self._send(frames.Ready({"work": 1}, {"bulk": frames.Batching(4, 0.005)}))
 
     def _hang(self):
         self.sick = True
@@ -204,6 +204,9 @@ class Process:
             envelope = self.inbox.popleft()
             self.cursor = self._ordinal * 2 + 1
             self._ordinal += 1
+            if envelope.kind == "bulk":
+                yield from self._handle_batch([envelope, *self.inbox])
+                continue
             setback = (yield from self._handle_job(envelope)) if envelope.kind == "work" else None
             self.cursor -= 1
             self.run = None
@@ -218,10 +221,8 @@ class Process:
     # Handlers
 
     def _handle_job(self, envelope):
-        world, job = self._world, self._plan.jobs[decode(envelope.payload)]
-        run = self._plan.new_run(job, self.spec.name)
-        self._referee.began(run, envelope, self._server.processes.values())
-        self.run, effects = run, []
+        self.run = run = self._begin(envelope)
+        world, job, effects = self._world, run.job, []
         yield from self._do_deed(run, envelope, effects)
         yield world.random.uniform(0, 0.0003)
         is_endless = job.ending == "retry_free"
@@ -251,6 +252,26 @@ class Process:
                 self._stops = True
         self._succeed(run, effects)
         return None
+
+    def _handle_batch(self, batch):
+        self._ordinal += len(self.inbox)
+        self.inbox.clear()
+        runs = [self._begin(envelope) for envelope in batch]
+        self.run = runs[0] if len(runs) == 1 else None  # nobody is guilty until it has run alone
+        yield 0.001
+        if any(run.job.always and run.job.ending in ("raise", "segfault") for run in runs):
+            self._world.seen["batch_crash"] += len(runs) > 1
+            raise Exit(-11)
+        for run in runs:
+            self._succeed(run, [])
+            self._results.durations_s.append(0.001 / len(runs))
+        self.cursor -= 1
+        self.run = None
+
+    def _begin(self, envelope):
+        run = self._plan.new_run(self._plan.jobs[decode(envelope.payload)], self.spec.name)
+        self._referee.began(run, envelope, self._server.processes.values())
+        return run
 
     def _succeed(self, run, effects):
         results, run.succeeded = self._results, True

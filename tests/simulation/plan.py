@@ -14,11 +14,13 @@ HEARTBEAT_TIMEOUT_S = 0.4
 TOPIC = "news"
 ADDED = ("added1", "added2")
 HELPER = "helper"
+JOB_KINDS = ("work", "bulk")
+"""Notices from the node have other kinds."""
 
 _ENDINGS = {"slow": 3, "gil": 0.5, "reject": 2, "retry": 2, "retry_free": 2, "stop": 0.5}
 _CRASHES = {"raise": 2, "segfault": 2, "hang": 0.3, "hang_with_gil": 0.3}
 _DEEDS = {"send": 25, "publish": 4, "call": 6, "forward": 5, "step": 4, "spawn": 1, "helper": 1, "watch": 1}
-_OPTIONS = {"delay": 4, "ttl": 4, "key": 5, "notify": 2}
+_OPTIONS = {"delay": 4, "ttl": 4, "key": 5, "notify": 2, "batch": 20}
 
 
 @dataclass(eq=False)
@@ -161,6 +163,8 @@ class Plan:
                 terms.expires_at = world.wall + world.random.uniform(0, 0.3)
             case "key":
                 terms.keyed, envelope.id = True, keyed_id(recipient, str(job.number))
+            case "batch":
+                envelope.kind = "bulk"
             case "notify" if not terms.published:
                 terms.notify = self.any_name(), "result"
         envelope.terms = None if terms == Terms() else terms

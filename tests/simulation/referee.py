@@ -6,7 +6,7 @@ from msgspec.msgpack import decode
 
 from bulkheads.supervisor.journal import format
 
-from .plan import TOPIC
+from .plan import JOB_KINDS, TOPIC
 from .world import require
 
 
@@ -132,7 +132,7 @@ class Referee:
             for ending in format.unpack_endings(body):
                 for place, serial in enumerate(ending.serials):
                     require(serial in mail, "once", f"serial {serial} ended twice")
-                    if (envelope := mail.pop(serial)).kind != "work":
+                    if (envelope := mail.pop(serial)).kind not in JOB_KINDS:
                         continue
                     job = plan.jobs[decode(envelope.payload)]
                     stored[job, envelope.recipient].append(ending)
@@ -149,7 +149,7 @@ class Referee:
         dead = set()
         for reason, attempts, body in db.execute("SELECT reason, attempts, envelope FROM dead"):
             self._world.seen[f"dead_{reason}"] += 1
-            if (envelope := format.unpack_envelope(body)).kind != "work":
+            if (envelope := format.unpack_envelope(body)).kind not in JOB_KINDS:
                 continue
             job, spec = self._plan.jobs[decode(envelope.payload)], self._plan.specs.get(envelope.recipient)
             dead.add((job, envelope.recipient))

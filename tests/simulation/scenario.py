@@ -14,7 +14,7 @@ from bulkheads.supervisor.journal import format
 
 from .handles import Handle
 from .node import Node
-from .plan import ADDED, TOPIC, Plan
+from .plan import ADDED, JOB_KINDS, TOPIC, Plan
 from .referee import Referee
 from .world import World, require
 
@@ -185,7 +185,7 @@ class Scenario:
     def _retry_dead_letter(self):
         if letters := self.node.journal._db.execute("SELECT envelope FROM dead ORDER BY position").fetchall():
             envelope = format.unpack_envelope(self.world.random.choice(letters)[0])
-            if envelope.kind == "work":
+            if envelope.kind in JOB_KINDS:
                 # A request is made again after a restart, and may find the letter dead again.
                 self.plan.jobs[decode(envelope.payload)].revivals += 2
             self._ask(frames.RetryDeadLetter(envelope.id), lambda _: self.world.seen.update(["revived"]))
