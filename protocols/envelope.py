@@ -30,13 +30,16 @@ UNSTATED = 0
 ENVELOPE_BYTES = 100
 """What an envelope counts for in a mailbox, beside its payload."""
 
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+
 
 class Terms(Struct, gc=False, omit_defaults=True):
     """What few messages need, kept apart so that the rest do not pay for it."""
 
-    due_at: float = 0.0
-    expires_at: float = 0.0
-    every_s: float = 0.0
+    due_at: Seconds = 0.0
+    expires_at: Seconds = 0.0
+    every_s: Seconds = 0.0
     """Set on a request for a repeating timer."""
     keyed: bool = False
     """The id comes from an idempotency key."""
@@ -44,7 +47,7 @@ class Terms(Struct, gc=False, omit_defaults=True):
     """The recipient is a topic, not an actor."""
     topic: str = ""
     """The topic that this is a subscriber's copy of."""
-    place: int = 0
+    place: Count = 0
     """The serial of a copy's publication, which is where it stands in its sender's order."""
     answers: str = ""
     """The message that was forwarded to make this one, and whose caller is still waiting."""
@@ -65,14 +68,14 @@ class Envelope(Struct, array_like=True, gc=False):
     payload: bytes
     trace_id: str
     parent_id: str
-    sent_at: float
+    sent_at: Seconds
     priority: Annotated[int, Meta(ge=0, le=3)] = 1
-    version: Annotated[int, Meta(ge=0)] = UNSTATED
+    version: Count = UNSTATED
     reply_to: str = ""
     """The socket on which a caller waits."""
     terms: Terms | None = None
-    attempt: int = 1
-    serial: int = 0
+    attempt: Count = 1
+    serial: Count = 0
     """Its place in the journal; 0 if it is not stored."""
 
     @property

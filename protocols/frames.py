@@ -8,12 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from .envelope import Envelope, Failure, Outcome
+from .envelope import Count, Envelope, Failure, Outcome, Seconds
 
 PROTOCOL = 1
-
-Count = Annotated[int, Meta(ge=0)]
-Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class Frame(Struct, tag=True, array_like=True, gc=False):

@@ -37,6 +37,8 @@ class Attempts:
     def save(self, envelope: Envelope) -> None:
         if envelope.serial:
             self._office.journal.save_progress(envelope.serial, self.progress(envelope))
+        else:
+            self._office.journal.save_marks()  # else its sender could send it again, and it would start afresh
 
     def give_back(self, box: Mailbox, mail: list[Envelope]) -> None:
         """Return mail to the head of its mailbox, unless it was cancelled or expired while it was out."""
@@ -66,8 +68,7 @@ class Attempts:
         if wait_s <= 0:
             return
         if box.spec.replicas > 1:
-            box.withdraw(envelope)
-            box.put_aside(envelope)
+            box.move_aside(envelope)
             box.retrying.add(envelope.id)
         else:
             box.blocked.setdefault(envelope.priority, envelope)

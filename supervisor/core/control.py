@@ -196,7 +196,7 @@ class Control:
     def cancel(self, message_id: str) -> bool:
         """False if the message has ended already."""
         office = self._office
-        envelope = office.pending.get(message_id)
+        envelope = office.find(message_id, self._journal.finder())
         if envelope is None:
             return False
         box, calls = office.boxes[envelope.recipient], waits.open_calls(office, envelope)

@@ -94,12 +94,7 @@ class Core:
             self._timers.schedule(request, at)
             if request.recipient not in office.boxes:
                 self._timers.cancel(request.id)
-        for envelope in sorted(saved.mail, key=lambda e: (e.terms and e.terms.place) or e.serial):
-            self._restore_message(envelope, saved, recovering)
-        for message_id in (
-            saved.steps.keys() - {envelope.id for envelope in saved.mail} if saved.steps else ()
-        ):
-            self.journal.drop_steps(message_id)  # it was not durable
+        self._restore_mail(saved, recovering)
         self.tree.boot(self.turn.now)
         for name, _, _, owner in saved.children:
             if owner and owner not in office.pending:
@@ -107,12 +102,26 @@ class Core:
                 roster.release(name, owner)
         if recovering:
             text = "The supervisor process died, and was replaced from the journal."
-            office.announce("recovered", "", text, None, {"pending": len(saved.mail)})
+            office.announce("recovered", "", text, None, {"pending": len(self.journal.ledger.unfinished)})
+
+    def _restore_mail(self, saved: Saved, recovering: bool) -> None:
+        for item in saved.mail:
+            if isinstance(item, Envelope):
+                self._restore_message(item, saved, recovering)
+            elif box := self.office.boxes.get(item.recipient):
+                box.put_shelved(item)
+            else:
+                for envelope in self.journal.fetch(item.serials):
+                    self._restore_message(envelope, saved, recovering)
+        for message_id in saved.steps:
+            self.journal.drop_steps(message_id)  # its message was not durable
+        for case in self.office.cases.values():
+            case.calls.clear()  # the handlers that made them are dead
 
     def _restore_message(self, envelope: Envelope, saved: Saved, recovering: bool) -> None:
         office, box = self.office, self.office.boxes.get(envelope.recipient)
         if envelope.id in saved.steps:
-            office.case(envelope.id).steps = saved.steps[envelope.id]
+            office.case(envelope.id).steps = saved.steps.pop(envelope.id)
         if progress := saved.progress.get(envelope.serial):
             office.case(envelope.id).progress, envelope.attempt = progress, progress.attempt
         if progress and progress.started:
@@ -125,7 +134,7 @@ class Core:
             office.bury(envelope, Failure("actor_gone", f"{envelope.recipient!r} is no longer in the tree"))
         else:
             self._timers.adopt_tick(envelope)
-            office.route([envelope])
+            office.route_with_care(envelope, box)
             if box and progress and envelope.id in office.pending and envelope.id not in box.aside:
                 self._attempts.wait_to_retry(box, envelope, progress)
 
@@ -263,7 +272,8 @@ class Core:
                 bool(envelope.serial)
                 for box in self.office.boxes.values()
                 for envelope in itertools.chain(box, *(process.held for process in box.processes))
-            ),
+            )
+            + sum(len(run.serials) for box in self.office.boxes.values() for run in box.shelved()),
             "malformed_frames": self.malformed_frames,
             "storage_error": self.journal.error,
             "journal_bytes": self.journal.size_bytes(),

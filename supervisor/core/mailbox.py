@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from ...protocols.envelope import ENVELOPE_BYTES, Envelope, payload_bytes, priority_of
 from ...protocols.frames import Batching
 from ...protocols.sealed import reseal
 from ...protocols.specs import Child
+from ..journal import shelving
+from ..journal.shelving import Shelved
 
 if TYPE_CHECKING:
     from .process import Process
@@ -21,12 +23,15 @@ DELIVERY_BYTES = 2**20
 
 
 class Mailbox:
-    def __init__(self, spec: Child) -> None:
+    def __init__(self, spec: Child, fetch: Callable[[Shelved], list[Envelope]]) -> None:
+        self._fetch = fetch
         self.spec = spec
         self.name = spec.name
         self.sealed = reseal(spec)
         self.durable = spec.durable
         self.lanes: list[deque[Envelope]] = [deque() for _ in range(4)]
+        self._overflow: list[deque[Envelope | Shelved]] = [deque() for _ in range(4)]
+        """What waits behind a lane that is too long to keep in memory."""
         self.blocked: dict[int, Envelope] = {}
         """Lanes that wait for their first message to be retried."""
         self.aside: dict[str, Envelope] = {}
@@ -80,15 +85,52 @@ class Mailbox:
         return self.size - len(self.aside)
 
     def put(self, envelope: Envelope) -> None:
-        self.lanes[envelope.priority].append(envelope)
+        (self._overflow[envelope.priority] or self.lanes[envelope.priority]).append(envelope)
         self.size += 1
         self._payload_bytes += len(envelope.payload)
 
-    def put_all(self, mail: list[Envelope]) -> None:
+    def put_all(self, mail: list[Envelope]) -> list[Envelope]:
+        """Returns those that stay in memory."""
+        kept: list[Envelope] = []
         for priority, run in itertools.groupby(mail, priority_of):
-            self.lanes[priority] += run
+            if self._overflow[priority] or len(self.lanes[priority]) >= shelving.LANE_IN_MEMORY:
+                kept += self._shelve(self._overflow[priority], run)
+            else:
+                start = len(kept)
+                kept += run
+                self.lanes[priority] += kept[start:]
         self.size += len(mail)
         self._payload_bytes += payload_bytes(mail)
+        return kept
+
+    def _shelve(self, overflow: deque[Envelope | Shelved], mail: Iterable[Envelope]) -> Iterator[Envelope]:
+        for envelope in mail:
+            if not shelving.can_shelve(envelope):
+                overflow.append(envelope)
+                yield envelope
+                continue
+            last = overflow[-1] if overflow else None
+            if not isinstance(last, Shelved) or len(last.serials) >= shelving.RUN:
+                overflow.append(last := Shelved(self.name, envelope.priority))
+            last.serials.append(envelope.serial)
+            last.payload_bytes += len(envelope.payload)
+
+    def put_shelved(self, shelved: Shelved) -> None:
+        self._overflow[shelved.priority].append(shelved)
+        self.size += len(shelved.serials)
+        self._payload_bytes += shelved.payload_bytes
+
+    def shelved(self) -> list[Shelved]:
+        return [item for overflow in self._overflow for item in overflow if isinstance(item, Shelved)]
+
+    def unshelve(self, shelved: Shelved) -> None:
+        """Bring a run into memory ahead of its turn."""
+        overflow = self._overflow[shelved.priority]
+        place = next(place for place, item in enumerate(overflow) if item is shelved)
+        overflow.rotate(-place)
+        overflow.popleft()
+        overflow.extendleft(reversed(self._fetch(shelved)))
+        overflow.rotate(place)
 
     def put_back(self, mail: list[Envelope]) -> None:
         """Return mail to the head of its lanes, in its order."""
@@ -102,6 +144,16 @@ class Mailbox:
         self.size += 1
         self._payload_bytes += len(envelope.payload)
 
+    def move_aside(self, envelope: Envelope) -> None:
+        """Take a message out of its lane at once, since it will come back. It is at one end or near the head."""
+        lane = self._overflow[envelope.priority] or self.lanes[envelope.priority]
+        if lane[-1] is envelope:
+            lane.pop()
+        else:
+            head = self.lanes[envelope.priority]
+            del head[next(place for place, found in enumerate(head) if found is envelope)]
+        self.aside[envelope.id] = envelope
+
     def withdraw(self, envelope: Envelope) -> None:
         """Remove a message that is in this mailbox."""
         self.size -= 1
@@ -113,21 +165,34 @@ class Mailbox:
             self._withdrawn.add(id(envelope))
             if len(self._withdrawn) > self.size:
                 self.lanes = [deque(e for e in lane if id(e) not in self._withdrawn) for lane in self.lanes]
+                self._overflow = [
+                    deque(e for e in rest if id(e) not in self._withdrawn) for rest in self._overflow
+                ]
                 self._withdrawn.clear()
 
     def holder_of(self, envelope: Envelope) -> Process | None:
         return next((p for p in self.processes if any(held is envelope for held in p.held)), None)
 
     def __iter__(self) -> Iterator[Envelope]:
-        yield from (e for lane in reversed(self.lanes) for e in lane if id(e) not in self._withdrawn)
+        """All that is not shelved."""
+        for priority in (3, 2, 1, 0):
+            for item in itertools.chain(self.lanes[priority], self._overflow[priority]):
+                if isinstance(item, Envelope) and id(item) not in self._withdrawn:
+                    yield item
         yield from self.aside.values()
 
     def next_lane(self) -> deque[Envelope] | None:
         """The most urgent lane that has mail to give."""
         for priority in (3, 2, 1, 0):
-            lane = self.lanes[priority]
-            while self._withdrawn and lane and id(lane[0]) in self._withdrawn:
-                self._withdrawn.remove(id(lane.popleft()))
+            lane, overflow = self.lanes[priority], self._overflow[priority]
+            while True:
+                if overflow and len(lane) < shelving.LANE_IN_MEMORY:
+                    item = overflow.popleft()
+                    lane += self._fetch(item) if isinstance(item, Shelved) else [item]
+                elif self._withdrawn and lane and id(lane[0]) in self._withdrawn:
+                    self._withdrawn.remove(id(lane.popleft()))
+                else:
+                    break
             if lane and priority not in self.blocked:
                 return lane
         return None

@@ -35,10 +35,13 @@ from ...protocols.frames import pack
 from ...protocols.records import Event
 from ..journal.finder import Finder
 from ..journal.format import Ending, EndState, Progress
+from ..journal.shelving import Shelved
 from ..journal.writer import Journal
 from . import waits
 from .mailbox import Mailbox
 from .turn import Turn
+
+_NO_TERMS = Terms()
 
 
 @dataclass(slots=True)
@@ -63,7 +66,7 @@ class Office:
         self.boxes: dict[str, Mailbox] = {}
         self.subscribers: dict[str, Mailbox] = {}
         self.pending: dict[str, Envelope] = {}
-        """By id. A forwarded message's id leads to the one that carries it on."""
+        """By id. A forwarded message's id leads to the one that carries it on. Shelved mail is not here."""
         self.cases: dict[str, Case] = {}
         self.changed: dict[Mailbox, None] = {}
         """The mailboxes that may have mail to deliver, or room to tell of."""
@@ -99,6 +102,8 @@ class Office:
                 envelope.version = version
             if box.durable:
                 stored.append(envelope)
+            else:
+                envelope.serial = 0
         return mail, stored
 
     def _without_repeats(self, mail: list[Envelope], repeats: list[Envelope]) -> list[Envelope]:
@@ -128,15 +133,31 @@ class Office:
         for name, group in itertools.groupby(mail, recipient_of):
             box, run = self.boxes.get(name), list(group)
             if box and not any(map(terms_of, run)) and not _has_risky_call(box, run):
-                self.pending.update(zip(map(id_of, run), run, strict=True))
-                box.put_all(run)
+                self._hold(box.put_all(run))
                 self.changed[box] = None
             else:
                 for envelope in run:
-                    self._route_with_care(envelope, self.boxes.get(name))
+                    self.route_with_care(envelope, self.boxes.get(name))
 
-    def _route_with_care(self, envelope: Envelope, box: Mailbox | None) -> None:
-        terms = envelope.terms or Terms()
+    def _hold(self, mail: list[Envelope]) -> list[Envelope]:
+        self.pending.update(zip(map(id_of, mail), mail, strict=True))
+        return mail
+
+    def fetch(self, shelved: Shelved) -> list[Envelope]:
+        return self._hold(self.journal.fetch(shelved.serials))
+
+    def find(self, message_id: str, finder: Finder) -> Envelope | None:
+        """The pending message that has this id or carries it on, even if it is shelved."""
+        if message_id not in self.pending and (stored := finder.message(message_id)):
+            box = self.boxes.get(stored.recipient)
+            for shelved in box.shelved() if box else ():
+                if box and shelved.serials[0] <= stored.serial <= shelved.serials[-1]:
+                    box.unshelve(shelved)
+            message_id = stored.asked_id
+        return self.pending.get(message_id)
+
+    def route_with_care(self, envelope: Envelope, box: Mailbox | None) -> None:
+        terms = envelope.terms or _NO_TERMS
         if terms.published:
             return self._fan_out(envelope, terms)
         if box is None:
@@ -276,6 +297,8 @@ class Office:
             )
 
     def empty(self, box: Mailbox, failure: Failure, *, only_calls: bool = False) -> None:
+        for shelved in () if only_calls else box.shelved():
+            box.unshelve(shelved)
         for envelope in [e for e in box if e.reply_to or not only_calls]:
             box.withdraw(envelope)
             self.bury(envelope, failure)
@@ -299,8 +322,7 @@ class Office:
         if envelope is None:
             if outcome := self.journal.kept_outcome(message_id, self.turn.wall) or finder.outcome(message_id):
                 return self.turn.reply(identity, Outcome(message_id, outcome.reply, outcome.failure))
-            stored = finder.message(message_id)
-            envelope = stored and self.pending.get(stored.asked_id)
+            envelope = self.find(message_id, finder)
         if envelope is None:
             self.turn.reply(identity, Outcome(message_id, NO_REPLY, unknown))
         elif (identity, message_id) not in (waiters := self.case(envelope.id).waiters):

@@ -89,7 +89,7 @@ class Roster:
             owner = next(iter(self._owners.get(spec.name, ())), "")
             self._journal.save_child(spec.name, parent, reseal(spec), owner)
         if isinstance(spec, Child):
-            box = self._office.boxes[spec.name] = Mailbox(spec)
+            box = self._office.boxes[spec.name] = Mailbox(spec, self._office.fetch)
             self._replicas += spec.replicas
             if spec.subscribe:
                 self._office.subscribers[spec.name] = box
@@ -147,7 +147,12 @@ class Roster:
 
     def spawn(self, by: Mailbox, request: frames.Spawn, respond: Respond) -> None:
         """Add a child for an actor. This never waits for it to start, since its mail can."""
-        spec, spawner = unseal(request.spec), self._tree.view(by.name)
+        try:
+            spec, spawner = unseal(request.spec), self._tree.view(by.name)
+        except Exception as error:
+            return respond(Failure("invalid_spec", f"The spec cannot be read: {error}"))
+        if request.mode == "helper" and request.owner_id not in self._office.pending:
+            return respond(Failure("not_found", "The message that wanted this helper has ended."))
         supervisor = request.supervisor or (spawner and spawner.parent) or ""
         if spec.name in self._leaving:
             return self._leaving[spec.name].append(partial(self.spawn, by, request, respond))

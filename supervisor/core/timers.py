@@ -49,7 +49,7 @@ class Timers:
 
     def _tick(self, request: Envelope, at: float) -> None:
         assert request.terms
-        office, every_s = self._office, request.terms.every_s
+        office, every_s = self._office, max(request.terms.every_s, 0.001)
         if office.journal.error:  # ticks must not pile up in memory while the disk is full
             self._turn.calendar.set(
                 ("timer", request.id), self._turn.wall + 0.25, partial(self._tick, request, at)
@@ -62,4 +62,4 @@ class Timers:
             self._ticks[request.id] = tick.id
             office.post([tick])
         missed = max(0.0, (self._turn.wall - at) // every_s)
-        self.schedule(request, max(at + (missed + 1) * every_s, self._turn.wall + every_s / 100))
+        self.schedule(request, max(at + (missed + 1) * every_s, self._turn.wall + max(every_s / 100, 0.0005)))

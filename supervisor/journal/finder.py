@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ...protocols.envelope import NO_REPLY, Envelope, Outcome
 from .annex import Annex
@@ -76,6 +76,19 @@ class Finder:
                 if first > read_to and serials.meets(first, count):
                     read_to = first
                     yield from (self.annex.whole(e) for e in self._read_mail(first) if e.serial in serials)
+
+    def fetch(self, serials: Iterable[int]) -> list[Envelope]:
+        """The unfinished messages with these serials."""
+        found: list[Envelope] = []
+        first, row = 0, list[Envelope]()
+        for serial in serials:
+            if not 0 <= serial - first < len(row):
+                query = "SELECT serial, body FROM mail WHERE serial <= ? ORDER BY serial DESC LIMIT 1"
+                first, body = self._db.execute(query, (serial,)).fetchone()
+                row = unpack_mail(body)
+            envelope = row[serial - first]
+            found.append(envelope if envelope.payload else self.annex.whole(envelope))
+        return found
 
     def _rows(self, bucket: str | int) -> list[int]:
         saved = self._db.execute("SELECT rows FROM lookup WHERE bucket = ? ORDER BY number", (bucket,))

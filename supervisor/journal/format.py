@@ -65,6 +65,11 @@ CREATE TABLE events (
 );
 """
 
+SAVE_MARK = (
+    "INSERT INTO marks VALUES (?, ?, ?) "
+    "ON CONFLICT (origin) DO UPDATE SET number = max(number, excluded.number), at = excluded.at"
+)
+
 BUCKET_CHARS = 18
 """Ids that share this many characters are 256 in a row from one sender."""
 PAGE_BITS = 8

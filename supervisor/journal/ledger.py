@@ -11,7 +11,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...protocols.envelope import Envelope
-from .format import BUCKET_CHARS, PAGE, PAGE_BITS, Ending, pack, unpack_endings, unpack_mail, unpack_marks
+from .format import (
+    BUCKET_CHARS,
+    PAGE,
+    PAGE_BITS,
+    SAVE_MARK,
+    Ending,
+    pack,
+    unpack_endings,
+    unpack_mail,
+    unpack_marks,
+)
 
 
 class SerialSet:
@@ -143,7 +153,7 @@ class Ledger:
             "INSERT INTO counts VALUES (?, ?, ?)",
             [(name, *self.counts[name]) for name in self._counted if name in self.counts],
         )
-        db.executemany("REPLACE INTO marks VALUES (?, ?, ?)", [(*mark, now) for mark in self.marks.items()])
+        db.executemany(SAVE_MARK, [(*mark, now) for mark in self.marks.items()])
         serials, endings = (self._first_serial, self.next_serial), (self._first_ending, self.next_ending)
         db.execute(
             "INSERT INTO segments VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",

@@ -10,11 +10,12 @@ from .annex import Annex
 from .finder import Finder
 from .format import Progress, unpack_envelope, unpack_progress
 from .ledger import Ledger
+from .shelving import Shelved, shelve_backlog
 
 
 @dataclass
 class Saved:
-    mail: list[Envelope]
+    mail: list[Envelope | Shelved]
     progress: dict[int, Progress]
     steps: dict[str, dict[str, bytes | None]]
     children: list[tuple[str, str, bytes, str]]
@@ -29,15 +30,16 @@ class Saved:
 
 def load(db: sqlite3.Connection, annex: Annex) -> Saved:
     ledger = Ledger(db)
-    mail = list(Finder(db, ledger, annex).unfinished())
-    if missing := len(ledger.unfinished) - len(mail):
-        raise ValueError(f"{missing:,} unfinished messages cannot be found")
     steps: dict[str, dict[str, bytes | None]] = {}
     for message_id, name, value in db.execute("SELECT * FROM steps WHERE id NOT IN (SELECT id FROM dead)"):
         steps.setdefault(message_id, {})[name] = value
+    progress = {serial: unpack_progress(body) for serial, body in db.execute("SELECT * FROM progress")}
+    mail = shelve_backlog(Finder(db, ledger, annex).unfinished(), progress.keys() | steps.keys())
+    if missing := len(ledger.unfinished) - sum(len(m.serials) if isinstance(m, Shelved) else 1 for m in mail):
+        raise ValueError(f"{missing:,} unfinished messages cannot be found")
     return Saved(
         mail=mail,
-        progress={serial: unpack_progress(body) for serial, body in db.execute("SELECT * FROM progress")},
+        progress=progress,
         steps=steps,
         children=db.execute("SELECT name, parent, spec, owner FROM children ORDER BY position").fetchall(),
         standings=dict(db.execute("SELECT * FROM standings")),

@@ -7,6 +7,7 @@ the next commit will hold. Only mail that `accept` is offered can be turned away
 from __future__ import annotations
 
 import sqlite3
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from ...protocols.specs import Settings
 from . import format
 from .annex import Annex
 from .finder import Finder
-from .format import Ending, Progress, pack
+from .format import SAVE_MARK, Ending, Progress, pack
 from .ledger import Ledger
 from .retention import Retention, used_bytes
 from .saved import Saved, load
@@ -43,7 +44,8 @@ class Journal:
         self.error: str | None = None
         """Why the last commit failed, until one succeeds."""
         self.marks: dict[str, int] = {}
-        """The last post taken from each handle, to be stored with the next mail."""
+        """The last post taken from each handle, to be stored with whatever is stored next."""
+        self._needs_marks = False
         self._mail: list[Envelope] = []
         self._endings: list[Ending] = []
         self._changes: list[tuple[str, Sequence[Any]]] = []
@@ -74,7 +76,7 @@ class Journal:
 
     @property
     def dirty(self) -> bool:
-        return bool(self._endings or self._mail or self._changes or self._outcomes)
+        return bool(self._endings or self._mail or self._changes or self._outcomes or self._needs_marks)
 
     def accept(self, mail: list[Envelope], marks: dict[str, int], now: float) -> bool:
         """Commit with mail from outside. If that fails, the journal forgets that it was offered."""
@@ -111,6 +113,8 @@ class Journal:
             writes.append(("INSERT INTO endings VALUES (?, ?)", (row, body)))
         for key, (at, outcome) in self._outcomes.items():
             writes.append(("REPLACE INTO outcomes VALUES (?, ?, ?)", (key, at, outcome and pack(outcome))))
+        if self.marks and not mail:
+            writes += [(SAVE_MARK, (*mark, now)) for mark in self.marks.items()]
         writes += self._changes
         try:
             if len(writes) == 1:
@@ -127,8 +131,7 @@ class Journal:
         for ended, body in endings:
             self.ledger.note_endings(ended)
             self._unchecked_bytes += len(body)
-        if mail:
-            self.marks = {}
+        self.marks, self._needs_marks = {}, False
         self._mail, self._endings, self._changes, self._outcomes = [], [], [], {}
         self.error = None
         return True
@@ -182,6 +185,10 @@ class Journal:
 
     def end(self, ending: Ending) -> None:
         self._endings.append(ending)
+
+    def save_marks(self) -> None:
+        """See that no post taken so far is taken again, even if it had nothing to store."""
+        self._needs_marks = bool(self.marks)
 
     def keep_outcome(self, message_id: str, outcome: Outcome | None, now: float) -> None:
         """Keep an outcome by id, for as long as idempotency keys are kept. None forgets it."""
@@ -270,6 +277,13 @@ class Journal:
 
     def finder(self) -> Finder:
         return Finder(self._db, self.ledger, self._annex)
+
+    def fetch(self, serials: Sequence[int]) -> list[Envelope]:
+        """The unfinished messages with these rising serials, whether or not they are committed yet."""
+        newer = bisect_left(serials, first := self.ledger.next_serial)
+        return self.finder().fetch(serials[:newer]) + [
+            self._mail[serial - first] for serial in serials[newer:]
+        ]
 
     def mark(self, origin: str) -> int:
         found = self._db.execute("SELECT number FROM marks WHERE origin = ?", (origin,)).fetchone()
