@@ -15,8 +15,8 @@ import pytest
 from simulation import Violation, simulate
 
 from bulkheads.supervisor.core import crew
-from bulkheads.supervisor.core.attempts import Attempts
 from bulkheads.supervisor.core.core import Core
+from bulkheads.supervisor.core.intake import Intake
 from bulkheads.supervisor.core.mailbox import Mailbox
 from bulkheads.supervisor.core.office import Office
 from bulkheads.supervisor.journal.writer import Journal
@@ -32,7 +32,7 @@ MUST_OCCUR = """
     kill_fork_server node_restart root_gave_up full_disk refused_post clock_jump full_mailbox
     death_at_rest death_before_commit death_between_commits death_after_commit death_before_sending
     child_start child_terminate child_restart child_delete child_recycle child_pause
-    batch_crash revived repeated_key step_replayed
+    batch_crash shelved revived repeated_key step_replayed
     direct_call nested_call forwarded_reply published_copy call_cancelled call_deadlock call_actor_stopped
     dead_crashed dead_timeout dead_expired dead_interrupted dead_actor_gone dead_unknown_actor
 """.split()
@@ -95,11 +95,16 @@ def forget_which_posts_were_taken(patch):
 
 
 def confirm_what_the_disk_refused(patch):
-    patch(Journal, "accept", lambda *args, accept=Journal.accept: accept(*args) or True)
+    def store(intake, fair=Intake.store):
+        if intake._office.journal.error:
+            intake._mail.clear()
+        fair(intake)
+
+    patch(Intake, "store", store)
 
 
 def forget_that_a_message_was_started(patch):
-    patch(Attempts, "save", lambda attempts, envelope: None)
+    patch(Journal, "save_progress", lambda *args: None)
 
 
 def take_silence_for_death(patch):
@@ -163,6 +168,5 @@ def test_a_broken_rule_is_noticed(sabotage, promise, monkeypatch):
         except Violation as violation:
             if violation.promise == promise:
                 assert f"SEED={seed}" in violation.__notes__[0]
-                print(seed)
                 return
     pytest.fail(f"no seed broke {promise}")

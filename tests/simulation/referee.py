@@ -85,11 +85,14 @@ class Referee:
 
     def killing(self, process, reason):
         self._world.seen[f"killed_{reason}"] += 1
+        if reason == "overdue" and process and process.run and process.run.job.deed == "helper":
+            return  # it may really be overdue, having waited for the last helper of that name to stop
         if process and reason not in ("shutdown", "cancel", "lingering"):
             require(process.sick, "healthy_killed", f"{process.spec.name} as {reason}, in {process.run}")
 
     def after_turn(self, core):
         self._latest_wall = max(self._latest_wall, self._world.wall)
+        self._world.seen["shelved"] += any(box.shelved() for box in core.office.boxes.values())
         self._always_listed.intersection_update(core.office.boxes)
         require(not core.malformed_frames, "protocol", "the core refused a frame that made sense")
 

@@ -10,7 +10,7 @@ from bulkheads.protocols import frames
 from bulkheads.protocols.sealed import seal
 from bulkheads.runtime import client, waiters
 from bulkheads.supervisor.core import office
-from bulkheads.supervisor.journal import format
+from bulkheads.supervisor.journal import format, shelving
 
 from .handles import Handle
 from .node import Node
@@ -46,6 +46,7 @@ def simulate(seed):
         mock.patch.object(office, "new_origin", world.new_origin),
         mock.patch.multiple(client, new_origin=world.new_origin, monotonic=lambda: world.now),
         mock.patch.object(waiters, "monotonic", lambda: world.now),
+        mock.patch.multiple(shelving, LANE_IN_MEMORY=2 if seed % 2 else shelving.LANE_IN_MEMORY, RUN=3),
     ):
         scenario = Scenario(world, Path(folder, format.FILE_NAME))
         try:
@@ -177,7 +178,8 @@ class Scenario:
 
     def _cancel(self):
         pending = self.node.core.office.pending
-        if jobs := [job for job in self._sent if job.envelope.id in pending] or self._sent[-3:]:
+        # The latest too, since shelved mail is not in `pending`.
+        if jobs := [job for job in self._sent if job.envelope.id in pending] + self._sent[-6:]:
             job = self.world.random.choice(jobs)
             job.cancelled = True
             self._ask(frames.Cancel(job.envelope.id))
