@@ -28,14 +28,14 @@ def name(value: Any) -> str:
 
 def flag(value: Any) -> bool:
     if not isinstance(value, bool):
-        raise Wrong("must be true or false, without quotes.")
+        raise Wrong(f"must be true or false{_unquoted(value)}.")
     return value
 
 
 def whole(low: int, high: int = 2**40) -> Check:
     def check(value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, int):
-            raise Wrong(f"must be a whole number, {low} or more, without quotes.")
+            raise Wrong(f"must be a whole number, {low} or more{_unquoted(value)}.")
         if not low <= value <= high:
             raise Wrong(f"is out of range. The nearest valid value is {min(max(value, low), high)}.")
         return int(value)
@@ -47,8 +47,10 @@ def amount(*, zero: bool = False) -> Check:
     def check(value: Any) -> float:
         is_number = isinstance(value, int | float) and not isinstance(value, bool) and value < 1e12
         if not is_number or math.isnan(value) or value < 0 or (value == 0 and not zero):
-            raise Wrong(f"must be a finite number, {'0 or more' if zero else 'above 0'}, without quotes.")
-        return value  # type: ignore[no-any-return]
+            raise Wrong(
+                f"must be a number, {'0 or more' if zero else 'above 0'} and under 1e12{_unquoted(value)}."
+            )
+        return int(value) if isinstance(value, int) else float(value)  # not a subclass, which no frame takes
 
     return check
 
@@ -109,6 +111,23 @@ def patterns(value: Any) -> tuple[str, ...]:
                 "* stands for one whole word, and a last ** for the rest."
             )
     return tuple(found)
+
+
+def deadline(value: Any) -> float | None:
+    if (
+        value is None
+        or value == math.inf
+        or (isinstance(value, str) and value.strip().lower() == "unlimited")
+    ):
+        return None
+    try:
+        return amount()(value)  # type: ignore[no-any-return]
+    except Wrong as wrong:
+        raise Wrong(f"{wrong} For no deadline, use None (in TOML, 'unlimited').") from None
+
+
+def _unquoted(value: Any) -> str:
+    return ", without quotes" if isinstance(value, str) else ""
 
 
 def _is_os_text(text: str) -> bool:

@@ -52,13 +52,15 @@ class _Encoder:
         if self._keep_classes and _is_instance(value) and (path := class_path(type(value))):
             return self._extend(INSTANCE_CODE, [path, _own_fields(value, plain)])
         if plain is not value:
+            if dataclasses.is_dataclass(value):
+                models.check_dataclass(value, plain)
             # The packer converts only once, and an enum's value or a root model may need it again.
             return plain if _is_native(plain) else self._convert(plain)
         for extension in EXTENSIONS:
             if isinstance(value, extension.type):
                 return self._extend(extension.code, extension.flatten(value))
         raise Unfaithful(
-            f"a {type(value).__name__} cannot be encoded. Send plain data, a dataclass or a pydantic model"
+            f"the type {type(value).__name__} cannot be encoded. Send plain data, a dataclass or a pydantic model"
         )
 
     def _extend(self, code: int, flat: Any) -> msgpack.ExtType:

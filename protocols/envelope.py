@@ -24,6 +24,7 @@ SYSTEM = "$system"
 """The sender of events, results and notices. No child can have this name."""
 
 MAX_HOPS = 32
+_KEYED_ID_BYTES = 14
 UNSTATED = 0
 """The schema version of plain data, until the node stamps it with the version that is running."""
 
@@ -49,6 +50,8 @@ class Terms(Struct, gc=False, omit_defaults=True):
     """The topic that this is a subscriber's copy of."""
     place: Count = 0
     """The serial of a copy's publication, which is where it stands in its sender's order."""
+    born_at: Seconds = 0.0
+    """When the payload was first sent, if that was in an earlier message."""
     answers: str = ""
     """The message that was forwarded to make this one, and whose caller is still waiting."""
     route: tuple[str, ...] = ()
@@ -77,6 +80,10 @@ class Envelope(Struct, array_like=True, gc=False):
     attempt: Count = 1
     serial: Count = 0
     """Its place in the journal; 0 if it is not stored."""
+
+    @property
+    def born_at(self) -> float:
+        return (self.terms and self.terms.born_at) or self.sent_at
 
     @property
     def asked_id(self) -> str:
@@ -140,6 +147,10 @@ def count_ids(origin: str) -> Iterator[str]:
     return map(f"{origin}%08x".__mod__, itertools.count(1))
 
 
+def is_keyed_id(message_id: str) -> bool:
+    return len(message_id) == 2 * _KEYED_ID_BYTES
+
+
 def keyed_id(*parts: str) -> str:
     """An id that is the same for every sender, so a repeat has the first id without asking for it."""
-    return hashlib.blake2b(repr(parts).encode(), digest_size=14).hexdigest()
+    return hashlib.blake2b(repr(parts).encode(), digest_size=_KEYED_ID_BYTES).hexdigest()

@@ -97,8 +97,8 @@ class Retry(Exception):
         if after_s is not None and not (isinstance(after_s, int | float) and 0 <= after_s < 1e9):
             raise ValueError(f"after_s={after_s!r} must be a number of seconds, 0 or more.")
         super().__init__(why)
-        self.after_s = after_s
-        self.charge = charge
+        self.after_s = None if after_s is None else float(after_s)
+        self.charge = bool(charge)
 
 
 def suggest(value: Any, choices: Iterable[str]) -> str:

@@ -29,7 +29,7 @@ class GetStats(Frame):
 
 
 class Drain(Frame):
-    pass
+    timeout_s: Seconds = 1e12
 
 
 class Shutdown(Frame):

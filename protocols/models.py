@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import re
@@ -80,9 +81,23 @@ def dump(model: Any) -> Any:
     return data
 
 
+def check_dataclass(value: Any, fields: dict[str, Any]) -> None:
+    """The receiver calls its `__init__` with the fields, which need not give it back as it is."""
+    given = {field.name: fields[field.name] for field in dataclasses.fields(value) if field.init}
+    if len(given) == len(fields) and not hasattr(value, "__post_init__"):
+        return
+    try:
+        path = _difference(value, type(value)(**copy.deepcopy(given)))
+    except Exception as error:
+        raise Unfaithful(f"the receiver could not rebuild it ({type(error).__name__}: {error})") from None
+    if path is not None:
+        raise Unfaithful("it would arrive changed, by __post_init__ or by a field with init=False", path)
+
+
 def is_address(value: Any) -> bool:
     """Whether this is a URL or an IP address, which a model's field rebuilds from its text."""
-    return type(value).__module__ in ("ipaddress", "pydantic.networks", "pydantic_core._pydantic_core")
+    cls = type(value)
+    return cls.__module__ in ("ipaddress", "pydantic.networks") or cls.__name__ in ("Url", "MultiHostUrl")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -135,7 +150,8 @@ def _try_round_trip(model: Any, data: Any) -> None:
     if not _equal(model, arrived) and (path := _difference(model, arrived)) is not None:
         raise Unfaithful(
             "it would arrive changed. The usual causes are a subclass in a field typed as its base "
-            "(use a union), exclude=True, and a validator that changes a value again when run twice",
+            "(use a union), two classes in a union with the same fields, exclude=True, "
+            "and a validator that changes a value again when run twice",
             path,
         )
 
@@ -151,6 +167,8 @@ def _difference(sent: Any, arrived: Any) -> str | None:
     """The path to the first part that differs. NaN equals itself, and a model equals its dict."""
     if (fields := fields_of(sent)) is not None:
         rebuilt = fields_of(arrived)
+        if rebuilt is not None and not isinstance(sent, type(arrived)):
+            return ""
         return _first_difference(fields, arrived if rebuilt is None else rebuilt, ".{}")
     if isinstance(sent, dict):
         return _first_difference(sent, arrived, "[{!r}]")

@@ -166,12 +166,12 @@ class Span:
     error: str | None = None
     replay_of: str | None = None
     failures: list[Attempt] = field(default_factory=list)
-    children: list[Span] = field(default_factory=list)
+    children: list[Span] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
 class TraceSummary:
-    """A trace in one line. `state` is "pending", "done", or "failed" while it has a dead letter."""
+    """A trace in one line. `state` is "pending", "done", or "failed" if a message in it ended dead."""
 
     id: str
     sent_at: float

@@ -119,7 +119,7 @@ class Child(_Checked):
         "mailbox_mb": checks.amount(),
         "durable": checks.flag,
         "subscribe": checks.patterns,
-        "handler_timeout_s": checks.optional(_SECONDS),
+        "handler_timeout_s": checks.deadline,
         "start_timeout_s": _SECONDS,
         "shutdown_s": _SECONDS_OR_ZERO,
         "heartbeat_timeout_s": _SECONDS,

@@ -74,7 +74,7 @@ def handler(
     def mark(function: F) -> F:
         if not callable(function) or isinstance(function, type | staticmethod):
             raise InvalidSpec(f"@handler goes on a method that takes self, not on {function!r}.")
-        setattr(function, MARK, HandlerOptions(batch_size, batch_wait_s, any_kind))
+        setattr(function, MARK, HandlerOptions(batch_size and int(batch_size), float(batch_wait_s), any_kind))
         return function
 
     return mark if method is None else mark(method)

@@ -42,6 +42,7 @@ class Client:
         self._resend_at: float | None = None
         self._generation = sockets.generation
         self.node_pid = 0
+        self.overfills = False
         self.down: str | None = None
         self._link = Link(self._origin, locate, self, self._lock)
         self._link.thread.start()
@@ -103,7 +104,7 @@ class Client:
         name = frames.room_name(envelope) if envelope.terms else envelope.recipient
         account = outbox.accounts.get(name)
         if account is None or account.messages >= account.message_limit or account.size >= account.size_limit:
-            if envelope.parent_id and not self.down:
+            if (envelope.parent_id or self.overfills) and not self.down:
                 account = outbox.account(name)  # a handler's call is its output, and always accepted
             elif not wait:
                 return False

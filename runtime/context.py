@@ -90,6 +90,7 @@ class Context:
             new = draft(name, kind, payload, {})
         new.priority, new.reply_to = old.priority, old.reply_to
         new.terms = Terms(expires_at=terms.expires_at, answers=old.asked_id, route=route, notify=terms.notify)
+        new.terms.born_at = old.born_at if payload is SAME else 0.0
         self._port.send(new)
         work.forwarded = True
 

@@ -118,7 +118,7 @@ def apply_options(
             raise InvalidMessage(f"idempotency_key={idempotency_key!r:.80} must be text, and not empty.")
         envelope.id = keyed_id(envelope.recipient, str.__str__(idempotency_key))
         _terms(envelope).keyed = True
-    if _seconds(delay_s, "delay_s"):
+    if delay_s := _seconds(delay_s, "delay_s"):
         _terms(envelope).due_at = envelope.sent_at + delay_s
     if ttl_s is not None:
         _terms(envelope).expires_at = envelope.sent_at + _seconds(ttl_s, "ttl_s")
@@ -143,5 +143,5 @@ def _seconds(value: Any, key: str) -> float:
         or math.isnan(value)
         or not 0 <= value < 1e10
     ):
-        raise InvalidMessage(f"{key}={value!r:.80} must be a finite number of seconds, 0 or more.")
+        raise InvalidMessage(f"{key}={value!r:.80} must be a number of seconds, from 0 to under 1e10.")
     return float(value)

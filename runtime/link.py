@@ -47,7 +47,8 @@ class Link:
         self._closing = False
         self.direct_lock = threading.Lock()
         self._direct: Socket | None = None
-        self._direct_endpoint = b""
+        self._next_direct: Socket | None = None
+        """Made with each connection, and taken up by the next caller: the last may still be on the old."""
         self._spinner = Spinner()
         self.thread = threading.Thread(target=self._run, name="bulkheads-handle", daemon=True)
 
@@ -58,10 +59,10 @@ class Link:
 
     def send_direct(self, frame: frames.Frame) -> None:
         """For the holder of both locks."""
-        if self._direct is None or self._direct_endpoint != self._endpoint:
+        if self._next_direct:
             if self._direct:
                 self._direct.close()
-            self._direct, self._direct_endpoint = self._connect(frames.DIRECT), self._endpoint
+            self._direct, self._next_direct = self._next_direct, None
         data = frames.pack(frame)
         sockets.send(self._direct, data, 0, len(data) < sockets.COPY_BELOW)
 
@@ -122,6 +123,9 @@ class Link:
             with self._lock:
                 self._endpoint = endpoint
                 self._sending = self._connect(frames.SENDING)
+                if self._next_direct:
+                    self._next_direct.close()
+                self._next_direct = self._connect(frames.DIRECT)
             listening.send(frames.pack(frames.Hello(frames.PROTOCOL)))
             self._serve(listening, monitor, endpoint)
         finally:

@@ -51,6 +51,7 @@ class ActorPort:
         self._line = line
         self._endpoint = endpoint
         self._ids = count_ids(new_origin())
+        self.serving = False
         self.client: Client | None = None
         """Made on first use, since it costs three threads."""
 
@@ -109,6 +110,8 @@ class ActorPort:
                 self._line.ask(frames.Sync())
             if self.client is None:
                 self.client = Client(lambda: self._endpoint, self._spec.name)
+            # While it starts or stops, the room that it would wait for may be room that only it can make.
+            self.client.overfills = not self.serving
             return self.client
 
 

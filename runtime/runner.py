@@ -191,14 +191,17 @@ class Runner:
 
     def _run_batch(self, work: Work, handler: Handler) -> list[End]:
         assert work.batch
+        mail = work.batch
         signature, ends, items = handler.signature, dict[int, End](), {}
-        for place, envelope in enumerate(work.batch):
+        for place, envelope in enumerate(mail):
             try:
                 items[place] = handler.signature.payload.load(envelope.payload, envelope.version)
             except Mismatch as mismatch:
                 ends[place] = _setback(mismatch)
         try:
             if items:
+                work.batch = [mail[place] for place in items]
+                work.envelope = work.batch[0]
                 values = handler.method(list(items.values()))
                 if type(values) is CoroutineType:
                     values = self._loop().run_until_complete(values)
@@ -213,7 +216,7 @@ class Runner:
                 setback.verdict = "alone"  # nobody knows which item is at fault until each has run alone
             self._undo(work)
             ends.update(dict.fromkeys(items, setback))
-        return [ends[place] for place in range(len(work.batch))]
+        return [ends[place] for place in range(len(mail))]
 
     def _undo(self, work: Work) -> None:
         work.output = work.effects = None

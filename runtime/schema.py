@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
+import itertools
 import sys
 import types
 import typing
@@ -35,6 +37,7 @@ class Shape:
         if annotation not in (Any, object, inspect.Signature.empty):
             from pydantic import TypeAdapter
 
+            _refuse_twins(annotation)
             adapter = TypeAdapter(annotation)
             adapter.rebuild()
             self._validate = adapter.validator.validate_python
@@ -94,6 +97,28 @@ class Shape:
         return Mismatch(f"invalid_{self._name}", text)
 
 
+def _refuse_twins(annotation: Any) -> None:
+    """A model travels as its fields, so a union cannot tell two with the same fields apart."""
+    choices = typing.get_args(annotation)
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        for first, second in itertools.combinations(choices, 2):
+            if (fields := _field_types(first)) is not None and fields == _field_types(second):
+                raise TypeError(
+                    f"{first.__name__} and {second.__name__} have the same fields, so either would arrive as "
+                    f"the first. Give each a field such as `kind: Literal['{second.__name__.lower()}']`."
+                )
+    for choice in choices:
+        _refuse_twins(choice)
+
+
+def _field_types(cls: Any) -> dict[str, Any] | None:
+    if not isinstance(cls, type):
+        return None
+    if hasattr(cls, "model_fields"):
+        return {name: (field.annotation, field.metadata) for name, field in cls.model_fields.items()}
+    return {f.name: (f.type, []) for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else None
+
+
 def _upgrades_of(annotation: Any) -> tuple[Callable[[Any], Any], ...]:
     if typing.get_origin(annotation) is typing.Annotated:
         return _upgrades_of(typing.get_args(annotation)[0])
@@ -122,7 +147,9 @@ def signature_of(method: Callable[..., Any]) -> Signature:
     label = f"the handler {method.__qualname__}"
     parameters = list(inspect.signature(method).parameters.values())[1:]
     if len(parameters) > 1 or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
-        raise InvalidSpec(f"{label} must take one payload argument, or none. Group the rest in a model.")
+        raise InvalidSpec(
+            f"{label} must take one payload argument by position, or none. Group the rest in a model."
+        )
     if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
         raise InvalidSpec(f"{label} is a generator. Return a list, or send each item.")
     try:

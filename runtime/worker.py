@@ -100,7 +100,7 @@ class Worker:
 
     def serve(self) -> None:
         line, spinner, beat_s = self._line, sockets.Spinner(), min(self._spec.heartbeat_timeout_s / 4, 3600)
-        worked = False
+        worked, self._port.serving = False, True
         while True:
             with line.lock:
                 if line.pinged or perf_counter() - line.sent_at >= beat_s:
@@ -150,6 +150,7 @@ class Worker:
 
     def _stop(self) -> None:
         inside.set(None)
+        self._port.serving = False
         result: Any = self._actor.on_stop()
         if inspect.isawaitable(result):
             self._get_loop().run_until_complete(result)

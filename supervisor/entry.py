@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import shutil
@@ -132,7 +133,10 @@ def start(
         if host.temporary:
             shutil.rmtree(host.state_dir, ignore_errors=True)
         raise
-    return Node(Client(host.locate), host.state_dir, host)
+    client = Client(host.locate)
+    with contextlib.suppress(NodeDown):  # a tree may end as soon as it is up, and its handle then says so
+        client.wait_until_connected(1)
+    return Node(client, host.state_dir, host)
 
 
 def _is_in(folder: bytes, module: str) -> bool:

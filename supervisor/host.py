@@ -76,6 +76,8 @@ class Host:
         if self.gone.is_set():
             raise NodeDown(self.ending.why if self.ending else "The node has stopped.")
         address = statedir.read_address(self.state_dir)
+        if address is None and not self.state_dir.exists():
+            raise NodeDown(f"The node cannot be reached, since its state directory {self.state_dir} is gone.")
         return address.endpoint if address and address.node_id == self._node_id else None
 
     def stop(self) -> None:

@@ -70,6 +70,8 @@ class Loop:
         )
         self._asked_to_stop = False
         self._host_is_dead = False
+        self._signal = ""
+        self._yields = False
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
         self._actor_files, open_files = procs.raise_open_file_limit()
@@ -103,8 +105,10 @@ class Loop:
         self._launch_fork_server()
         self._chores_at = self._roll_call_at = self._ending_told_at = 0.0
 
-    def _on_signal(self, *_: object) -> None:
-        self._asked_to_stop = True
+    def _on_signal(self, number: int, _: object) -> None:
+        """Stop in order. The host starts another, unless the signal was for it as well."""
+        self._signal = self._signal or signal.Signals(number).name
+        self._chores_at = 0.0
 
     def run(self, *, close: bool) -> None:
         core, board, spinner, is_active = self._core, self._board, Spinner(), False
@@ -178,6 +182,10 @@ class Loop:
             core.control.stop_requested = True
             core.tree.shutdown(self._now)
             core.turn.agenda.set("now", self._now, core.roster.obey)
+        if self._signal and not core.tree.ending:
+            self._yields = True
+            core.tree.shutdown(self._now)
+            core.turn.agenda.set("now", self._now, core.roster.obey)
         if core.tree.ending and self._is_final() and self._now >= self._ending_told_at:
             self._ending_told_at = self._now + 1  # the host takes a long silence for a hang
             self._host.send(pipes.Ending("The node is stopping.", core.control.stop_requested))
@@ -191,8 +199,10 @@ class Loop:
             os.kill(os.getpid() if is_ours else self._forks.pid, signal.SIGKILL)
 
     def _is_final(self) -> bool:
-        """A tree that fails to come back after a crash is tried again by the host. Any other end stands."""
-        return self._core.crew.booted or self._core.control.stop_requested or not self._boot.recovering
+        """The host starts a tree again if a signal stopped it, or it failed to come back after a crash."""
+        if self._core.control.stop_requested:
+            return True
+        return not self._yields and (self._core.crew.booted or not self._boot.recovering)
 
     def _launch_fork_server(self) -> None:
         specs = [box.spec for box in self._core.office.boxes.values()]
@@ -227,6 +237,8 @@ class Loop:
         self._journal.close()
         self._forks.end(patience_s=0.5 if core.crew.loaded else 0)
         why = ended.why if not ended.clean else f"The node has stopped: {ended.why}."
+        if self._yields and not self._is_final():
+            why = f"The supervisor process was sent {self._signal}"
         self._host.send(pipes.Ending(pipes.wire_text(why), ended.clean, self._is_final()))
         if self._is_final():
             for origin in core.intake.senders:

@@ -122,12 +122,11 @@ class Node:
 
     def drain(self, timeout_s: float | None = None) -> None:
         """Flush, then wait for ready, running and retrying messages and for restarts."""
-        began = time.monotonic()
+        timeout_s, began = self._client.limit(timeout_s), time.monotonic()
         try:
             self.flush(None if timeout_s is None else max(timeout_s, 0.05))
-            self._ask(
-                frames.Drain(), None if timeout_s is None else max(0.05, began + timeout_s - time.monotonic())
-            )
+            left_s = None if timeout_s is None else max(0.05, float(began + timeout_s - time.monotonic()))
+            self._ask(frames.Drain(left_s) if left_s else frames.Drain(), left_s)
         except TimeoutError:
             raise CallTimeout(f"The node was still at work after {timeout_s:g} s. See its status.") from None
 
@@ -170,7 +169,7 @@ class Node:
         *,
         recipient: str | None = None,
         after: DeadLetter | str | int | None = None,
-        limit: int = 1000,
+        limit: int | None = 1000,
         reason: str | None = None,
         kind: str | None = None,
         trace_id: str | None = None,
@@ -202,7 +201,7 @@ class Node:
         self,
         *,
         after: Event | int | None = None,
-        limit: int = 1000,
+        limit: int | None = 1000,
         kind: str | None = None,
         name: str | None = None,
     ) -> list[Event]:
@@ -216,6 +215,8 @@ class Node:
 
     def _caught_up(self) -> History:
         """The journal, once it shows what this handle has sent."""
+        if self._client.down and not self.state_dir.exists():
+            raise NodeDown(self._client.down)
         if self.alive and self._client.unconfirmed:
             with contextlib.suppress(NodeDown, StorageFull):
                 self._client.flush()
@@ -332,7 +333,9 @@ class Node:
                 self._client.flush(_STOP_FLUSH_S)
             except BulkheadsError as error:
                 log.warning(
-                    "%d messages that this handle sent were not stored. %s", self._client.unconfirmed, error
+                    "Of the messages that this handle sent, %d went unstored. %s",
+                    self._client.unconfirmed,
+                    error,
                 )
 
     def _drain_or_warn(self, timeout_s: float) -> None:

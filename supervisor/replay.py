@@ -15,6 +15,8 @@ def draft_replay(old: Envelope, to: str | None, payload: Any) -> Envelope:
     recipient = old.recipient if to is None else check_name(to, "an actor's name")
     new = Envelope("", "", recipient, old.kind, old.payload, "", "", time.time(), old.priority, old.version)
     new.terms = Terms(replay_of=old.id, published=bool(to is None and old.terms and old.terms.published))
-    if payload is not SAME:
+    if payload is SAME:
+        new.terms.born_at = old.born_at
+    else:
         new.payload, new.version = codec.encode(payload), version_of(payload)
     return new

@@ -7,6 +7,7 @@ from support import kill, note, notes, pid_of, until
 
 from bulkheads import (
     Actor,
+    CallFailed,
     Child,
     Event,
     History,
@@ -50,6 +51,12 @@ class Listener(Actor):
     def event(self, event: Event):
         note(self.log, f"{event.kind} {event.name}")
         assert not self.crash
+
+
+class Pager(Actor):
+    @handler
+    def event(self, event: Event):
+        self.ctx.ref("a").send("work", -1)
 
 
 def test_dead_letters_are_filtered_paged_retried_and_purged(run):
@@ -105,6 +112,23 @@ def test_subscribers_that_crash_on_events_do_not_feed_each_other_for_ever(run, t
     node = run(*(Child(name, Listener, max_attempts=1, **settings) for name in "xy"), Child("a", Stage))
     node.drain(60)
     assert 0 < len(node.dead_letters()) < 10
+
+
+def test_a_dead_letter_that_an_event_caused_is_not_published(run):
+    node = run(Child("a", Stage), Child("pager", Pager, subscribe="system.dead_letter"))
+    node.ref("a").send("work", -1)
+    node.drain(30)
+    assert len(node.dead_letters()) == 2
+
+
+def test_a_failure_is_remembered_without_the_log_or_without_the_letter(run):
+    node = run(Child("a", Stage), Child("volatile", Stage, durable=False))
+    purged, unlogged = node.ref("a").send("work", -1), node.ref("volatile").send("work", -1)
+    node.drain(30)
+    node.purge_dead_letters(purged)
+    assert [found.state for found in node.history.traces()] == ["failed"]
+    with pytest.raises(CallFailed, match="rejected"):
+        node.result(unlogged)
 
 
 def test_a_trace_is_the_causal_tree_and_can_be_read_while_the_node_is_down(run):

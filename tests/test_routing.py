@@ -230,3 +230,55 @@ def test_a_paused_child_keeps_its_calls_waiting(run):
     assert (node.status()["a"].state, node.status()["a"].queued, reply.done()) == ("paused", 1, False)
     node.resume("a")
     assert reply.result(30) == "a"
+
+
+def test_a_forwarded_dead_letter_is_retried_by_the_first_id_and_changes_its_result(run):
+    node = run(*desks("a"))
+    sent = node.ref("a").send("pass_on", ["b"], idempotency_key="k")
+    node.drain(30)
+    node.start_child("root", Child("b", Desk))
+    node.retry_dead_letter(sent)
+    assert node.result(sent) == node.ref("a").call("pass_on", ["b"], idempotency_key="k") == "b"
+    assert node.status()["b"].handled == 1
+
+
+def test_each_reply_to_of_a_repeated_key_gets_one_result(run):
+    node = run(*desks("a", "b", "early", "late"))
+    node.pause("a")
+    sent = node.ref("a").send("pass_on", ["b"], idempotency_key="k")
+    for name in ("early", "early", "resume", "late", "late", "early"):
+        if name == "resume":
+            node.resume("a")
+        else:
+            node.ref("a").send("pass_on", ["b"], idempotency_key="k", reply_to=name)
+        node.drain(30)
+    assert seen(node, "early") == seen(node, "late") == [[sent, True, "b", None]]
+
+
+def test_a_cancellation_survives_the_supervisor_process(run, tmp_path):
+    node, gate = run(*desks("a", "b")), str(tmp_path / "gate")
+    sent = node.ref("a").send("hold", gate)
+    until(lambda: notes(f"{gate}.held"))
+    assert node.cancel(sent)
+    kill(node.pid)
+    with pytest.raises(CallFailed, match="cancelled"):
+        node.result(sent, 30)
+
+
+def test_cancel_reaches_a_publications_copies_and_a_timers_waiting_tick(run, tmp_path):
+    node = run(*desks("a", "b", subscribe="news"))
+    node.pause("a")
+    timer = node.ref("a").every(0.01, "tick", str(tmp_path / "ticks"))
+    until(lambda: node.status()["a"].queued)
+    assert node.cancel(node.publish("news", "take", 1, delay_s=1000))
+    assert node.cancel(timer)
+    assert (node.stats().queued, node.stats().cancelled) == (0, 3)
+
+
+def test_forwarded_mail_is_pruned_like_any_other(run):
+    node = run(*desks("a", "b"), retention_s=0.1)
+    reply = node.ref("a").submit("pass_on", ["b"])
+    assert reply.result(30) == "b"
+    until(lambda: not node.history.traces())
+    with pytest.raises(UnknownMessage):
+        node.result(reply.message_id)

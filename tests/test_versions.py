@@ -3,7 +3,7 @@
 import pytest
 from pydantic import BaseModel
 
-from bulkheads import Actor, CallFailed, Child, Reject, StartFailed, handler, upgrades
+from bulkheads import Actor, CallFailed, Child, Reject, Router, StartFailed, handler, upgrades
 
 
 class OldJob(BaseModel):
@@ -84,3 +84,22 @@ def test_a_newer_state_fails_the_start_and_is_kept(run):
     with pytest.raises(StartFailed, match="schema version 2"):
         run(Child("a", Old))
     assert run(Child("a", New)).ref("a").call("work", NewJob(words=[], count=0)) == [["kept"], []]
+
+
+def test_plain_data_keeps_its_version_through_a_router_and_a_topic(run):
+    router = Child("router", Router, args={"rules": [{"to": "a"}]})
+    node = run(router, Child("a", Old, subscribe="jobs"))
+    routed = node.ref("router").send("work", {"name": "routed"})
+    node.drain(30)
+    published = node.publish("jobs", "work", {"name": "published"})
+    node.pause("router")
+    node.ref("router").send("work", {"name": "queued"})
+    node.drain(30)
+    node.stop()
+
+    node = run(router, Child("a", New, subscribe="jobs"))
+    node.replay(published)
+    node.resume("router")
+    node.replay(routed)
+    done = node.ref("router").call("work", {"words": ["current"], "count": 1})
+    assert done == [["published"], ["published"], ["queued"], ["routed"], ["current"]]

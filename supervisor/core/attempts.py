@@ -29,17 +29,6 @@ class Attempts:
         self._office = office
         self._turn = office.turn
 
-    def progress(self, envelope: Envelope) -> Progress:
-        case = self._office.case(envelope.id)
-        case.progress = case.progress or Progress(envelope.attempt)
-        return case.progress
-
-    def save(self, envelope: Envelope) -> None:
-        if envelope.serial:
-            self._office.journal.save_progress(envelope.serial, self.progress(envelope))
-        else:
-            self._office.journal.save_marks()  # else its sender could send it again, and it would start afresh
-
     def give_back(self, box: Mailbox, mail: list[Envelope]) -> None:
         """Return mail to the head of its mailbox, unless it was cancelled or expired while it was out."""
         office = self._office
@@ -50,7 +39,7 @@ class Attempts:
                 case.calls, case.has_new_step = {}, False
                 if case.progress and case.progress.started:
                     case.progress.started = False
-                    self.save(envelope)
+                    self._office.save_progress(envelope)
             if case and case.cancelled:
                 box.withdraw(envelope)
                 office.finish(envelope, "cancelled", CANCELLED)
@@ -90,7 +79,7 @@ class Attempts:
             self._office.bury(envelope, setback.failure, envelope.attempt)
             return False
         if setback.verdict == "alone":
-            self.progress(envelope).alone = True
+            self._office.progress(envelope).alone = True
             return True
         return self._fail(box, envelope, setback.failure, setback.verdict == "retry", setback.after_s)
 
@@ -115,7 +104,7 @@ class Attempts:
                     box, envelope, verdict.failure, not has_progressed or box.spec.max_attempts == 1
                 )
             elif is_batch and verdict.culprit is not None:
-                goes_on = self.progress(envelope).alone = True
+                goes_on = self._office.progress(envelope).alone = True
             elif place == verdict.begun - 1 and not node_is_stopping and process.order != "cancel":
                 goes_on = self._count_interruption(envelope, verdict)
             else:
@@ -134,22 +123,22 @@ class Attempts:
             office.bury(envelope, failure, envelope.attempt)
             self._note_dead(box)
             return False
-        progress = self.progress(envelope)
+        progress = self._office.progress(envelope)
         if wait_s is None:
             wait_s = backoff_s(box.spec.retry_backoff_s, envelope.attempt)
         envelope.attempt = progress.attempt = envelope.attempt + charge
         progress.last_error, progress.alone, progress.started = failure.summary, True, False
         progress.retry_at = turn.wall + wait_s
-        self.save(envelope)
+        self._office.save_progress(envelope)
         return True
 
     def _count_interruption(self, envelope: Envelope, verdict: Verdict) -> bool:
-        progress = self.progress(envelope)
+        progress = self._office.progress(envelope)
         progress.interruptions += 1
         if progress.interruptions >= MAX_INTERRUPTIONS:
             text = f"it was interrupted {MAX_INTERRUPTIONS} times. The last time, {verdict.failure.summary}"
             return self._interrupt(envelope, text, verdict)
-        self.save(envelope)
+        self._office.save_progress(envelope)
         return True
 
     def _interrupt(self, envelope: Envelope, text: str, verdict: Verdict) -> bool:
@@ -164,7 +153,7 @@ class Attempts:
             return
         if box.dead_streak == FAILING_AFTER:
             text = f"{box.name!r} failed {FAILING_AFTER} messages in a row. It is slowed until one succeeds."
-            self._office.announce("failing", box.name, text, level=logging.WARNING)
+            self._office.feed.announce("failing", box.name, text, level=logging.WARNING)
         box.resting, box.window = True, 1
         rest_s = min(backoff_s(0.1, box.dead_streak - FAILING_AFTER + 1), MAX_REST_S)
         self._turn.agenda.set(("rest", box.name), self._turn.now + rest_s, partial(self._wake, box))

@@ -88,6 +88,8 @@ def _cause(process: Process, exited: Exited) -> tuple[str, str]:
                 "timeout",
                 f"it was silent outside any handler past heartbeat_timeout_s={spec.heartbeat_timeout_s:g}",
             )
+        case "garbled":
+            return "crashed", "it sent the node a malformed frame"
         case "shutdown":
             return "interrupted", f"it did not stop within shutdown_s={spec.shutdown_s:g}"
     return "crashed", ""

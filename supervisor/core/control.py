@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ...protocols import frames, pipes
-from ...protocols.envelope import Envelope, Failure, Terms
+from ...protocols.envelope import Envelope, Failure, Terms, is_keyed_id
 from ...protocols.errors import suggest
 from ...protocols.records import Status
 from ...protocols.sealed import unseal
@@ -44,8 +44,9 @@ class Control:
         self.own_faults: list[str] = []
         """Faults to inject into the node's own processes, which only the loop can do."""
         self.stop_requested = False
-        self._draining: list[Callable[[], None]] = []
-        self._pinged: list[Callable[[], None]] = []
+        self._draining: list[tuple[float, Callable[[], None]]] = []
+        """Each with the time by which its asker has given up."""
+        self._pinged: list[tuple[float, Callable[[], None]]] = []
 
     def _answer(
         self, identity: str, ask: frames.Ask, error: Failure | None = None, value: Any = None
@@ -92,7 +93,8 @@ class Control:
             case frames.GetStats():
                 respond(None, self.describe_node())
             case frames.Drain():
-                self._draining.append(respond)
+                self._draining = [drain for drain in self._draining if drain[0] >= self._turn.now]
+                self._draining.append((self._turn.now + request.timeout_s + 1, respond))
             case frames.Shutdown():
                 self.stop_requested = True
                 self._tree.shutdown(self._turn.now)
@@ -196,16 +198,18 @@ class Control:
     def cancel(self, message_id: str) -> bool:
         """False if the message has ended already."""
         office = self._office
-        envelope = office.find(message_id, self._journal.finder())
+        finder = self._journal.finder()
+        envelope = office.find(message_id, finder)
         if envelope is None:
-            return False
+            return sum(map(self.cancel, finder.copies_of(message_id))) > 0
         box, calls = office.boxes[envelope.recipient], waits.open_calls(office, envelope)
         if (process := box.holder_of(envelope)) is None:
             box.withdraw(envelope)
             office.finish(envelope, "cancelled", CANCELLED)
         elif not office.case(envelope.id).cancelled:
             # It may be about to finish, or be given back, and then nothing need be killed.
-            office.case(envelope.id).cancelled = True
+            office.progress(envelope).cancelled = True
+            office.save_progress(envelope)
             stop = partial(self._stop_work, process, envelope, calls)
             self._turn.agenda.set(("cancel", envelope.id), self._turn.now + CANCEL_GRACE_S, stop)
         return True
@@ -219,11 +223,13 @@ class Control:
 
     def _retry(self, request: frames.RetryDeadLetter) -> Failure | None:
         office, old = self._office, self._journal.dead_letter(request.id)
+        if old is None and (hop := self._journal.finder().last_hop(request.id)):
+            old = self._journal.dead_letter(hop.id)
         if old is None:
             return Failure(
                 "unknown_message", f"No dead letter has the id {request.id!r}. See `bulkheads dlq list`."
             )
-        if old.id in office.pending:
+        if old.asked_id in office.pending:
             return Failure(
                 "running", f"A new message with the key of {old.id} is pending. Retry once it ends."
             )
@@ -233,16 +239,19 @@ class Control:
             topic=old.terms.topic,
             every_s=old.terms.every_s,
             replay_of=old.terms.replay_of,
+            answers=old.terms.answers,
         )
         new = msgspec.structs.replace(
             old, reply_to="", terms=terms, attempt=1, serial=0, sent_at=self._turn.wall
         )
         if request.payload is not None:
             new.payload, new.version = request.payload, request.version
+        elif not old.version:
+            new.terms = msgspec.structs.replace(terms or Terms(), born_at=old.born_at)
         self._journal.unbury(old.id)
         office.dead_letters -= 1
-        if terms and terms.keyed:
-            self._journal.keep_outcome(old.id, None, self._turn.wall)
+        if is_keyed_id(old.asked_id):
+            self._journal.keep_outcome(old.asked_id, None, self._turn.wall)
         if steps := self._journal.steps(old.id):
             # Whoever retries it has decided that a step whose outcome is unknown may run again.
             office.case(old.id).steps = {name: value for name, value in steps.items() if value is not None}
@@ -276,7 +285,7 @@ class Control:
             if not processes:
                 self.review_drains()
         elif not any(process.awaiting_pong for process in processes):
-            for respond in self._pinged:
+            for _, respond in self._pinged:
                 respond()
             self._pinged = []
             self.review_drains()

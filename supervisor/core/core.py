@@ -19,7 +19,7 @@ from ...protocols.specs import Settings, Supervisor
 from ..journal.saved import Saved
 from ..journal.writer import Journal
 from ..tree import Tree
-from .attempts import Attempts
+from .attempts import CANCELLED, Attempts
 from .control import Control
 from .crew import Crew
 from .dispatch import Dispatch
@@ -75,7 +75,8 @@ class Core:
 
     def _restore(self, saved: Saved, recovering: bool) -> None:
         office, roster = self.office, self.roster
-        office.dead_letters, office.last_event = saved.dead_letters, saved.last_event
+        office.dead_letters, office.feed.last_event = saved.dead_letters, saved.last_event
+        office.versions.history = saved.versions
         for name in () if recovering else saved.standings:
             self.journal.save_standing(name, None)
         for name, _, _, owner in saved.children:
@@ -102,7 +103,9 @@ class Core:
                 roster.release(name, owner)
         if recovering:
             text = "The supervisor process died, and was replaced from the journal."
-            office.announce("recovered", "", text, None, {"pending": len(self.journal.ledger.unfinished)})
+            office.feed.announce(
+                "recovered", "", text, None, {"pending": len(self.journal.ledger.unfinished)}
+            )
 
     def _restore_mail(self, saved: Saved, recovering: bool) -> None:
         for item in saved.mail:
@@ -124,7 +127,12 @@ class Core:
             office.case(envelope.id).steps = saved.steps.pop(envelope.id)
         if progress := saved.progress.get(envelope.serial):
             office.case(envelope.id).progress, envelope.attempt = progress, progress.attempt
-        if progress and progress.started:
+        envelope.version = envelope.version or office.versions.when(
+            envelope.recipient, envelope.kind, envelope.born_at
+        )
+        if progress and progress.cancelled:
+            office.finish(envelope, "cancelled", CANCELLED)
+        elif progress and progress.started:
             text = "it may run only once, and the node ended while it did. Its outcome is unknown."
             office.bury(envelope, Failure("interrupted", text), envelope.attempt)
         elif not envelope.payload:
@@ -153,6 +161,8 @@ class Core:
         for identity, frame in heard:
             if frame is None or not self._hear(identity, frame):
                 self.malformed_frames += 1
+                if process := self.crew.processes.get(identity):
+                    self.crew.kill(process, "garbled")  # we no longer agree on what it holds
         for note in notes:
             self.crew.hear(note)
         if (deadline := self.tree.deadline) is not None and now >= deadline:

@@ -10,7 +10,8 @@ from ...protocols.envelope import Envelope, Failure
 from ..tree import Exit, Tree
 from .attempts import Attempts
 from .blame import Verdict, judge
-from .office import Office, is_event
+from .feed import stems_from_event
+from .office import Office
 from .process import EXIT_GRACE_S, Order, Process, diagnose, needs_probe
 
 SWEEP_S = 0.05
@@ -80,9 +81,10 @@ class Crew:
             return
         box = process.box
         box.versions, box.batches, box.gathered_since = ready.versions, ready.batches, None
+        self._office.versions.note(box.name, ready.versions)
         process.ready = process.serving = True
         self._office.changed[box] = None
-        self._office.announce("started", box.name, f"{box.name!r} started.", None, {"pid": process.pid})
+        self._office.feed.announce("started", box.name, f"{box.name!r} started.", None, {"pid": process.pid})
         self._tree.ready(process.id, self._turn.now)
 
     def hear_last_words(self, process: Process, failure: Failure | None) -> None:
@@ -114,7 +116,7 @@ class Crew:
         self._turn.orders.clear()
         if not self._tree.ending:
             text = "The fork server died. It is being replaced, and its actors with it."
-            self._office.announce("fork_server_lost", "", text, level=logging.WARNING)
+            self._office.feed.announce("fork_server_lost", "", text, level=logging.WARNING)
         for process in list(self.processes.values()):
             self._bury(process, judge(process, None), None)
 
@@ -125,7 +127,7 @@ class Crew:
         culprit = None if verdict.culprit is None else process.held[verdict.culprit]
         was_stopped = process.stop_by is not None
         crashed = verdict.how in (Exit.CRASHED, Exit.MESSAGE) and not (was_stopped and not process.ready)
-        box.quiet = box.quiet or bool(culprit and is_event(culprit))
+        box.quiet = box.quiet or bool(culprit and stems_from_event(culprit))
         if crashed:
             self._report_crash(process, failure, culprit, code)
         elif process.ready and verdict.how is Exit.NORMAL:
@@ -135,7 +137,7 @@ class Crew:
                 "pid": process.pid,
                 "traceback": failure.traceback if killed else "",
             }
-            self._office.announce(
+            self._office.feed.announce(
                 "stopped", box.name, text, None, details, level=logging.WARNING if killed else logging.INFO
             )
         self._attempts.after_death(process, verdict, node_is_stopping=self._tree.ending)
@@ -150,7 +152,10 @@ class Crew:
     ) -> None:
         name, limit = process.box.name, process.box.spec.max_attempts
         doing = "crashed" if process.ready else "failed to start"
-        if culprit:
+        if culprit and process.exclusive and len(process.held) > 1:
+            doing += f" on a batch of {len(process.held)} {culprit.kind!r}, each of which now runs alone"
+            culprit = None
+        elif culprit:
             doing += f" on {culprit.kind!r} {culprit.id}, attempt {culprit.attempt} of {limit}"
         details = {
             "pid": process.pid,
@@ -161,7 +166,7 @@ class Crew:
         # While the tree boots, `StartFailed` carries the cause to whoever called `start`.
         level = logging.ERROR if process.ready or self.booted else logging.INFO
         text = f"{name!r} {doing}: {failure.summary}"
-        self._office.announce(
+        self._office.feed.announce(
             "crashed", name, text, culprit.id if culprit else None, dict(details), level=level
         )
 

@@ -17,6 +17,7 @@ from .process import Process
 
 WINDOW_S = 0.003
 _GROWTH = 4
+_STALL_S = 0.02
 
 
 class Dispatch:
@@ -30,18 +31,28 @@ class Dispatch:
     # Out
 
     def deliver(self, box: Mailbox) -> None:
+        self._office.held_back.pop(box, None)
         is_open = box.in_lanes and not (box.paused or box.resting)
-        if is_open and not (box.waits_for and waits.held_back(self._office, box)):
+        if is_open and box.waits_for and waits.held_back(self._office, box):
+            self._office.held_back[box] = None
+        elif is_open:
             # Idle processes first: the second pass queues a window behind each one's work.
             for process in box.processes:
                 if process.serving and not process.held:
                     self._give(box, process)
             if box.window > 1:
                 for process in box.processes:
-                    if process.serving and not process.exclusive and len(process.held) <= box.window:
+                    is_moving = not process.exclusive and self._turn.now - process.busy_since < _STALL_S
+                    if (
+                        process.serving
+                        and len(process.held) <= box.window
+                        and (is_moving or not process.held)
+                    ):
                         self._give(box, process)
         if box.producers and not box.full:
             self._office.changed.update(box.producers)
+            for producer in box.producers:
+                producer.waits_for.pop(box, None)
             box.producers.clear()
 
     def _give(self, box: Mailbox, process: Process) -> None:
@@ -64,8 +75,8 @@ class Dispatch:
             return
         mail = box.take(lane, count, kind)
         if once:
-            self._attempts.progress(mail[0]).started = True
-            self._attempts.save(mail[0])
+            self._office.progress(mail[0]).started = True
+            self._office.save_progress(mail[0])
         past = self._past(mail) if cases else {}
         self._turn.held.append(
             (process.id, frames.Deliver(process.epoch, process.first + len(process.held), mail, past))
@@ -112,7 +123,7 @@ class Dispatch:
             self._adapt_window(box, sum(results.durations_s) / count)
         if results.returned_from is not None:
             process.epoch += 1
-            box.window = 1
+            box.window, process.exclusive = 1, True  # its handler is slow, and it gives back only once
         if results.state is not None:
             box.state = results.state
             if box.durable:
@@ -131,6 +142,9 @@ class Dispatch:
             self._end_all(box, done, results)
         if results.output:
             self._post_output(box, results.output)
+        for forward in forwards.values():
+            if forward.id in self._office.cases and self._office.cases[forward.id].progress:
+                self._office.save_progress(forward)  # now that it has a serial
         if again or returned:
             self._attempts.give_back(box, again + returned)
         for message_id in cancelled:
@@ -191,6 +205,8 @@ class Dispatch:
             if forward and case:
                 office.case(forward.id).waiters = case.waiters
                 cancelled += [forward.id] * case.cancelled
+                if case.progress and case.progress.also_notify:
+                    office.progress(forward).also_notify = case.progress.also_notify
         return again, cancelled
 
     def _post_output(self, producer: Mailbox, output: list[Envelope]) -> None:
@@ -203,4 +219,6 @@ class Dispatch:
                 producer.max_window = min(producer.max_window, max(1, box.spec.mailbox_size // 4))
                 producer.window = min(producer.window, producer.max_window)
                 if box is not producer and box.full:
+                    if box not in producer.waits_for:
+                        office.note_new_wait()
                     producer.waits_for[box] = box.producers[producer] = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ...protocols import frames
 from ...protocols.envelope import Envelope, Failure
+from . import results
 from .mailbox import Mailbox
 from .office import Office
 
@@ -88,8 +89,9 @@ class Intake:
             sender.taken = sender.staged
         office.route(mail)
         for repeat in repeats:
+            results.join(office, repeat)
             if repeat.reply_to:
-                office.tell_outcomes(repeat.reply_to, [repeat.id], _FORGOTTEN)
+                office.join_call(repeat, _FORGOTTEN)
 
     def review_room(self, box: Mailbox) -> None:
         """Tell the handles that wait for room of any, and those that count on room that there is none."""

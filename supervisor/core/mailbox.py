@@ -145,7 +145,7 @@ class Mailbox:
         self._payload_bytes += len(envelope.payload)
 
     def move_aside(self, envelope: Envelope) -> None:
-        """Take a message out of its lane at once, since it will come back. It is at one end or near the head."""
+        """Take it out of its lane at once, since it will come back. It is last, or near the head."""
         lane = self._overflow[envelope.priority] or self.lanes[envelope.priority]
         if lane[-1] is envelope:
             lane.pop()

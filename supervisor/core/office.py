@@ -6,9 +6,7 @@ A message in `pending` is in exactly one place: a mailbox, or the hands of one p
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,21 +23,22 @@ from ...protocols.envelope import (
     Terms,
     count_ids,
     id_of,
+    is_keyed_id,
     new_origin,
     recipient_of,
     reply_to_of,
     terms_of,
 )
 from ...protocols.errors import suggest
-from ...protocols.frames import pack
-from ...protocols.records import Event
 from ..journal.finder import Finder
 from ..journal.format import Ending, EndState, Progress
 from ..journal.shelving import Shelved
 from ..journal.writer import Journal
-from . import waits
+from . import results, waits
+from .feed import Feed
 from .mailbox import Mailbox
 from .turn import Turn
+from .versions import Versions
 
 _NO_TERMS = Terms()
 
@@ -55,8 +54,11 @@ class Case:
     """Sockets that wait for it beside its caller's, each with the id that it asked about."""
     calls: dict[str, None] = field(default_factory=dict)
     """The calls that its handler has made in this attempt, and still waits for."""
-    cancelled: bool = False
     afterwards: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def cancelled(self) -> bool:
+        return bool(self.progress and self.progress.cancelled)
 
 
 class Office:
@@ -72,14 +74,31 @@ class Office:
         """The mailboxes that may have mail to deliver, or room to tell of."""
         self.set_timer: Callable[[Envelope], None]
         self.dead_letters = 0
-        self.last_event = 0
-        self._alert_at = alert_at
+        self.feed = Feed(self, alert_at)
+        self.versions = Versions(journal, turn.wall)
+        self.held_back: dict[Mailbox, None] = {}
+        """Producers that wait for room. A new wait anywhere may close a ring, and so free them."""
         self._ids = count_ids(new_origin())
 
     def case(self, message_id: str) -> Case:
         if (case := self.cases.get(message_id)) is None:
             case = self.cases[message_id] = Case()
         return case
+
+    def progress(self, envelope: Envelope) -> Progress:
+        case = self.case(envelope.id)
+        case.progress = case.progress or Progress(envelope.attempt)
+        return case.progress
+
+    def save_progress(self, envelope: Envelope) -> None:
+        if envelope.serial:
+            self.journal.save_progress(envelope.serial, self.progress(envelope))
+        else:
+            self.journal.save_marks()  # else its sender could send it again, and it would start afresh
+
+    def note_new_wait(self) -> None:
+        self.changed.update(self.held_back)
+        self.held_back.clear()
 
     # Coming in
 
@@ -88,8 +107,7 @@ class Office:
         if any(map(terms_of, mail)):
             mail = self._without_repeats(mail, repeats)
         stored: list[Envelope] = []
-        name = kind = box = None
-        version = 0
+        name, kind, box, version = "", "", None, 0
         for envelope in mail:
             if envelope.recipient != name or envelope.kind != kind:  # mail comes in runs
                 name, kind = envelope.recipient, envelope.kind
@@ -99,7 +117,8 @@ class Office:
                 stored.append(envelope)
                 continue
             if not envelope.version:
-                envelope.version = version
+                earlier = envelope.terms and self.versions.when(name, kind, envelope.born_at)
+                envelope.version = earlier or version
             if box.durable:
                 stored.append(envelope)
             else:
@@ -120,9 +139,11 @@ class Office:
 
     def post(self, mail: list[Envelope]) -> None:
         """Take in mail from a handler or from the node itself. It is never refused."""
-        mail, stored = self.screen(mail, [])
+        mail, stored = self.screen(mail, repeats := list[Envelope]())
         self.journal.append(stored)
         self.route(mail)
+        for repeat in repeats:
+            results.join(self, repeat)
 
     def compose(self, recipient: str, kind: str, payload: bytes, cause: Envelope | None = None) -> Envelope:
         new_id = next(self._ids)
@@ -173,7 +194,9 @@ class Office:
                 self.case(envelope.parent_id).calls[envelope.id] = None
         self.pending[envelope.id] = self.pending[envelope.asked_id] = envelope
         if envelope.reply_to and envelope.parent_id and (ring := waits.deadlock(self, box)):
-            return self._turn_away(envelope, Failure("deadlock", f"this call would wait for itself: {ring}"))
+            return self._turn_away(envelope, ring)
+        if envelope.reply_to and self.held_back:
+            self.note_new_wait()
         self.changed[box] = None
         if terms.due_at > self.turn.wall:
             box.put_aside(envelope)
@@ -214,13 +237,10 @@ class Office:
         copies = []
         for box in self.subscribers_of(publication.recipient):
             copy = self.compose(box.name, publication.kind, publication.payload, publication)
-            copy.sender, copy.priority, copy.version = (
-                publication.sender,
-                publication.priority,
-                publication.version,
-            )
+            copy.sender, copy.priority = publication.sender, publication.priority
+            copy.version = publication.version
             copy.terms = Terms(due_at=terms.due_at, expires_at=terms.expires_at, topic=publication.recipient)
-            copy.terms.place = publication.serial
+            copy.terms.place, copy.terms.born_at = publication.serial, publication.born_at
             copies.append(copy)
         self.finish(publication, "handled", counted=False)
         self.post(copies)
@@ -264,10 +284,12 @@ class Office:
             self.turn.reply(identity, Outcome(asked, outcome.reply, outcome.failure))
         if terms:
             self.pending.pop(terms.answers, None)
-            if terms.keyed or terms.answers:
+            if terms.keyed or is_keyed_id(terms.answers):
                 self.journal.keep_outcome(outcome.id, outcome, self.turn.wall)
-            if terms.notify:
-                self.post([self.compose(*terms.notify, _result(outcome), envelope)])
+            for to in filter(
+                None, (terms.notify, *(case.progress.also_notify if case and case.progress else ()))
+            ):
+                results.send_result(self, to, outcome, envelope)
         return case
 
     def bury(self, envelope: Envelope, failure: Failure, attempts: int | None = None) -> None:
@@ -281,20 +303,8 @@ class Office:
                 )
         self.journal.bury(envelope, failure, attempts, self.turn.wall)
         self.finish(envelope, "dead", failure)
-        why = f"{failure.reason}: {failure.summary}"
-        text = f"{envelope.kind!r} {envelope.id} to {envelope.recipient!r} is a dead letter: {why}"
-        details: dict[str, object] = {"reason": failure.reason, "trace_id": envelope.trace_id}
-        self.announce(
-            "dead_letter", envelope.recipient, text, envelope.id, details, publish=not is_event(envelope)
-        )
         self.dead_letters += 1
-        # Again at each tenfold, so that a queue that nobody empties is not forgotten.
-        times, rest = divmod(self.dead_letters, self._alert_at)
-        if not rest and str(times).rstrip("0") == "1":
-            text = f"There are {self.dead_letters:,} dead letters. See them with `bulkheads dlq list`."
-            self.announce(
-                "dead_letter_alert", "", text, None, {"count": self.dead_letters}, level=logging.WARNING
-            )
+        self.feed.announce_dead_letter(envelope, failure, self.dead_letters)
 
     def empty(self, box: Mailbox, failure: Failure, *, only_calls: bool = False) -> None:
         for shelved in () if only_calls else box.shelved():
@@ -308,6 +318,17 @@ class Office:
         finder = self.journal.finder()
         for message_id in ids:
             self._tell_outcome(identity, message_id, unknown, finder)
+
+    def join_call(self, repeat: Envelope, unknown: Failure) -> None:
+        """A call repeats an idempotency key, and so waits for the first message."""
+        if (first := self.pending.get(repeat.id)) and repeat.parent_id in self.pending:
+            calls = self.case(repeat.parent_id).calls
+            calls[repeat.id] = None
+            self.note_new_wait()
+            if ring := waits.deadlock(self, self.boxes[first.recipient]):
+                del calls[repeat.id]
+                return self.turn.reply(repeat.reply_to, Outcome(repeat.id, NO_REPLY, ring))
+        return self.tell_outcomes(repeat.reply_to, [repeat.id], unknown)
 
     def forget_waiter(self, origin: str, message_id: str) -> None:
         """A caller has stopped waiting, so its call is part of no deadlock."""
@@ -329,54 +350,15 @@ class Office:
             waiters.append((identity, message_id))
         return None
 
-    def announce(
-        self,
-        kind: str,
-        name: str,
-        text: str,
-        message_id: str | None = None,
-        details: dict[str, object] | None = None,
-        *,
-        level: int = logging.INFO,
-        publish: bool = True,
-    ) -> None:
-        """Journal an event, log it, and send it to the subscribers of `system.<kind>`."""
-        self.last_event += 1
-        event = Event(self.last_event, self.turn.wall, kind, name, text, message_id, details or {})
-        self.journal.record_event(event)
-        self.turn.log(level, "\n".join(filter(None, [text, str(event.details.get("traceback", ""))])), name)
-        about, topic = self.boxes.get(name), topics.SYSTEM_PREFIX + kind
-        if not (publish and self.subscribers) or (about and about.quiet):
-            return
-        for box in self.subscribers_of(topic):
-            if box is not about and not box.full:
-                copy = self.compose(box.name, "event", pack(dataclasses.asdict(event)))
-                copy.terms = Terms(topic=topic)
-                self.post([copy])
-
 
 def _has_risky_call(box: Mailbox, run: list[Envelope]) -> bool:
     """Whether a call is to a stopped child, or comes from a handler and so could close a ring."""
     return any(box.halted or envelope.parent_id for envelope in filter(reply_to_of, run))
 
 
-def is_event(envelope: Envelope) -> bool:
-    return bool(envelope.terms and envelope.terms.topic.startswith(topics.SYSTEM_PREFIX))
-
-
 def stopped(box: Mailbox) -> Failure:
+    if box.spec.restart == "temporary":
+        return Failure(
+            "actor_stopped", f"{box.name!r} has stopped, and is temporary, so it is not restarted."
+        )
     return Failure("actor_stopped", f"{box.name!r} is stopped. Restart it, or use send, which waits for it.")
-
-
-def _result(outcome: Outcome) -> bytes:
-    """A `Result`, built round the reply without decoding it."""
-    failure = outcome.failure
-    return pack(
-        {
-            "correlation_id": outcome.id,
-            "ok": failure is None,
-            "value": msgspec.Raw(outcome.reply),
-            "reason": failure and failure.reason,
-            "error": failure and failure.report,
-        }
-    )

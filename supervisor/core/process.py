@@ -9,7 +9,7 @@ from typing import Literal
 from ...protocols.envelope import Envelope, Failure
 from .mailbox import Mailbox
 
-Order = Literal["start", "overdue", "frozen", "silent", "shutdown", "cancel", "lingering"]
+Order = Literal["start", "overdue", "frozen", "silent", "shutdown", "cancel", "lingering", "garbled"]
 
 EXIT_GRACE_S = 2.0
 

@@ -75,7 +75,7 @@ class Roster:
                     text = f"{command.name!r} is restarted" + (
                         f" after: {text.splitlines()[0]}" if text else "."
                     )
-                self._office.announce(command.kind, command.name, text, level=level)
+                self._office.feed.announce(command.kind, command.name, text, level=level)
             case commands.Done() if callable(command.token):
                 command.token(Failure(command.reason, command.text) if command.reason else None)
             case commands.Up():
@@ -112,6 +112,7 @@ class Roster:
             office.changed[box] = None  # so that whoever waits for its room hears
         self._timers.cancel_all_to(name)
         self._journal.forget_child(name)
+        office.versions.history.pop(name, None)
         self._owners.pop(name, None)
         self._watchers.pop(name, None)
         for watchers in self._watchers.values():
@@ -208,7 +209,7 @@ class Roster:
         def report(error: Failure | None) -> None:
             if error:
                 text = f"{by.name!r} could not spawn a child: {error.text}"
-                self._office.announce("spawn_failed", by.name, text, level=logging.ERROR)
+                self._office.feed.announce("spawn_failed", by.name, text, level=logging.ERROR)
 
         if isinstance(effect, frames.Spawn):
             self.spawn(by, effect, report)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from ...protocols.envelope import Envelope, Terms
+from .attempts import CANCELLED
 from .office import Office
 
 
@@ -38,7 +39,10 @@ class Timers:
     def cancel(self, timer_id: str) -> bool:
         if self._requests.pop(timer_id, None) is None:
             return False
-        self._ticks.pop(timer_id, None)
+        tick = self._office.pending.get(self._ticks.pop(timer_id, ""))
+        if tick and (box := self._office.boxes.get(tick.recipient)) and not box.holder_of(tick):
+            box.withdraw(tick)
+            self._office.finish(tick, "cancelled", CANCELLED)
         self._office.journal.save_timer(timer_id, None)
         self._turn.calendar.drop(("timer", timer_id))
         return True
@@ -58,7 +62,7 @@ class Timers:
         if self._ticks.get(request.id) not in office.pending:
             tick = office.compose(request.recipient, request.kind, request.payload)
             tick.sender, tick.priority, tick.version = request.sender, request.priority, request.version
-            tick.terms = Terms(timer=request.id)
+            tick.terms = Terms(timer=request.id, born_at=request.born_at)
             self._ticks[request.id] = tick.id
             office.post([tick])
         missed = max(0.0, (self._turn.wall - at) // every_s)

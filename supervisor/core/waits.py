@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ...protocols.envelope import Envelope
+from ...protocols.envelope import Envelope, Failure
 from .mailbox import Mailbox
 from .process import Process
 
@@ -29,7 +29,7 @@ def _called_by(office: Office, process: Process) -> Iterator[Mailbox]:
                 yield box
 
 
-def deadlock(office: Office, box: Mailbox) -> str | None:
+def deadlock(office: Office, box: Mailbox) -> Failure | None:
     """The ring of waits that a call just made to `box` has closed, if it has.
 
     A mailbox is stuck if each of its processes waits for a stuck one. Start from all that the call can
@@ -51,7 +51,9 @@ def deadlock(office: Office, box: Mailbox) -> str | None:
     ring = [box]
     while ring.count(ring[-1]) == 1:
         ring.append(next(called for called in waiting[ring[-1]][0] if called in stuck))
-    return " -> ".join(found.name for found in ring)
+    return Failure(
+        "deadlock", "this call would wait for itself: " + " -> ".join(found.name for found in ring)
+    )
 
 
 def held_back(office: Office, producer: Mailbox) -> list[Mailbox]:

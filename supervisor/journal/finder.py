@@ -14,6 +14,7 @@ from .format import (
     PAGE_BITS,
     Ending,
     unpack_endings,
+    unpack_failure,
     unpack_mail,
     unpack_outcome,
     unpack_rows,
@@ -38,6 +39,20 @@ class Finder:
                 return self.annex.whole(found[-1])
         return None
 
+    def last_hop(self, message_id: str) -> Envelope | None:
+        """The message with this id, or the last one that it was forwarded as."""
+        first = self.message(message_id)
+        if not (first and (found := self.ending(first.serial)) and found[0].state == "forwarded"):
+            return first
+        return [e for e in self.trace(first.trace_id) if e.asked_id == first.asked_id][-1]
+
+    def copies_of(self, message_id: str) -> list[str]:
+        """The ids of a publication's stored copies."""
+        found = self.message(message_id)
+        if not (found and found.terms and found.terms.published):
+            return []
+        return [e.id for e in self.trace(found.trace_id) if e.terms and e.terms.place == found.serial]
+
     def trace(self, trace_id: str) -> Iterator[Envelope]:
         """The messages of a trace, in the order stored, without their large payloads."""
         for row in self._rows(trace_id[:BUCKET_CHARS]):
@@ -52,12 +67,13 @@ class Finder:
         kept = self._db.execute("SELECT body FROM outcomes WHERE id = ?", (message_id,)).fetchone()
         if kept and kept[0]:
             return unpack_outcome(kept[0])
-        envelope = self.message(message_id)
+        envelope = self.last_hop(message_id)
         if not (envelope and (found := self.ending(envelope.serial))):
-            return None
+            buried = self._db.execute("SELECT failure FROM dead WHERE id = ?", (message_id,)).fetchone()
+            return Outcome(message_id, NO_REPLY, unpack_failure(buried[0])) if buried else None
         ending, place = found
         if ending.state == "forwarded":
-            return self.outcome(envelope.asked_id) if envelope.asked_id != message_id else None
+            return None  # to a child that is not durable
         reply = self.reply(ending, place)
         return Outcome(message_id, reply, ending.failure) if reply else None
 

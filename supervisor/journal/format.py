@@ -27,7 +27,7 @@ CREATE TABLE mail (serial INTEGER PRIMARY KEY, count INTEGER, at REAL, marks BLO
 CREATE TABLE endings (row INTEGER PRIMARY KEY, body BLOB);
 
 CREATE TABLE segments (
-    number INTEGER PRIMARY KEY, at REAL, first_serial INTEGER, next_serial INTEGER,
+    number INTEGER PRIMARY KEY AUTOINCREMENT, at REAL, first_serial INTEGER, next_serial INTEGER,
     first_ending INTEGER, next_ending INTEGER, first_lookup INTEGER, next_lookup INTEGER
 );
 CREATE TABLE checkpoint (
@@ -55,6 +55,7 @@ CREATE INDEX dead_by_recipient ON dead (recipient);
 CREATE INDEX dead_by_trace ON dead (trace_id);
 
 CREATE TABLE states (name TEXT PRIMARY KEY, body BLOB);
+CREATE TABLE versions (name TEXT PRIMARY KEY, body BLOB);
 CREATE TABLE children (position INTEGER PRIMARY KEY, name TEXT UNIQUE, parent TEXT, spec BLOB, owner TEXT);
 CREATE TABLE standings (name TEXT PRIMARY KEY, standing TEXT) WITHOUT ROWID;
 CREATE TABLE paused (name TEXT PRIMARY KEY) WITHOUT ROWID;
@@ -103,6 +104,13 @@ class Progress(Struct, gc=False, omit_defaults=True):
     alone: bool = False
     last_error: str | None = None
     retry_at: float = 0.0
+    cancelled: bool = False
+    also_notify: tuple[tuple[str, str], ...] = ()
+    """Who asked for its result by repeating its idempotency key."""
+
+
+VersionHistory = dict[str, list[tuple[float, int]]]
+"""For each kind of message, the schema versions that a child has run, each with when it began to."""
 
 
 pack = msgspec.msgpack.Encoder().encode
@@ -112,6 +120,7 @@ unpack_envelope = msgspec.msgpack.Decoder(Envelope).decode
 unpack_failure = msgspec.msgpack.Decoder(Failure).decode
 unpack_outcome = msgspec.msgpack.Decoder(Outcome).decode
 unpack_progress = msgspec.msgpack.Decoder(Progress).decode
+unpack_versions = msgspec.msgpack.Decoder(VersionHistory).decode
 unpack_marks = msgspec.msgpack.Decoder(dict[str, int]).decode
 unpack_rows = msgspec.msgpack.Decoder(list[int]).decode
 

@@ -49,7 +49,7 @@ class History:
         *,
         recipient: str | None = None,
         after: DeadLetter | str | int | None = None,
-        limit: int = 1000,
+        limit: int | None = 1000,
         reason: str | None = None,
         kind: str | None = None,
         trace_id: str | None = None,
@@ -106,7 +106,7 @@ class History:
         self,
         *,
         after: Event | int | None = None,
-        limit: int = 1000,
+        limit: int | None = 1000,
         kind: str | None = None,
         name: str | None = None,
     ) -> list[Event]:
@@ -171,8 +171,10 @@ def _text(value: object) -> str:
     return wire_text(str(value)).strip()
 
 
-def _bounded(limit: int) -> int:
-    return min(max(limit, 0), 2**62)
+def _bounded(limit: int | None) -> int:
+    if limit is not None and limit < 0:
+        raise ValueError(f"limit={limit} must be 0 or more, or None for all.")
+    return -1 if limit is None else min(limit, 2**62)
 
 
 def _where(**filters: str | None) -> tuple[str, list[Any]]:

@@ -6,6 +6,7 @@ Unfinished mail, dead letters, states and the keys that are within `idempotency_
 from __future__ import annotations
 
 import sqlite3
+from collections import deque
 
 from ...protocols.specs import Settings
 from .annex import Annex
@@ -31,6 +32,8 @@ class Retention:
         self._settings = settings
         self._passed = 0
         """Segments up to this one hold unfinished mail, and are looked at again only now and then."""
+        self._lately_passed: deque[int] = deque(maxlen=_SEGMENTS_AT_ONCE)
+        """Most were passed only for mail that was in flight, so these are looked at each time."""
         self._revisited_at = 0.0
 
     def prune(self, db: sqlite3.Connection, unfinished: SerialSet, now: float) -> bool:
@@ -40,6 +43,10 @@ class Retention:
             self._revisited_at, self._passed = now, 0
             db.execute("DELETE FROM marks WHERE at < ?", (now - MARK_LIFE_S,))
         more = self._prune_tables(db, oldest, now)
+        for number in list(self._lately_passed):
+            ranges = db.execute("SELECT * FROM segments WHERE number = ?", (number,)).fetchone()
+            if ranges is None or _prune_segment(db, self._annex, unfinished, number, ranges[2:]):
+                self._lately_passed.remove(number)
         segments = "SELECT * FROM segments WHERE number > ? ORDER BY number LIMIT ?"
         found = db.execute(segments, (self._passed, _SEGMENTS_AT_ONCE)).fetchall()
         for number, at, *ranges in found:
@@ -48,11 +55,11 @@ class Retention:
                 and used_bytes(db) + self._annex.size_bytes <= self._settings.retention_mb * 2**20
             ):
                 return more
-            if _prune_segment(db, self._annex, unfinished, ranges):
-                db.execute("DELETE FROM segments WHERE number = ?", (number,))
-            else:
+            if not _prune_segment(db, self._annex, unfinished, number, ranges):
                 self._passed = number
-        return more or len(found) == _SEGMENTS_AT_ONCE
+                if number not in self._lately_passed:
+                    self._lately_passed.append(number)
+        return more or len(found) == _SEGMENTS_AT_ONCE or bool(self._lately_passed)
 
     def _prune_tables(self, db: sqlite3.Connection, oldest: float, now: float) -> bool:
         keys = db.execute(
@@ -71,7 +78,9 @@ class Retention:
         return keys == _ROWS_AT_ONCE
 
 
-def _prune_segment(db: sqlite3.Connection, annex: Annex, unfinished: SerialSet, ranges: list[int]) -> bool:
+def _prune_segment(
+    db: sqlite3.Connection, annex: Annex, unfinished: SerialSet, number: int, ranges: list[int]
+) -> bool:
     """Delete all that is finished. True if nothing is left."""
     serials, endings, lookups = ranges[0:2], ranges[2:4], ranges[4:6]
     db.execute("DELETE FROM endings WHERE row >= ? AND row < ?", endings)
@@ -84,4 +93,5 @@ def _prune_segment(db: sqlite3.Connection, annex: Annex, unfinished: SerialSet, 
     if len(finished) < len(rows):
         return False
     db.execute("DELETE FROM lookup WHERE number >= ? AND number < ?", lookups)
+    db.execute("DELETE FROM segments WHERE number = ?", (number,))
     return True

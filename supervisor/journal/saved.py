@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...protocols.envelope import Envelope
 from .annex import Annex
 from .finder import Finder
-from .format import Progress, unpack_envelope, unpack_progress
+from .format import Progress, VersionHistory, unpack_envelope, unpack_progress, unpack_versions
 from .ledger import Ledger
 from .shelving import Shelved, shelve_backlog
 
@@ -24,6 +24,7 @@ class Saved:
     paused: set[str]
     watches: list[tuple[str, str, str]]
     timers: list[tuple[float, Envelope]]
+    versions: dict[str, VersionHistory]
     dead_letters: int
     last_event: int
 
@@ -48,6 +49,7 @@ def load(db: sqlite3.Connection, annex: Annex) -> Saved:
         timers=[
             (at, unpack_envelope(body)) for at, body in db.execute("SELECT next_at, envelope FROM timers")
         ],
+        versions={name: unpack_versions(body) for name, body in db.execute("SELECT * FROM versions")},
         dead_letters=db.execute("SELECT count(*) FROM dead").fetchone()[0],
         last_event=db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0],
     )

@@ -233,6 +233,9 @@ class Journal:
     def save_state(self, name: str, state: bytes | None) -> None:
         self._put("states", {"name": name}, None if state is None else (state,))
 
+    def save_versions(self, name: str, history: format.VersionHistory) -> None:
+        self._put("versions", {"name": name}, (pack(history),))
+
     def save_child(self, name: str, parent: str, spec: bytes, owner: str) -> None:
         self._change("REPLACE INTO children VALUES (NULL, ?, ?, ?, ?)", name, parent, spec, owner)
 
@@ -241,7 +244,7 @@ class Journal:
 
     def forget_child(self, name: str) -> None:
         """Forget all but its state, which is the user's."""
-        for table in ("children", "paused", "watches"):
+        for table in ("children", "paused", "watches", "versions"):
             self._put(table, {"name": name}, None)
         self._put("watches", {"watcher": name}, None)
         self.ledger.forget_counts(name)
