@@ -60,7 +60,7 @@ class _Encoder:
             if isinstance(value, extension.type):
                 return self._extend(extension.code, extension.flatten(value))
         raise Unfaithful(
-            f"the type {type(value).__name__} cannot be encoded. Send plain data, a dataclass or a pydantic model"
+            f"the type {type(value).__name__} cannot be encoded. Send plain data, a dataclass or a model"
         )
 
     def _extend(self, code: int, flat: Any) -> msgpack.ExtType:

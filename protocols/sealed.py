@@ -6,6 +6,7 @@ so the supervisor process can hold it without importing or decoding anything of 
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from . import codec
@@ -24,6 +25,14 @@ def reseal(spec: Spec) -> bytes:
 
 def unseal(data: bytes) -> Spec:
     return _restore(codec.decode(data))
+
+
+@functools.lru_cache(maxsize=1024)
+def unseal_child(data: bytes) -> Child:
+    """Cached, so that a forked actor finds the fork server's copy."""
+    spec = unseal(data)
+    assert isinstance(spec, Child)
+    return spec
 
 
 def _flatten(spec: Spec, *, encode_args: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from time import time
 from typing import Any, Protocol, TypedDict
@@ -58,7 +59,11 @@ def kind_of(kind: Any) -> str:
 
 
 def version_of(payload: Any) -> int:
-    cls = type(payload)
+    return _version_of_class(type(payload))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)  # a model's class is slow to say that it lacks an attribute
+def _version_of_class(cls: type) -> int:
     if hasattr(cls, "__pydantic_fields_set__") or hasattr(cls, "__dataclass_fields__"):
         return len(getattr(cls, UPGRADES, ())) + 1
     return UNSTATED

@@ -13,7 +13,7 @@ import zmq
 from ..protocols import frames
 from ..protocols.errors import NodeDown
 from . import sockets
-from .sockets import READ, Socket, Spinner, Wakeup
+from .sockets import READ, Socket, Wakeup
 
 Locate = Callable[[], bytes | None]
 """The endpoint as it is now, or None while there is none. It raises `NodeDown` to give up."""
@@ -49,7 +49,6 @@ class Link:
         self._direct: Socket | None = None
         self._next_direct: Socket | None = None
         """Made with each connection, and taken up by the next caller: the last may still be on the old."""
-        self._spinner = Spinner()
         self.thread = threading.Thread(target=self._run, name="bulkheads-handle", daemon=True)
 
     def send(self, frame: frames.Frame) -> None:
@@ -69,9 +68,7 @@ class Link:
     def receive_direct(self, timeout_s: float) -> frames.ToHandle | None:
         """For the holder of `direct_lock`."""
         assert self._direct
-        if self._spinner.spin(self._direct) or sockets.poll(
-            [(self._direct, READ)], int(timeout_s * 1000) + 1
-        ):
+        if sockets.poll([(self._direct, READ)], int(timeout_s * 1000) + 1):
             return frames.unpack_for_handle(sockets.recv(self._direct, 0, False))
         return None
 

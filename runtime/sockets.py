@@ -22,9 +22,20 @@ _get: Callable[[Socket, int], int] = _base.get
 MORE = int(zmq.SNDMORE)
 NO_WAIT = int(zmq.DONTWAIT)
 _EVENTS = int(zmq.EVENTS)
+_FD = int(zmq.FD)
+_IDENTITY = int(zmq.IDENTITY)
+_OPTIONS = (
+    # At a high-water mark ZeroMQ can lose the tail of a closed connection. Credits bound memory instead.
+    (zmq.SNDHWM, 0),
+    (zmq.RCVHWM, 0),
+    (zmq.LINGER, 0),
+    (zmq.RECONNECT_IVL, 5),
+    (zmq.RECONNECT_IVL_MAX, 200),
+)
 READ = int(zmq.POLLIN)
 READ_WRITE = int(zmq.POLLIN | zmq.POLLOUT)
-COPY_BELOW = 65_536
+COPY_BELOW = 2**19
+"""Sending without a copy wakes a thread of pyzmq's, which costs more than copying this much."""
 
 
 generation = 0
@@ -41,18 +52,20 @@ os.register_at_fork(after_in_child=_count_fork)
 
 def make(context: zmq.Context[Any], kind: int) -> Socket:
     socket: Socket = context.socket(kind)
-    # At a high-water mark ZeroMQ can lose the tail of a closed connection. Credits bound memory instead.
-    socket.sndhwm = socket.rcvhwm = 0
-    socket.linger = 0
-    socket.reconnect_ivl = 5
-    socket.reconnect_ivl_max = 200
+    for option, value in _OPTIONS:
+        _base.set(socket, option, value)
     return socket
 
 
 def dealer(context: zmq.Context[Any], identity: str) -> Socket:
     socket = make(context, zmq.DEALER)
-    socket.identity = identity.encode()
+    _base.set(socket, _IDENTITY, identity.encode())
     return socket
+
+
+def descriptor(socket: Socket) -> int:
+    """It turns readable on an edge: read until `readable` is false before waiting on it."""
+    return _get(socket, _FD)
 
 
 def readable(socket: Socket) -> bool:

@@ -8,12 +8,10 @@ import select
 from time import perf_counter
 from typing import Any
 
-import zmq
-
 from ..protocols import codec, frames
 from ..protocols.envelope import Failure
 from ..protocols.errors import StartFailed
-from ..protocols.sealed import unseal
+from ..protocols.sealed import unseal_child
 from ..protocols.specs import Child
 from . import loading, procs, sockets
 from .context import Context
@@ -42,8 +40,7 @@ def run(process: str, endpoint: bytes, cursor_fd: int) -> int:
     line.send(frames.Born())
     while not isinstance(begin := line.receive(), frames.Begin):
         pass
-    spec = unseal(begin.spec)
-    assert isinstance(spec, Child)
+    spec = unseal_child(begin.spec)
     procs.set_name(spec.name)
     worker = Worker(spec, line, ActorPort(spec, line, endpoint))
     try:
@@ -66,7 +63,7 @@ class Worker:
         self._port = port
         self._ctx = Context(spec.name, line, port)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._watched = (int(line.socket.getsockopt(zmq.FD)), line.wakeup.fd)
+        self._watched = (sockets.descriptor(line.socket), line.wakeup.fd)
         self._poller = select.poll()
         for fd in self._watched:
             self._poller.register(fd, select.POLLIN)
@@ -99,22 +96,19 @@ class Worker:
             self._line.send(self._runner.ready_frame())
 
     def serve(self) -> None:
-        line, spinner, beat_s = self._line, sockets.Spinner(), min(self._spec.heartbeat_timeout_s / 4, 3600)
-        worked, self._port.serving = False, True
+        line, beat_s = self._line, min(self._spec.heartbeat_timeout_s / 4, 3600)
+        self._port.serving = True
         while True:
             with line.lock:
                 if line.pinged or perf_counter() - line.sent_at >= beat_s:
                     line.send(frames.Beat(line.pinged))
                     line.pinged = False
-                if worked and not line.inbox:
-                    spinner.spin(line.socket)
                 line.read()  # last, since a send can swallow the edge that the descriptor would show
             if line.stopping:
                 return self._stop()
             if self._ctx._stops:
                 return None
-            worked = bool(line.inbox)
-            if worked:
+            if line.inbox:
                 self._runner.work()
                 if self._loop:
                     self._idle(0)  # background tasks get a turn, however much mail there is

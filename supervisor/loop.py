@@ -29,6 +29,7 @@ from .switchboard import Switchboard
 
 _LONGEST_STEP_S = 0.25
 """Steady time moves at most this far in a turn. A longer gap means that we were paused or starved."""
+_PIPES_S = 0.002
 _CHORES_S = 0.05
 _ROLL_CALL_S = 5.0
 _MAX_UNSENT_LOG_BYTES = 2**20
@@ -103,7 +104,7 @@ class Loop:
         statedir.write_address(self._state_dir, address)
         self._failed_loads = 0
         self._launch_fork_server()
-        self._chores_at = self._roll_call_at = self._ending_told_at = 0.0
+        self._pipes_at = self._chores_at = self._roll_call_at = self._ending_told_at = 0.0
 
     def _on_signal(self, number: int, _: object) -> None:
         """Stop in order. The host starts another, unless the signal was for it as well."""
@@ -116,20 +117,10 @@ class Loop:
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)  # a turn makes thousands of objects, and none of them in a cycle
         while core.roster.ended is None:
-            wait_s = core.wait_s()
-            if is_active and wait_s and spinner.spin(board.socket):
-                wait_s = 0
             server = self._forks.channel
-            watched = [
-                (board.socket, READ),
-                *(
-                    (c.fileno(), READ_WRITE if c.pending else READ)
-                    for c in (server, self._host)
-                    if not c.closed
-                ),
-            ]
-            ready = sockets.poll(watched, int(wait_s * 1000) + (wait_s > 0))
-            notes = self._read_pipes() if len(ready) != 1 or ready[0][0] is not board.socket else []
+            # While frames come one after another, the pipes are looked at only now and then.
+            is_brisk = is_active and self._now < self._pipes_at and not core.office.changed
+            notes = [] if is_brisk and spinner.spin(board.socket) else self._wait()
             heard = board.receive()
             is_active = bool(heard)
             self._tick()
@@ -141,6 +132,17 @@ class Loop:
             if self._asked_to_stop or self._now >= self._chores_at or core.control.own_faults:
                 self._do_chores()
         self._finish()
+
+    def _wait(self) -> list[pipes.FromForkServer]:
+        socket, wait_s = self._board.socket, self._core.wait_s()
+        watched: list[tuple[object, int]] = [(socket, READ)]
+        for channel in (self._forks.channel, self._host):
+            if not channel.closed:
+                watched.append((channel.fileno(), READ_WRITE if channel.pending else READ))
+        ready = sockets.poll(watched, int(wait_s * 1000) + (wait_s > 0))
+        self._tick()
+        self._pipes_at = self._now + _PIPES_S
+        return [] if len(ready) == 1 and ready[0][0] is socket else self._read_pipes()
 
     def _tick(self) -> None:
         now = time.monotonic()

@@ -11,6 +11,9 @@ from ...protocols.pipes import Preload
 from .actor import flush_streams, prepare, worker
 
 _SLOW_IMPORT_S = 10
+_FILL_BYTES = 32_768
+_BYTES_HEADER = sys.getsizeof(b"")
+_filler: list[object] = []
 
 
 def preload(note: Preload) -> None:
@@ -21,8 +24,17 @@ def preload(note: Preload) -> None:
         if module not in broken and not _try_preload(path):
             broken.add(module)
     gc.collect()
+    _fill_holes()
     gc.freeze()  # Else each actor's first collection writes to, and so copies, every shared page.
     flush_streams()  # Else each actor prints its own copy of what is buffered.
+
+
+def _fill_holes() -> None:
+    """Use up the free slots among shared objects. An actor that took one would copy the whole page."""
+    _filler.append(
+        [bytes(size - _BYTES_HEADER) for size in range(48, 513, 16) for _ in range(_FILL_BYTES // size)]
+    )
+    _filler.append([(object(), float(number)) for number in range(_FILL_BYTES // 32)])
 
 
 def _try_preload(path: str) -> bool:

@@ -9,7 +9,6 @@ Nothing here waits, except in `select`.
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
 import selectors
@@ -59,13 +58,6 @@ class _Actor:
     cause: Failure | None = None
     code: int = 0
     report_by: float = math.inf
-
-
-@functools.lru_cache(maxsize=1024)
-def _unseal(data: bytes) -> Child:
-    spec = sealed.unseal(data)
-    assert isinstance(spec, Child)
-    return spec
 
 
 class Server:
@@ -171,7 +163,7 @@ class Server:
 
     def _fork(self, note: Fork) -> None:
         try:
-            spec = _unseal(note.spec)
+            spec = sealed.unseal_child(note.spec)
             pid, evidence = self._split(note.process, spec)
         except Exception as error:
             text = wire_text(f"its process could not be made: {error}")
