@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ..protocols.envelope import Envelope
 from ..protocols.frames import Post, room_name
 
-POST_MESSAGES = 512
+POST_MESSAGES = 1024
 POST_BYTES = 256 * 1024
 MAX_ACCOUNTS = 10_000
 

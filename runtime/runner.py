@@ -26,7 +26,8 @@ from .port import ActorPort, Work, inside
 from .schema import Blueprint, Mismatch, Signature
 from .state import StateKeeper
 
-_GATHER_S = 0.002
+_GATHER_S = 0.006
+_QUICK_S = 0.002
 _GATHER_BYTES = 256 * 1024
 _OUR_FOLDER = os.path.dirname(__file__)
 
@@ -137,7 +138,7 @@ class Runner:
                     line.results.durations_s.append(duration_s)
                 else:
                     self._record(work, end, duration_s)
-                handler.quick = duration_s < _GATHER_S
+                handler.quick = duration_s < _QUICK_S
                 began_at += duration_s
             lseek(self._cursor_fd, line.ordinal * 2 - 2, 0)
             line.busy = False

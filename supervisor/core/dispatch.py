@@ -15,7 +15,7 @@ from .mailbox import Mailbox
 from .office import Office
 from .process import Process
 
-WINDOW_S = 0.003
+WINDOW_S = 0.006
 _GROWTH = 4
 _STALL_S = 0.02
 

@@ -17,7 +17,7 @@ from ..journal.shelving import Shelved
 if TYPE_CHECKING:
     from .process import Process
 
-MAX_WINDOW = 1024
+MAX_WINDOW = 2048
 FAILING_AFTER = 10
 DELIVERY_BYTES = 2**20
 
