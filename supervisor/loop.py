@@ -27,7 +27,7 @@ from .journal.format import FILE_NAME
 from .journal.writer import Journal
 from .switchboard import Switchboard
 
-_LONGEST_STEP_S = 0.25
+_LONGEST_STEP_S = 0.3
 """Steady time moves at most this far in a turn. A longer gap means that we were paused or starved."""
 _PIPES_S = 0.002
 _CHORES_S = 0.05

@@ -15,8 +15,13 @@ from .office import Office
 from .process import EXIT_GRACE_S, Order, Process, diagnose, needs_probe
 
 SWEEP_S = 0.05
+IDLE_SWEEP_S = 0.2
 FORK_SERVER_PATIENCE_S = 5.0
 HURRIED_STOP_S = 1.0
+
+
+def _is_busy(process: Process) -> bool:
+    return bool(process.held) or not process.serving or process.frozen_at is not None
 
 
 class Crew:
@@ -33,7 +38,7 @@ class Crew:
         self.booted = False
         self._server_heard_at = 0.0
         self._stop_all_by: float | None = None
-        self.sweep_at = 0.0
+        self.sweep_at = self._full_sweep_at = 0.0
 
     # What the tree asks for
 
@@ -176,8 +181,14 @@ class Crew:
         now = self._turn.now
         if now < self.sweep_at:
             return
-        self.sweep_at = now + SWEEP_S
-        for process in self.processes.values():
+        # Only a missed heartbeat can be due for an idle process, and that need not be seen so promptly.
+        if now >= self._full_sweep_at:
+            self._full_sweep_at, watched = now + IDLE_SWEEP_S, list(self.processes.values())
+        else:
+            watched = [process for process in self.processes.values() if _is_busy(process)]
+        is_busy = any(map(_is_busy, watched))
+        self.sweep_at = now + SWEEP_S if is_busy else self._full_sweep_at
+        for process in watched:
             if disk_is_full:  # it may be waiting for us
                 process.made_at = process.busy_since = process.heard_at = now
             if process.order:

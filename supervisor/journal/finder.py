@@ -27,6 +27,7 @@ class Finder:
 
     def __init__(self, db: sqlite3.Connection, ledger: Ledger, annex: Annex) -> None:
         self.annex = annex
+        self._last_fetched = 0, list[Envelope]()
         self._db = db
         self._ledger = ledger
         self._mail_in = functools.lru_cache(16)(self._read_mail)
@@ -94,14 +95,15 @@ class Finder:
                     yield from (self.annex.whole(e) for e in self._read_mail(first) if e.serial in serials)
 
     def fetch(self, serials: Iterable[int]) -> list[Envelope]:
-        """The unfinished messages with these serials."""
+        """The unfinished messages with these serials. Their rows never change, so this outlasts commits."""
         found: list[Envelope] = []
-        first, row = 0, list[Envelope]()
+        first, row = self._last_fetched
         for serial in serials:
             if not 0 <= serial - first < len(row):
                 query = "SELECT serial, body FROM mail WHERE serial <= ? ORDER BY serial DESC LIMIT 1"
                 first, body = self._db.execute(query, (serial,)).fetchone()
                 row = unpack_mail(body)
+                self._last_fetched = first, row
             envelope = row[serial - first]
             found.append(envelope if envelope.payload else self.annex.whole(envelope))
         return found

@@ -25,6 +25,7 @@ from .saved import Saved, load
 
 T = TypeVar("T")
 
+_ROW_ITEMS = 2048
 _ROW_BYTES = 8 * 2**20
 _CHECKPOINT_ROWS = 512
 _CHECKPOINT_MESSAGES = 32_768
@@ -41,6 +42,7 @@ class Journal:
         self._settings = settings
         self._retention = Retention(settings, annex)
         self.ledger = Ledger(db)
+        self._fetcher = self.finder()
         self.error: str | None = None
         """Why the last commit failed, until one succeeds."""
         self.marks: dict[str, int] = {}
@@ -284,7 +286,7 @@ class Journal:
     def fetch(self, serials: Sequence[int]) -> list[Envelope]:
         """The unfinished messages with these rising serials, whether or not they are committed yet."""
         newer = bisect_left(serials, first := self.ledger.next_serial)
-        return self.finder().fetch(serials[:newer]) + [
+        return self._fetcher.fetch(serials[:newer]) + [
             self._mail[serial - first] for serial in serials[newer:]
         ]
 
@@ -311,7 +313,9 @@ class Journal:
 
 
 def _rows(items: list[T]) -> list[tuple[list[T], bytes]]:
-    """Pack items into rows that stay well under SQLite's limit."""
+    """Pack items into rows that are quick to search, and well under SQLite's limit."""
+    if len(items) > _ROW_ITEMS:
+        return [row for at in range(0, len(items), _ROW_ITEMS) for row in _rows(items[at : at + _ROW_ITEMS])]
     body = pack(items)
     if len(body) <= _ROW_BYTES or len(items) == 1:
         return [(items, body)]
