@@ -128,15 +128,13 @@ def encode(value: Any, name: str = "payload", *, keep_classes: bool = False) -> 
     except IndexError:
         encoder = _Encoder(keep_classes)
     try:
-        kind = type(value)
-        if kind in _FLAT:
-            data: bytes = encoder.pack(value)
+        dump = None if keep_classes else models.simple_dumpers.get(type(value))
+        plain = dump(value, by_alias=False, round_trip=True, warnings=False) if dump else value
+        if type(plain) in _FLAT or (type(plain) is dict and _FLAT.issuperset(map(type, plain.values()))):
+            data: bytes = encoder.pack(plain)
         else:
-            shortcut = None if keep_classes else models.simple_dumpers.get(kind)
-            # msgpack packs one level more than it unpacks, so the list takes that level up.
-            data = encoder.pack(
-                [shortcut(value, by_alias=False, round_trip=True, warnings=False) if shortcut else value]
-            )[1:]
+            # msgpack packs one level more than it unpacks. The list takes that level up, and costs a copy.
+            data = encoder.pack([plain])[1:]
     except Exception as error:
         raise InvalidMessage(_explain(value, name, error, keep_classes)) from None
     if len(data) <= 2**21:
