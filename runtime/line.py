@@ -18,8 +18,8 @@ from ..protocols import frames
 from ..protocols.envelope import Envelope
 from . import sockets
 
-_WATCH_S = 0.01
-_WATCH_IDLE_ROUNDS = 20
+_WATCH_S = 0.02
+_WATCH_IDLE_ROUNDS = 10
 
 
 class Line:
@@ -115,6 +115,9 @@ class Line:
             seen = found_slow = idle_rounds = 0
             while idle_rounds < _WATCH_IDLE_ROUNDS:
                 sleep(_WATCH_S)
+                if self.ordinal != seen:  # all is well, and the lock is not worth a fight
+                    seen, idle_rounds = self.ordinal, 0
+                    continue
                 with self.lock:
                     if self.busy and self.ordinal == seen != found_slow:
                         found_slow = seen

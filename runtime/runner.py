@@ -134,10 +134,12 @@ class Runner:
                     work.open = False
                     line.lock.acquire()
                 duration_s = perf_counter() - began_at
-                if end is NO_REPLY and not work.has_effects:
+                if work.has_effects:
+                    self._record_effects(work)
+                if end is NO_REPLY:
                     line.results.durations_s.append(duration_s)
                 else:
-                    self._record(work, end, duration_s)
+                    self._record_ends(end, duration_s)
                 handler.quick = duration_s < _QUICK_S
                 began_at += duration_s
             lseek(self._cursor_fd, line.ordinal * 2 - 2, 0)
@@ -210,7 +212,7 @@ class Runner:
                 if all(isinstance(end, Setback) for end in ends.values()):
                     self._undo(work)
                 elif self._state:
-                    work.state = self._state.capture()
+                    work.state, work.has_effects = self._state.capture(), True
         except (Mismatch, Reject, Retry, Abandon) as error:
             setback = _setback(error)
             if len(items) > 1 and not isinstance(error, Retry):
@@ -225,9 +227,14 @@ class Runner:
         if self._state:
             self._state.restore()
 
-    def _record(self, work: Work, end: End | list[End], duration_s: float) -> None:
+    def _record_ends(self, end: End | list[End], duration_s: float) -> None:
         line = self._line
         results, give_back = line.results, False
+        if type(end) is bytes:
+            results.replies[len(results.durations_s)] = end
+            results.durations_s.append(duration_s)
+            line.results_size += len(end)
+            return
         ends = end if isinstance(end, list) else (end,)
         for end in ends:
             if isinstance(end, Setback):
@@ -237,6 +244,11 @@ class Runner:
                 results.replies[len(results.durations_s)] = end
                 line.results_size += len(end)
             results.durations_s.append(duration_s / len(ends))
+        if give_back:
+            line.flush(give_back=True)
+
+    def _record_effects(self, work: Work) -> None:
+        line, results = self._line, self._line.results
         if work.output:
             results.output += work.output
             for envelope in work.output:
@@ -247,8 +259,6 @@ class Runner:
             results.state = work.state
         if work.stops:
             self._ctx._stops = True
-        if give_back:
-            line.flush(give_back=True)
 
 
 def _encode_reply(signature: Signature, value: Any) -> bytes:
