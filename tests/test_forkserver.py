@@ -5,157 +5,41 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import select
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
-import textwrap
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from bulkheads.protocols import sealed
 from bulkheads.protocols.pipes import (
     Exited,
     Fork,
-    Forked,
-    FromForkServer,
     Frozen,
-    Imports,
     Kill,
-    Loaded,
-    Preload,
     Signal,
 )
 from bulkheads.protocols.specs import Child
 from bulkheads.runtime import procs
-from bulkheads.runtime.channel import Channel
-from bulkheads.runtime.launch import launch, needs_exec
+from bulkheads.runtime.launch import needs_exec
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prctl")
 
-WAIT_S = 30
-METHODS = pytest.mark.parametrize("method", ["fork", "exec"])
-
-# As sitecustomize, this reaches exec'd actors too.
-STAND_IN_WORKER = """
-import os, socket, subprocess, sys, time, types
-
-def preload_class(path):
-    from bulkheads.runtime import loading
-    loading.resolve(path)
-
-def run(process, endpoint, cursor_fd):
-    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    sock.connect(endpoint)
-    scope = dict(globals(), process=process, cursor_fd=cursor_fd, sock=sock, result=None)
-    while code := sock.recv(65536):
-        exec(code, scope)
-        sock.send(repr(scope["result"]).encode())
-    return 7
-
-worker = sys.modules["bulkheads.runtime.worker"] = types.ModuleType("bulkheads.runtime.worker")
-worker.preload, worker.preload_class, worker.run = lambda: None, preload_class, run
-"""
-
-SLEEPER = "subprocess.Popen(['sleep', '600'], {}).pid"
-DAEMON = "int(subprocess.check_output('{} sleep 600 >/dev/null & echo $!', shell=True))"
-FORKED_DAEMON = """
-r, w = os.pipe()
-if (middle := os.fork()) == 0:
-    os.setsid()
-    if os.fork() == 0:
-        {}
-        os.write(w, b"%d" % os.getpid())
-        time.sleep(600)
-    os._exit(0)
-os.waitpid(middle, 0)
-result = int(os.read(r, 20))
-"""
-
-
-class Puppet:
-    def __init__(self, pid: int, sock: socket.socket) -> None:
-        self.pid = pid
-        self.sock = sock
-
-    def begin(self, code: str) -> None:
-        self.sock.send(textwrap.dedent(code).encode())
-
-    def run(self, code: str) -> Any:
-        self.begin(code)
-        return eval(self.sock.recv(65536))
-
-    def value(self, expression: str) -> Any:
-        return self.run(f"result = {expression}")
-
-
-class Rig:
-    """Stands where the supervisor process would."""
-
-    def __init__(self, directory: Path, stack: contextlib.ExitStack) -> None:
-        self.directory = directory
-        self.stack = stack
-        self.notes: list[Any] = []
-        (directory / "site").mkdir()
-        (directory / "site/sitecustomize.py").write_text(STAND_IN_WORKER)
-        self.env = {**os.environ, "PYTHONPATH": str(directory / "site")}
-        self.listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        self.listener.bind(str(directory / "s"))
-        self.listener.listen(128)
-        self.listener.settimeout(WAIT_S)
-
-    def launch(self, *modules: str, **options: Any) -> None:
-        self.server, sock = launch("bulkheads.runtime.forkserver", env=self.env, **options)
-        self.channel: Channel[Any] = Channel(sock, FromForkServer)
-        self.stack.callback(self.stop)
-        imports = Imports([bytes(self.directory)], [b"host", b"--flag"], {})
-        self.channel.send(Preload(imports, list(modules), bytes(self.directory / "s"), 500))
-
-    def start(self, *modules: str, **options: Any) -> None:
-        self.launch(*modules, **options)
-        self.expect(Loaded)
-
-    def stop(self) -> None:
-        self.channel.close()
-        try:
-            self.server.wait(WAIT_S)
-        finally:
-            self.server.kill()
-
-    def expect(self, kind: type, process: str | None = None) -> Any:
-        while True:
-            for note in self.notes:
-                if isinstance(note, kind) and getattr(note, "process", None) == process:
-                    self.notes.remove(note)
-                    return note
-            arrived = self.channel.wait(WAIT_S)
-            assert arrived, f"no {kind.__name__} for {process}, only {self.notes}"
-            self.notes += arrived
-
-    def request(self, process: str, **settings: Any) -> None:
-        self.channel.send(Fork(process, sealed.seal(Child("child", "module:Class", **settings))))
-
-    def fork(self, process: str = "a", **settings: Any) -> Puppet:
-        self.request(process, **settings)
-        pid = self.expect(Forked, process).pid
-        sock = self.stack.enter_context(self.listener.accept()[0])
-        sock.settimeout(WAIT_S)
-        return Puppet(pid, sock)
-
-    def kill(self, process: str = "a", *, with_stack: bool = False) -> Exited:
-        self.channel.send(Kill(process, with_stack))
-        return self.expect(Exited, process)
-
-    def python(self, code: str, **env: str) -> str:
-        command = [sys.executable, "-c", textwrap.dedent(code)]
-        return subprocess.check_output(command, env=self.env | env, text=True, timeout=WAIT_S)
+from forkserver_rig import (
+    DAEMON,
+    FORKED_DAEMON,
+    METHODS,
+    SLEEPER,
+    WAIT_S,
+    Puppet,
+    Rig,
+    alive,
+    await_death,
+    eventually,
+)
 
 
 @pytest.fixture
@@ -170,25 +54,6 @@ def idle_rig() -> Iterator[Rig]:
 def rig(idle_rig: Rig) -> Rig:
     idle_rig.start()
     return idle_rig
-
-
-def alive(pid: int) -> bool:
-    return procs.start_time(pid) is not None
-
-
-def await_death(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as pidfd:
-        poller = select.poll()
-        poller.register(pidfd, select.POLLIN)
-        assert poller.poll(WAIT_S * 1000)
-
-
-def eventually(condition: Callable[[], object]) -> None:
-    """For what the kernel announces in no other way."""
-    deadline = time.monotonic() + WAIT_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @METHODS
@@ -513,85 +378,3 @@ def test_many_actors_come_and_go_without_a_leak(rig: Rig) -> None:
         rig.channel.send(Kill(name, False))
     assert {rig.expect(Exited, name).code for name in names} == {-signal.SIGKILL}
     eventually(lambda: os.listdir(f"/proc/{rig.server.pid}/fd") == held)
-
-
-PROBE = """
-import os, signal, sys
-def main(sock):
-    import msgspec
-    from bulkheads.runtime import launch
-    print("into the void", flush=True)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-    inheritable = [os.get_inheritable(fd) for fd in (sock.fileno(), *launch.kept_fds())]
-    facts = signal.getsignal(signal.SIGCHLD).name, mask, inheritable, os.getsid(0) == os.getpid()
-    sock.send(repr(facts).encode())
-"""
-
-
-def test_launch_owes_nothing_to_an_odd_host(idle_rig: Rig) -> None:
-    directory = idle_rig.directory
-    (directory / "site/probe.py").write_text(PROBE)
-    for shadow in ("socket", "msgspec", "bulkheads"):
-        (directory / f"{shadow}.py").write_text("raise SystemExit('shadowed')")
-    host = f"""
-        import os, signal, sys
-        sys.path[:] = {[entry for entry in sys.path if entry]!r}
-        from bulkheads.runtime.launch import launch
-        os.chdir({str(directory)!r})
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        output = os.dup(1)
-        os.closerange(0, 3)
-        process, sock = launch("probe", keep_fds=[os.open(".", os.O_RDONLY)])
-        os.write(output, sock.recv(1000))
-    """
-    command = [sys.executable, "-S", "-c", textwrap.dedent(host)]  # Without site, only the edits find us.
-    output = subprocess.check_output(command, env=idle_rig.env, timeout=WAIT_S)
-    assert eval(output) == ("SIG_DFL", set(), [False, False], True)
-
-
-def test_kill_descendants_spares_whom_it_is_told_to(idle_rig: Rig) -> None:
-    output = idle_rig.python("""
-        import os, subprocess
-        from bulkheads.runtime import procs
-        procs.become_subreaper()
-        def family():
-            shell = subprocess.Popen("setsid sleep 600 & echo $!; wait", shell=True, stdout=subprocess.PIPE)
-            return [shell.pid, int(shell.stdout.readline())]
-        spared, doomed = family(), family()
-        procs.kill_descendants(spare=spared[:1])
-        print(procs.descendants_of(os.getpid()) == spared)
-        procs.kill_descendants()
-        print(procs.children_of(os.getpid()))
-    """)
-    assert output.split() == ["True", "[]"]
-
-
-def test_kill_marked_takes_exact_matches_but_not_its_caller(idle_rig: Rig) -> None:
-    token = os.urandom(8).hex()
-    environments = [{"MARK": token}, {"MARK": token + "0"}, {"XMARK": token}]
-    sleepers = [subprocess.Popen([shutil.which("sleep"), "600"], env=env) for env in environments]
-    try:
-        eventually(lambda: procs.variable_of(sleepers[0].pid, "MARK"))
-        code = f"from bulkheads.runtime import procs; print(procs.kill_marked('MARK', '{token}'))"
-        parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {code!r}])"
-        assert idle_rig.python(parent, MARK=token) == "1\n"
-        assert [sleeper.poll() for sleeper in sleepers] == [-signal.SIGKILL, None, None]
-    finally:
-        for sleeper in sleepers:
-            sleeper.kill()
-            sleeper.wait()
-
-
-def test_the_dead_have_no_start_time() -> None:
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-        assert procs.start_time(child.pid) >= procs.start_time(os.getpid())
-        child.kill()
-        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        assert procs.start_time(child.pid) is None
-    for pid in (0, -1):
-        assert (procs.start_time(pid), procs.descendants_of(pid)) == (None, [])
-
-
-def test_exits_are_described() -> None:
-    assert [procs.describe_exit(code) for code in (3, -11, -200)] == ["exit code 3", "SIGSEGV", "signal 200"]
