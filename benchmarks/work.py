@@ -41,7 +41,7 @@ def expect(what: str, found: object, wanted: object) -> None:
 
 
 class Tally:
-    """What a sink has seen. The sum shows a loss that a duplicate would hide from the count."""
+    """What a sink has seen. The sum shows a single loss that a duplicate would hide from the count."""
 
     def __init__(self) -> None:
         self.count = self.total = 0

@@ -32,8 +32,6 @@ from bulkheads.runtime import procs
 from bulkheads.runtime.channel import Channel
 from bulkheads.runtime.launch import launch
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prctl")
-
 WAIT_S = 30
 METHODS = pytest.mark.parametrize("method", ["fork", "exec"])
 

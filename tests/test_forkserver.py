@@ -14,6 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from forkserver_rig import (
+    DAEMON,
+    FORKED_DAEMON,
+    METHODS,
+    SLEEPER,
+    WAIT_S,
+    Puppet,
+    Rig,
+    alive,
+    await_death,
+    eventually,
+)
 
 from bulkheads.protocols.pipes import (
     Exited,
@@ -27,19 +39,6 @@ from bulkheads.runtime import procs
 from bulkheads.runtime.launch import needs_exec
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prctl")
-
-from forkserver_rig import (
-    DAEMON,
-    FORKED_DAEMON,
-    METHODS,
-    SLEEPER,
-    WAIT_S,
-    Puppet,
-    Rig,
-    alive,
-    await_death,
-    eventually,
-)
 
 
 @pytest.fixture

@@ -14,12 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from forkserver_rig import WAIT_S, Rig, eventually
 
 from bulkheads.runtime import procs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prctl")
-
-from forkserver_rig import WAIT_S, Rig, eventually
 
 
 @pytest.fixture
