@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -58,6 +60,12 @@ def attach(state_dir: str | os.PathLike[str]) -> Node:
             f"No node is running in {Path(state_dir).absolute()}. "
             "Start one with `bulkheads run`, or name its directory with --state-dir."
         ) from None
+
+
+def unwind_on_sigterm() -> None:
+    """For a command with a temporary node, which SIGTERM would otherwise leave on the disk."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
 
 
 def complain(text: str) -> None:

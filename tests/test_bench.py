@@ -2,11 +2,14 @@
 
 import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import psutil
 import pytest
-from support import note, notes
+from support import note, notes, until
 
 from bulkheads import Actor, Child, Reject, handler
 from bulkheads.cli import main
@@ -111,8 +114,15 @@ def test_a_sweep_offers_shares_of_the_highest_rate(runs, shop):
     assert shares == pytest.approx([0.1, 0.25, 0.5, 0.75, 0.9, 1.1])
 
 
+def test_messages_that_were_due_and_not_sent_are_reported(runs):
+    [run] = runs("round-trip --rate 100000000 --seconds 0.01")
+    assert run["unsent"] == 1_000_000 - run["sent"] > 0
+
+
 def test_a_failing_handler_ends_the_run(bench, shop):
-    status, out, err = bench('shop order {"size":10} --messages 50 --state-dir', shop.state_dir)
+    status, out, err = bench(
+        'shop order {"size":10} --messages 50 --in-flight 50 --state-dir', shop.state_dir
+    )
     assert status == 1
     assert "FAILED" in out
     assert "too large" in err
@@ -240,3 +250,12 @@ def test_a_bad_command_line_gets_one_line(bench, monkeypatch, tmp_path, line, sa
     assert (out, err.count("\n")) == ("", 1)
     assert says in err
     assert os.listdir() == []
+
+
+def test_sigterm_removes_the_temporary_node(tmp_path):
+    command = [Path(sys.executable).parent / "bulkheads", "bench", "round-trip", "--seconds", "100"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        until(lambda: list(tmp_path.glob("*/state/node.json")))
+        process.terminate()
+        assert process.wait(60) == 143
+    assert list(tmp_path.iterdir()) == []

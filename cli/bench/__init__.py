@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..common import attach, inherited_state_dir, json_option, print_json, state_dir_option
+from ..common import attach, inherited_state_dir, json_option, print_json, state_dir_option, unwind_on_sigterm
 from . import options
 from .plan import Plan
 
@@ -25,7 +25,7 @@ SWEEP = (0.1, 0.25, 0.5, 0.75, 0.9, 1.1)
 @click.argument("words", nargs=-1, metavar="[SCENARIO... | NAME KIND [JSON]]")
 @click.option("--seconds", type=options.positive, metavar="S", help="How long each run sends.  [default: 2]")
 @click.option("--messages", type=click.IntRange(1), metavar="N", help="End each run after this many.")
-@click.option("--payload-bytes", type=click.IntRange(0, 2**24), metavar="N", help="100 by default.")
+@click.option("--payload-bytes", type=click.IntRange(36, 2**24), metavar="N", help="100 by default.")
 @click.option("--senders", type=click.IntRange(1, 64), default=1, metavar="N", help="Sending processes.")
 @click.option("--actors", type=click.IntRange(1, 1000), metavar="N", help="Actors, stages or replicas.")
 @click.option("--in-flight", type=click.IntRange(1, 100_000), metavar="N", help="Open calls for each sender.")
@@ -81,6 +81,7 @@ def command(
     # Senders and actors import this package too, and need none of these.
     from . import display, plot
 
+    unwind_on_sigterm()
     if sweep and rates:
         raise click.UsageError("--sweep chooses its own rates. Give it or --rate, not both.")
     if plot_file and rates and len(rates) < 2:

@@ -70,8 +70,9 @@ def table(outcomes: list[Outcome]) -> str:
 
 def _arrival(outcome: Outcome) -> str:
     if outcome.problems:
-        return f"FAILED ({outcome.arrived:,})"
-    return f"all, {outcome.dead_letters:,} as dead letters" if outcome.dead_letters else "all"
+        return f"FAILED after {outcome.arrived:,}"
+    text = f"all, {outcome.dead_letters:,} as dead letters" if outcome.dead_letters else "all"
+    return f"{text}; {outcome.unsent:,} more were due and not sent" if outcome.unsent else text
 
 
 def as_data(outcome: Outcome) -> dict[str, Any]:
@@ -92,6 +93,7 @@ def as_data(outcome: Outcome) -> dict[str, Any]:
         "elapsed_s": outcome.elapsed_s,
         "latency_ms": outcome.latency_ms,
         "sent": outcome.sent,
+        "unsent": outcome.unsent,
         "arrived": outcome.arrived,
         "dead_letters": outcome.dead_letters,
         "problems": outcome.problems,

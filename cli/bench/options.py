@@ -22,7 +22,7 @@ def positive(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0.001 <= (value := float(text)) < 1e9:
             return value
-    raise ValueError(f"{text!r} must be a number above zero, such as 2 or 0.5.")
+    raise ValueError(f"{text!r} must be a number above zero (0.001 or more), such as 2 or 0.5.")
 
 
 def rates(text: str) -> list[float]:
@@ -56,7 +56,7 @@ def plans(words: Sequence[str], shape: Shape, *, names_node: bool, is_paced: boo
         durable=not shape.no_durable,
         timeout_s=shape.timeout_s,
     )
-    if names_node or (len(words) > 1 and words[0] not in (*SCENARIOS, "all")):
+    if names_node or (len(words) > 1 and not {*SCENARIOS, "all"}.intersection(words[:2])):
         in_flight = shape.in_flight or (1000 if is_paced else 1)
         return [dataclasses.replace(base, target=_target(words, shape), in_flight=in_flight)]
     found = [plan for name in _scenarios(words) for plan in _of_scenario(name, base, shape)]
@@ -84,7 +84,9 @@ def _scenarios(words: Sequence[str]) -> Sequence[str]:
         if word not in (*SCENARIOS, "all"):
             nearest = difflib.get_close_matches(word, SCENARIOS, n=1)
             mend = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(SCENARIOS)}."
-            raise click.UsageError(f"{word!r:.80} is not a scenario. {mend}")
+            raise click.UsageError(
+                f"{word!r:.80} is not a scenario. {mend} For your own node, give --state-dir."
+            )
     return [*SCENARIOS] if "all" in words else words or DEFAULT_SCENARIOS
 
 

@@ -75,6 +75,8 @@ class Sender:
                     break
                 report.sent.add(seq)
                 self._operate(seq, due_at)
+                if self._plan.target and report.sent.count == 1:
+                    self._finish()  # a call that cannot work then leaves one dead letter, not a thousand
                 self._await_room()
             self._finish()
         except BulkheadsError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ class Outcome:
     rate: float
     latency_ms: dict[str, float | None]
     problems: list[str]
+    unsent: int = 0
+    """Due at the fixed rate, but the senders were too far behind. They are in no percentile."""
 
 
 def run(plan: Plan, state_dir: Path, progress: Callable[[int], None]) -> Outcome:
@@ -71,6 +74,12 @@ def _dead_letters(node: Node) -> Iterator[DeadLetter]:
         page = node.dead_letters(limit=50, after=page[-1])
 
 
+def _due(plan: Plan) -> int:
+    if not (plan.rate and plan.seconds):
+        return 0
+    return min(int(plan.rate * plan.seconds), plan.messages or sys.maxsize)
+
+
 def judge(plan: Plan, start_at: float, reports: list[Report], sinks: list[Tally], rejected: Roll) -> Outcome:
     """Compare what the senders sent with what the sinks saw, or with the replies."""
     sent = sum((report.sent for report in reports), Roll())
@@ -94,4 +103,5 @@ def judge(plan: Plan, start_at: float, reports: list[Report], sinks: list[Tally]
         rate=done / elapsed_s if elapsed_s else 0.0,
         latency_ms={name: None if value is None else value * 1000 for name, value in latencies.items()},
         problems=list(dict.fromkeys(filter(None, problems))),
+        unsent=0 if any(problems) else max(0, _due(plan) - sent.count),
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from ..common import attach, inherited_state_dir, json_option, print_json
+from ..common import attach, inherited_state_dir, json_option, print_json, unwind_on_sigterm
 from . import trial
 from .plan import deal, plan
 from .visit import Visit
@@ -66,6 +66,7 @@ def command(
 
     Exits with 1 if anything is lost, duplicated, reordered, hung or orphaned.
     """
+    unwind_on_sigterm()
     if state_dir and messages:
         raise click.UsageError("--state-dir sends no messages of its own. Leave out --messages.")
     seed = random.randrange(1_000_000) if seed is None else seed

@@ -13,7 +13,7 @@ from rich.text import Text
 
 import bulkheads
 
-from ..common import safe
+from ..common import safe, unwind_on_sigterm
 from . import pipeline, view
 from .corpus import gather
 from .runs import Run
@@ -28,6 +28,7 @@ def command(folder: Path | None) -> None:
     """Index FOLDER while the workers are killed, frozen and segfaulted, then check the result against an
     undisturbed run. The default is the source of Python's standard library.
     """
+    unwind_on_sigterm()
     console = Console(highlight=False)
     logging.getLogger("bulkheads").disabled = True  # every crash report would be of our own making
 
