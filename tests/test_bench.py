@@ -120,9 +120,7 @@ def test_messages_that_were_due_and_not_sent_are_reported(runs):
 
 
 def test_a_failing_handler_ends_the_run(bench, shop):
-    status, out, err = bench(
-        'shop order {"size":10} --messages 50 --in-flight 50 --state-dir', shop.state_dir
-    )
+    status, out, err = bench('shop order {"size":10} --messages 9 --in-flight 9 --state-dir', shop.state_dir)
     assert status == 1
     assert "FAILED" in out
     assert "too large" in err

@@ -84,9 +84,7 @@ def _scenarios(words: Sequence[str]) -> Sequence[str]:
         if word not in (*SCENARIOS, "all"):
             nearest = difflib.get_close_matches(word, SCENARIOS, n=1)
             mend = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(SCENARIOS)}."
-            raise click.UsageError(
-                f"{word!r:.80} is not a scenario. {mend} For your own node, give --state-dir."
-            )
+            raise click.UsageError(f"{word!r:.80} is not a scenario. {mend} For your node, add --state-dir.")
     return [*SCENARIOS] if "all" in words else words or DEFAULT_SCENARIOS
 
 
