@@ -97,10 +97,14 @@ class Shape:
         return Mismatch(f"invalid_{self._name}", text)
 
 
+def _is_union(annotation: Any) -> bool:
+    return typing.get_origin(annotation) in (typing.Union, types.UnionType)
+
+
 def _refuse_twins(annotation: Any) -> None:
     """A model travels as its fields, so a union cannot tell two with the same fields apart."""
     choices = typing.get_args(annotation)
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+    if _is_union(annotation):
         for first, second in itertools.combinations(choices, 2):
             if (fields := _field_types(first)) is not None and fields == _field_types(second):
                 raise TypeError(
@@ -122,7 +126,7 @@ def _field_types(cls: Any) -> dict[str, Any] | None:
 def _upgrades_of(annotation: Any) -> tuple[Callable[[Any], Any], ...]:
     if typing.get_origin(annotation) is typing.Annotated:
         return _upgrades_of(typing.get_args(annotation)[0])
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+    if _is_union(annotation):
         choices = [choice for choice in typing.get_args(annotation) if choice is not types.NoneType]
         return _upgrades_of(choices[0]) if len(choices) == 1 else ()
     return getattr(annotation, UPGRADES, ())
@@ -178,10 +182,9 @@ def _batch_items(takes: Any, gives: Any) -> tuple[Any, Any]:
     if typing.get_origin(gives) is not list:
         return item, Any
     (result,) = typing.get_args(gives)
-    is_union = typing.get_origin(result) in (typing.Union, types.UnionType)
     replies = tuple(
         choice
-        for choice in (typing.get_args(result) if is_union else (result,))
+        for choice in (typing.get_args(result) if _is_union(result) else (result,))
         if not (isinstance(choice, type) and issubclass(choice, BaseException))
     )
     return item, typing.Union[replies] if replies else Any  # noqa: UP007

@@ -182,12 +182,10 @@ class Loop:
         if self._asked_to_stop:
             self._asked_to_stop = False
             core.control.stop_requested = True
-            core.tree.shutdown(self._now)
-            core.turn.agenda.set("now", self._now, core.roster.obey)
+            self._shut_tree_down()
         if self._signal and not core.tree.ending:
             self._yields = True
-            core.tree.shutdown(self._now)
-            core.turn.agenda.set("now", self._now, core.roster.obey)
+            self._shut_tree_down()
         if core.tree.ending and self._is_final() and self._now >= self._ending_told_at:
             self._ending_told_at = self._now + 1  # the host takes a long silence for a hang
             self._host.send(pipes.Ending("The node is stopping.", core.control.stop_requested))
@@ -199,6 +197,11 @@ class Loop:
         while core.control.own_faults:
             is_ours = core.control.own_faults.pop() == "kill_supervisor"
             os.kill(os.getpid() if is_ours else self._forks.pid, signal.SIGKILL)
+
+    def _shut_tree_down(self) -> None:
+        core = self._core
+        core.tree.shutdown(self._now)
+        core.turn.agenda.set("now", self._now, core.roster.obey)  # so that the next turn does not wait
 
     def _is_final(self) -> bool:
         """The host starts a tree again if a signal stopped it, or it failed to come back after a crash."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,6 @@ from bulkheads.protocols.pipes import (
     Preload,
 )
 from bulkheads.protocols.specs import Child
-from bulkheads.runtime import procs
 from bulkheads.runtime.channel import Channel
 from bulkheads.runtime.launch import launch
 
@@ -150,10 +150,6 @@ class Rig:
         return subprocess.check_output(command, env=self.env | env, text=True, timeout=WAIT_S)
 
 
-def alive(pid: int) -> bool:
-    return procs.start_time(pid) is not None
-
-
 def await_death(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as pidfd:
         poller = select.poll()
@@ -161,9 +157,9 @@ def await_death(pid: int) -> None:
         assert poller.poll(WAIT_S * 1000)
 
 
-def eventually(condition: Callable[[], object]) -> None:
-    """For what the kernel announces in no other way."""
-    deadline = time.monotonic() + WAIT_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+@contextlib.contextmanager
+def open_rig() -> Iterator[Rig]:
+    with contextlib.ExitStack() as stack:
+        directory = tempfile.mkdtemp()  # pytest's own can be too long for a socket's path.
+        stack.callback(shutil.rmtree, directory)
+        yield Rig(Path(directory), stack)

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import os
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from forkserver_rig import (
-    DAEMON,
-    FORKED_DAEMON,
-    METHODS,
-    SLEEPER,
-    WAIT_S,
-    Puppet,
-    Rig,
-    alive,
-    await_death,
-    eventually,
-)
+from forkserver_rig import DAEMON, FORKED_DAEMON, METHODS, SLEEPER, WAIT_S, Puppet, Rig, await_death, open_rig
+from support import is_alive, until
 
 from bulkheads.protocols.pipes import (
     Exited,
@@ -43,10 +30,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and
 
 @pytest.fixture
 def idle_rig() -> Iterator[Rig]:
-    with contextlib.ExitStack() as stack:
-        directory = tempfile.mkdtemp()  # pytest's own can be too long for a socket's path.
-        stack.callback(shutil.rmtree, directory)
-        yield Rig(Path(directory), stack)
+    with open_rig() as rig:
+        yield rig
 
 
 @pytest.fixture
@@ -189,9 +174,9 @@ def test_what_imports_set_up_reaches_actors_and_outlives_them(idle_rig: Rig) -> 
     assert first.value("good.random.random()") != second.value("good.random.random()")
     helper = first.value("good.helper")
     idle_rig.kill("a")
-    assert alive(helper)
+    assert is_alive(helper)
     idle_rig.stop()
-    assert not alive(helper)
+    assert not is_alive(helper)
 
 
 def start_subprocesses(actor: Puppet) -> list[int]:
@@ -210,24 +195,24 @@ def test_subprocesses_die_with_their_own_actor_and_before_the_report(rig: Rig, m
     theirs = start_subprocesses(rig.fork("neighbour", start_method=method))
     ours = start_subprocesses(rig.fork(start_method=method))
     rig.kill()
-    assert not any(map(alive, ours))
-    assert all(map(alive, theirs))
+    assert not any(map(is_alive, ours))
+    assert all(map(is_alive, theirs))
 
 
 def test_a_subprocess_without_a_brand_is_known_by_its_marker_or_its_age(rig: Rig) -> None:
     def unbranded_daemons(actor: Puppet) -> list[int]:
         actor.run("import resource; resource.setrlimit(10, (resource.getrlimit(10)[1],) * 2)")
         pids = [actor.value(DAEMON.format(prefix)) for prefix in ("setsid", "env -i setsid")]
-        eventually(lambda: all(procs.read_proc(pid, "comm") == b"sleep\n" for pid in pids))
+        until(lambda: all(procs.read_proc(pid, "comm") == b"sleep\n" for pid in pids))
         return pids
 
     theirs = unbranded_daemons(rig.fork("older"))
     marked, unmarked = unbranded_daemons(rig.fork())
     rig.kill()
-    assert not alive(marked)
-    assert all(map(alive, theirs))
+    assert not is_alive(marked)
+    assert all(map(is_alive, theirs))
     rig.kill("older")
-    assert not any(map(alive, [unmarked, *theirs]))
+    assert not any(map(is_alive, [unmarked, *theirs]))
 
 
 def test_a_deep_chain_of_sessions_is_gone_before_the_report(rig: Rig) -> None:
@@ -241,7 +226,7 @@ def test_a_deep_chain_of_sessions_is_gone_before_the_report(rig: Rig) -> None:
     chain = procs.descendants_of(actor.pid)
     assert len(chain) == 20
     rig.kill()
-    assert not any(map(alive, chain))
+    assert not any(map(is_alive, chain))
 
 
 def test_the_end_of_the_channel_ends_everything_and_frees_the_lock(idle_rig: Rig) -> None:
@@ -256,7 +241,7 @@ def test_the_end_of_the_channel_ends_everything_and_frees_the_lock(idle_rig: Rig
         idle_rig.stop()
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     assert idle_rig.server.returncode == 0
-    assert not any(map(alive, pids))
+    assert not any(map(is_alive, pids))
 
 
 @METHODS
@@ -376,4 +361,4 @@ def test_many_actors_come_and_go_without_a_leak(rig: Rig) -> None:
     for name in names:
         rig.channel.send(Kill(name, False))
     assert {rig.expect(Exited, name).code for name in names} == {-signal.SIGKILL}
-    eventually(lambda: os.listdir(f"/proc/{rig.server.pid}/fd") == held)
+    until(lambda: os.listdir(f"/proc/{rig.server.pid}/fd") == held)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import textwrap
 from collections.abc import Iterator
-from pathlib import Path
 
 import pytest
-from forkserver_rig import WAIT_S, Rig, eventually
+from forkserver_rig import WAIT_S, Rig, open_rig
+from support import until
 
 from bulkheads.runtime import procs
 
@@ -23,10 +21,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and
 
 @pytest.fixture
 def idle_rig() -> Iterator[Rig]:
-    with contextlib.ExitStack() as stack:
-        directory = tempfile.mkdtemp()  # pytest's own can be too long for a socket's path.
-        stack.callback(shutil.rmtree, directory)
-        yield Rig(Path(directory), stack)
+    with open_rig() as rig:
+        yield rig
 
 
 PROBE = """
@@ -86,7 +82,7 @@ def test_kill_marked_takes_exact_matches_but_not_its_caller(idle_rig: Rig) -> No
     environments = [{"MARK": token}, {"MARK": token + "0"}, {"XMARK": token}]
     sleepers = [subprocess.Popen([shutil.which("sleep"), "600"], env=env) for env in environments]
     try:
-        eventually(lambda: procs.variable_of(sleepers[0].pid, "MARK"))
+        until(lambda: procs.variable_of(sleepers[0].pid, "MARK"))
         code = f"from bulkheads.runtime import procs; print(procs.kill_marked('MARK', '{token}'))"
         parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {code!r}])"
         assert idle_rig.python(parent, MARK=token) == "1\n"
