@@ -1,8 +1,10 @@
 """A scripted model on the loopback interface, for testing agents with the real SDK and no key.
 
-with ModelServer([use("read_file", path="a.txt"), say({"score": 3})]) as server, server.sealed():
-    ...
-assert not server.violations
+For example:
+
+    with ModelServer([use("read_file", path="a.txt"), say({"score": 3})]) as server, server.sealed():
+        ...
+    assert not server.violations
 """
 
 from .replies import (

@@ -27,7 +27,7 @@ class ToolResult:
 
 @dataclass(eq=False, repr=False)
 class Request:
-    """Header names are in lower case. `status` and `usage` are filled in just before the answer is written."""
+    """Header names are in lower case. `status` and `usage` are set just before the answer is written."""
 
     body: Json
     headers: dict[str, str] = field(default_factory=dict)

@@ -61,7 +61,7 @@ def message_of(reply: Reply, model: str, prompt: Prefix, input_usage: Json) -> J
 def events_of(reply: Reply, message: Json) -> list[Json]:
     stop = {name: message[name] for name in ("stop_reason", "stop_sequence", "stop_details")}
     usage = message["usage"]
-    start = message | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 1}}
+    start: Json = message | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 1}}
     events = [{"type": "message_start", "message": start}, PING]
     for index, (part, block) in enumerate(zip(reply.parts, message["content"], strict=True)):
         events.append({"type": "content_block_start", "index": index, "content_block": _blank(block)})
