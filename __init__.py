@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         JournalError,
         MailboxFull,
         NodeDown,
+        Park,
         Reject,
         Retry,
         StartFailed,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         UnknownMessage,
     )
     from .protocols.records import (
+        Activity,
         Attempt,
         DeadLetter,
         Down,
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
         TraceSummary,
     )
     from .protocols.specs import Child, Supervisor
-    from .runtime.actor import Actor, handler, upgrades
+    from .runtime.actor import Actor, handler, handlers, upgrades
     from .runtime.context import Context
     from .runtime.ref import Ref, Reply
     from .runtime.router import Router
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from .supervisor.node import Node
 
 __all__ = [
+    "Activity",
     "Actor",
     "Attempt",
     "BulkheadsError",
@@ -64,6 +67,7 @@ __all__ = [
     "Message",
     "Node",
     "NodeDown",
+    "Park",
     "Ref",
     "Reject",
     "Replay",
@@ -86,6 +90,7 @@ __all__ = [
     "check",
     "connect",
     "handler",
+    "handlers",
     "reset_state",
     "start",
     "upgrades",

@@ -1,8 +1,9 @@
-"""Every exception that bulkheads raises, and the two that handlers raise."""
+"""Every exception that bulkheads raises, and the three that handlers raise."""
 
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -84,21 +85,58 @@ class ChildError(BulkheadsError):
 
 
 class Reject(Exception):
-    """Raise this in a handler to dead-letter the message now, with no crash and no retry."""
+    """Raise this in a handler to dead-letter the message now, with no crash and no retry.
+
+    `reason` is what its dead letter and its caller's `CallFailed` will say.
+    """
+
+    reason = "rejected"
+
+    def __init__(self, *args: object, reason: str | None = None) -> None:
+        super().__init__(*args)
+        if reason is not None:
+            self.reason = _reason(reason)
 
 
 class Retry(Exception):
     """Raise this in a handler to get the message again later, with no crash.
 
     It uses an attempt unless `charge` is false. Without `after_s`, the child's backoff applies.
+    `reason` names the attempt in the trace, and the dead letter if this was the last attempt.
     """
 
-    def __init__(self, why: str = "", *, after_s: float | None = None, charge: bool = True) -> None:
+    reason = "retries_exhausted"
+
+    def __init__(
+        self, why: str = "", *, after_s: float | None = None, charge: bool = True, reason: str | None = None
+    ) -> None:
         if after_s is not None and not (isinstance(after_s, int | float) and 0 <= after_s < 1e9):
             raise ValueError(f"after_s={after_s!r} must be a number of seconds, 0 or more.")
         super().__init__(why)
         self.after_s = None if after_s is None else float(after_s)
         self.charge = bool(charge)
+        if reason is not None or not charge:
+            self.reason = _reason("retry" if reason is None else reason)
+
+
+class Park(Retry):
+    """Raise this in a handler to set the message aside until `wake(until)`, or for `after_s` at most.
+
+    It leaves its lane, holds no process or deadline, uses no attempt, and then rejoins the tail.
+    It may come back early, so the handler must look again at what it waits for.
+    """
+
+    def __init__(self, why: str = "", *, until: str, after_s: float | None = None) -> None:
+        if not (isinstance(until, str) and 0 < len(until) <= 255 and until.isprintable()):
+            raise ValueError(f"until={until!r:.80} must name a signal, in 1 to 255 printable characters.")
+        super().__init__(why, after_s=after_s, charge=False, reason="parked")
+        self.until = str.__str__(until)
+
+
+def _reason(reason: str) -> str:
+    if not (isinstance(reason, str) and re.fullmatch(r"[a-z][a-z0-9_]{0,63}", reason)):
+        raise ValueError(f"reason={reason!r:.80} must be a short name, such as 'out_of_stock'.")
+    return str.__str__(reason)
 
 
 def suggest(value: Any, choices: Iterable[str]) -> str:

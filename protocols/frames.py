@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from .envelope import Count, Envelope, Failure, Outcome, Seconds
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class Frame(Struct, tag=True, array_like=True, gc=False):
@@ -21,7 +21,7 @@ class Frame(Struct, tag=True, array_like=True, gc=False):
 
 
 class GetStatus(Frame):
-    pass
+    name: str | None = None
 
 
 class GetStats(Frame):
@@ -99,6 +99,14 @@ class Watch(Frame):
     """The handler that gets the notice; "" to stop watching."""
 
 
+class Wake(Frame):
+    signal: str
+
+
+class IsParked(Frame):
+    message_id: str
+
+
 class Dying(Frame):
     failure: Failure | None
     """None for a normal end."""
@@ -120,8 +128,12 @@ Request = (
     | DropStep
     | Spawn
     | Watch
+    | Wake
+    | IsParked
     | Dying
 )
+Effect = Spawn | Watch | Wake
+"""What a handler asks for that takes effect only if it succeeds."""
 
 
 class Ask(Frame):
@@ -233,6 +245,18 @@ class Setback(Struct, array_like=True, gc=False):
     failure: Failure
     verdict: Literal["dead", "retry", "retry_free", "alone"] = "dead"
     after_s: Seconds | None = None
+    parked: str | None = None
+    """The signal that a free retry waits for."""
+
+
+class Record(Frame):
+    """Something that a handler did, for its trace."""
+
+    message_id: str
+    kind: str
+    name: str
+    duration_s: Seconds
+    details: bytes
 
 
 class Results(Frame):
@@ -246,7 +270,7 @@ class Results(Frame):
     replies: dict[Count, bytes]
     setbacks: dict[Count, Setback]
     output: list[Envelope]
-    effects: list[Spawn | Watch]
+    effects: list[Effect]
     state: bytes | None = None
     returned_from: Count | None = None
     """The process has given back this delivery and all later ones, and moves to the next epoch."""
@@ -258,6 +282,7 @@ class Results(Frame):
 class Begin(Frame):
     spec: bytes
     state: bytes | None
+    state_dir: bytes = b""
 
 
 class Past(Struct, array_like=True, gc=False):
@@ -283,7 +308,7 @@ class Stop(Frame):
     pass
 
 
-ToNode = Hello | Post | Await | Forget | Ask | Bye | Born | Ready | Beat | Results
+ToNode = Hello | Post | Await | Forget | Ask | Bye | Born | Ready | Beat | Results | Record
 ToHandle = Welcome | Stored | Refused | Replies | Answer | Goodbye
 ToActor = Begin | Deliver | Answer | Ping | Stop
 

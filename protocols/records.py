@@ -31,7 +31,8 @@ class Status:
     """One child or supervisor.
 
     `state` is "starting", "running", "paused", "failing", "restarting", "stopping" or "stopped".
-    `queued` counts mail that waits, delayed mail included; `running` counts mail that a process holds.
+    `queued` counts mail that waits, delayed and `parked` mail included; `running` counts mail that a
+    process holds.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Status:
     strategy: str | None = None
     max_restarts: int | None = None
     period_s: float | None = None
+    parked: int = 0
 
 
 @dataclass(frozen=True)
@@ -131,12 +133,28 @@ class Result(Generic[T]):
 
 @dataclass(frozen=True)
 class Attempt:
-    """One attempt at a message that ended without success."""
+    """One run of a handler that ended without success. A `free` one used none of the attempts."""
 
     number: int
     at: float
     reason: str
     error: str
+    free: bool = False
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What a handler put in its trace with `ctx.record`, such as a model call. It ended at `at`."""
+
+    id: int
+    at: float
+    actor: str
+    message_id: str
+    trace_id: str
+    kind: str
+    name: str
+    duration_s: float
+    details: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -167,6 +185,7 @@ class Span:
     replay_of: str | None = None
     failures: list[Attempt] = field(default_factory=list)
     children: list[Span] = field(default_factory=list, repr=False)
+    activities: list[Activity] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -93,3 +94,13 @@ def upgrades(*steps: Callable[[Any], Any]) -> Callable[[C], C]:
         return cls
 
     return mark
+
+
+def handlers(cls: type) -> dict[str, Callable[..., Any]]:
+    """An actor class's handlers, by kind. An override that is not marked keeps its base's annotations."""
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        for name, member in vars(base).items()
+        if isinstance(inspect.getattr_static(member, MARK, None), HandlerOptions)
+    }

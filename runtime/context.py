@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Awaitable, Callable
-from time import time
+from pathlib import Path
+from time import monotonic, sleep, time
 from typing import Any, TypeVar, Unpack
 
 from ..protocols import codec, frames
 from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms
-from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage
-from ..protocols.records import Message
+from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage, Retry
+from ..protocols.records import Message, Status
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
 from . import loading
-from .drafts import SAME, CallOptions, check_name, draft, draft_publication, kind_of
+from .drafts import SAME, CallOptions, check_name, draft, draft_publication, kind_of, seconds
 from .line import Line
-from .port import ActorPort, Work, open_work
+from .port import ActorPort, Work, inside, open_work
 from .ref import Ref
 
 T = TypeVar("T")
 
 MAX_STEPS = 10_000
+MAX_DETAILS_BYTES = 16_384
+_STOP_CHECK_S = 0.05
 
 
 class Abandon(BaseException):
@@ -37,8 +41,9 @@ class Context:
     Outside a handler (in `__init__`, `on_stop` or a thread of the actor's own) it takes effect at once.
     """
 
-    def __init__(self, name: str, line: Line, port: ActorPort) -> None:
+    def __init__(self, name: str, line: Line, port: ActorPort, state_dir: bytes = b"") -> None:
         self.name = name
+        self._state_dir = state_dir
         self._line = line
         self._port = port
         self._refs: dict[str, Ref] = {}
@@ -47,15 +52,48 @@ class Context:
 
     @property
     def message(self) -> Message:
-        """The message being handled. In a batch handler, the first of `messages`."""
+        """The message being handled: one object for each run of a handler. In a batch, the first."""
         work = self._work("message")
-        return _describe(work.envelope, work.past)
+        work.message = work.message or _describe(work.envelope, work.past)
+        return work.message
 
     @property
     def messages(self) -> list[Message]:
         """In a batch handler, the message of each item."""
         work = self._work("messages")
         return [_describe(envelope, work.past) for envelope in work.batch or [work.envelope]]
+
+    @property
+    def workspace(self) -> Path:
+        """A folder of this actor's own in the state directory, made on first use. Replicas share it."""
+        folder = Path(os.fsdecode(self._state_dir), "workspaces", self.name)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder
+
+    @property
+    def time_left_s(self) -> float | None:
+        """Until just before this handler's deadline, or None if it has none."""
+        return self._port.limit(None)
+
+    def sleep(self, duration_s: float, why: str = "it is waiting") -> None:
+        """Wait inside a handler. If a stop or the deadline comes first, the rest is a free `Retry`."""
+        until, left_s = monotonic() + seconds(duration_s, "duration_s"), self.time_left_s
+        while (rest_s := until - monotonic()) > 0:
+            self._work("sleep")
+            with self._line.lock:
+                self._line.read()
+            if self._line.stopping or (left_s is not None and duration_s >= left_s):
+                raise Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
+            sleep(min(rest_s, _STOP_CHECK_S))
+
+    def is_parked(self, message_id: str) -> bool:
+        """Whether that message is parked. If so, `Park(until=message_id)` waits for its end."""
+        return bool(self._line.ask(frames.IsParked(check_name(message_id, "a message's id"))).value)
+
+    def status(self, name: str) -> Status | None:
+        """A child or a supervisor as `node.status` shows it, or None if none has this name."""
+        found = self._line.ask(frames.GetStatus(check_name(name, "an actor's name"))).value
+        return Status(**found[0]) if found else None
 
     def ref(self, name: str) -> Ref:
         if (ref := self._refs.get(name)) is None:
@@ -120,13 +158,27 @@ class Context:
         self._watch(name, "")
 
     def _watch(self, name: str | Ref, kind: str) -> None:
-        request = frames.Watch(
-            check_name(name.name if isinstance(name, Ref) else name, "an actor's name"), kind
-        )
+        watched = check_name(name.name if isinstance(name, Ref) else name, "an actor's name")
+        self._effect(frames.Watch(watched, kind))
+
+    def wake(self, signal: str) -> None:
+        """Return the messages that are parked until this signal, in any mailbox, to their lanes."""
+        self._effect(frames.Wake(check_name(signal, "a signal")))
+
+    def _effect(self, request: frames.Effect) -> None:
         if work := open_work():
             work.defer(request)
         else:
             self._ask(request)
+
+    def record(self, kind: str, name: str, *, duration_s: float = 0, **details: Any) -> None:
+        """Put something that has just happened in this message's trace, even if the handler then fails."""
+        data = codec.encode(details, "details")
+        if len(data) > MAX_DETAILS_BYTES:
+            raise InvalidMessage(f"A record's details may take {MAX_DETAILS_BYTES:,} bytes. Keep a summary.")
+        kind, name = check_name(kind, "a record's kind"), check_name(name, "a record's name")
+        message_id = self._work("record").envelope.id
+        self._line.tell(frames.Record(message_id, kind, name, seconds(duration_s, "duration_s"), data))
 
     def stop(self) -> None:
         """End normally, once this message is done."""
@@ -166,6 +218,11 @@ class Context:
             stored = self._end_step(work, name, value)
         return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
 
+    def has_step(self, name: str) -> bool:
+        """Whether this message has a stored result for that step."""
+        past = self._single_work("has_step").past
+        return past is not None and past.steps.get(name) is not None
+
     def _begin_step(self, name: str, repeat: bool) -> tuple[Work, bytes | None]:
         work = self._single_work("step")
         with self._line.lock:
@@ -203,7 +260,8 @@ class Context:
             raise ChildError(error.text, error.reason)
 
     def _work(self, what: str) -> Work:
-        work = self._running
+        # A task that outlives its handler must not take the next message for its own.
+        work = inside.get() or self._running
         if work is None or not work.open:
             raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.")
         return work

@@ -96,7 +96,7 @@ def draft_timer(
     recipient: str, every_s: float, kind: Any, payload: Any, name: str, priority: Priority
 ) -> Envelope:
     envelope = draft(recipient, kind, payload, {"priority": priority})
-    if _seconds(every_s, "every_s") < 0.001:
+    if seconds(every_s, "every_s") < 0.001:
         raise InvalidMessage(f"every_s={every_s!r} must be 0.001 or more.")
     _terms(envelope).every_s = float(every_s)
     envelope.id = keyed_id("timer", recipient, envelope.kind, str(name))
@@ -123,10 +123,10 @@ def apply_options(
             raise InvalidMessage(f"idempotency_key={idempotency_key!r:.80} must be text, and not empty.")
         envelope.id = keyed_id(envelope.recipient, str.__str__(idempotency_key))
         _terms(envelope).keyed = True
-    if delay_s := _seconds(delay_s, "delay_s"):
+    if delay_s := seconds(delay_s, "delay_s"):
         _terms(envelope).due_at = envelope.sent_at + delay_s
     if ttl_s is not None:
-        _terms(envelope).expires_at = envelope.sent_at + _seconds(ttl_s, "ttl_s")
+        _terms(envelope).expires_at = envelope.sent_at + seconds(ttl_s, "ttl_s")
     if version is not None:
         if type(version) is not int or not 1 <= version < 2**31:
             raise InvalidMessage(f"version={version!r:.80} must be a whole number, 1 or more.")
@@ -141,7 +141,7 @@ def _terms(envelope: Envelope) -> Terms:
     return envelope.terms
 
 
-def _seconds(value: Any, key: str) -> float:
+def seconds(value: Any, key: str) -> float:
     if (
         isinstance(value, bool)
         or not isinstance(value, int | float)

@@ -20,6 +20,7 @@ from . import sockets
 
 _WATCH_S = 0.02
 _WATCH_IDLE_ROUNDS = 10
+_TOLD_UNHEARD = 256
 
 
 class Line:
@@ -44,7 +45,7 @@ class Line:
         self.results_size = 0
         self.sent_at = 0.0
         self._epoch = 0
-        self._asked = 0
+        self._asked = self._told = 0
         self._generation = sockets.generation
         self._watching = False
         self._watcher: threading.Thread | None = None
@@ -100,6 +101,14 @@ class Line:
             if not self.busy:
                 self.wakeup.set()  # this may have read frames that the idle loop is waiting for
             return frame
+
+    def tell(self, frame: frames.Frame) -> None:
+        """Send a frame that has no answer. Now and then this waits for the node, which bounds its queue."""
+        with self.lock:
+            self.send(frame)
+            self._told += 1
+            if self._told % _TOLD_UNHEARD == 0:
+                self.ask(frames.Sync())
 
     def begin_work(self) -> None:
         self.busy = True

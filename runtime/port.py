@@ -10,6 +10,7 @@ from msgspec import Struct
 from ..protocols import frames
 from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin
 from ..protocols.errors import InvalidMessage
+from ..protocols.records import Message
 from ..protocols.specs import Child
 from .client import Client
 from .line import Line
@@ -24,15 +25,16 @@ class Work(Struct, gc=False):
     open: bool = True
     batch: list[Envelope] | None = None
     past: frames.Past | None = None
+    message: Message | None = None
     has_effects: bool = False
     """Any of the fields below is set."""
     output: list[Envelope] | None = None
-    effects: list[frames.Spawn | frames.Watch] | None = None
+    effects: list[frames.Effect] | None = None
     state: bytes | None = None
     forwarded: bool = False
     stops: bool = False
 
-    def defer(self, effect: frames.Spawn | frames.Watch) -> None:
+    def defer(self, effect: frames.Effect) -> None:
         self.effects, self.has_effects = [*(self.effects or ()), effect], True
 
 

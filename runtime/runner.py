@@ -16,7 +16,7 @@ from typing import Any
 from ..protocols import frames
 from ..protocols.codec import encode
 from ..protocols.envelope import NO_REPLY, Failure
-from ..protocols.errors import InvalidMessage, Reject, Retry, suggest
+from ..protocols.errors import InvalidMessage, Park, Reject, Retry, suggest
 from ..protocols.frames import Setback
 from ..protocols.pipes import wire_text
 from ..protocols.specs import Child
@@ -289,8 +289,13 @@ def _setback(error: BaseException) -> Setback:
         case Abandon():
             return Setback(error.failure)
         case Retry():
-            failure = failure_of(error, "retries_exhausted")
-            return Setback(failure, "retry" if error.charge else "retry_free", error.after_s)
+            failure, parked = (
+                failure_of(error, error.reason),
+                error.until if isinstance(error, Park) else None,
+            )
+            return Setback(failure, "retry" if error.charge else "retry_free", error.after_s, parked)
+        case Reject():
+            return Setback(failure_of(error, error.reason))
     return Setback(failure_of(error, "rejected"))
 
 

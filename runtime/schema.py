@@ -17,7 +17,7 @@ from ..protocols import models
 from ..protocols.codec import decode
 from ..protocols.errors import InvalidSpec, suggest
 from ..protocols.specs import Child
-from .actor import MARK, UPGRADES, Actor, HandlerOptions
+from .actor import MARK, UPGRADES, Actor, HandlerOptions, handlers
 
 
 class Mismatch(Exception):
@@ -203,16 +203,12 @@ class Blueprint:
 def blueprint_of(cls: Any) -> Blueprint:
     if not (isinstance(cls, type) and issubclass(cls, Actor)):
         raise InvalidSpec(f"{cls!r} is not an actor. Make it a subclass of bulkheads.Actor.")
-    handlers: dict[str, Signature] = {}
-    for base in reversed(cls.__mro__):
-        for name, member in vars(base).items():
-            if isinstance(inspect.getattr_static(member, MARK, None), HandlerOptions):
-                handlers[name] = signature_of(member)
-    if claimed := handlers.keys() & {"ctx", "state", "on_stop"}:
+    signatures = {kind: signature_of(method) for kind, method in handlers(cls).items()}
+    if claimed := signatures.keys() & {"ctx", "state", "on_stop"}:
         raise InvalidSpec(f"{cls.__name__}.{claimed.pop()} cannot be a handler, since Actor claims the name.")
     state = _state_annotation(cls)
     try:
-        return Blueprint(handlers, None if state is None else Shape(state, "state"), state)
+        return Blueprint(signatures, None if state is None else Shape(state, "state"), state)
     except Exception as error:
         raise InvalidSpec(f"{cls.__name__}.state cannot be stored: {_first_line(error)}") from None
 
@@ -243,11 +239,27 @@ def check_class(child: Child, cls: Any) -> Blueprint:
     return blueprint
 
 
+def _init_parameters(cls: Any) -> list[inspect.Parameter]:
+    return (
+        [] if cls.__init__ is object.__init__ else [*inspect.signature(cls.__init__).parameters.values()][1:]
+    )
+
+
+def take_settings(actor: Actor, args: dict[str, Any]) -> dict[str, Any]:
+    """Set the attributes that the class lists in `__settings__`. Returns the arguments of `__init__`."""
+    settings = args.keys() & getattr(actor, "__settings__", ())
+    for key in settings:
+        setattr(actor, key, args[key])
+    if settings:
+        settings -= {parameter.name for parameter in _init_parameters(type(actor))}
+    return {key: value for key, value in args.items() if key not in settings}
+
+
 def check_arguments(child: Child, cls: type) -> None:
-    """Raise `InvalidSpec` unless `__init__` takes this child's `args`."""
-    signature = inspect.signature(cls.__init__) if cls.__init__ is not object.__init__ else None  # type: ignore[misc]
-    parameters = list(signature.parameters.values())[1:] if signature else []
+    """Raise `InvalidSpec` unless `__init__` and `__settings__` take this child's `args`."""
+    parameters = _init_parameters(cls)
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names += getattr(cls, "__settings__", ())
     where = f"child {child.name!r}: {cls.__name__}.__init__"
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         for key in child.args:

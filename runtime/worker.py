@@ -18,7 +18,7 @@ from .context import Context
 from .line import Line
 from .port import ActorPort, inside
 from .runner import Runner, failure_of
-from .schema import Shape, blueprint_of, check_arguments, check_class
+from .schema import Shape, blueprint_of, check_arguments, check_class, take_settings
 from .state import StateKeeper
 
 _TASKS_END_S = 1.0
@@ -32,7 +32,8 @@ def preload() -> None:
 
 
 def preload_class(path: str) -> None:
-    blueprint_of(loading.resolve(path))
+    blueprint_of(cls := loading.resolve(path))
+    getattr(cls, "__preload__", lambda: None)()
 
 
 def run(process: str, endpoint: bytes, cursor_fd: int) -> int:
@@ -42,14 +43,14 @@ def run(process: str, endpoint: bytes, cursor_fd: int) -> int:
         pass
     spec = unseal_child(begin.spec)
     procs.set_name(spec.name)
-    worker = Worker(spec, line, ActorPort(spec, line, endpoint))
+    worker = Worker(spec, line, ActorPort(spec, line, endpoint), begin.state_dir)
     try:
         worker.start(begin.state, cursor_fd)
         worker.serve()
     except BaseException as error:
         failure = failure_of(error, "crashed")
-        if isinstance(error, StartFailed) and not failure.traceback:
-            failure.type = ""
+        if isinstance(error, StartFailed) and not worker.started:
+            failure.type = failure.traceback = ""  # it names the cause and the mend itself
         worker.end(failure)
         return 1
     worker.end(None)
@@ -57,11 +58,12 @@ def run(process: str, endpoint: bytes, cursor_fd: int) -> int:
 
 
 class Worker:
-    def __init__(self, spec: Child, line: Line, port: ActorPort) -> None:
+    def __init__(self, spec: Child, line: Line, port: ActorPort, state_dir: bytes) -> None:
+        self.started = False
         self._spec = spec
         self._line = line
         self._port = port
-        self._ctx = Context(spec.name, line, port)
+        self._ctx = Context(spec.name, line, port, state_dir)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._watched = (sockets.descriptor(line.socket), line.wakeup.fd)
         self._poller = select.poll()
@@ -79,13 +81,13 @@ class Worker:
         state = StateKeeper(actor, blueprint.state) if blueprint.state else None
         if state:
             state.load(spec.name, stored_state, blueprint.new_state)
+        args = {key: codec.decode_classes(data, loading.resolve) for key, data in spec.args.items()}
         try:
-            actor.__init__(
-                **{key: codec.decode_classes(data, loading.resolve) for key, data in spec.args.items()}
-            )
+            actor.__init__(**take_settings(actor, args))
         except TypeError:
             check_arguments(spec, cls)  # if that is the cause, this names the mend
             raise
+        getattr(actor, "__ready__", lambda: None)()
         if state:
             state.settle()
         self._runner = Runner(
@@ -94,6 +96,7 @@ class Worker:
         self._port.flush()
         with self._line.lock:
             self._line.send(self._runner.ready_frame())
+        self.started = True
 
     def serve(self) -> None:
         line, beat_s = self._line, min(self._spec.heartbeat_timeout_s / 4, 3600)

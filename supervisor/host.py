@@ -29,6 +29,7 @@ log = logging.getLogger("bulkheads")
 RESTART_PERIOD_S = 60.0
 _MAX_FAILED_RECOVERIES = 20
 _SILENT_STOP_S = 15.0
+_OUR_FILES = ("journal.", "node.", "bulkheads-", "lock", "workspaces")
 _SOCKET_NAME_BYTES = len("/12345678.sock")
 
 
@@ -170,7 +171,7 @@ class Host:
 def _make_private(state_dir: Path) -> None:
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     # A directory that holds other things, such as /tmp or a project, is not ours to close. Our files are.
-    if all(path.name.startswith(("journal.", "node.", "bulkheads-", "lock")) for path in state_dir.iterdir()):
+    if all(path.name.startswith(_OUR_FILES) for path in state_dir.iterdir()):
         with contextlib.suppress(PermissionError):
             state_dir.chmod(0o700)
 

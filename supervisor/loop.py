@@ -94,6 +94,7 @@ class Loop:
             wall=time.time(),
             open_files=open_files,
         )
+        self._core.crew.state_dir = boot.state_dir
         self._core.facts.update(
             host_pid=boot.host_pid,
             supervisor_pid=os.getpid(),

@@ -31,7 +31,7 @@ from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
 from ..runtime import procs
 from ..runtime.client import Client
-from ..runtime.drafts import SAME, CallOptions, draft_publication, version_of
+from ..runtime.drafts import SAME, CallOptions, check_name, draft_publication, version_of
 from ..runtime.ref import Ref, read_outcome, send_async
 from .host import Host, log
 from .journal.history import History
@@ -144,6 +144,10 @@ class Node:
         False if nothing with this id is unfinished. A handler that finishes first keeps its result.
         """
         return bool(self._ask(frames.Cancel(_text(message_id))))
+
+    def wake(self, signal: str) -> int:
+        """Return the messages that are parked until this signal to their lanes, and count them."""
+        return int(self._ask(frames.Wake(check_name(signal, "a signal"))))
 
     def replay(
         self, message_id: str, *, to: str | None = None, payload: Any = SAME, dry_run: bool = False
@@ -355,6 +359,7 @@ class Node:
     adrain = twin(drain)
     aresult = twin(result)
     acancel = twin(cancel)
+    awake = twin(wake)
     areplay = twin(replay)
     adead_letters = twin(dead_letters)
     aretry_dead_letter = twin(retry_dead_letter)

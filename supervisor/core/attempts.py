@@ -48,11 +48,14 @@ class Attempts:
                 office.bury(envelope, stopped(box))
             elif envelope.terms and 0 < envelope.terms.expires_at <= self._turn.wall:
                 office.expire(box, envelope)
-            elif case and case.progress and case.progress.retry_at:
+            elif case and case.progress:
                 self.wait_to_retry(box, envelope, case.progress)
 
     def wait_to_retry(self, box: Mailbox, envelope: Envelope, progress: Progress) -> None:
         """Hold a message that is in its lane until `retry_at`. Without replicas, the lane waits with it."""
+        if progress.parked is not None:
+            self._office.parking.park(box, envelope, progress)
+            return
         wait_s, progress.retry_at = progress.retry_at - self._turn.wall, 0.0
         if wait_s <= 0:
             return
@@ -81,7 +84,8 @@ class Attempts:
         if setback.verdict == "alone":
             self._office.progress(envelope).alone = True
             return True
-        return self._fail(box, envelope, setback.failure, setback.verdict == "retry", setback.after_s)
+        charge = setback.verdict == "retry"
+        return self._fail(box, envelope, setback.failure, charge, setback.after_s, setback.parked)
 
     def after_death(self, process: Process, verdict: Verdict, *, node_is_stopping: bool) -> None:
         """Settle all that a dead process held. Only the culprit loses an attempt."""
@@ -114,21 +118,28 @@ class Attempts:
         self.give_back(box, again)
 
     def _fail(
-        self, box: Mailbox, envelope: Envelope, failure: Failure, charge: bool, wait_s: float | None = None
+        self,
+        box: Mailbox,
+        envelope: Envelope,
+        failure: Failure,
+        charge: bool,
+        wait_s: float | None = None,
+        parked: str | None = None,
     ) -> bool:
         office, turn = self._office, self._turn
         if envelope.serial:
-            office.journal.record_attempt(envelope, failure, turn.wall)
+            office.journal.record_attempt(envelope, failure, turn.wall, free=not charge)
         if charge and envelope.attempt >= box.spec.max_attempts:
             office.bury(envelope, failure, envelope.attempt)
             self._note_dead(box)
             return False
         progress = self._office.progress(envelope)
-        if wait_s is None:
+        if wait_s is None and parked is None:
             wait_s = backoff_s(box.spec.retry_backoff_s, envelope.attempt)
         envelope.attempt = progress.attempt = envelope.attempt + charge
         progress.last_error, progress.alone, progress.started = failure.summary, True, False
-        progress.retry_at = turn.wall + wait_s
+        progress.retry_at, progress.parked = 0.0 if wait_s is None else turn.wall + wait_s, parked
+        progress.was_parked |= parked is not None
         self._office.save_progress(envelope)
         return True
 

@@ -73,8 +73,14 @@ class Control:
             case frames.Spawn():
                 self._roster.spawn(process.box, request, respond)
                 return True
-            case frames.Watch():
-                self._roster.watch(process.box.name, request.name, request.kind)
+            case frames.Watch() | frames.Wake():
+                self._roster.apply_effect(process.box, request)
+            case frames.GetStatus():
+                respond(None, self._statuses(request.name))
+                return True
+            case frames.IsParked():
+                respond(None, office.parking.is_parked(request.message_id))
+                return True
             case frames.Dying():
                 self._crew.hear_last_words(process, request.failure)
             case frames.Sync() | frames.SaveStep() | frames.DropStep():
@@ -89,7 +95,9 @@ class Control:
         respond = partial(self._answer, origin, ask)
         match request := ask.request:
             case frames.GetStatus():
-                respond(None, [self._status(view) for view in self._tree.views()])
+                respond(None, self._statuses(request.name))
+            case frames.Wake():
+                respond(None, self._office.parking.wake(request.signal))
             case frames.GetStats():
                 respond(None, self.describe_node())
             case frames.Drain():
@@ -121,6 +129,10 @@ class Control:
 
     # Children
 
+    def _statuses(self, name: str | None) -> list[dict[str, Any]]:
+        views = self._tree.views() if name is None else filter(None, [self._tree.view(name)])
+        return [self._status(view) for view in views]
+
     def _status(self, view: View) -> dict[str, Any]:
         spec = view.spec
         status = Status(
@@ -146,6 +158,7 @@ class Control:
             "heartbeat_timeout_s": spec.heartbeat_timeout_s,
             "pids": [process.pid for process in box.processes if process.pid],
             "queued": box.size,
+            "parked": box.parked,
             "running": sum(len(process.held) for process in box.processes),
             "handled": handled + box.unstored[0],
             "dead": dead + box.unstored[1],

@@ -196,6 +196,9 @@ class Core:
                     process.awaiting_pong = process.awaiting_pong and not frame.pong
                 case frames.Ask():
                     return self.control.serve_actor(process, frame)
+                case frames.Record():
+                    if envelope := self.office.pending.get(frame.message_id):
+                        self.journal.record_activity(envelope, frame, self.turn.wall)
                 case frames.Born():
                     self.crew.greet(process)
                 case frames.Ready():

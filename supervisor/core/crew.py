@@ -32,6 +32,7 @@ class Crew:
         self._tree = tree
         self.processes: dict[str, Process] = {}
         self.on_down: Callable[[str, str, str | None], None]
+        self.state_dir = b""
         self.loaded = False
         """The fork server has imported the user's code."""
         self.fork_server_is_stuck = False
@@ -79,7 +80,7 @@ class Crew:
             self._office.journal.save_state(box.name, None)
         elif box.state is None and box.durable:
             box.state = self._office.journal.state(box.name)
-        self._turn.held.append((process.id, frames.Begin(box.sealed, box.state)))
+        self._turn.held.append((process.id, frames.Begin(box.sealed, box.state, self.state_dir)))
 
     def welcome(self, process: Process, ready: frames.Ready) -> None:
         if process.ready or process.order:

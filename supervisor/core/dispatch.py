@@ -25,7 +25,7 @@ class Dispatch:
         self._office = office
         self._turn = office.turn
         self._attempts = attempts
-        self.apply_effect: Callable[[Mailbox, frames.Spawn | frames.Watch], None]
+        self.apply_effect: Callable[[Mailbox, frames.Effect], None]
         self.cancel: Callable[[str], object]
 
     # Out
@@ -147,6 +147,8 @@ class Dispatch:
                 self._office.save_progress(forward)  # now that it has a serial
         if again or returned:
             self._attempts.give_back(box, again + returned)
+        if process.missed:
+            self._office.parking.catch_up(process, again)
         for message_id in cancelled:
             self.cancel(message_id)
         return True

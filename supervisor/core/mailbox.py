@@ -35,7 +35,8 @@ class Mailbox:
         self.blocked: dict[int, Envelope] = {}
         """Lanes that wait for their first message to be retried."""
         self.aside: dict[str, Envelope] = {}
-        """Mail that is not due: delayed, or a pool's retries."""
+        """Mail that is not due: delayed, parked, or a pool's retries."""
+        self.parked = 0
         self.retrying: set[str] = set()
         self.size = 0
         self._payload_bytes = 0

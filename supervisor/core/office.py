@@ -37,6 +37,7 @@ from ..journal.writer import Journal
 from . import results, waits
 from .feed import Feed
 from .mailbox import Mailbox
+from .parking import Parking
 from .turn import Turn
 from .versions import Versions
 
@@ -75,6 +76,7 @@ class Office:
         self.set_timer: Callable[[Envelope], None]
         self.dead_letters = 0
         self.feed = Feed(self, alert_at)
+        self.parking = Parking(self)
         self.versions = Versions(journal, turn.wall)
         self.held_back: dict[Mailbox, None] = {}
         """Producers that wait for room. A new wait anywhere may close a ring, and so free them."""
@@ -200,7 +202,7 @@ class Office:
         self.changed[box] = None
         if terms.due_at > self.turn.wall:
             box.put_aside(envelope)
-            self.turn.calendar.set(("due", envelope.id), terms.due_at, partial(self._release, box, envelope))
+            self.turn.calendar.set(("due", envelope.id), terms.due_at, partial(self.release, box, envelope))
         else:
             box.put(envelope)
         if terms.expires_at:
@@ -218,7 +220,8 @@ class Office:
             self.journal.keep_outcome(envelope.id, None, self.turn.wall)
         return None
 
-    def _release(self, box: Mailbox, envelope: Envelope) -> None:
+    def release(self, box: Mailbox, envelope: Envelope) -> None:
+        """Move a message that was set aside to the tail of its lane."""
         box.withdraw(envelope)
         box.put(envelope)
         self.changed[box] = None
@@ -267,6 +270,7 @@ class Office:
         if case := self.cases.pop(envelope.id, None):
             if case.progress:
                 self.turn.agenda.drop(("retry", envelope.id))
+                self.parking.end(envelope, case.progress)
                 if envelope.serial:
                     self.journal.save_progress(envelope.serial, None)
             if case.steps and not keep_steps:

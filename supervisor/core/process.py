@@ -46,6 +46,8 @@ class Process:
     recovered: bool = False
     """It finished the overdue message after all, between our order and its death."""
     awaiting_pong: bool = False
+    missed: set[str] = field(default_factory=set)
+    """The signals that came while it held mail."""
 
 
 def diagnose(process: Process, now: float) -> Order | None:

@@ -203,7 +203,7 @@ class Roster:
         self._leaving.setdefault(helper, [])
         self._tree.remove_child(then, helper, self._turn.now)
 
-    def apply_effect(self, by: Mailbox, effect: frames.Spawn | frames.Watch) -> None:
+    def apply_effect(self, by: Mailbox, effect: frames.Effect) -> None:
         """Carry out what a handler asked for, as part of its commit."""
 
         def report(error: Failure | None) -> None:
@@ -213,6 +213,8 @@ class Roster:
 
         if isinstance(effect, frames.Spawn):
             self.spawn(by, effect, report)
+        elif isinstance(effect, frames.Wake):
+            self._office.parking.wake(effect.signal)
         else:
             self.watch(by.name, effect.name, effect.kind)
 

@@ -19,7 +19,6 @@ from ...protocols.envelope import Envelope, Failure, Outcome
 from ...protocols.errors import JournalError
 
 FILE_NAME = "journal.db"
-FORMAT = 1
 APPLICATION_ID = 0x424C4B48  # "BLKH"
 
 TABLES = """
@@ -66,6 +65,19 @@ CREATE TABLE events (
 );
 """
 
+UPGRADES = (
+    """
+    ALTER TABLE attempts ADD COLUMN free INTEGER DEFAULT 0;
+    CREATE TABLE activities (
+        id INTEGER PRIMARY KEY, at REAL, actor TEXT, message_id TEXT, trace_id TEXT, kind TEXT, name TEXT,
+        duration_s REAL, details BLOB
+    );
+    CREATE INDEX activities_by_trace ON activities (trace_id);
+    """,
+)
+"""`TABLES` is format 1, and each of these makes the next. A reader must also cope with the older ones."""
+FORMAT = len(UPGRADES) + 1
+
 SAVE_MARK = (
     "INSERT INTO marks VALUES (?, ?, ?) "
     "ON CONFLICT (origin) DO UPDATE SET number = max(number, excluded.number), at = excluded.at"
@@ -107,6 +119,10 @@ class Progress(Struct, gc=False, omit_defaults=True):
     cancelled: bool = False
     also_notify: tuple[tuple[str, str], ...] = ()
     """Who asked for its result by repeating its idempotency key."""
+    parked: str | None = None
+    """The signal that it waits for, out of its lane."""
+    was_parked: bool = False
+    """Its id is signalled when it ends, so that whoever waits for it can park too."""
 
 
 VersionHistory = dict[str, list[tuple[float, int]]]
@@ -159,7 +175,22 @@ def open_to_write(path: Path, *, fsync: bool) -> sqlite3.Connection:
     db.execute(f"PRAGMA fullfsync = {int(fsync)}")
     db.execute("PRAGMA secure_delete = OFF")  # some builds would write zeros over all that is pruned
     db.execute(f"PRAGMA journal_size_limit = {32 * 2**20}")
+    try:
+        _upgrade(db)
+    except sqlite3.DatabaseError:
+        db.close()
+        raise
     return db
+
+
+def format_of(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _upgrade(db: sqlite3.Connection) -> None:
+    """In one transaction, so a kill leaves the old format or the new."""
+    if steps := UPGRADES[format_of(db) - 1 :]:
+        db.executescript(f"BEGIN IMMEDIATE; {''.join(steps)} PRAGMA user_version = {FORMAT}; COMMIT;")
 
 
 def create(path: Path) -> None:
@@ -171,18 +202,18 @@ def create(path: Path) -> None:
     db = sqlite3.connect(draft, isolation_level=None)
     try:
         stamp = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
-        db.executescript(f"PRAGMA journal_mode = OFF; BEGIN; {stamp} {TABLES} COMMIT;")
+        db.executescript(f"PRAGMA journal_mode = OFF; BEGIN; {stamp} {TABLES} {''.join(UPGRADES)} COMMIT;")
     finally:
         db.close()
     draft.rename(path)
 
 
 def _check_format(db: sqlite3.Connection, path: Path) -> None:
-    (found,) = db.execute("PRAGMA user_version").fetchone()
+    found = format_of(db)
     if found > FORMAT:
         raise JournalError(
             f"The journal {path} has format {found}, which is newer than this bulkheads reads ({FORMAT}). "
             "It was left as it is. Upgrade bulkheads."
         )
-    if found != FORMAT or db.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+    if found < 1 or db.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
         raise damaged(path, "it is not a bulkheads journal")

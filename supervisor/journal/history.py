@@ -15,14 +15,15 @@ import msgspec
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.errors import UnknownMessage
 from ...protocols.pipes import wire_text
-from ...protocols.records import DeadLetter, Event, Span, Timer, TraceSummary
+from ...protocols.records import Activity, DeadLetter, Event, Span, Timer, TraceSummary
 from . import format
 from .annex import Annex
 from .finder import Finder
 from .ledger import Ledger
-from .spans import SpanReader, plain
+from .spans import SpanReader, plain, read_activities
 
 _RECENT_ROWS = 2000
+_PAGE_ROWS = 2000
 _FOLLOW_S = 0.05
 
 
@@ -131,6 +132,19 @@ class History:
                 time.sleep(_FOLLOW_S)
             else:
                 return
+
+    def activities(
+        self, *, after: int = 0, kind: str | None = None, trace_id: str | None = None
+    ) -> Iterator[Activity]:
+        """What handlers have recorded, oldest first, from the one that follows the id `after`."""
+        where, values = _where(kind=kind, trace_id=trace_id)
+        while True:
+            with self._reading() as db:  # a page at a time, since an open reader makes the log grow
+                page = read_activities(db, f"id > ? {where} ORDER BY id LIMIT ?", after, *values, _PAGE_ROWS)
+            yield from page
+            if len(page) < _PAGE_ROWS:
+                return
+            after = page[-1].id
 
     def timers(self) -> list[Timer]:
         with self._reading() as db:

@@ -12,7 +12,7 @@ from ...protocols.specs import Settings
 from .annex import Annex
 from .ledger import SerialSet
 
-MAX_EVENTS = 100_000
+MAX_ROWS = {"events": 100_000, "activities": 1_000_000}
 MARK_LIFE_S = 30 * 86_400
 _SEGMENTS_AT_ONCE = 16
 _ROWS_AT_ONCE = 5000
@@ -66,15 +66,15 @@ class Retention:
             "DELETE FROM outcomes WHERE rowid IN (SELECT rowid FROM outcomes WHERE at < ? LIMIT ?)",
             (now - self._settings.idempotency_s, _ROWS_AT_ONCE),
         ).rowcount
-        first, last = db.execute(
-            "SELECT (SELECT min(id) FROM events), (SELECT max(id) FROM events)"
-        ).fetchone()
-        if first is not None:
-            # The last event stays, so that ids are never used again.
-            db.execute(
-                "DELETE FROM events WHERE id < ? AND (id <= ? OR at < ?)",
-                (min(last, max(first + 200, last - MAX_EVENTS)), last - MAX_EVENTS, oldest),
-            )
+        for table, most in MAX_ROWS.items():
+            ends = f"SELECT (SELECT min(id) FROM {table}), (SELECT max(id) FROM {table})"
+            first, last = db.execute(ends).fetchone()
+            if first is not None:
+                # The last row stays, so that ids are never used again.
+                db.execute(
+                    f"DELETE FROM {table} WHERE id < ? AND (id <= ? OR at < ?)",
+                    (min(last, max(first + 200, last - most)), last - most, oldest),
+                )
         return keys == _ROWS_AT_ONCE
 
 

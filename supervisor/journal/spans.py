@@ -7,9 +7,9 @@ from typing import Any
 
 from ...protocols import codec
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
-from ...protocols.records import Attempt, Span, TraceSummary
+from ...protocols.records import Activity, Attempt, Span, TraceSummary
 from .finder import Finder
-from .format import unpack_envelope, unpack_failure
+from .format import format_of, unpack_envelope, unpack_failure
 from .ledger import Ledger
 
 
@@ -19,6 +19,13 @@ def plain(data: bytes) -> Any:
         return codec.decode(data)
     except Exception:
         return data
+
+
+def read_activities(db: sqlite3.Connection, condition: str, *values: Any) -> list[Activity]:
+    if format_of(db) < 2:
+        return []
+    rows = db.execute(f"SELECT * FROM activities WHERE {condition}", values)
+    return [Activity(*row[:-1], details=plain(row[-1])) for row in rows]  # type: ignore[misc]
 
 
 class SpanReader:
@@ -34,6 +41,9 @@ class SpanReader:
             spans[envelope.id] = span = self.span(envelope)
             if earlier:
                 span.failures[:0] = earlier.failures
+        for activity in read_activities(self._db, "trace_id = ? ORDER BY id", trace_id):
+            if activity.message_id in spans:
+                spans[activity.message_id].activities.append(activity)
         roots: list[Span] = []
         for span in spans.values():
             parent = spans.get(span.parent_id or "")
@@ -64,8 +74,8 @@ class SpanReader:
         return mail + [unpack_envelope(body) for message_id, body in buried if message_id not in stored]
 
     def span(self, envelope: Envelope) -> Span:
-        query = "SELECT number, at, reason, error FROM attempts WHERE serial = ? ORDER BY rowid"
-        failures = [Attempt(*row) for row in self._db.execute(query, (envelope.serial,))]
+        rows = self._db.execute("SELECT * FROM attempts WHERE serial = ? ORDER BY rowid", (envelope.serial,))
+        failures = [Attempt(number, at, why, error, any(free)) for _, number, at, why, error, *free in rows]
         terms = envelope.terms
         return Span(
             id=envelope.id,
@@ -80,12 +90,12 @@ class SpanReader:
             sent_at=envelope.sent_at,
             replay_of=(terms.replay_of or None) if terms else None,
             failures=failures,
-            **self._fate(envelope, failures),
+            **self._fate(envelope, sum(not failure.free for failure in failures)),
         )
 
-    def _fate(self, envelope: Envelope, failures: list[Attempt]) -> dict[str, Any]:
+    def _fate(self, envelope: Envelope, failed: int) -> dict[str, Any]:
         if envelope.serial in self._ledger.unfinished:
-            return {"state": "pending", "attempts": len(failures)}
+            return {"state": "pending", "attempts": failed}
         found = self._finder.ending(envelope.serial) if envelope.serial else None
         if found is None or found[0].state == "dead":
             query = "SELECT attempts, failure FROM dead WHERE id = ?"
@@ -98,11 +108,11 @@ class SpanReader:
                     "error": failure.report,
                 }
         if found is None:
-            return {"state": "finished", "attempts": len(failures)}
+            return {"state": "finished", "attempts": failed}
         ending, place = found
         if ending.failure:
             why = {"reason": ending.failure.reason, "error": ending.failure.report}
-            return {"state": ending.state, "attempts": len(failures), **why}
+            return {"state": ending.state, "attempts": failed, **why}
         if not ending.durations_s:
             return {
                 "state": "published" if envelope.terms and envelope.terms.published else "handled",
@@ -110,7 +120,7 @@ class SpanReader:
             }
         return {
             "state": ending.state,
-            "attempts": len(failures) + 1,
+            "attempts": failed + 1,
             "wait_s": max(0.0, ending.started_at + sum(ending.durations_s[:place]) - envelope.sent_at),
             "duration_s": ending.durations_s[place],
             "reply": plain(self._finder.reply(ending, place)),

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...protocols.envelope import Envelope, Failure, Outcome
+from ...protocols.frames import Record
 from ...protocols.records import Event
 from ...protocols.specs import Settings
 from . import format
@@ -206,15 +207,22 @@ class Journal:
     def save_progress(self, serial: int, progress: Progress | None) -> None:
         self._put("progress", {"serial": serial}, (pack(progress),) if progress else None)
 
-    def record_attempt(self, envelope: Envelope, failure: Failure, now: float) -> None:
-        row = (envelope.serial, envelope.attempt, now, failure.reason, failure.report)
-        self._change("INSERT INTO attempts VALUES (?, ?, ?, ?, ?)", *row)
+    def record_attempt(self, envelope: Envelope, failure: Failure, now: float, *, free: bool = False) -> None:
+        row = (envelope.serial, envelope.attempt, now, failure.reason, failure.report, free)
+        self._change("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?)", *row)
         # Free retries have no limit of their own, so only the latest are kept.
         self._change(
             "DELETE FROM attempts WHERE rowid IN "
-            "(SELECT rowid FROM attempts WHERE serial = ? ORDER BY rowid DESC LIMIT -1 OFFSET 50)",
+            "(SELECT rowid FROM attempts WHERE serial = ? AND free = ? "
+            "ORDER BY rowid DESC LIMIT -1 OFFSET 50)",
             envelope.serial,
+            free,
         )
+
+    def record_activity(self, envelope: Envelope, record: Record, now: float) -> None:
+        about = (now, envelope.recipient, envelope.id, envelope.trace_id)
+        row = (*about, record.kind, record.name, record.duration_s, record.details)
+        self._change("INSERT INTO activities VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
 
     def save_step(self, message_id: str, name: str, value: bytes | None) -> None:
         self._put("steps", {"id": message_id, "name": name}, (value,))
