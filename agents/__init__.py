@@ -1,1 +1,30 @@
-"""LLM agents as supervised actors."""
+"""LLM agents as supervised actors. The `anthropic` SDK is imported only where an agent runs."""
+
+from .agent import Agent
+from .budget import Budget
+from .conversation import Conversation
+from .delegation import Earlier, Task, subagent
+from .errors import AgentFailed, DelegationFailed, ProviderRefused
+from .prices import Price
+from .simple import ChatAgent, SimpleAgent
+from .tools import ToolError, tool
+from .usage import Usage, usage
+
+__all__ = [
+    "Agent",
+    "AgentFailed",
+    "Budget",
+    "ChatAgent",
+    "Conversation",
+    "DelegationFailed",
+    "Earlier",
+    "Price",
+    "ProviderRefused",
+    "SimpleAgent",
+    "Task",
+    "ToolError",
+    "Usage",
+    "subagent",
+    "tool",
+    "usage",
+]

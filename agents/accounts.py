@@ -1,0 +1,172 @@
+"""The rules of a budget: who may send a request now, and what has been spent. No I/O, and no clock.
+
+A request is charged for its prompt when it is granted, since its agent may be killed before it reports,
+and holds back the most that its reply could cost. Its receipt puts both right.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from .prices import Dollars, Price, Tokens
+
+MINUTE_S = 60
+MAX_TRACES = 2_000
+MAX_TICKETS = 2_000
+HOLD_S = 900
+_HELD_WAIT_S = 0.25
+
+PerMinute = Annotated[int, Field(ge=1, strict=True)]
+
+
+class Limits(BaseModel):
+    requests_per_minute: PerMinute | None = None
+    tokens_per_minute: PerMinute | None = None
+    max_spend_usd: Dollars | None = None
+    max_trace_spend_usd: Dollars | None = None
+    prices: dict[str, Price] = {}
+
+
+@dataclass
+class Claim:
+    ticket: str
+    trace_id: str
+    model: str
+    prompt_tokens: int
+    max_tokens: int
+    price: Price | None = None
+
+
+@dataclass
+class Grant:
+    """With neither `wait_s`, `capped` nor `refused`, the request may go."""
+
+    price: Price | None = None
+    wait_s: float = 0.0
+    capped: str = ""
+    refused: str = ""
+
+
+@dataclass
+class Receipt:
+    ticket: str
+    tokens: Tokens
+    retry_after_s: float = 0.0
+
+
+@dataclass
+class Ticket:
+    at: float
+    trace_id: str
+    price: Price | None
+    tokens: int
+    charged_usd: float
+    held_usd: float
+
+
+class Accounts(BaseModel):
+    spent_usd: float = 0.0
+    credit_usd: float = 0.0
+    requests: int = 0
+    unpriced_requests: int = 0
+    traces: dict[str, float] = {}
+    """What counts against each trace's cap, least recently used first."""
+    tickets: dict[str, Ticket] = {}
+    window: dict[int, tuple[int, int]] = {}
+    """Requests and tokens in each second of the last minute."""
+    resume_at: float = 0.0
+
+    def reserve(self, limits: Limits, claim: Claim, now: float) -> Grant:
+        price = claim.price or limits.prices.get(claim.model)
+        if price is None and (limits.max_spend_usd is not None or limits.max_trace_spend_usd is not None):
+            text = f"there is a spend cap, and no price for {claim.model!r}. Add it to the budget's prices."
+            return Grant(refused=text)
+        self.tickets.pop(claim.ticket, None)  # its agent died in that request, whose prompt stays charged
+        if refusal := self._over_cap(limits, claim.trace_id, now):
+            return refusal
+        if (wait_s := self._wait_s(limits, claim.prompt_tokens, now)) > 0:
+            return Grant(wait_s=wait_s)
+        charged = price.cost_usd(Tokens(claim.prompt_tokens)) if price else 0.0
+        held = price.cost_usd(Tokens(0, claim.max_tokens)) if price else 0.0
+        self.tickets[claim.ticket] = Ticket(now, claim.trace_id, price, claim.prompt_tokens, charged, held)
+        if len(self.tickets) > MAX_TICKETS:
+            del self.tickets[next(iter(self.tickets))]
+        self.requests += 1
+        self.unpriced_requests += price is None
+        self._spend(limits, claim.trace_id, charged)
+        self._use(now, 1, claim.prompt_tokens)
+        return Grant(price)
+
+    def settle(self, limits: Limits, receipt: Receipt, now: float) -> None:
+        """A repeat changes nothing."""
+        if (ticket := self.tickets.pop(receipt.ticket, None)) is None:
+            return
+        used = receipt.tokens
+        self.resume_at = max(self.resume_at, now + receipt.retry_after_s if receipt.retry_after_s else 0.0)
+        if ticket.price:
+            self._spend(limits, ticket.trace_id, ticket.price.cost_usd(used) - ticket.charged_usd)
+        if int(ticket.at) in self.window:
+            self._use(ticket.at, 0, used.input_tokens + used.cache_write_tokens - ticket.tokens)
+        self._use(now, 0, used.output_tokens)
+
+    def extend(self, usd: float, trace_id: str | None) -> None:
+        if trace_id is None:
+            self.credit_usd += usd
+        else:
+            self._add_to_trace(trace_id, -usd)
+
+    def _over_cap(self, limits: Limits, trace_id: str, now: float) -> Grant | None:
+        holds = [ticket for ticket in self.tickets.values() if now - ticket.at < HOLD_S]
+        caps = []
+        if limits.max_spend_usd is not None:
+            caps.append(("the node", limits.max_spend_usd + self.credit_usd, self.spent_usd, holds))
+        if limits.max_trace_spend_usd is not None:
+            self._add_to_trace(trace_id, 0.0)  # a trace that waits at its cap must not be forgotten
+            own = [ticket for ticket in holds if ticket.trace_id == trace_id]
+            caps.append((f"the trace {trace_id}", limits.max_trace_spend_usd, self.traces[trace_id], own))
+        for who, cap, spent, tickets in caps:
+            # What is charged for requests in flight is only an estimate, and may yet be given back.
+            if spent - sum(ticket.charged_usd for ticket in tickets) >= cap:
+                return Grant(capped=f"{who} has reached its spend cap of ${cap:g}")
+        if any(spent + sum(ticket.held_usd for ticket in tickets) >= cap for _, cap, spent, tickets in caps):
+            return Grant(wait_s=_HELD_WAIT_S)
+        return None
+
+    def _wait_s(self, limits: Limits, tokens: int, now: float) -> float:
+        """Until this request fits in the last minute. One that could never fit goes alone."""
+        # Seconds in the future are left by a clock that was set back.
+        self.window = {at: used for at, used in sorted(self.window.items()) if -1 < now - at <= MINUTE_S + 1}
+        requests, tokens = 1 + self.recent[0], tokens + self.recent[1]
+        free_at = now
+        for second, (old_requests, old_tokens) in self.window.items():
+            if requests <= (limits.requests_per_minute or requests) and tokens <= (
+                limits.tokens_per_minute or tokens
+            ):
+                break
+            requests, tokens, free_at = (
+                requests - old_requests,
+                tokens - old_tokens,
+                second + MINUTE_S + 1.001,
+            )
+        return max(free_at, self.resume_at) - now
+
+    @property
+    def recent(self) -> tuple[int, int]:
+        return sum(used[0] for used in self.window.values()), sum(used[1] for used in self.window.values())
+
+    def _use(self, at: float, requests: int, tokens: int) -> None:
+        old_requests, old_tokens = self.window.get(int(at), (0, 0))
+        self.window[int(at)] = old_requests + requests, old_tokens + tokens
+
+    def _spend(self, limits: Limits, trace_id: str, usd: float) -> None:
+        self.spent_usd += usd
+        if limits.max_trace_spend_usd is not None:
+            self._add_to_trace(trace_id, usd)
+
+    def _add_to_trace(self, trace_id: str, usd: float) -> None:
+        self.traces[trace_id] = self.traces.pop(trace_id, 0.0) + usd
+        if len(self.traces) > MAX_TRACES:
+            del self.traces[next(iter(self.traces))]

@@ -1,0 +1,185 @@
+"""`Agent`: an actor whose handlers give tasks to a model."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import typing
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar, overload
+
+from bulkheads import Actor, InvalidSpec, Message, Reject, handlers
+
+from . import settings
+from .contract import contract_for
+from .conversation import Conversation
+from .delegation import Strategy, Task, run_group
+from .text import digest, render
+from .toolbox import toolbox_of
+
+T = TypeVar("T")
+
+
+class Agent(Actor, settings.AgentSettings):
+    """Give it a `system` prompt, `@tool` methods, and handlers that call `ask`.
+
+    Each setting is a class attribute, which `__init__` or the child's `args` can replace.
+    """
+
+    __settings__: ClassVar[tuple[str, ...]] = settings.NAMES
+
+    @classmethod
+    def __preload__(cls) -> None:
+        from . import inquiry, meter, provider  # noqa: F401
+
+        provider.warm_up()
+        settings.validators()
+        toolbox_of(cls)
+
+    def __ready__(self) -> None:
+        from .meter import Meter
+
+        if not handlers(type(self)):
+            raise InvalidSpec(
+                f"{type(self).__name__} has no @handler. For an agent in TOML alone, "
+                "use actor = 'bulkheads.agents:SimpleAgent'."
+            )
+        settings.check_settings(self)
+        toolbox_of(type(self))
+        self.__meter = Meter(self)
+        self.__run: tuple[Message | None, Counter[str]] = None, Counter()
+        self.__naming, self.__talking = threading.Lock(), threading.RLock()
+
+    @overload
+    def ask(
+        self,
+        task: Any,
+        *,
+        check: Callable[[str], object] | None = None,
+        name: str | None = None,
+        max_result_tokens: int | None = None,
+    ) -> str: ...
+    @overload
+    def ask(
+        self,
+        task: Any,
+        *,
+        output: type[T],
+        check: Callable[[T], object] | None = None,
+        name: str | None = None,
+        max_result_tokens: int | None = None,
+    ) -> T: ...
+    def ask(self, task: Any, **terms: Any) -> Any:
+        """Give the model a task, run the tools that it calls, and return its result as an `output`.
+
+        `check` fails a result by returning False or a complaint, or by raising `ValueError`.
+        Its turns are stored under the task's text. If that differs from run to run, give a `name`.
+        Raises `AgentFailed`, `ProviderRefused`, or a `Retry` that waits: let those leave the handler.
+        """
+        return self.__inquire(task, None, **terms)
+
+    @overload
+    async def aask(
+        self,
+        task: Any,
+        *,
+        check: Callable[[str], object] | None = None,
+        name: str | None = None,
+        max_result_tokens: int | None = None,
+    ) -> str: ...
+    @overload
+    async def aask(
+        self,
+        task: Any,
+        *,
+        output: type[T],
+        check: Callable[[T], object] | None = None,
+        name: str | None = None,
+        max_result_tokens: int | None = None,
+    ) -> T: ...
+    async def aask(self, task: Any, **terms: Any) -> Any:
+        """`ask`, without blocking the event loop. Async tools run on that loop."""
+        return await asyncio.to_thread(self.__inquire, task, asyncio.get_running_loop(), **terms)
+
+    def delegate(
+        self,
+        tasks: Sequence[Task],
+        *,
+        strategy: Strategy = "one_for_one",
+        max_restarts: int = 2,
+        name: str | None = None,
+    ) -> list[Any]:
+        """Run tasks side by side, and return their results in order.
+
+        When one fails, `strategy` says what is done again: that task, all of them, or it and those after
+        it. After `max_restarts` such rounds this raises `DelegationFailed`.
+        """
+        if strategy not in typing.get_args(Strategy):
+            raise ValueError(f"strategy={strategy!r} must be one of {', '.join(typing.get_args(Strategy))}.")
+        tasks = list(tasks)
+        work = [
+            (task.name, getattr(task.handler, "__name__", task.kind), callable(task.payload) or task.payload)
+            for task in tasks
+        ]
+        return run_group(self, self.__step("group", name or work), tasks, strategy, max_restarts)
+
+    async def adelegate(
+        self,
+        tasks: Sequence[Task],
+        *,
+        strategy: Strategy = "one_for_one",
+        max_restarts: int = 2,
+        name: str | None = None,
+    ) -> list[Any]:
+        return await asyncio.to_thread(
+            self.delegate, tasks, strategy=strategy, max_restarts=max_restarts, name=name
+        )
+
+    def _scrub(self, text: str) -> str:
+        return self.__meter.provider.scrub(text)
+
+    def __inquire(
+        self,
+        task: Any,
+        loop: asyncio.AbstractEventLoop | None,
+        /,
+        *,
+        output: Any = str,
+        check: Callable[[Any], object] | None = None,
+        name: str | None = None,
+        max_result_tokens: int | None = None,
+    ) -> Any:
+        from .inquiry import Inquiry
+
+        text, contract = render(task), contract_for(output)
+        step = self.__step("ask", name or (_steady(task), contract.schema))
+        if not text.strip():
+            raise Reject("the task is empty, so there is nothing to ask", reason="invalid_payload")
+        state = getattr(self, "state", None)
+        kept = state if isinstance(state, Conversation) else None
+        limit = max_result_tokens or self.max_result_tokens
+        with self.__talking if kept else contextlib.nullcontext():
+            return Inquiry(self, self.__meter, step, text, contract, limit, check, kept, loop).run()
+
+    def __step(self, kind: str, about: Any) -> str:
+        """By content and not by place, so that an `ask` that a later run skips leaves the others theirs."""
+        message, name = self.ctx.message, f"{kind}:{digest(_steady(about))}"
+        with self.__naming:
+            if self.__run[0] is not message:
+                self.__run = message, Counter()
+            self.__run[1][name] += 1
+            return f"{name}:{self.__run[1][name]}"
+
+
+def _steady(value: Any) -> Any:
+    """With its sets in order, since theirs differs from one process to the next."""
+    if isinstance(value, set | frozenset):
+        return sorted(render(_steady(item)) for item in value)
+    if isinstance(value, list | tuple):
+        return [_steady(item) for item in value]
+    if isinstance(value, dict):
+        return [(_steady(key), _steady(item)) for key, item in value.items()]
+    fields = getattr(type(value), "model_fields", None) or getattr(value, "__dataclass_fields__", None)
+    return {name: _steady(getattr(value, name, None)) for name in fields} if fields else value

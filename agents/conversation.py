@@ -1,0 +1,172 @@
+"""The messages of one conversation. No I/O.
+
+They are only ever appended to, since a thinking block is bound to all that came before it. Where that
+has changed all the same, the blocks that it would invalidate are left out.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel
+
+from .prices import Tokens
+from .text import count_tokens, digest
+
+Block = dict[str, Any]
+Message = dict[str, Any]
+
+_THINKING = ("thinking", "redacted_thinking")
+_CACHED = {"type": "ephemeral"}
+
+
+class Conversation(BaseModel):
+    """Declare `state: Conversation` in an agent, or a subclass of it, and each task continues the last.
+
+    It changes only when a task succeeds, so it never ends in an unanswered tool call.
+    """
+
+    messages: list[Message] = []
+    todo: str = ""
+    binding: str = ""
+    """Stands for the model, system prompt and tools that its thinking blocks are bound to."""
+
+    def clear(self) -> None:
+        self.messages, self.todo = [], ""
+
+
+@dataclass
+class Turn:
+    """One reply of the model. Steps store it, so it stays here, and new fields have defaults."""
+
+    stop_reason: str
+    content: list[Block] = field(default_factory=list)
+    tokens: Tokens = field(default_factory=Tokens)
+    detail: str = ""
+    asked: str = ""
+    """Stands for the request that it answers."""
+
+    @property
+    def text(self) -> str:
+        return "".join(block["text"] for block in self.content if block["type"] == "text")
+
+    @property
+    def calls(self) -> list[Block]:
+        return [block for block in self.content if block["type"] == "tool_use"]
+
+
+def text_block(text: str) -> Block:
+    return {"type": "text", "text": text}
+
+
+class Transcript:
+    def __init__(self, model: str, system: str, tools: list[Block], kept: Conversation | None) -> None:
+        self.model = model
+        self._system = system
+        self._tools = tools
+        self.binding = digest(model, system, tools)
+        self.messages: list[Message] = list(kept.messages) if kept else []
+        self._measured = 0, 0
+        """A number of messages, and the size of the context with them, as the provider counted it."""
+        if kept and kept.binding != self.binding:
+            self.strip_thinking()
+
+    def add_user(self, blocks: list[Block]) -> None:
+        self.messages.append({"role": "user", "content": blocks})
+
+    def add_reply(self, turn: Turn) -> None:
+        """A stored reply may answer a request that has since changed, as after a deployment."""
+        is_bound = turn.asked == self.fingerprint()
+        content = [block for block in turn.content if _is_worth_keeping(block, thinking=is_bound)]
+        if content:
+            self.messages.append({"role": "assistant", "content": content})
+        if is_bound and turn.tokens.prompt_tokens:
+            self._measured = len(self.messages), turn.tokens.prompt_tokens + turn.tokens.output_tokens
+
+    def fingerprint(self) -> str:
+        return digest(self.binding, self.messages)
+
+    def strip_thinking(self) -> bool:
+        """False if there was none."""
+        stripped = [
+            message | {"content": content}
+            for message in self.messages
+            if (content := [block for block in _blocks(message) if block["type"] not in _THINKING])
+        ]
+        changed, self.messages, self._measured = stripped != self.messages, stripped, (0, 0)
+        return changed
+
+    def trim(self, max_tokens: int) -> None:
+        """Drop the oldest tasks, whole, until the messages fit."""
+        sizes = [count_tokens(message) for message in self.messages]
+        left, start = sum(sizes), 0
+        while start < len(sizes) and (left > max_tokens or not _begins_task(self.messages[start])):
+            left, start = left - sizes[start], start + 1
+        if start:
+            del self.messages[:start]
+            self.strip_thinking()
+
+    @property
+    def tokens(self) -> int:
+        """About how large the next request is."""
+        count, size = self._measured
+        return (size or count_tokens([self._system, self._tools])) + count_tokens(self.messages[count:])
+
+    def request(self, *, cache: bool) -> dict[str, Any]:
+        request: dict[str, Any] = {"model": self.model, "messages": self.messages}
+        if self._tools:
+            request["tools"] = self._tools
+        if self._system:
+            # This mark lets different tasks share the tools and the system prompt.
+            request["system"] = [text_block(self._system) | ({"cache_control": _CACHED} if cache else {})]
+        if cache:
+            request["cache_control"] = _CACHED
+        return request
+
+    def shares(self, prompt_tokens: int) -> dict[str, int]:
+        """The provider's count for this request, divided among its parts by their length."""
+        sizes = Counter({"system": count_tokens(self._system)})
+        sizes["tools"] = count_tokens(self._tools) if self._tools else 0
+        names: dict[str, str] = {}
+        offered = {definition["name"] for definition in self._tools}
+        for block in (block for message in self.messages for block in _blocks(message)):
+            if block["type"] == "tool_use" and block["name"] in offered:
+                names[block["id"]] = f"tool:{block['name']}"
+            sizes[names.get(block.get("tool_use_id", ""), "messages")] += count_tokens(block)
+        total = sizes.total()
+        return {part: round(prompt_tokens * size / total) for part, size in sizes.most_common(100) if size}
+
+
+def _blocks(message: Message) -> list[Block]:
+    """Users may seed a conversation with plain text."""
+    content = message["content"]
+    return [text_block(content)] if isinstance(content, str) else list(content)
+
+
+def _is_worth_keeping(block: Block, *, thinking: bool) -> bool:
+    if block["type"] == "text":
+        return bool(block["text"].strip())  # the API refuses a blank block, even one of its own
+    return thinking or block["type"] not in _THINKING
+
+
+def _begins_task(message: Message) -> bool:
+    return message["role"] == "user" and all(block["type"] != "tool_result" for block in _blocks(message))
+
+
+class LoopWatch:
+    """Counts each tool call since the last one that was new, so that edit, test, edit, test is no loop."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def most_repeated(self, calls: list[Block]) -> tuple[str, int]:
+        names = {digest(call["name"], sorted(call["input"].items())): call["name"] for call in calls}
+        if not self._seen.issuperset(names):
+            self._seen.update(names)
+            self._counts.clear()
+        self._counts.update(names.keys())
+        worst = max(names, key=self._counts.__getitem__)
+        return names[worst], self._counts[worst]

@@ -1,0 +1,36 @@
+"""How a task fails. A handler that lets one of these out gives its message that `reason`."""
+
+from __future__ import annotations
+
+from bulkheads import Reject, Retry
+
+
+class AgentFailed(Retry):
+    """This conversation went wrong. It uses an attempt, and the next one starts clean.
+
+    `reason` is `context_limit`, `turn_limit`, `tool_loop`, `check_failed`, `invalid_output`, `refusal`,
+    `empty_reply` or `truncated`.
+    """
+
+    def __init__(self, reason: str, why: str) -> None:
+        super().__init__(why, reason=reason)
+
+
+class ProviderRefused(Reject):
+    """The request cannot succeed as it is, so it is not sent again. Finished turns stay stored.
+
+    `reason` is `provider_error`, `provider_spend_limit` or `provider_down`.
+    """
+
+
+class DelegationFailed(Reject):
+    """A task of a delegated group failed more often than `max_restarts` allows."""
+
+    reason = "delegation_failed"
+
+    def __init__(self, why: str, *, index: int, cause: str) -> None:
+        super().__init__(why)
+        self.index = index
+        """The task's place in its group."""
+        self.cause = cause
+        """The reason that the task ended with."""

@@ -1,0 +1,197 @@
+"""One `ask`: the turns of a conversation, and a clean one after each that fails.
+
+All that is paid for or has an effect is a step, so running this again replays the conversation up to
+the turn that it had reached. A failure is a step too, and only that moves on to a new conversation.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from bulkheads import Reject
+
+from .contract import Contract, InvalidOutput
+from .conversation import Block, Conversation, LoopWatch, Transcript, Turn, text_block
+from .errors import AgentFailed, ProviderRefused
+from .provider import STALE_THINKING, TOO_LONG
+from .text import sendable, shorten
+from .toolbox import Hands
+from .workspace import Desk
+
+if TYPE_CHECKING:
+    from .agent import Agent
+    from .meter import Meter
+
+Check = Callable[[Any], object]
+
+_FAILURES_TOLD = 3
+
+
+@dataclass
+class Failed:
+    """How a conversation failed. Steps store it, so it stays here, and new fields have defaults."""
+
+    reason: str = ""
+    why: str = ""
+    attempt: tuple[float, int] = (0.0, 0)
+    """The message's `sent_at`, which is new when its dead letter is retried, and its attempt."""
+
+
+@dataclass
+class Inquiry:
+    agent: Agent
+    meter: Meter
+    step: str
+    task: str
+    contract: Contract
+    max_result_tokens: int
+    check: Check | None
+    kept: Conversation | None
+    loop: asyncio.AbstractEventLoop | None
+
+    def run(self) -> Any:
+        ctx, failures = self.agent.ctx, list[Failed]()
+        now = ctx.message.sent_at, ctx.message.attempt
+        while ctx.has_step(name := f"{self.step}/{len(failures)}/failed"):
+            failures.append(failed := ctx.step(name, Failed))
+            if failed.attempt == now:  # the handler caught it, or died before it was charged
+                raise AgentFailed(failed.reason, failed.why)
+        try:
+            return self._converse(f"{self.step}/{len(failures)}", failures)
+        except _Ended as ended:
+            failed = Failed(ended.reason, shorten(self.agent._scrub(ended.why), 2000), now)
+        ctx.step(name, lambda: failed)
+        raise AgentFailed(failed.reason, failed.why)
+
+    def _converse(self, step: str, failures: list[Failed]) -> Any:
+        agent, kept = self.agent, self.kept
+        folder = "conversation" if kept else agent.ctx.message.id
+        desk = Desk(lambda: agent.workspace or agent.ctx.workspace, folder, agent.max_tool_result_tokens)
+        hands, watch = Hands(agent, desk, self.loop), LoopWatch()
+        transcript = Transcript(agent.model, sendable(agent.system.strip()), hands.definitions, kept)
+        self._make_room(transcript, failures)
+        todo, repairs = kept.todo if kept else "", 0
+        opening = [self.task, *_lessons(failures), self.contract.instructions(self.max_result_tokens)]
+        transcript.add_user([*map(text_block, opening), *self._recital(todo)])
+
+        for number in itertools.count(1):
+            turn = self._next_turn(f"{step}/{number}", transcript)
+            transcript.add_reply(turn)
+            follow_up: list[Block] = []
+            if turn.stop_reason == "tool_use" and turn.calls:
+                name, times = watch.most_repeated(turn.calls)
+                if times > agent.max_repeats:
+                    raise _Ended("tool_loop", f"it called {name:.64} {times} times with the same arguments")
+                self._need_turn(number)
+                follow_up = hands.answer(f"{step}/{number}", turn.calls)
+                todo = _todo_after(todo, turn.calls, follow_up)
+            elif turn.stop_reason in ("pause_turn", "compaction") and not turn.calls:
+                self._need_turn(number)
+                continue
+            else:
+                try:
+                    result = self.contract.read(_final_text(turn), self.max_result_tokens)
+                    break
+                except InvalidOutput as invalid:
+                    if repairs == agent.max_repairs or number == agent.max_turns:
+                        raise _Ended("invalid_output", f"its reply was not valid: {invalid}") from None
+                    repairs += 1
+                    follow_up = [text_block(f"That reply is not valid: {invalid}\nGive it again, corrected.")]
+            transcript.add_user([*follow_up, *self._recital(todo)])
+
+        if self.check and (complaint := agent.ctx.step(f"{step}/check", lambda: self._complaint(result))):
+            raise _Ended("check_failed", f"its result failed the check: {complaint}")
+        if kept:
+            kept.messages, kept.todo, kept.binding = transcript.messages, todo, transcript.binding
+        return result
+
+    def _make_room(self, transcript: Transcript, failures: list[Failed]) -> None:
+        """Trim a kept conversation seldom and by much, since each trim costs its cache and its thinking."""
+        limit = self.agent.max_context_tokens
+        if transcript.tokens > limit * 0.75:
+            transcript.trim(limit // 2)
+        for failure in failures:
+            if failure.reason == "context_limit":
+                transcript.trim(transcript.tokens // 4)
+
+    def _next_turn(self, step: str, transcript: Transcript) -> Turn:
+        agent, limit = self.agent, self.agent.max_context_tokens
+        if transcript.tokens > limit and not agent.ctx.has_step(step):
+            why = f"its context grew to about {transcript.tokens:,} tokens, past max_context_tokens={limit:,}"
+            _overflow(transcript, why)
+        config = {"format": self.contract.format, "effort": agent.effort}
+        extras: dict[str, Any] = {"max_tokens": agent.max_tokens}
+        if config := {key: value for key, value in config.items() if value}:
+            extras["output_config"] = config
+        turn = self.meter.take_turn(step, transcript, extras, lambda: None)
+        if turn.stop_reason == STALE_THINKING and transcript.strip_thinking():
+            turn = self.meter.take_turn(f"{step}/stripped", transcript, extras, lambda: None)
+        if turn.stop_reason == STALE_THINKING:
+            raise ProviderRefused(f"the provider refused the request: {turn.detail}", reason="provider_error")
+        if turn.stop_reason == TOO_LONG:
+            _overflow(transcript, f"its context grew past what the model takes. {turn.detail}".strip())
+        return turn
+
+    def _need_turn(self, number: int) -> None:
+        if number >= self.agent.max_turns:
+            raise _Ended("turn_limit", f"it used all {self.agent.max_turns} turns without giving a result")
+
+    def _recital(self, todo: str) -> list[Block]:
+        if not self.agent.todo:
+            return []
+        return [
+            text_block(f"todo.md:\n{todo}" if todo.strip() else "todo.md is empty. Plan with write_todo.")
+        ]
+
+    def _complaint(self, result: Any) -> str:
+        assert self.check
+        try:
+            verdict = self.check(result)
+        except (ValueError, AssertionError) as error:
+            verdict = str(error) or False
+        if isinstance(verdict, str):
+            return self.agent._scrub(verdict)
+        return "" if verdict is None or verdict else "the check said no"
+
+
+class _Ended(Exception):
+    """This conversation's own failure, as against one of an `ask` inside a tool."""
+
+    def __init__(self, reason: str, why: str) -> None:
+        self.reason = reason
+        self.why = why
+
+
+def _overflow(transcript: Transcript, why: str) -> NoReturn:
+    if len(transcript.messages) == 1:  # a clean context would be no smaller
+        raise Reject(f"the task alone is too large: {why}", reason="context_limit")
+    raise _Ended("context_limit", why)
+
+
+def _final_text(turn: Turn) -> str:
+    if turn.stop_reason == "refusal":
+        raise _Ended("refusal", f"the model refused the task. {turn.detail}".strip())
+    if turn.stop_reason not in ("end_turn", "stop_sequence", "tool_use") or turn.calls:
+        raise _Ended("truncated", f"its reply was cut short ({turn.stop_reason:.64}). Be briefer")
+    if not turn.text.strip():
+        raise _Ended("empty_reply", "its reply was empty")
+    return turn.text
+
+
+def _lessons(failures: list[Failed]) -> list[str]:
+    told = [f"- {failure.reason}: {failure.why}" for failure in failures[-_FAILURES_TOLD:]]
+    return (
+        ["\n".join(["Earlier attempts at this task failed. Avoid what went wrong:", *told])] if told else []
+    )
+
+
+def _todo_after(todo: str, calls: list[Block], results: list[Block]) -> str:
+    """From the conversation and not the file, so that a replay recites just what was recited before."""
+    for call, result in zip(calls, results, strict=True):
+        if call["name"] == "write_todo" and not result.get("is_error"):
+            todo = call["input"]["text"]
+    return todo

@@ -1,0 +1,157 @@
+"""A turn as a step: within the budget, through any outage, recorded, and paid for once."""
+
+from __future__ import annotations
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from bulkheads import CallFailed, CallTimeout, Park, Reject, Retry
+
+from .accounts import Claim, Grant, Receipt
+from .budget import Budget, signal_of
+from .conversation import Transcript, Turn
+from .errors import ProviderRefused
+from .prices import Price, Tokens
+from .provider import Outage, Provider
+from .settings import DEFAULT_BUDGET
+
+if TYPE_CHECKING:
+    from .agent import Agent
+
+log = logging.getLogger("bulkheads.agents")
+
+FIRST_BACKOFF_S = 0.5
+MAX_BACKOFF_S = 60.0
+_LONGEST_NAP_S = 5.0
+"""A wait for the budget is cut up, since requests in flight may use less than they claimed."""
+_RECHECK_CAP_S = 3600.0
+_FEWEST_FAILURES = 3
+"""Before an outage is given up on, since the node may have been stopped for most of it."""
+
+
+def backoff_s(failures: int, retry_after_s: float) -> float:
+    """Never before the provider said, and spread so that agents do not all return at once."""
+    own_s = min(FIRST_BACKOFF_S * 2.0 ** min(failures - 1, 20), MAX_BACKOFF_S)
+    return max(own_s * random.uniform(0.5, 1), retry_after_s * random.uniform(1, 1.1))
+
+
+class Meter:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._ctx = agent.ctx
+        self.provider = Provider(agent.base_url, agent.api_key_env)
+        self._failures = 0
+        self._resume_at = 0.0
+        """Kept across messages, so that a pool does not try its whole mailbox on a provider that is down."""
+
+    def take_turn(
+        self,
+        step: str,
+        transcript: Transcript,
+        extras: dict[str, Any],
+        listen: Callable[[], Callable[[str], None] | None],
+    ) -> Turn:
+        """`listen` is called before each request, for what is to hear its text."""
+        turn = self._ctx.step(step, lambda: self._insist(step, transcript, extras, listen))
+        self._ctx.step(f"{step}/paid", lambda: self._settle(step, turn.tokens))
+        return turn
+
+    def _insist(
+        self,
+        step: str,
+        transcript: Transcript,
+        extras: dict[str, Any],
+        listen: Callable[[], Callable[[str], None] | None],
+    ) -> Turn:
+        agent, ctx = self._agent, self._ctx
+        request = transcript.request(cache=agent.cache) | extras
+        while True:
+            ctx.sleep(max(0.0, self._resume_at - time.monotonic()), "the provider is unavailable")
+            price = self._reserve(step, transcript)
+            # A stall must show before the handler's deadline does, which would cost an attempt.
+            stall_s = min(agent.stall_s, max((ctx.time_left_s or agent.stall_s * 2) * 0.8, 0.1))
+            began = time.monotonic()
+            try:
+                turn = self.provider.send(request, stall_s, listen())
+            except Outage as outage:
+                self._record(transcript, outage.tokens, price, began, error=str(outage))
+                self._back_off(step, outage)
+            except ProviderRefused as refusal:
+                self._record(transcript, Tokens(), price, began, error=str(refusal))
+                self._settle(step, Tokens())
+                raise
+            else:
+                self._record(transcript, turn.tokens, price, began, stop_reason=turn.stop_reason)
+                self._failures, turn.asked = 0, transcript.fingerprint()
+                return turn
+
+    def _back_off(self, step: str, outage: Outage) -> None:
+        ctx, limit_s = self._ctx, self._agent.max_outage_s
+        self._failures += 1
+        wait_s = backoff_s(self._failures, outage.retry_after_s)
+        self._resume_at = time.monotonic() + wait_s
+        self._settle(step, outage.tokens, outage.retry_after_s)
+        # A dead letter that is retried has a new `sent_at`, and so a new allowance.
+        since = ctx.step(f"{step}/down/{ctx.message.sent_at}", time.time)
+        if time.time() - since >= limit_s and self._failures >= _FEWEST_FAILURES:
+            text = f"{outage}. It has failed for over max_outage_s={limit_s:g}."
+            raise ProviderRefused(text, reason="provider_down") from None
+        log.warning("%s. Trying again in %.1f s.", str(outage).rstrip("."), wait_s)
+
+    def _record(
+        self, transcript: Transcript, tokens: Tokens, price: Price | None, began: float, **ending: str
+    ) -> None:
+        self._ctx.record(
+            "model",
+            transcript.model,
+            duration_s=time.monotonic() - began,
+            agent=self._agent.label or self._ctx.name,
+            cost_usd=price.cost_usd(tokens) if price else None if tokens.prompt_tokens else 0.0,
+            shares=transcript.shares(tokens.prompt_tokens) if tokens.prompt_tokens else {},
+            **asdict(tokens),
+            **ending,
+        )
+
+    # The budget
+
+    def _reserve(self, step: str, transcript: Transcript) -> Price | None:
+        agent, message = self._agent, self._ctx.message
+        if (budget := self._budget()) is None:
+            return agent.price
+        ticket = f"{message.id}/{step}"
+        claim = Claim(ticket, message.trace_id, agent.model, transcript.tokens, agent.max_tokens, agent.price)
+        while True:
+            grant: Grant = self._ask(budget, Budget.reserve, claim)
+            if grant.refused:
+                raise Reject(grant.refused, reason="no_price")
+            if grant.capped:
+                text = f"{grant.capped}. Raise it, or `bulkheads call {budget} extend '{{\"usd\": 10}}'`."
+                log.warning("Paused: %s", text)
+                raise Park(text, until=signal_of(budget), after_s=_RECHECK_CAP_S)
+            if not grant.wait_s:
+                return grant.price
+            self._ctx.sleep(min(grant.wait_s, _LONGEST_NAP_S), "it is at its rate limit")
+
+    def _settle(self, step: str, tokens: Tokens, retry_after_s: float = 0.0) -> None:
+        if budget := self._budget():
+            self._ask(budget, Budget.settle, Receipt(f"{self._ctx.message.id}/{step}", tokens, retry_after_s))
+
+    def _budget(self) -> str | None:
+        """The default one is optional. One that was named must be there, or its limits would not hold."""
+        name = self._agent.budget
+        return None if not name or (name == DEFAULT_BUDGET and self._ctx.status(name) is None) else name
+
+    def _ask(self, budget: str, kind: Callable[..., Any], payload: Any) -> Any:
+        try:
+            return self._ctx.ref(budget).call(kind, payload)
+        except (CallFailed, CallTimeout) as error:
+            if isinstance(error, CallFailed) and error.reason not in ("actor_stopped", "interrupted"):
+                text = f"{budget!r} cannot serve as its budget ({error}). List a Budget, or set budget=False."
+                raise Reject(text, reason="no_budget") from None
+            raise Retry(
+                f"its budget {budget!r} does not answer", after_s=1, charge=False, reason="waiting"
+            ) from None

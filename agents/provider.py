@@ -1,0 +1,248 @@
+"""One request through the `anthropic` SDK, and what each way of failing means.
+
+No exception of the SDK leaves this module, since each holds the request, and so the key.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import email.utils
+import functools
+import json
+import os
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import anthropic
+import httpx2
+
+from bulkheads import StartFailed
+
+from .conversation import Turn
+from .errors import ProviderRefused
+from .prices import Tokens
+from .text import sendable, shorten
+
+TOO_LONG = "model_context_window_exceeded"
+STALE_THINKING = "stale_thinking"
+
+_KEY_VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+_SHORTEST_SECRET = 8  # a dummy such as "x" would be found in any text
+_PING_PATIENCE = 5
+"""A model may think for minutes with only pings to show for it, so those get this many times `stall_s`."""
+_MAX_RETRY_AFTER_S = 3600.0
+_STATUS_OF_TYPE = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+}
+_MENDS = {
+    401: "Check the key in {variable}.",
+    403: "Check what the key in {variable} may use.",
+    404: "Check the agent's model and base_url.",
+}
+
+
+class Outage(Exception):
+    """The same request may succeed later. `tokens` is what a broken stream had used."""
+
+    def __init__(self, text: str, retry_after_s: float = 0.0, tokens: Tokens | None = None) -> None:
+        super().__init__(text)
+        self.retry_after_s = retry_after_s
+        self.tokens = tokens or Tokens()
+
+
+class Provider:
+    """Make it after the fork: two processes that share a connection can get each other's replies."""
+
+    def __init__(self, base_url: str | None, api_key_env: str | None) -> None:
+        self._variable, self._key = _find_key(api_key_env)
+        self._base_url = base_url or os.environ.get("ANTHROPIC_BASE_URL", "").strip() or None
+        if self._base_url and not self._base_url.startswith(("http://", "https://")):
+            raise StartFailed("ANTHROPIC_BASE_URL must begin with http:// or https://.")
+
+    @functools.cached_property
+    def _client(self) -> anthropic.Anthropic:
+        http_client = anthropic.DefaultHttpxClient(verify=_tls())
+        return anthropic.Anthropic(
+            api_key=self._key, base_url=self._base_url, max_retries=0, http_client=http_client
+        )
+
+    def scrub(self, text: str) -> str:
+        return sendable(text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text)
+
+    def send(self, request: dict[str, Any], stall_s: float, on_text: Callable[[str], None] | None) -> Turn:
+        """Raises `Outage` or `ProviderRefused`. What the conversation can mend comes back as a `Turn`."""
+        tokens = Tokens()
+        try:
+            return _exchange(self._client, request, stall_s, on_text, tokens)
+        except anthropic.APIStatusError as error:
+            outcome = self._judge(error, tokens)
+        except (anthropic.APIConnectionError, httpx2.HTTPError, Outage) as error:
+            cause = error.__cause__ or error
+            text = str(error) if isinstance(error, Outage) else f"{type(cause).__name__}: {cause}"
+            outcome = Outage(self.scrub(f"the connection to the provider failed ({text})"), 0, tokens)
+        if isinstance(outcome, Exception):
+            raise outcome  # outside the `except`, so that it has no context
+        return outcome
+
+    def _judge(self, error: anthropic.APIStatusError, tokens: Tokens) -> Turn | Outage | ProviderRefused:
+        kind = str(error.type or "")
+        # An error inside a stream comes with the stream's own status.
+        status = _STATUS_OF_TYPE.get(kind, 500) if error.status_code == 200 else error.status_code
+        said = shorten(self.scrub(str(error.api_message or error.message)), 500)
+        text = self.scrub(f"the provider answered {f'{error.status_code} {kind}'.strip()}: {said}")
+        if status == 413 or kind == "exceed_context_size_error" or "prompt is too long" in said:
+            return Turn(TOO_LONG, detail=said)
+        if status == 400 and "signature" in said and "thinking" in said:
+            return Turn(STALE_THINKING, detail=said)
+        if status == 402 or str(error.error_code).endswith("spend_limit_reached"):
+            mend = "Raise the account's limit, then `bulkheads dlq retry`."
+            return ProviderRefused(f"{text.rstrip('.')}. {mend}", reason="provider_spend_limit")
+        advice = error.response.headers.get("x-should-retry")
+        if advice == "true" or (advice != "false" and (status in (408, 409, 429) or status >= 500)):
+            return Outage(text, _retry_after_s(error.response.headers), tokens)
+        mend = _MENDS.get(status, "").format(variable=self._variable)
+        return ProviderRefused(f"{text.rstrip('.')}. {mend}".strip(), reason="provider_error")
+
+
+def _find_key(api_key_env: str | None) -> tuple[str, str]:
+    variables = (api_key_env,) if api_key_env else _KEY_VARIABLES
+    for variable in variables:
+        if key := os.environ.get(variable, "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise StartFailed(f"the key in {variable} has a character that no key has. Copy it again.")
+            return variable, key
+    raise StartFailed(
+        f"it has no API key: {variables[0]} is not set. "
+        "Set it before the node starts, or name another variable with api_key_env."
+    )
+
+
+def _exchange(
+    client: anthropic.Anthropic,
+    request: dict[str, Any],
+    stall_s: float,
+    on_text: Callable[[str], None] | None,
+    tokens: Tokens,
+) -> Turn:
+    """Streamed, since only then can a stall be told from a long reply. It fills `tokens` as it goes."""
+    timeout = httpx2.Timeout(stall_s, connect=min(stall_s, 10))
+    with client.messages.stream(**request, timeout=timeout) as stream:
+        if (kind := stream.response.headers.get("content-type", "")).startswith("text/html"):
+            raise ProviderRefused(
+                f"the reply is a web page ({kind:.40}). Check base_url.", reason="provider_error"
+            )
+        assert isinstance(stream.response.stream, httpx2.SyncByteStream)
+        stream.response.stream = watch = _PingWatch(stream.response.stream, stall_s * _PING_PATIENCE)
+        is_whole = False
+        for event in _events(stream):
+            if event.type in ("message_start", "message_delta"):
+                _count(stream.current_message_snapshot.usage, tokens)
+            elif event.type == "text" and on_text and event.text:
+                on_text(event.text)
+            is_whole = is_whole or event.type == "message_stop"
+            watch.heard_at = time.monotonic()
+        if not is_whole or (message := stream.current_message_snapshot).stop_reason is None:
+            raise Outage("the stream ended before the reply did")
+    reply: dict[str, Any] = message.to_dict()
+    detail = (reply.get("stop_details") or {}).get("explanation") or ""
+    return Turn(reply["stop_reason"], reply["content"], tokens, shorten(str(detail), 500))
+
+
+def _events(stream: Any) -> Iterator[Any]:
+    try:
+        yield from stream
+    except (ValueError, LookupError, AssertionError, RuntimeError, TypeError, AttributeError) as error:
+        raise Outage(f"the stream was malformed: {type(error).__name__}") from None
+
+
+def _count(usage: anthropic.types.Usage, tokens: Tokens) -> None:
+    tokens.input_tokens = usage.input_tokens or 0
+    tokens.output_tokens = usage.output_tokens or 0
+    tokens.cache_read_tokens = usage.cache_read_input_tokens or 0
+    tokens.cache_write_tokens = usage.cache_creation_input_tokens or 0
+
+
+class _PingWatch(httpx2.SyncByteStream):
+    """The SDK's timeout is for each read, and it hides pings, so those alone could go on for ever."""
+
+    def __init__(self, stream: httpx2.SyncByteStream, patience_s: float) -> None:
+        self._stream = stream
+        self._patience_s = patience_s
+        self.heard_at = time.monotonic()
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._stream:
+            if time.monotonic() - self.heard_at > self._patience_s:
+                raise httpx2.ReadTimeout(f"only pings came for {self._patience_s:g} s")
+            yield chunk
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def _retry_after_s(headers: httpx2.Headers) -> float:
+    readers: tuple[Callable[[], float], ...] = (
+        lambda: float(headers["retry-after-ms"]) / 1000,
+        lambda: float(headers["retry-after"]),
+        lambda: email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
+    )
+    for read in readers:
+        with contextlib.suppress(KeyError, ValueError):
+            if (wait_s := read()) >= 0:
+                return min(wait_s, _MAX_RETRY_AFTER_S)
+    return 0.0
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
+
+
+@functools.cache
+def warm_up() -> None:
+    """Make a request that opens no socket, so that forks share all that the SDK builds on first use."""
+    usage = {"input_tokens": 1, "output_tokens": 1}
+    message = {"id": "m", "type": "message", "role": "assistant", "model": "m", "content": [], "usage": usage}
+    events: list[dict[str, Any]] = [{"type": "message_start", "message": message}]
+    for index, (block, delta) in enumerate(
+        [
+            (
+                {"type": "thinking", "thinking": "", "signature": ""},
+                {"type": "signature_delta", "signature": "s"},
+            ),
+            ({"type": "text", "text": ""}, {"type": "text_delta", "text": "t"}),
+            (
+                {"type": "tool_use", "id": "t", "name": "t", "input": {}},
+                {"type": "input_json_delta", "partial_json": "{}"},
+            ),
+        ]
+    ):
+        events.append({"type": "content_block_start", "index": index, "content_block": block})
+        events.append({"type": "content_block_delta", "index": index, "delta": delta})
+        events.append({"type": "content_block_stop", "index": index})
+    events.append({"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": usage})
+    events.append({"type": "message_stop"})
+    body = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, content=body))
+
+    request: dict[str, Any] = {
+        "model": "m",
+        "max_tokens": 1,
+        "messages": [{"role": "user", "content": [{"type": "text", "text": "t"}]}],
+        "system": [{"type": "text", "text": "t", "cache_control": {"type": "ephemeral"}}],
+        "tools": [{"name": "t", "input_schema": {"type": "object"}}],
+        "output_config": {"format": {"type": "json_schema", "schema": {}}},
+    }
+    anthropic.DefaultHttpxClient(verify=_tls()).close()  # imports the connection pool
+    with httpx2.Client(transport=transport, trust_env=False) as http_client:
+        client = anthropic.Anthropic(
+            api_key="none", base_url="http://127.0.0.1", http_client=http_client, open_telemetry=False
+        )
+        _exchange(client, request, 1, None, Tokens())

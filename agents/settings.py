@@ -1,0 +1,72 @@
+"""What can be set for each agent: in its class, in its `__init__`, or in its child's `args`."""
+
+from __future__ import annotations
+
+import functools
+import typing
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from bulkheads import InvalidSpec
+
+from .prices import Price
+from .text import problems
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Seconds = Annotated[float, Field(gt=0, lt=1e9, strict=True)]
+Name = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^\s\x00-\x1f]+$")]
+
+DEFAULT_BUDGET = "budget"
+
+
+class AgentSettings:
+    system: str = ""
+    model: Name = "claude-sonnet-5-5"
+    base_url: Annotated[str, Field(pattern=r"^https?://[^\s/]\S*$")] | None = None
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    cache: bool = True
+    todo: bool = False
+
+    max_tokens: Count = 16_000
+    max_turns: Annotated[int, Field(ge=1, le=500, strict=True)] = 30
+    max_context_tokens: Count = 200_000
+    max_result_tokens: Count = 4_000
+    max_tool_result_tokens: Count | None = 5_000
+    max_repairs: Annotated[int, Field(ge=0, strict=True)] = 2
+    max_repeats: Count = 3
+    max_parallel: Annotated[int, Field(ge=1, le=256, strict=True)] = 8
+    stall_s: Seconds = 60
+    max_outage_s: Seconds = 86_400
+
+    budget: Name | Literal[False] = DEFAULT_BUDGET
+    price: Price | None = None
+    workspace: Path | None = None
+    label: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
+
+
+NAMES = tuple(AgentSettings.__annotations__)
+
+
+@functools.cache
+def validators() -> dict[str, TypeAdapter[Any]]:
+    hints = typing.get_type_hints(AgentSettings, include_extras=True)
+    return {name: TypeAdapter(hint) for name, hint in hints.items()}
+
+
+def check_settings(agent: AgentSettings) -> None:
+    """Raise `InvalidSpec` for a wrong setting, and convert those that were given as plain data."""
+    for name, adapter in validators().items():
+        value = getattr(agent, name)
+        try:
+            checked = adapter.validate_python(value)
+        except ValidationError as error:
+            if name == "api_key_env":  # it may be the key itself
+                raise InvalidSpec("api_key_env must be the name of a variable, and not the key.") from None
+            if name == "base_url":  # it may hold a password
+                raise InvalidSpec("base_url must begin with http:// or https://, and a host.") from None
+            raise InvalidSpec(f"{name} = {value!r:.80} is not valid: {problems(error)}.") from None
+        if type(checked) is not type(value):
+            setattr(agent, name, checked)

@@ -1,0 +1,46 @@
+"""Values as a model reads them, and their size. There is no local tokenizer, so sizes are estimates."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import pydantic_core
+
+BYTES_PER_TOKEN = 4
+
+
+def sendable(text: str) -> str:
+    """Without lone surrogates, which no request can carry."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def render(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "backslashreplace")
+    if isinstance(value, str):
+        return sendable(value)
+    try:
+        return pydantic_core.to_json(value, serialize_unknown=True).decode()
+    except (pydantic_core.PydanticSerializationError, UnicodeError):
+        return sendable(repr(value))
+
+
+def count_tokens(value: Any) -> int:
+    return -(-len(render(value).encode()) // BYTES_PER_TOKEN)
+
+
+def digest(*values: Any) -> str:
+    return hashlib.blake2b(render(values).encode(), digest_size=8).hexdigest()
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def problems(error: pydantic_core.ValidationError) -> str:
+    """What is wrong with a value, without the value, which its author has seen."""
+    found = error.errors(include_url=False, include_input=False)
+    lines = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}".removeprefix(": ") for item in found[:20]]
+    return shorten("; ".join(lines), 2000)

@@ -1,0 +1,153 @@
+"""An agent's tools, and how the calls of one turn are carried out."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextvars
+import functools
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from bulkheads import InvalidSpec, Reject, Retry
+
+from .conversation import Block
+from .delegation import Ending, Task, Wave, subagent
+from .text import count_tokens, render, shorten
+from .tools import MARK, MethodTool, ToolError
+from .workspace import Desk
+
+if TYPE_CHECKING:
+    from .agent import Agent
+
+Result = tuple[str, bool]
+"""What the model is told, and whether it is an error."""
+
+_ERROR_CHARS = 2_000
+
+
+class Toolbox:
+    def __init__(self, cls: type) -> None:
+        self.methods: dict[str, MethodTool] = {}
+        self.subagents: dict[str, subagent] = {}
+        self.definitions: list[Block] = []
+        for name in sorted(dir(cls)):  # in a steady order, as the cache and thinking blocks depend on it
+            member = inspect.getattr_static(cls, name)
+            if isinstance(member, subagent):
+                self.subagents[name] = member
+                self.definitions.append(member.offer(name))
+            elif marked := _marked_method(cls, name):
+                self.methods[name] = MethodTool(name, marked)
+                self.definitions.append(self.methods[name].definition)
+        for name in DESK_TOOLS.keys() & {*self.methods, *self.subagents}:
+            raise InvalidSpec(f"{cls.__name__}.{name} has the name of a built-in tool. Rename it.")
+
+
+def _marked_method(cls: type, name: str) -> Any:
+    """An override is a tool if the method that it overrides is."""
+    members = (vars(base).get(name) for base in cls.__mro__)
+    found = next((m for m in members if inspect.isfunction(m) and hasattr(m, MARK)), None)
+    return found if callable(inspect.getattr_static(cls, name)) else None
+
+
+DESK_TOOLS = {name: MethodTool(name, getattr(Desk, name)) for name in ("read_result", "write_todo")}
+toolbox_of: Callable[[type], Toolbox] = functools.cache(Toolbox)
+
+
+class Hands:
+    """Carries out tool calls for one task. `loop` is the handler's, if the task runs in a thread."""
+
+    def __init__(self, agent: Agent, desk: Desk, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._agent = agent
+        self._ctx = agent.ctx
+        self._desk = desk
+        self._loop = loop
+        self._box = box = toolbox_of(type(agent))
+        # Offered from the first turn, since a change of tools would cost the cache and the thinking.
+        wanted = {"read_result": box.definitions and agent.max_tool_result_tokens, "write_todo": agent.todo}
+        built_in = {name: tool for name, tool in DESK_TOOLS.items() if wanted[name]}
+        self._methods = box.methods | built_in
+        self.definitions = box.definitions + [tool.definition for tool in built_in.values()]
+
+    def answer(self, step: str, calls: list[Block]) -> list[Block]:
+        """Sub-agents all run at once, and meanwhile methods run in the order asked."""
+        results: dict[int, Result] = {}
+        tasks: dict[int, Task] = {}
+        for place, call in enumerate(calls):
+            if offered := self._box.subagents.get(call["name"]):
+                try:
+                    tasks[place] = offered.task_for(call["input"])
+                except ToolError as error:
+                    results[place] = str(error), True
+        began = time.monotonic()
+        wave = Wave(self._agent, {f"{step}/{place}/task": task for place, task in tasks.items()})
+        for place, call in enumerate(calls):
+            if call["name"] not in self._box.subagents:
+                repeat = call["name"] not in self._methods or self._methods[call["name"]].options.repeat
+                results[place] = self._ctx.step(
+                    f"{step}/{place}", functools.partial(self._call, call), repeat=repeat
+                )
+        for place, ending in zip(tasks, wave.finish(), strict=True):
+            report = functools.partial(self._report, calls[place], ending, began)
+            results[place] = self._ctx.step(f"{step}/{place}", report)
+        return [_result_block(call, results[place]) for place, call in enumerate(calls)]
+
+    def _call(self, call: Block) -> Result:
+        name, began = call["name"], time.monotonic()
+        try:
+            if name not in self._methods:
+                names = ", ".join(definition["name"] for definition in self.definitions) or "none"
+                raise ToolError(f"There is no such tool. The tools are: {names}.")
+            method = getattr(self._desk if name in DESK_TOOLS else self._agent, name)
+            value = method(**self._methods[name].arguments.read(call["input"]))
+            result = render(self._wait_for(value) if inspect.isawaitable(value) else value), False
+        except (Reject, Retry):
+            raise
+        except Exception as error:
+            text = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
+            result = text, True
+        return self._hand_in(call, result, began)
+
+    def _report(self, call: Block, ending: Ending, began: float) -> Result:
+        text = f"It failed ({ending.reason}): {ending.failure}" if ending.reason else render(ending.value)
+        return self._hand_in(call, (text, bool(ending.reason)), began)
+
+    def _hand_in(self, call: Block, result: Result, began: float) -> Result:
+        text, failed = self._agent._scrub(result[0]), result[1]
+        details: dict[str, Any] = {"input": shorten(render(call["input"]), 300), "tokens": count_tokens(text)}
+        if failed:
+            text = shorten(text, _ERROR_CHARS)
+            details["error"] = shorten(text, 300)
+        elif call["name"] not in DESK_TOOLS:
+            text = self._desk.put_away(text)
+        name = call["name"] if call["name"] in {*self._methods, *self._box.subagents} else "(unknown)"
+        self._ctx.record("tool", name, duration_s=time.monotonic() - began, **details)
+        return text, failed
+
+    def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
+        async def wait() -> Any:
+            return await awaitable
+
+        if self._loop:
+            return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+        # In a thread, since this one may be inside a running loop.
+        return _tool_thread().submit(_tool_loop().run, wait(), context=contextvars.copy_context()).result()
+
+
+@functools.cache
+def _tool_thread() -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(1, "bulkheads-tools")
+
+
+@functools.cache
+def _tool_loop() -> asyncio.Runner:
+    """One loop for the life of the process, so that a tool can keep a connection on it."""
+    return asyncio.Runner()
+
+
+def _result_block(call: Block, result: Result) -> Block:
+    text, failed = result
+    block = {"type": "tool_result", "tool_use_id": call["id"], "content": text if text.strip() else "(empty)"}
+    return block | {"is_error": True} if failed else block

@@ -1,0 +1,99 @@
+"""Tools: typed methods that a model may call."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
+
+from bulkheads import InvalidSpec
+
+from .text import problems, render
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MARK = "__bulkheads_tool__"
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+
+class ToolError(Exception):
+    """Raise this in a tool to tell the model just this. Any other exception is told with its type."""
+
+
+@dataclass(frozen=True)
+class ToolOptions:
+    repeat: bool = True
+
+
+@overload
+def tool(method: F, /) -> F: ...
+@overload
+def tool(*, repeat: bool = True) -> Callable[[F], F]: ...
+def tool(method: Any = None, /, *, repeat: bool = True) -> Any:
+    """Offer a method to the model. Its docstring is the description, and its annotations are the schema.
+
+    A kill inside it runs it again. With `repeat=False` the message is dead-lettered as `interrupted`.
+    """
+
+    def mark(function: F) -> F:
+        if not inspect.isfunction(function):
+            raise InvalidSpec(f"@tool goes on a method that takes self, not on {function!r}.")
+        setattr(function, MARK, ToolOptions(repeat))
+        return function
+
+    return mark if method is None else mark(method)
+
+
+class Arguments:
+    """The named arguments of a tool: their schema, and a check of what the model gave."""
+
+    def __init__(self, name: str, fields: dict[str, tuple[Any, Any]]) -> None:
+        # By alias, since an argument may have a name that a model class keeps for itself.
+        self._names = {f"field_{place}": key for place, key in enumerate(fields)}
+        definitions: dict[str, Any] = {
+            f"field_{place}": (typing.Annotated[annotation, Field(alias=key)], default)
+            for place, (key, (annotation, default)) in enumerate(fields.items())
+        }
+        self._model = create_model(name, __config__=ConfigDict(extra="forbid"), **definitions)
+        self.schema = self._model.model_json_schema()
+        for part in (self.schema, *self.schema["properties"].values()):
+            part.pop("title", None)
+
+    def read(self, given: Any) -> dict[str, Any]:
+        try:
+            values = self._model.model_validate_json(render(given))
+        except ValidationError as error:
+            raise ToolError(f"The arguments are not valid: {problems(error)}") from None
+        return {key: getattr(values, field) for field, key in self._names.items()}
+
+
+def definition(name: str, description: str, schema: dict[str, Any]) -> dict[str, Any]:
+    if not _NAME.fullmatch(name):
+        raise InvalidSpec(f"{name!r} cannot name a tool. Use up to 64 ASCII letters, digits, _ and -.")
+    return {"name": name, "description": description or name.replace("_", " "), "input_schema": schema}
+
+
+class MethodTool:
+    def __init__(self, name: str, method: Callable[..., Any]) -> None:
+        self.options: ToolOptions = getattr(method, MARK, ToolOptions())
+        parameters = list(inspect.signature(method).parameters.values())[1:]
+        try:
+            if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
+                raise TypeError("each argument needs a name of its own, so *args and **kwargs will not do")
+            hints = typing.get_type_hints(method, include_extras=True)
+            self.arguments = Arguments(
+                name,
+                {
+                    p.name: (hints.get(p.name, Any), ... if p.default is p.empty else p.default)
+                    for p in parameters
+                },
+            )
+        except Exception as error:
+            cause = str(error).split(". Set `arbitrary")[0].splitlines()[0]
+            raise InvalidSpec(f"the tool {method.__qualname__} cannot be offered: {cause}") from None
+        self.definition = definition(name, inspect.getdoc(method) or "", self.arguments.schema)

@@ -1,0 +1,83 @@
+"""The files of one conversation: tool results too large for its context, and its `todo.md`."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from .text import BYTES_PER_TOKEN, count_tokens, digest
+from .tools import ToolError
+
+MAX_FOLDERS = 200
+MAX_FOLDER_BYTES = 64 * 2**20
+MAX_TODO_CHARS = 8_000
+_PREVIEW_CHARS = 1_000
+_RESULT_FILE = re.compile(r"result-[0-9a-f]{16}\.txt")
+
+
+class Desk:
+    """The docstrings of `read_result` and `write_todo` are for the model."""
+
+    def __init__(self, workspace: Callable[[], Path], name: str, max_result_tokens: int | None) -> None:
+        self._workspace = workspace
+        self._name = name
+        self._max_tokens = max_result_tokens
+
+    def put_away(self, text: str) -> str:
+        """The text if it is small enough, and otherwise its beginning and where the whole is."""
+        if self._max_tokens is None or count_tokens(text) <= self._max_tokens:
+            return text
+        data = text.encode()
+        path = self._write(f"result-{digest(text)}.txt", data[:MAX_FOLDER_BYTES])
+        kept = "It is" if len(data) <= MAX_FOLDER_BYTES else f"Its first {MAX_FOLDER_BYTES:,} bytes are"
+        return (
+            f"This result has {len(text):,} characters, too many to show. {kept} in the file {path}\n"
+            f'Read on with read_result(file="{path.name}", offset=...). It begins:\n'
+            f"{text[: min(_PREVIEW_CHARS, self._max_tokens)]}"
+        )
+
+    def read_result(self, file: str, offset: int = 0) -> str:
+        """Read part of a tool result that was too large to show. `offset` counts characters."""
+        name = file.rpartition("/")[2]
+        if not _RESULT_FILE.fullmatch(name):
+            raise ToolError("That is not the name of a saved result.")
+        try:
+            text = (self._folder() / name).read_bytes().decode(errors="ignore")
+        except FileNotFoundError:
+            raise ToolError("That result is no longer kept. Call its tool again.") from None
+        offset, size = max(offset, 0), (self._max_tokens or 0) * BYTES_PER_TOKEN
+        part = text[offset : offset + size].encode()[:size].decode(errors="ignore")
+        end = offset + len(part)
+        return f"{part}\n[{f'More follows at offset {end}.' if end < len(text) else 'End of the result.'}]"
+
+    def write_todo(self, text: str) -> str:
+        """Replace todo.md, your plan as a Markdown checklist. It is shown to you after every step."""
+        if len(text) > MAX_TODO_CHARS:
+            raise ToolError(f"todo.md may have {MAX_TODO_CHARS:,} characters. Shorten it.")
+        self._write("todo.md", text.encode())
+        return "Saved."
+
+    def _folder(self) -> Path:
+        return self._workspace() / "tasks" / self._name
+
+    def _write(self, name: str, data: bytes) -> Path:
+        folder = self._folder()
+        is_new = not folder.exists()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # a replica is pruning too
+            if is_new:
+                for old in _newest_first(folder.parent, "*")[MAX_FOLDERS:]:
+                    shutil.rmtree(old, ignore_errors=True)
+            used = len(data)
+            for old in _newest_first(folder, "result-*.txt"):
+                if (used := used + old.stat().st_size) > MAX_FOLDER_BYTES:
+                    old.unlink()
+        (folder / name).write_bytes(data)
+        return folder / name
+
+
+def _newest_first(folder: Path, pattern: str) -> list[Path]:
+    return sorted(folder.glob(pattern), key=lambda path: path.stat().st_mtime_ns, reverse=True)
