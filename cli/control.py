@@ -1,4 +1,4 @@
-"""Commands on the tree: `status`, `pause`, `resume`, `restart` and `stop`."""
+"""Commands on the tree: `status`, `pause`, `resume`, `wake`, `restart` and `stop`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import bulkheads
 from bulkheads import NodeDown, Status
 
 from .common import attach, json_option, print_json, state_dir_option
-from .display import headline, outline, say, table
+from .display import count, headline, outline, say, table
 
 _HOST_EXIT_S = 30.0
 
@@ -33,7 +33,7 @@ def status(state_dir: Path, as_json: bool) -> None:
     for entry in found.values():
         under[entry.parent if entry.parent in found else None].append(entry)
     table(
-        ["NAME", "STATE", "PIDS", "RESTARTS", "QUEUED", "RUNNING", "HANDLED", "DEAD", "LAST ERROR"],
+        ["NAME", "STATE", "PIDS", "RESTARTS", "QUEUED", "PARKED", "RUNNING", "HANDLED", "DEAD", "LAST ERROR"],
         (_row(entry, guide) for entry, _, guide, _ in outline(under[None], lambda entry: under[entry.name])),
     )
 
@@ -41,7 +41,7 @@ def status(state_dir: Path, as_json: bool) -> None:
 def _row(entry: Status, guide: str) -> list[object]:
     is_actor = entry.kind == "actor"
     name = guide + (entry.name if is_actor else f"{entry.name} ({entry.strategy})")
-    mail = [entry.queued, entry.running, entry.handled, entry.dead] if is_actor else ["-"] * 4
+    mail = [entry.queued, entry.parked, entry.running, entry.handled, entry.dead] if is_actor else ["-"] * 5
     pids = ",".join(map(str, entry.pids))
     return [name, entry.state, pids, entry.restarts, *mail, headline(entry.last_error)]
 
@@ -64,6 +64,20 @@ def resume(name: str, state_dir: Path) -> None:
     with attach(state_dir) as node:
         node.resume(name)
     say(f"Resumed {name}.")
+
+
+@click.command()
+@click.argument("signal")
+@state_dir_option
+@json_option
+def wake(signal: str, state_dir: Path, as_json: bool) -> None:
+    """Return the messages that are parked until SIGNAL to their lanes, in every mailbox."""
+    with attach(state_dir) as node:
+        woken = node.wake(signal)
+    if as_json:
+        print_json({"woken": woken})
+    else:
+        say(f"Woke {count(woken, 'message')}." if woken else f"No message is parked until {signal}.")
 
 
 @click.command()

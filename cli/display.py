@@ -41,6 +41,10 @@ def say(text: str) -> None:
     click.echo(safe(text))
 
 
+def heading(text: str) -> None:
+    click.echo(_styled(safe(text), bold=True))
+
+
 def remark(text: str) -> None:
     """Something that is not the data, and so goes to standard error."""
     click.echo(safe(text), err=True)
@@ -92,6 +96,12 @@ def clock(at: float) -> str:
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def dollars(usd: float | None) -> str:
+    if usd is None:
+        return "unknown"
+    return "<$0.0001" if 0 < usd < 0.0001 else f"${usd:,.{2 if usd >= 10 else 4}f}"
 
 
 def count(number: int, noun: str) -> str:

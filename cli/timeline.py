@@ -1,0 +1,126 @@
+"""A trace, drawn: under each message, what it sent, recorded and suffered, in the order of time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from bulkheads import Activity, Attempt, Span
+
+from .display import block, clock, count, dollars, duration, headline, outline, say, state
+from .jsonio import to_json
+from .text import safe
+
+if TYPE_CHECKING:
+    from bulkheads.agents import Usage
+
+Entry = Span | str
+"""A message, or the text of something that happened to one."""
+
+
+def draw(roots: list[Span], verbose: bool) -> None:
+    spans = [span for span, *_ in outline(roots, lambda span: span.children)]
+    say(f"Trace {roots[0].trace_id}: {count(len(spans), 'message')}, from {clock(roots[0].sent_at)}")
+    top: list[Entry] = [*roots]
+    for entry, _, guide, indent in outline(top, lambda entry: _entries(entry, verbose)):
+        if isinstance(entry, str):
+            first, *others = entry.split("\n")
+            say(guide + first)
+        else:
+            name = safe(f"{guide}{entry.recipient}.{entry.kind}  {entry.id}")
+            click.echo("  ".join([name, state(entry.state), ", ".join(_figures(entry))]).rstrip())
+            others = list(_details(entry, verbose))
+        for text in others:
+            block(text, indent)
+    calls = [used for span in spans for record in span.activities if (used := _usage_of(record))]
+    if calls:
+        total = calls[0]
+        for used in calls[1:]:
+            total.add(used)
+        say(f"{count(total.requests, 'model call')}: {_spent(total)}")
+    if not verbose and (folded := sum(_is_bookkeeping(child) for span in spans for child in span.children)):
+        say(f"Not shown without -v: {count(folded, 'message')} to the budget")
+
+
+def _entries(span: Entry, verbose: bool) -> list[Entry]:
+    if isinstance(span, str):
+        return []
+    timed: list[tuple[float, Entry]] = [(record.at, _activity(record, verbose)) for record in span.activities]
+    timed += [(child.sent_at, child) for child in span.children if verbose or not _is_bookkeeping(child)]
+    timed += [(failure.at, _failure(failure)) for failure in span.failures]
+    is_told = bool(span.failures) and headline(span.failures[-1].error) == headline(span.error)
+    if span.error and (verbose or not is_told):
+        timed.append((math.inf, f"{span.reason}: {span.error if verbose else headline(span.error)}"))
+    return [entry for _, entry in sorted(timed, key=lambda pair: pair[0])]
+
+
+def _is_bookkeeping(span: Span) -> bool:
+    """A budget can have any name, and users' handlers these kinds, so it is known by its tickets."""
+    return (
+        span.kind in ("reserve", "settle")
+        and span.state == "handled"
+        and not (span.failures or span.children or span.activities)
+        and isinstance(span.payload, dict)
+        and str(span.payload.get("ticket")).startswith(f"{span.parent_id}/")
+    )
+
+
+def _figures(span: Span) -> Iterator[str]:
+    if span.wait_s is not None:
+        yield f"waited {duration(span.wait_s)}"
+    if span.duration_s is not None:
+        yield f"took {duration(span.duration_s)}"
+    if span.attempts > 1 or (span.attempts and span.state in ("dead", "pending")):
+        yield count(span.attempts, "attempt")
+
+
+def _details(span: Span, verbose: bool) -> Iterator[str]:
+    if span.replay_of:
+        yield f"replay of {span.replay_of}"
+    if verbose:
+        yield f"payload: {to_json(span.payload)}"
+    if verbose and span.reply is not None:
+        yield f"reply: {to_json(span.reply)}"
+
+
+def _failure(failure: Attempt) -> str:
+    why = headline(failure.error)
+    if not failure.free:
+        return f"attempt {failure.number} {failure.reason}: {why}"
+    if failure.reason == "parked":
+        return f"parked: {why}"
+    return f"free retry{'' if failure.reason == 'retry' else f' ({failure.reason})'}: {why}"
+
+
+def _activity(record: Activity, verbose: bool) -> str:
+    details = dict(record.details) if isinstance(record.details, dict) else {}
+    figures = [f"took {duration(record.duration_s)}"] if record.duration_s else []
+    error = details.pop("error") if isinstance(details.get("error"), str) else None
+    if used := _usage_of(record):
+        figures += [_spent(used)] if used.prompt_tokens or error is None else []
+        figures += [str(details["stop_reason"])] if "stop_reason" in details else []
+        details = details if verbose else {}
+    elif record.kind == "tool" and type(details.get("tokens")) is int and details["tokens"] < 2**40:
+        figures.append(f"gave {count(details.pop('tokens'), 'token')}")
+        figures += [f"for {details.pop('input')}"] if isinstance(details.get("input"), str) else []
+    figures += [to_json(details)] if details else []
+    lines = [f"{record.kind} {record.name}  {', '.join(figures)}".rstrip()]
+    lines += [] if error is None else [f"failed: {error}"]
+    return "\n".join(map(safe, lines))
+
+
+def _usage_of(record: Activity) -> Usage | None:
+    if record.kind != "model":
+        return None
+    from bulkheads.agents import Usage  # only now, since it takes longer than drawing most traces
+
+    return Usage.of(record)
+
+
+def _spent(used: Usage) -> str:
+    cached = f" ({used.cache_read_tokens:,} cached)" if used.cache_read_tokens else ""
+    cost = "cost unknown" if used.cost_usd is None else dollars(used.cost_usd)
+    return f"{used.prompt_tokens:,} tokens in{cached}, {used.output_tokens:,} out, {cost}"
