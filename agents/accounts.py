@@ -47,6 +47,8 @@ class Grant:
     price: Price | None = None
     wait_s: float = 0.0
     capped: str = ""
+    capped_trace: str = ""
+    """The trace's id, if the cap is its own and not the node's."""
     refused: str = ""
 
 
@@ -77,7 +79,8 @@ class Accounts(BaseModel):
     tickets: dict[str, Ticket] = {}
     window: dict[int, tuple[int, int]] = {}
     """Requests and tokens in each second of the last minute."""
-    resume_at: float = 0.0
+    pause: tuple[float, float] = (0.0, 0.0)
+    """From when until when the provider asked for no requests."""
 
     def reserve(self, limits: Limits, claim: Claim, now: float) -> Grant:
         price = claim.price or limits.prices.get(claim.model)
@@ -105,32 +108,34 @@ class Accounts(BaseModel):
         if (ticket := self.tickets.pop(receipt.ticket, None)) is None:
             return
         used = receipt.tokens
-        self.resume_at = max(self.resume_at, now + receipt.retry_after_s if receipt.retry_after_s else 0.0)
+        if receipt.retry_after_s:
+            self.pause = now, max(self._resume_at(now), now + receipt.retry_after_s)
         if ticket.price:
             self._spend(limits, ticket.trace_id, ticket.price.cost_usd(used) - ticket.charged_usd)
         if int(ticket.at) in self.window:
             self._use(ticket.at, 0, used.input_tokens + used.cache_write_tokens - ticket.tokens)
         self._use(now, 0, used.output_tokens)
 
-    def extend(self, usd: float, trace_id: str | None) -> None:
+    def extend(self, limits: Limits, usd: float, trace_id: str | None) -> None:
         if trace_id is None:
             self.credit_usd += usd
         else:
-            self._add_to_trace(trace_id, -usd)
+            self._add_to_trace(limits, trace_id, -usd)
 
     def _over_cap(self, limits: Limits, trace_id: str, now: float) -> Grant | None:
-        holds = [ticket for ticket in self.tickets.values() if now - ticket.at < HOLD_S]
+        holds = [ticket for ticket in self.tickets.values() if abs(now - ticket.at) < HOLD_S]
         caps = []
         if limits.max_spend_usd is not None:
-            caps.append(("the node", limits.max_spend_usd + self.credit_usd, self.spent_usd, holds))
+            caps.append(("", limits.max_spend_usd + self.credit_usd, self.spent_usd, holds))
         if limits.max_trace_spend_usd is not None:
-            self._add_to_trace(trace_id, 0.0)  # a trace that waits at its cap must not be forgotten
+            self._add_to_trace(limits, trace_id, 0.0)
             own = [ticket for ticket in holds if ticket.trace_id == trace_id]
-            caps.append((f"the trace {trace_id}", limits.max_trace_spend_usd, self.traces[trace_id], own))
-        for who, cap, spent, tickets in caps:
+            caps.append((trace_id, limits.max_trace_spend_usd, self.traces[trace_id], own))
+        for trace, cap, spent, tickets in caps:
             # What is charged for requests in flight is only an estimate, and may yet be given back.
             if spent - sum(ticket.charged_usd for ticket in tickets) >= cap:
-                return Grant(capped=f"{who} has reached its spend cap of ${cap:g}")
+                who = f"the trace {trace}" if trace else "the node"
+                return Grant(capped=f"{who} has reached its spend cap of ${cap:g}", capped_trace=trace)
         if any(spent + sum(ticket.held_usd for ticket in tickets) >= cap for _, cap, spent, tickets in caps):
             return Grant(wait_s=_HELD_WAIT_S)
         return None
@@ -151,7 +156,11 @@ class Accounts(BaseModel):
                 tokens - old_tokens,
                 second + MINUTE_S + 1.001,
             )
-        return max(free_at, self.resume_at) - now
+        return max(free_at, self._resume_at(now)) - now
+
+    def _resume_at(self, now: float) -> float:
+        """A clock that was set back must not stretch a pause."""
+        return self.pause[1] if now >= self.pause[0] else now
 
     @property
     def recent(self) -> tuple[int, int]:
@@ -164,9 +173,11 @@ class Accounts(BaseModel):
     def _spend(self, limits: Limits, trace_id: str, usd: float) -> None:
         self.spent_usd += usd
         if limits.max_trace_spend_usd is not None:
-            self._add_to_trace(trace_id, usd)
+            self._add_to_trace(limits, trace_id, usd)
 
-    def _add_to_trace(self, trace_id: str, usd: float) -> None:
+    def _add_to_trace(self, limits: Limits, trace_id: str, usd: float) -> None:
         self.traces[trace_id] = self.traces.pop(trace_id, 0.0) + usd
         if len(self.traces) > MAX_TRACES:
-            del self.traces[next(iter(self.traces))]
+            # One that waits at its cap is idle, but to forget it would give it a whole new cap.
+            cap, older = limits.max_trace_spend_usd or 0.0, list(self.traces)[:-1]
+            del self.traces[next((old for old in older if self.traces[old] < cap), older[0])]

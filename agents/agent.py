@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 import typing
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar, overload
 
 from bulkheads import Actor, InvalidSpec, Message, Reject, handlers
@@ -17,7 +19,7 @@ from .contract import contract_for
 from .conversation import Conversation
 from .delegation import Strategy, Task, run_group
 from .text import digest, render
-from .toolbox import toolbox_of
+from .toolbox import toolbox_of, within
 
 T = TypeVar("T")
 
@@ -50,7 +52,9 @@ class Agent(Actor, settings.AgentSettings):
         toolbox_of(type(self))
         self.__meter = Meter(self)
         self.__run: tuple[Message | None, Counter[str]] = None, Counter()
-        self.__naming, self.__talking = threading.Lock(), threading.RLock()
+        self.__naming, self.__talking = threading.Lock(), threading.Lock()
+        self.__threads = ThreadPoolExecutor(self.max_parallel, "bulkheads-ask")
+        self.__under_way: set[asyncio.Future[Any]] = set()
 
     @overload
     def ask(
@@ -101,7 +105,8 @@ class Agent(Actor, settings.AgentSettings):
     ) -> T: ...
     async def aask(self, task: Any, **terms: Any) -> Any:
         """`ask`, without blocking the event loop. Async tools run on that loop."""
-        return await asyncio.to_thread(self.__inquire, task, asyncio.get_running_loop(), **terms)
+        loop = asyncio.get_running_loop()
+        return await self.__in_thread(lambda: self.__inquire(task, loop, **terms))
 
     def delegate(
         self,
@@ -133,9 +138,24 @@ class Agent(Actor, settings.AgentSettings):
         max_restarts: int = 2,
         name: str | None = None,
     ) -> list[Any]:
-        return await asyncio.to_thread(
-            self.delegate, tasks, strategy=strategy, max_restarts=max_restarts, name=name
+        return await self.__in_thread(
+            lambda: self.delegate(tasks, strategy=strategy, max_restarts=max_restarts, name=name)
         )
+
+    async def __in_thread(self, work: Callable[[], T]) -> T:
+        if within.get():  # what called this tool holds one of the threads, and waits for it
+            return await asyncio.to_thread(work)
+        loop = asyncio.get_running_loop()
+        future = loop.run_in_executor(self.__threads, contextvars.copy_context().run, work)
+        self.__under_way.add(future)
+        future.add_done_callback(self.__under_way.discard)
+        try:
+            return await future
+        except Exception:
+            # This ends the handler, and the replies that the others wait for would be paid for twice.
+            while self.__under_way:
+                await asyncio.wait(self.__under_way)
+            raise
 
     def _scrub(self, text: str) -> str:
         return self.__meter.provider.scrub(text)
@@ -158,14 +178,16 @@ class Agent(Actor, settings.AgentSettings):
         if not text.strip():
             raise Reject("the task is empty, so there is nothing to ask", reason="invalid_payload")
         state = getattr(self, "state", None)
-        kept = state if isinstance(state, Conversation) else None
-        limit = max_result_tokens or self.max_result_tokens
+        kept = state if isinstance(state, Conversation) and not within.get() else None
+        limit = self.max_result_tokens if max_result_tokens is None else max_result_tokens
+        if not (isinstance(limit, int) and limit >= 1):
+            raise ValueError(f"max_result_tokens={limit!r:.80} must be a whole number, 1 or more.")
         with self.__talking if kept else contextlib.nullcontext():
             return Inquiry(self, self.__meter, step, text, contract, limit, check, kept, loop).run()
 
     def __step(self, kind: str, about: Any) -> str:
         """By content and not by place, so that an `ask` that a later run skips leaves the others theirs."""
-        message, name = self.ctx.message, f"{kind}:{digest(_steady(about))}"
+        message, name = self.ctx.message, f"{kind}:{digest(within.get(), _steady(about))}"
         with self.__naming:
             if self.__run[0] is not message:
                 self.__run = message, Counter()

@@ -65,7 +65,7 @@ class Budget(Actor):
     @handler
     def extend(self, extension: Extension) -> None:
         """Allow this much more, for the node or for one trace, and resume the work that waits."""
-        self.state.extend(extension.usd, extension.trace_id)
+        self.state.extend(self._limits, extension.usd, extension.trace_id)
         self.ctx.wake(signal_of(self.ctx.name))
 
     @handler

@@ -18,6 +18,8 @@ from .text import count_tokens, digest
 Block = dict[str, Any]
 Message = dict[str, Any]
 
+REPAIR = "That reply is not valid: "
+
 _THINKING = ("thinking", "redacted_thinking")
 _CACHED = {"type": "ephemeral"}
 
@@ -152,7 +154,10 @@ def _is_worth_keeping(block: Block, *, thinking: bool) -> bool:
 
 
 def _begins_task(message: Message) -> bool:
-    return message["role"] == "user" and all(block["type"] != "tool_result" for block in _blocks(message))
+    return message["role"] == "user" and not any(
+        block["type"] == "tool_result" or block.get("text", "").startswith(REPAIR)
+        for block in _blocks(message)
+    )
 
 
 class LoopWatch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import dataclasses
 import inspect
+import pkgutil
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -37,9 +38,15 @@ Target = type[Actor] | Child | str
 Kind = Callable[..., Any] | str | None
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
 
+_WAITING = "it is waiting for work that it delegated"
 _FAILURE_CHARS = 300
 _PARKED_CHECK_S = 0.5
 _RECHECK_PARKED_S = 3600.0
+_HOPELESS = {
+    *("provider_error", "provider_spend_limit", "provider_down", "no_price", "no_budget"),
+    *("unknown_actor", "no_handler", "too_deep"),
+}
+"""A task that ends so would end so again, until somebody mends the cause."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +72,26 @@ class Task:
     _: KW_ONLY
     kind: Kind = None
 
+    def __post_init__(self) -> None:
+        is_class = isinstance(self.to, type) and issubclass(self.to, Actor)
+        if not (is_class or isinstance(self.to, Child | str)):
+            raise InvalidSpec(f"A task goes to an actor class, a Child or a name, not to {self.to!r:.80}.")
+
+    @property
+    def helper_class(self) -> type | None:
+        """None for a listed child."""
+        if isinstance(self.to, str):
+            return None
+        found = self.to.actor if isinstance(self.to, Child) else self.to
+        cls: type = pkgutil.resolve_name(found) if isinstance(found, str) else found
+        if any("state" in inspect.get_annotations(base) for base in cls.__mro__):
+            raise InvalidSpec(f"{self.name} keeps state, so list it in the tree and delegate to its name.")
+        return cls
+
     @property
     def handler(self) -> Callable[..., Any] | str:
-        cls = self.to.actor if isinstance(self.to, Child) else self.to
-        if callable(self.kind) or not isinstance(cls, type):
+        cls = self.helper_class
+        if callable(self.kind) or cls is None:
             return self.kind or "run"
         found = handlers(cls)
         if self.kind in found or (self.kind is None and len(found) == 1):
@@ -77,13 +100,9 @@ class Task:
 
     @property
     def name(self) -> str:
-        return (
-            self.to
-            if isinstance(self.to, str)
-            else self.to.name
-            if isinstance(self.to, Child)
-            else self.to.__name__
-        )
+        if isinstance(self.to, Child):
+            return self.to.name
+        return self.to if isinstance(self.to, str) else self.to.__name__
 
 
 @dataclass
@@ -111,8 +130,8 @@ class subagent:
             hints = typing.get_type_hints(handler, include_extras=True)
             parameters = list(inspect.signature(handler).parameters)[1:]
             takes = {key: (hints.get(key, Any), ...) for key in parameters}
-            owner = self._task.to.actor if isinstance(self._task.to, Child) else self._task.to
-            described = inspect.cleandoc(handler.__doc__ or (isinstance(owner, type) and owner.__doc__) or "")
+            owner = self._task.helper_class
+            described = inspect.cleandoc(handler.__doc__ or (owner.__doc__ if owner else None) or "")
         self._arguments = Arguments(name, takes)
         return definition(name, self._description or described, self._arguments.schema)
 
@@ -154,10 +173,13 @@ def run_group(
                     results[place] = _typed(tasks[place], ending.value)
         if not failed:
             return [results[place] for place in range(len(tasks))]
-        first = min(failed)
+        # Failures from before the parent's dead letter was retried are redone, and count for nothing.
+        recent = [place for place in failed if failed[place].life == agent.ctx.message.sent_at]
+        hopeless = [place for place in recent if failed[place].reason in _HOPELESS]
+        first = min(hopeless or recent or failed)
         failure = f"{tasks[first].name} failed ({failed[first].reason}): {failed[first].failure}"
-        restarts += failed[first].life == agent.ctx.message.sent_at
-        if restarts > max_restarts:
+        restarts += bool(recent)
+        if hopeless or restarts > max_restarts:
             raise DelegationFailed(failure, index=first, cause=failed[first].reason)
         for place in to_redo(strategy, sorted(failed), len(tasks)):
             results.pop(place, None)
@@ -216,6 +238,8 @@ class Wave:
             done, _ = concurrent.futures.wait(self._waiting, _PARKED_CHECK_S, "FIRST_COMPLETED")
             for reply in [reply for reply in self._waiting if reply in done]:
                 self._store(self._waiting.pop(reply), _ending_of(reply))
+            if not done:
+                self._ctx.sleep(0.001, _WAITING)  # notices a stop
             if not done and all(self._ctx.is_parked(reply.message_id) for reply in self._waiting):
                 first = next(iter(self._waiting)).message_id
                 raise Park("the work that it delegated is parked", until=first, after_s=_RECHECK_PARKED_S)
@@ -229,21 +253,19 @@ class Wave:
         """It lasts until the parent's message ends. Later waves use it again, each with a fresh context."""
         agent, to = self._agent, task.to
         child = to if isinstance(to, Child) else Child(task.name, to, restart="transient")
-        if isinstance(child.actor, type):
-            if any("state" in inspect.get_annotations(base) for base in child.actor.__mro__):
-                raise InvalidSpec(
-                    f"{task.name} keeps state, so list it in the tree and delegate to its name."
-                )
-            if issubclass(child.actor, AgentSettings):
-                child = dataclasses.replace(child, args=_inherited(agent, child) | dict(child.args))
+        if (cls := task.helper_class) and issubclass(cls, AgentSettings):
+            if not agent.max_depth:
+                raise ChildError("sub-agents are nested as deep as max_depth allows", "too_deep")
+            depth = min(agent.max_depth - 1, child.args.get("max_depth", cls.max_depth))
+            args = _inherited(agent, child, cls) | dict(child.args) | {"max_depth": depth}
+            child = dataclasses.replace(child, args=args)
         own = digest(self._ctx.message.id, child.actor_path, child.args)[:12]
         return dataclasses.replace(child, name=f"{child.name:.100}-{own}-{place % agent.max_parallel}")
 
 
-def _inherited(parent: Agent, child: Child) -> dict[str, Any]:
+def _inherited(parent: Agent, child: Child, cls: type) -> dict[str, Any]:
     """What a sub-agent does not set is its parent's, so that its task goes to no other provider unasked."""
-    assert isinstance(child.actor, type)
-    bases = [base for base in child.actor.__mro__ if base is not AgentSettings]
+    bases = [base for base in cls.__mro__ if base is not AgentSettings]
     own = {*child.args, *(name for base in bases for name in vars(base))}
     args: dict[str, Any] = {"label": f"{parent.label or parent.ctx.name}/{child.name}"}
     args["workspace"] = str(parent.workspace or parent.ctx.workspace)
@@ -259,9 +281,7 @@ def _ending_of(reply: Reply[Any]) -> Ending:
     try:
         return Ending(reply.result())
     except CallFailed as error:
-        return Ending(reason=error.reason, failure=error.remote_text)
+        return Ending(reason=error.reason, failure=error.remote_text or str(error))
     except CallTimeout:
         # The parent's deadline is near. Its tasks go on, and its next run waits for them again.
-        raise Retry(
-            "it is waiting for work that it delegated", after_s=0, charge=False, reason="waiting"
-        ) from None
+        raise Retry(_WAITING, after_s=0, charge=False, reason="waiting") from None

@@ -7,6 +7,7 @@ the turn that it had reached. A failure is a step too, and only that moves on to
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +16,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from bulkheads import Reject
 
 from .contract import Contract, InvalidOutput
-from .conversation import Block, Conversation, LoopWatch, Transcript, Turn, text_block
+from .conversation import REPAIR, Block, Conversation, LoopWatch, Transcript, Turn, text_block
 from .errors import AgentFailed, ProviderRefused
 from .provider import STALE_THINKING, TOO_LONG
-from .text import sendable, shorten
+from .text import count_tokens, sendable, shorten
 from .toolbox import Hands
 from .workspace import Desk
 
@@ -39,6 +40,13 @@ class Failed:
     why: str = ""
     attempt: tuple[float, int] = (0.0, 0)
     """The message's `sent_at`, which is new when its dead letter is retried, and its attempt."""
+    final: bool = False
+    """Another attempt would end the same way, so only a retry of the dead letter makes one."""
+
+    def error(self) -> Exception:
+        if not self.final:
+            return AgentFailed(self.reason, self.why)
+        return (ProviderRefused if self.reason == "provider_error" else Reject)(self.why, reason=self.reason)
 
 
 @dataclass
@@ -59,13 +67,13 @@ class Inquiry:
         while ctx.has_step(name := f"{self.step}/{len(failures)}/failed"):
             failures.append(failed := ctx.step(name, Failed))
             if failed.attempt == now:  # the handler caught it, or died before it was charged
-                raise AgentFailed(failed.reason, failed.why)
+                raise failed.error()
         try:
-            return self._converse(f"{self.step}/{len(failures)}", failures)
+            return self._converse(f"{self.step}/{len(failures)}", [f for f in failures if not f.final])
         except _Ended as ended:
-            failed = Failed(ended.reason, shorten(self.agent._scrub(ended.why), 2000), now)
+            failed = Failed(ended.reason, shorten(self.agent._scrub(ended.why), 2000), now, ended.final)
         ctx.step(name, lambda: failed)
-        raise AgentFailed(failed.reason, failed.why)
+        raise failed.error()
 
     def _converse(self, step: str, failures: list[Failed]) -> Any:
         agent, kept = self.agent, self.kept
@@ -75,7 +83,8 @@ class Inquiry:
         transcript = Transcript(agent.model, sendable(agent.system.strip()), hands.definitions, kept)
         self._make_room(transcript, failures)
         todo, repairs = kept.todo if kept else "", 0
-        opening = [self.task, *_lessons(failures), self.contract.instructions(self.max_result_tokens)]
+        task = agent._scrub(self.task)
+        opening = [task, *_lessons(failures), self.contract.instructions(self.max_result_tokens)]
         transcript.add_user([*map(text_block, opening), *self._recital(todo)])
 
         for number in itertools.count(1):
@@ -100,10 +109,11 @@ class Inquiry:
                     if repairs == agent.max_repairs or number == agent.max_turns:
                         raise _Ended("invalid_output", f"its reply was not valid: {invalid}") from None
                     repairs += 1
-                    follow_up = [text_block(f"That reply is not valid: {invalid}\nGive it again, corrected.")]
+                    follow_up = [text_block(f"{REPAIR}{invalid}\nGive it again, corrected.")]
             transcript.add_user([*follow_up, *self._recital(todo)])
 
-        if self.check and (complaint := agent.ctx.step(f"{step}/check", lambda: self._complaint(result))):
+        complaint = self.check and agent.ctx.step(f"{step}/check", lambda: self._complaint(hands, result))
+        if complaint:
             raise _Ended("check_failed", f"its result failed the check: {complaint}")
         if kept:
             kept.messages, kept.todo, kept.binding = transcript.messages, todo, transcript.binding
@@ -116,7 +126,7 @@ class Inquiry:
             transcript.trim(limit // 2)
         for failure in failures:
             if failure.reason == "context_limit":
-                transcript.trim(transcript.tokens // 4)
+                transcript.trim(count_tokens(transcript.messages) // 4)
 
     def _next_turn(self, step: str, transcript: Transcript) -> Turn:
         agent, limit = self.agent, self.agent.max_context_tokens
@@ -131,7 +141,9 @@ class Inquiry:
         if turn.stop_reason == STALE_THINKING and transcript.strip_thinking():
             turn = self.meter.take_turn(f"{step}/stripped", transcript, extras, lambda: None)
         if turn.stop_reason == STALE_THINKING:
-            raise ProviderRefused(f"the provider refused the request: {turn.detail}", reason="provider_error")
+            raise _Ended("provider_error", f"the provider refused the request: {turn.detail}", final=True)
+        if turn.stop_reason == TOO_LONG and turn.content:
+            raise _Ended("context_limit", "its reply filled what was left of the model's context. Be briefer")
         if turn.stop_reason == TOO_LONG:
             _overflow(transcript, f"its context grew past what the model takes. {turn.detail}".strip())
         return turn
@@ -147,28 +159,31 @@ class Inquiry:
             text_block(f"todo.md:\n{todo}" if todo.strip() else "todo.md is empty. Plan with write_todo.")
         ]
 
-    def _complaint(self, result: Any) -> str:
+    def _complaint(self, hands: Hands, result: Any) -> str:
         assert self.check
         try:
-            verdict = self.check(result)
+            verdict = hands.run(f"{self.step}/check", functools.partial(self.check, result))
         except (ValueError, AssertionError) as error:
             verdict = str(error) or False
         if isinstance(verdict, str):
             return self.agent._scrub(verdict)
+        if verdict not in (None, True, False):  # a list of problems is true, and would pass
+            raise TypeError(f"check must return None, a bool or a complaint, not {type(verdict).__name__}.")
         return "" if verdict is None or verdict else "the check said no"
 
 
 class _Ended(Exception):
     """This conversation's own failure, as against one of an `ask` inside a tool."""
 
-    def __init__(self, reason: str, why: str) -> None:
+    def __init__(self, reason: str, why: str, *, final: bool = False) -> None:
         self.reason = reason
         self.why = why
+        self.final = final
 
 
 def _overflow(transcript: Transcript, why: str) -> NoReturn:
     if len(transcript.messages) == 1:  # a clean context would be no smaller
-        raise Reject(f"the task alone is too large: {why}", reason="context_limit")
+        raise _Ended("context_limit", f"the task alone is too large: {why}", final=True)
     raise _Ended("context_limit", why)
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import random
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from bulkheads import CallFailed, CallTimeout, Park, Reject, Retry
+from bulkheads import CallFailed, CallTimeout, Message, Park, Reject, Retry
 
 from .accounts import Claim, Grant, Receipt
 from .budget import Budget, signal_of
@@ -18,6 +19,7 @@ from .errors import ProviderRefused
 from .prices import Price, Tokens
 from .provider import Outage, Provider
 from .settings import DEFAULT_BUDGET
+from .text import map_text
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -29,6 +31,7 @@ MAX_BACKOFF_S = 60.0
 _LONGEST_NAP_S = 5.0
 """A wait for the budget is cut up, since requests in flight may use less than they claimed."""
 _RECHECK_CAP_S = 3600.0
+_LONG_TURN_S = 120.0
 _FEWEST_FAILURES = 3
 """Before an outage is given up on, since the node may have been stopped for most of it."""
 
@@ -47,6 +50,7 @@ class Meter:
         self._failures = 0
         self._resume_at = 0.0
         """Kept across messages, so that a pool does not try its whole mailbox on a provider that is down."""
+        self._margin: tuple[Message | None, float] = None, 0.0
 
     def take_turn(
         self,
@@ -69,6 +73,7 @@ class Meter:
     ) -> Turn:
         agent, ctx = self._agent, self._ctx
         request = transcript.request(cache=agent.cache) | extras
+        self._need_time()
         while True:
             ctx.sleep(max(0.0, self._resume_at - time.monotonic()), "the provider is unavailable")
             price = self._reserve(step, transcript)
@@ -86,8 +91,26 @@ class Meter:
                 raise
             else:
                 self._record(transcript, turn.tokens, price, began, stop_reason=turn.stop_reason)
-                self._failures, turn.asked = 0, transcript.fingerprint()
-                return turn
+                self._failures = 0
+                return self._fit_to_store(turn, transcript)
+
+    def _need_time(self) -> None:
+        """Between turns a handler can get a new deadline for nothing. A kill inside one loses its reply."""
+        message, left_s = self._ctx.message, self._ctx.time_left_s
+        if left_s is None:
+            return
+        if self._margin[0] is not message:  # a run's first request always goes, so each run gets further
+            self._margin = message, min(left_s / 2, _LONG_TURN_S)
+        elif left_s < self._margin[1]:
+            raise Retry(
+                "its deadline is too near for another turn", after_s=0, charge=False, reason="waiting"
+            )
+
+    def _fit_to_store(self, turn: Turn, transcript: Transcript) -> Turn:
+        """A reply that had to be altered answers no request, and so its thinking is not sent back."""
+        content = map_text(self.provider.scrub, turn.content)
+        asked = transcript.fingerprint() if content == turn.content else ""
+        return replace(turn, content=content, detail=self.provider.scrub(turn.detail), asked=asked)
 
     def _back_off(self, step: str, outage: Outage) -> None:
         ctx, limit_s = self._ctx, self._agent.max_outage_s
@@ -129,7 +152,10 @@ class Meter:
             if grant.refused:
                 raise Reject(grant.refused, reason="no_price")
             if grant.capped:
-                text = f"{grant.capped}. Raise it, or `bulkheads call {budget} extend '{{\"usd\": 10}}'`."
+                more = json.dumps(
+                    {"usd": 10} | ({"trace_id": grant.capped_trace} if grant.capped_trace else {})
+                )
+                text = f"{grant.capped}. Raise it, or `bulkheads call {budget} extend '{more}'`."
                 log.warning("Paused: %s", text)
                 raise Park(text, until=signal_of(budget), after_s=_RECHECK_CAP_S)
             if not grant.wait_s:

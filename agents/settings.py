@@ -38,6 +38,7 @@ class AgentSettings:
     max_repairs: Annotated[int, Field(ge=0, strict=True)] = 2
     max_repeats: Count = 3
     max_parallel: Annotated[int, Field(ge=1, le=256, strict=True)] = 8
+    max_depth: Annotated[int, Field(ge=0, le=9, strict=True)] = 4
     stall_s: Seconds = 60
     max_outage_s: Seconds = 86_400
 
@@ -63,6 +64,10 @@ def check_settings(agent: AgentSettings) -> None:
         try:
             checked = adapter.validate_python(value)
         except ValidationError as error:
+            if callable(value):
+                raise InvalidSpec(
+                    f"{name} is a setting of every agent. Give the method another name."
+                ) from None
             if name == "api_key_env":  # it may be the key itself
                 raise InvalidSpec("api_key_env must be the name of a variable, and not the key.") from None
             if name == "base_url":  # it may hold a password

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import pydantic_core
@@ -25,6 +26,15 @@ def render(value: Any) -> str:
         return pydantic_core.to_json(value, serialize_unknown=True).decode()
     except (pydantic_core.PydanticSerializationError, UnicodeError):
         return sendable(repr(value))
+
+
+def map_text(change: Callable[[str], str], data: Any) -> Any:
+    """A copy of JSON data, with each string in it changed."""
+    if isinstance(data, dict):
+        return {change(key): map_text(change, item) for key, item in data.items()}
+    if isinstance(data, list):
+        return [map_text(change, item) for item in data]
+    return change(data) if isinstance(data, str) else data
 
 
 def count_tokens(value: Any) -> int:

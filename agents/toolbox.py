@@ -27,6 +27,9 @@ Result = tuple[str, bool]
 
 _ERROR_CHARS = 2_000
 
+within: contextvars.ContextVar[str] = contextvars.ContextVar("within", default="")
+"""The step of the tool or the check that is running, which may itself `ask`."""
+
 
 class Toolbox:
     def __init__(self, cls: type) -> None:
@@ -86,23 +89,30 @@ class Hands:
         for place, call in enumerate(calls):
             if call["name"] not in self._box.subagents:
                 repeat = call["name"] not in self._methods or self._methods[call["name"]].options.repeat
-                results[place] = self._ctx.step(
-                    f"{step}/{place}", functools.partial(self._call, call), repeat=repeat
-                )
+                own = f"{step}/{place}"
+                results[place] = self._ctx.step(own, functools.partial(self._call, own, call), repeat=repeat)
         for place, ending in zip(tasks, wave.finish(), strict=True):
             report = functools.partial(self._report, calls[place], ending, began)
             results[place] = self._ctx.step(f"{step}/{place}", report)
         return [_result_block(call, results[place]) for place, call in enumerate(calls)]
 
-    def _call(self, call: Block) -> Result:
+    def run(self, step: str, code: Callable[[], Any]) -> Any:
+        """The user's code, which may be async."""
+        token = within.set(step)
+        try:
+            return self._wait_for(value) if inspect.isawaitable(value := code()) else value
+        finally:
+            within.reset(token)
+
+    def _call(self, step: str, call: Block) -> Result:
         name, began = call["name"], time.monotonic()
         try:
             if name not in self._methods:
                 names = ", ".join(definition["name"] for definition in self.definitions) or "none"
                 raise ToolError(f"There is no such tool. The tools are: {names}.")
             method = getattr(self._desk if name in DESK_TOOLS else self._agent, name)
-            value = method(**self._methods[name].arguments.read(call["input"]))
-            result = render(self._wait_for(value) if inspect.isawaitable(value) else value), False
+            arguments = self._methods[name].arguments.read(call["input"])
+            result = render(self.run(step, lambda: method(**arguments))), False
         except (Reject, Retry):
             raise
         except Exception as error:

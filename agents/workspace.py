@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import re
 import shutil
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from pathlib import Path
 
 from .text import BYTES_PER_TOKEN, count_tokens, digest
 from .tools import ToolError
+
+log = logging.getLogger("bulkheads.agents")
 
 MAX_FOLDERS = 200
 MAX_FOLDER_BYTES = 64 * 2**20
@@ -30,13 +33,17 @@ class Desk:
         """The text if it is small enough, and otherwise its beginning and where the whole is."""
         if self._max_tokens is None or count_tokens(text) <= self._max_tokens:
             return text
-        data = text.encode()
-        path = self._write(f"result-{digest(text)}.txt", data[:MAX_FOLDER_BYTES])
+        data, preview = text.encode(), text[: min(_PREVIEW_CHARS, self._max_tokens)]
+        too_many = f"This result has {len(text):,} characters, too many to show."
+        try:
+            path = self._write(f"result-{digest(text)}.txt", data[:MAX_FOLDER_BYTES])
+        except OSError as error:  # to fail here would run the tool again
+            log.warning("A large tool result was cut short, since the workspace cannot be written: %s", error)
+            return f"{too_many} It could not be saved ({error.strerror}). It begins:\n{preview}"
         kept = "It is" if len(data) <= MAX_FOLDER_BYTES else f"Its first {MAX_FOLDER_BYTES:,} bytes are"
         return (
-            f"This result has {len(text):,} characters, too many to show. {kept} in the file {path}\n"
-            f'Read on with read_result(file="{path.name}", offset=...). It begins:\n'
-            f"{text[: min(_PREVIEW_CHARS, self._max_tokens)]}"
+            f"{too_many} {kept} in the file {path}\n"
+            f'Read on with read_result(file="{path.name}", offset=...). It begins:\n{preview}'
         )
 
     def read_result(self, file: str, offset: int = 0) -> str:
