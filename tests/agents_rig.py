@@ -1,0 +1,86 @@
+"""One node and one model server for a module of agent tests, since the SDK takes seconds to import."""
+
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+from agents_cast import Analyst
+from support import until
+
+from bulkheads import CallFailed, Child, Node, Supervisor, start
+from bulkheads.agents.testing import ModelServer
+
+_numbers = itertools.count()
+
+
+@dataclass
+class Rig:
+    node: Node
+    server: ModelServer
+    state_dir: Path
+    added: list[str] = field(default_factory=list)
+
+    def add(self, actor, script=None, *, name=None, child=None, **args):
+        """Start an actor that lasts for this test. `child` holds more of its `Child`'s settings."""
+        if script is not None:
+            self.server.script = script
+        name = name or f"actor{next(_numbers)}"
+        spec = Child(name, actor, args=args, **{"retry_backoff_s": 0.001} | (child or {}))
+        self.node.start_child("root", spec)
+        self.added.append(name)
+        return self.node.ref(name)
+
+    def remove(self, name):
+        self.node.terminate_child(name)
+        self.node.delete_child(name)
+        self.added.remove(name)
+
+    def failures(self, reply):
+        """The reason of each attempt that this message has used."""
+        spans = self.node.trace(reply.message_id)
+        return [
+            f.reason for span in spans if span.id == reply.message_id for f in span.failures if not f.free
+        ]
+
+    def helpers(self):
+        return [name for name in self.node.status() if name not in ("root", "analyst", *self.added)]
+
+    def wait_until_handled(self, ref, count=1):
+        until(lambda: self.node.status()[ref.name].handled >= count)
+
+
+def failure_of(reply):
+    with pytest.raises(CallFailed) as caught:
+        reply.result(60)
+    return caught.value
+
+
+def blocks(request, kind):
+    return [block for message in request.messages for block in message["content"] if block["type"] == kind]
+
+
+def is_append_only(requests):
+    return all(b.messages[: len(a.messages)] == a.messages for a, b in itertools.pairwise(requests))
+
+
+@pytest.fixture(scope="module")
+def shared_rig(tmp_path_factory):
+    state_dir = tmp_path_factory.mktemp("agents") / "state"
+    tree = Supervisor("root", [Child("analyst", Analyst)], max_restarts=None)
+    with ModelServer() as server, server.sealed(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OTHER_KEY", "sk-other-dummy-key")
+        with start(tree, state_dir=state_dir) as node:
+            yield Rig(node, server, state_dir)
+
+
+@pytest.fixture
+def rig(shared_rig):
+    """Every test also shows that no request broke a rule of the API."""
+    server = shared_rig.server
+    for records in (server.requests, server.finished, server.violations):
+        records.clear()
+    yield shared_rig
+    for name in reversed(shared_rig.added.copy()):
+        shared_rig.remove(name)
+    assert server.violations == []

@@ -1,0 +1,292 @@
+"""Each way that a provider fails, the key's secrecy, and the budget that agents share."""
+
+import json
+import logging
+import re
+import time
+from collections import Counter
+
+import agents_rig
+import pytest
+from agents_cast import Lead, Plain, Worker
+from agents_rig import failure_of
+from support import kill, pid_of, until
+
+from bulkheads import Child, ChildError, StartFailed
+from bulkheads.agents import Budget, meter, usage
+from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, spend_limit, think, use
+
+rig, shared_rig = agents_rig.rig, agents_rig.shared_rig
+
+PASSING = {
+    **{str(status): fail(status) for status in (408, 409, 429, 500, 503, 504, 529)},
+    **{
+        how: broken(how)
+        for how in "error_event dropped stalled pings early_end empty_body no_response".split()
+    },
+    "cut call": broken("early_end", use("add", a=1, b=23456)),
+    "advised": fail(400, should_retry=True),
+}
+
+
+def topic_of(request):
+    return request.prompt.partition("\n")[0]
+
+
+def test_a_passing_failure_sends_the_same_request_again_and_uses_no_attempt(rig):
+    def script(request):
+        if request.turn == 0:
+            return use("add", a=1)
+        return PASSING[topic_of(request)] if len(second_turns(topic_of(request))) == 1 else "fine"
+
+    def second_turns(shape):
+        return [request for request in rig.server.requests if (topic_of(request), request.turn) == (shape, 1)]
+
+    rig.server.script = script
+    # An agent for each, so that their waits overlap.
+    stalls = {"stalled": 1, "pings": 0.3}
+    agents = {shape: rig.add(Worker, stall_s=stalls.get(shape, 60)) for shape in PASSING}
+    replies = {shape: agent.submit("run", shape) for shape, agent in agents.items()}
+    for shape, reply in replies.items():
+        assert (shape, reply.result(), rig.failures(reply)) == (shape, "fine", [])
+        failed, *again = second_turns(shape)
+        assert again[-1].body == failed.body
+        assert rig.node.status()[agents[shape].name].restarts == 0
+    assert Counter(request.turn for request in rig.server.finished) == {0: len(PASSING), 1: len(PASSING)}
+
+
+@pytest.mark.parametrize(
+    "child", [{}, {"handler_timeout_s": 0.7}], ids=["in the handler", "past its deadline"]
+)
+def test_retry_after_is_obeyed(rig, child):
+    reply = rig.add(Plain, [fail(429, retry_after_s=0.8), "fine"], child=child).submit("run", "Go.")
+    assert (reply.result(), rig.failures(reply)) == ("fine", [])
+    assert rig.server.requests[1].at - rig.server.requests[0].at >= 0.8
+
+
+def test_a_long_task_gets_a_new_deadline_between_turns(rig):
+    def slow(_):
+        time.sleep(1.1)
+        return use("add", a=1)
+
+    agent = rig.add(Worker, [slow, "fine"], child={"handler_timeout_s": 2})
+    reply = agent.submit("run", "Go.")
+    assert (reply.result(), rig.node.status()[agent.name].restarts) == ("fine", 0)
+    assert [(f.reason, f.free) for f in rig.node.trace(reply.message_id)[0].failures] == [("waiting", True)]
+
+
+def test_backoff_grows_to_a_bound_with_jitter():
+    for failures, longest_s in [(1, 0.5), (2, 1), (5, 8), (10**6, 60)]:
+        waits = {meter.backoff_s(failures, 0) for _ in range(50)}
+        assert len(waits) > 1
+        assert longest_s / 2 <= min(waits) <= max(waits) <= longest_s
+    assert 100 <= meter.backoff_s(1, 100) <= 110
+
+
+def test_an_outage_loses_no_queued_message_and_keeps_their_order(rig):
+    with ModelServer() as gone:
+        pass
+    agent = rig.add(Plain, base_url=gone.url)
+    replies = [agent.submit("run", f"Task {number}") for number in range(12)]
+    until(lambda: getattr(usage(rig.node.history).get(agent.name), "failed_requests", 0))
+    with ModelServer([fail(529), *[topic_of] * 12], port=gone.port):
+        assert [reply.result() for reply in replies] == [f"Task {number}" for number in range(12)]
+    assert [rig.failures(reply) for reply in replies] == [[]] * 12
+    assert rig.node.status()[agent.name].restarts == 0
+
+
+def test_an_outage_has_a_bound(rig):
+    failure = failure_of(rig.add(Plain, fail(529), max_outage_s=0.01).submit("run", "Go."))
+    assert (failure.reason, len(rig.server.requests)) == ("provider_down", 3)
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        *((fail(status), "provider_error") for status in (400, 401, 403, 404, 422)),
+        (fail(500, should_retry=False), "provider_error"),
+        (broken("error_event", status=400), "provider_error"),
+        (fail(402), "provider_spend_limit"),
+        (spend_limit(), "provider_spend_limit"),
+        (spend_limit("contract"), "provider_spend_limit"),
+    ],
+)
+def test_a_lasting_error_is_not_retried_and_its_letter_resumes_at_that_turn(rig, error, reason):
+    agent = rig.add(Worker, [use("add", a=1), error, "fine"])
+    failure = failure_of(agent.submit("run", "Go."))
+    assert (failure.reason, len(rig.server.requests)) == (reason, 2)
+    rig.node.retry_dead_letter(failure.message_id)
+    rig.wait_until_handled(agent)
+    assert [request.turn for request in rig.server.requests] == [0, 1, 1]
+
+
+def test_a_missing_key_is_one_clear_message_at_start(rig, run, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    with pytest.raises(StartFailed) as caught:
+        run(Child("writer", Plain, replicas=2))
+    text = str(caught.value)
+    assert ("writer" in text, text.count("ANTHROPIC_API_KEY is not set"), "Traceback" in text) == (
+        True,
+        1,
+        False,
+    )
+
+
+def test_the_key_reaches_no_file_log_or_error(rig, caplog, capfd):
+    caplog.set_level(logging.DEBUG)
+    key, variable = rig.server.key, "ANTHROPIC_API_KEY"
+    tools = use("getenv", name=variable) + use("getenv", name=variable, times=5000)
+    script = [
+        fail(529, message=f"Overloaded for {key}"),
+        tools + use("getenv", name=variable, raises=True),
+        think(f"It is {key}") + say(f"I saw {key}") + use("write_todo", text=key),
+        refuse(key),
+        f"The key is {key}",
+        fail(401, message=f"Invalid key {key}"),
+    ]
+    agent = rig.add(Worker, script, todo=True)
+    assert agent.call("run", "Go.") == "The key is [key]"
+    failure = failure_of(agent.submit("run", "Go."))
+    assert "Invalid key [key]" in str(failure)
+    rig.node.drain()
+    files = {path: path.read_bytes() for path in rig.state_dir.rglob("*") if path.is_file()}
+    assert {re.sub(r"-\w{16}", "", path.name) for path, data in files.items() if b"[key]" in data} > {
+        "result.txt",
+        "todo.md",
+    }
+    assert [path for path, data in files.items() if key.encode() in data] == []
+    sent = json.dumps([request.body for request in rig.server.requests])
+    assert key not in str([failure, vars(failure), caplog.text, capfd.readouterr(), sent])
+
+
+# Budgets
+
+PRICES = {"claude-sonnet-5-5": {"input": 0, "output": 1000}}
+
+
+def costing(reply):
+    """One dollar at these prices."""
+    return (say(reply) if isinstance(reply, str | dict) else reply).with_usage(output_tokens=1000)
+
+
+def add_budget(rig, **limits):
+    return rig.add(Budget, prices=PRICES, **limits)
+
+
+def parked(node, name):
+    return node.status()[name].parked
+
+
+@pytest.mark.parametrize("limit", [{"requests_per_minute": 3}, {"tokens_per_minute": 3500}], ids=str)
+def test_replicas_share_a_rate_limit_that_survives_a_kill(rig, limit):
+    budget = add_budget(rig, **limit)
+    pool = rig.add(Plain, say("fine"), budget=budget.name, cache=False, child={"replicas": 4})
+    replies = [pool.submit("run", "x" * 4000) for _ in range(6)]
+    until(lambda: sum(reply.done() for reply in replies) == 3)
+    rig.wait_until_handled(budget, 3 * 2 + 3)
+    kill(pid_of(rig.node, budget.name))
+    asked = rig.node.status()[budget.name].handled
+    pool.send("run", "x" * 4000)
+    rig.wait_until_handled(budget, asked + 1)
+    assert (budget.call("report")["requests"], len(rig.server.requests)) == (3, 3)
+
+
+def test_a_retry_after_holds_back_every_agent_of_the_budget(rig):
+    budget = add_budget(rig)
+    first, second = (rig.add(Plain, budget=budget.name) for _ in range(2))
+    rig.server.script = [fail(429, retry_after_s=0.8), "fine", "fine"]
+    reply = first.submit("run", "Go.")
+    rig.wait_until_handled(budget, 2)
+    assert second.call("run", "Go.") == reply.result() == "fine"
+    refused, *later = rig.server.requests
+    assert min(request.at for request in later) - refused.at >= 0.8
+
+
+def test_replicas_pass_the_cap_by_one_request_at_most_and_extend_resumes_them(rig):
+    budget = add_budget(rig, max_spend_usd=2.5)
+    pool = rig.add(Plain, costing("fine"), budget=budget.name, max_tokens=1000, child={"replicas": 4})
+    replies = [pool.submit("run", "Go.") for _ in range(8)]
+    until(lambda: parked(rig.node, pool.name) == 5)
+    rig.node.drain()
+    assert budget.call("report") == {"spent_usd": 3, "cap_usd": 2.5, "requests": 3, "unpriced_requests": 0}
+    budget.call("extend", {"usd": 10})
+    assert [(reply.result(), rig.failures(reply)) for reply in replies] == [("fine", [])] * 8
+    assert (len(rig.server.requests), usage(rig.node.history)[pool.name].cost_usd) == (8, 8)
+
+
+def test_a_trace_at_its_cap_waits_while_others_go_on(rig):
+    def script(request):
+        return costing(
+            use("add", a=request.turn) if topic_of(request) == "long" and request.turn < 2 else "fine"
+        )
+
+    budget = add_budget(rig, max_trace_spend_usd=2)
+    agent = rig.add(Worker, script, budget=budget.name)
+    long = agent.submit("run", "long")
+    assert agent.call("run", "short") == "fine"
+    assert (parked(rig.node, agent.name), long.done()) == (1, False)
+    mend = re.search(r"extend '(.+?)'", rig.node.trace(long.message_id)[0].failures[-1].error)[1]
+    budget.call("extend", json.loads(mend))
+    assert (long.result(30), rig.failures(long)) == ("fine", [])
+    assert [request.turn for request in rig.server.requests if topic_of(request) == "long"] == [0, 1, 2]
+
+
+def test_a_capped_sub_agent_parks_its_parent_and_both_outlast_a_restart(rig, run):
+    def script(request):
+        if request.system == "researcher":
+            return costing({"score": 3} if request.turn else use("pid"))
+        return costing(request.last_text if request.turn else use("researcher", topic="it"))
+
+    def start(cap):
+        return run(
+            Child("lead", Lead), Child("budget", Budget, args={"prices": PRICES, "max_spend_usd": cap})
+        )
+
+    rig.server.script = script
+    node = start(2)
+    message_id = node.ref("lead").send("run", "Go.")
+    until(lambda: parked(node, "lead"))
+    node.stop()
+    node = start(3)  # enough for the sub-agent to end, and no more
+    until(
+        lambda: len(rig.server.finished) == 3 and "cap of $3" in node.trace(message_id)[0].failures[-1].error
+    )
+    assert node.ref("budget").call("report")["spent_usd"] == 3
+    node.ref("budget").call("extend", {"usd": 1})
+    until(lambda: node.status()["lead"].handled)
+    assert (node.history.message(message_id).reply, len(rig.server.requests)) == ('{"score":3}', 4)
+
+
+def test_a_model_without_a_price_has_an_unknown_cost_and_cannot_run_under_a_cap(rig):
+    budget = add_budget(rig)
+    agent = rig.add(Plain, say("fine"), budget=budget.name, model="new")
+    agent.call("run", "Go.")
+    rig.node.drain()
+    assert usage(rig.node.history)[agent.name].cost_usd is None
+    assert budget.call("report")["unpriced_requests"] == 1
+
+    capped = add_budget(rig, max_spend_usd=1)
+    failure = failure_of(rig.add(Plain, budget=capped.name, model="new").submit("run", "Go."))
+    assert (failure.reason, len(rig.server.requests)) == ("no_price", 1)
+    priced = rig.add(Plain, budget=capped.name, model="new", price={"input": 1, "output": 1})
+    assert priced.call("run", "Go.") == "fine"
+
+
+def test_a_named_budget_must_exist_and_a_stopped_one_is_waited_for(rig):
+    assert failure_of(rig.add(Plain, ["fine"], budget="typo").submit("run", "Go.")).reason == "no_budget"
+    budget = add_budget(rig)
+    rig.node.terminate_child(budget.name)
+    reply = rig.add(Plain, budget=budget.name).submit("run", "Go.")
+    rig.node.flush()
+    until(lambda: rig.node.trace(reply.message_id)[0].failures)
+    assert rig.server.requests == []
+    rig.node.restart_child(budget.name)
+    assert (reply.result(), rig.failures(reply)) == ("fine", [])
+
+
+@pytest.mark.parametrize(
+    "limit", [{"max_spend_usd": -1}, {"requests_per_minute": 0}, {"prices": {"m": {"in": 1}}}]
+)
+def test_a_wrong_budget_does_not_start(rig, limit):
+    with pytest.raises(ChildError, match=f"not valid: {next(iter(limit))}"):
+        rig.add(Budget, **limit)
