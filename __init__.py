@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         NodeDown,
         Park,
         Reject,
+        ReloadFailed,
         Retry,
         StartFailed,
         StorageFull,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
         Message,
         Replay,
         Result,
+        Retried,
         Span,
         Stats,
         Status,
@@ -40,8 +42,10 @@ if TYPE_CHECKING:
     from .protocols.specs import Child, Supervisor
     from .runtime.actor import Actor, handler, handlers, upgrades
     from .runtime.context import Context
-    from .runtime.ref import Ref, Reply
+    from .runtime.ref import Ref
+    from .runtime.replies import Reply
     from .runtime.router import Router
+    from .runtime.stream import Stream
     from .supervisor.entry import aconnect, astart, check, connect, reset_state, start
     from .supervisor.journal.history import History
     from .supervisor.node import Node
@@ -70,9 +74,11 @@ __all__ = [
     "Park",
     "Ref",
     "Reject",
+    "ReloadFailed",
     "Replay",
     "Reply",
     "Result",
+    "Retried",
     "Retry",
     "Router",
     "Span",
@@ -80,6 +86,7 @@ __all__ = [
     "Stats",
     "Status",
     "StorageFull",
+    "Stream",
     "Supervisor",
     "Timer",
     "TraceSummary",

@@ -61,6 +61,8 @@ class Terms(Struct, gc=False, omit_defaults=True):
     replay_of: str = ""
     timer: str = ""
     """The timer that this is a tick of."""
+    stream: Literal["", "attached", "detached"] = ""
+    """Its caller reads what the handler emits. If that caller goes away, attached work is cancelled."""
 
 
 class Envelope(Struct, array_like=True, gc=False):

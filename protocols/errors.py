@@ -20,6 +20,10 @@ class InvalidSpec(StartFailed, ValueError):
     """A child, a supervisor or a TOML file is wrong, so nothing was started."""
 
 
+class ReloadFailed(BulkheadsError):
+    """The new code or tree was not taken up. The text says why, and what now runs."""
+
+
 class InvalidMessage(BulkheadsError, ValueError):
     """The message was refused in the sender, and was not sent."""
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from .addresses import child_of
 from .envelope import Count, Envelope, Failure, Outcome, Seconds
 
 PROTOCOL = 2
@@ -44,6 +45,10 @@ class StartChild(Frame):
 class ChangeChild(Frame):
     operation: Literal["terminate", "restart", "delete", "recycle", "pause", "resume", "reset_state"]
     name: str
+
+
+class Reload(Frame):
+    tree: bytes | None = None
 
 
 class Cancel(Frame):
@@ -103,6 +108,11 @@ class Wake(Frame):
     signal: str
 
 
+class Emit(Frame):
+    message_id: str
+    data: bytes
+
+
 class IsParked(Frame):
     message_id: str
 
@@ -130,6 +140,8 @@ Request = (
     | Watch
     | Wake
     | IsParked
+    | Emit
+    | Reload
     | Dying
 )
 Effect = Spawn | Watch | Wake
@@ -184,6 +196,14 @@ class Forget(Frame):
     id: str
 
 
+class Took(Frame):
+    """The handle has this item of a stream, and room for another."""
+
+    id: str
+    run: str
+    number: Count
+
+
 class Bye(Frame):
     pass
 
@@ -213,6 +233,16 @@ class Replies(Frame):
     outcomes: list[Outcome]
 
 
+class Item(Frame):
+    """Of a stream. Each run of its handler begins with number 0, which has no data."""
+
+    id: str
+    run: str
+    number: int
+    data: bytes | None
+    attempt: int
+
+
 class Goodbye(Frame):
     why: str
 
@@ -233,6 +263,7 @@ class Ready(Frame):
     versions: dict[str, Count]
     """The schema version of each handler's payload. "*" stands for every other kind."""
     batches: dict[str, Batching]
+    has_on_stop: bool = False
 
 
 class Beat(Frame):
@@ -283,6 +314,8 @@ class Begin(Frame):
     spec: bytes
     state: bytes | None
     state_dir: bytes = b""
+    name: str = ""
+    """Its address. If the spec is keyed and this has no key, the process only checks the class."""
 
 
 class Past(Struct, array_like=True, gc=False):
@@ -308,8 +341,8 @@ class Stop(Frame):
     pass
 
 
-ToNode = Hello | Post | Await | Forget | Ask | Bye | Born | Ready | Beat | Results | Record
-ToHandle = Welcome | Stored | Refused | Replies | Answer | Goodbye
+ToNode = Hello | Post | Await | Forget | Took | Ask | Bye | Born | Ready | Beat | Results | Record
+ToHandle = Welcome | Stored | Refused | Replies | Item | Answer | Goodbye
 ToActor = Begin | Deliver | Answer | Ping | Stop
 
 pack = msgspec.msgpack.Encoder().encode
@@ -339,4 +372,4 @@ is_origin = re.compile("[0-9a-f]{12}").fullmatch
 
 def room_name(envelope: Envelope) -> str:
     is_topic = envelope.terms and envelope.terms.published
-    return TOPIC_ROOM + envelope.recipient if is_topic else envelope.recipient
+    return TOPIC_ROOM + envelope.recipient if is_topic else child_of(envelope.recipient)

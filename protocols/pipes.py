@@ -34,6 +34,8 @@ class Boot(Note):
     temporary: bool
     host_pid: int
     recovering: bool
+    config: bytes | None = None
+    """The TOML file that the tree came from."""
 
 
 class Close(Note):
@@ -42,6 +44,12 @@ class Close(Note):
 
 class Up(Note):
     pass
+
+
+class Reloaded(Note):
+    """The tree that a new supervisor process is to run from now on."""
+
+    tree: bytes
 
 
 class Log(Note):
@@ -66,6 +74,7 @@ class Preload(Note):
     modules: list[str]
     endpoint: bytes
     open_files: int
+    generation: int = 0
 
 
 class Fork(Note):
@@ -94,7 +103,7 @@ class Idle(Note):
 
 
 class Loaded(Note):
-    pass
+    generation: int = 0
 
 
 class Forked(Note):
@@ -120,7 +129,7 @@ class Exited(Note):
 
 
 ToSupervisor = Boot | Close
-ToHost = Up | Log | Ending
+ToHost = Up | Reloaded | Log | Ending
 ToForkServer = Preload | Fork | Kill | Signal | Probe
 FromForkServer = Loaded | Forked | Frozen | Idle | Exited
 

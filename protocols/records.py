@@ -27,6 +27,13 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Retried:
+    """In a stream: the handler has begun again, so the items before this are void."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
 class Status:
     """One child or supervisor.
 
@@ -53,6 +60,7 @@ class Status:
     max_restarts: int | None = None
     period_s: float | None = None
     parked: int = 0
+    keyed: bool = False
 
 
 @dataclass(frozen=True)

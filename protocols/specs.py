@@ -79,7 +79,7 @@ def _actor(value: Any) -> type | str:
 
 @dataclass(frozen=True)
 class Child(_Checked):
-    """One actor, or a pool of `replicas` that share a mailbox."""
+    """One actor, a pool of `replicas` that share a mailbox, or if `keyed`, one actor for each key."""
 
     name: str
     actor: type | str
@@ -105,6 +105,9 @@ class Child(_Checked):
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     cwd: str | os.PathLike[str] | None = None
     start_method: StartMethod | None = None
+    keyed: bool = False
+    max_live: int = 32
+    idle_s: float = 60
 
     _RULES: ClassVar[dict[str, checks.Check]] = {
         "name": checks.name,
@@ -130,16 +133,27 @@ class Child(_Checked):
         "env": checks.environment,
         "cwd": checks.optional(checks.path),
         "start_method": checks.optional(checks.one_of("fork", "exec")),
+        "keyed": checks.flag,
+        "max_live": checks.whole(1, 10_000),
+        "idle_s": _SECONDS_OR_ZERO,
     }
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.keyed and (self.replicas > 1 or self.subscribe):
+            raise self._refusal("each key has one process and its own mail, so no replicas or subscribe.")
+        if not self.keyed and (self.max_live, self.idle_s) != (Child.max_live, Child.idle_s):
+            raise self._refusal("max_live and idle_s are for a child with keyed = True.")
         rules = self.args.get("rules")
         if self.actor_path in ROUTER_PATHS and not isinstance(rules, bytes):  # bytes: sealed, so checked
             try:
                 parse_rules(rules)
             except InvalidSpec as error:
                 raise self._refusal(str(error)) from None
+
+    @property
+    def most_processes(self) -> int:
+        return self.max_live if self.keyed else self.replicas
 
     @property
     def actor_path(self) -> str:

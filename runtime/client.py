@@ -16,6 +16,7 @@ from ..protocols.errors import BulkheadsError, CallTimeout, MailboxFull, NodeDow
 from . import sockets
 from .link import Link, Locate
 from .outbox import POST_BYTES, POST_MESSAGES, Account, Outbox
+from .taps import Tap
 from .waiters import Heard, Listener, Waiters, timed_out, wait_for
 
 MAILBOX_WAIT_S = 10.0
@@ -34,6 +35,8 @@ class Client:
         self._changed = threading.Condition(self._lock)
         self._outbox = Outbox()
         self._waiters = Waiters()
+        self._taps: dict[str, Tap] = {}
+        self._has_dropped_tap = False
         self._asks: dict[int, tuple[frames.Ask, Future[frames.Answer]]] = {}
         self._numbers = itertools.count(1)
         self._connected = False
@@ -73,7 +76,7 @@ class Client:
         return envelope.id
 
     def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome:
-        self._check_may_wait()
+        self.check_may_wait()
         deadline = None if timeout_s is None else monotonic() + timeout_s
         heard: Heard = SimpleQueue()
         is_direct = self._link.direct_lock.acquire(blocking=False)
@@ -97,6 +100,36 @@ class Client:
 
     def limit(self, timeout_s: float | None) -> float | None:
         return None if timeout_s is None or timeout_s > 1e8 else timeout_s
+
+    def client_for(self, envelope: Envelope) -> Client:
+        return self
+
+    def tap(self, envelope: Envelope, tap: Tap, wait: bool, timeout_s: float | None) -> bool:
+        """Submit a message whose items go to `tap`. False if that needs a wait."""
+        tap.tell = self._send_if_connected
+        with self._lock:
+            if is_sent := bool(self.submit(envelope, tap.end, wait, timeout_s)):
+                self._taps.setdefault(envelope.id, tap)
+            return is_sent
+
+    def untap(self, message_id: str, tap: Tap) -> None:
+        if self._generation == sockets.generation:
+            with self._lock:
+                if self._taps.get(message_id) is tap:
+                    del self._taps[message_id]
+                self.forget(message_id, tap.end)
+
+    def drop_tap(self, tap: Tap) -> None:
+        """For a finalizer, which may run in the middle of any other method."""
+        tap.dropped = self._has_dropped_tap = True
+        if self._generation == sockets.generation:
+            with self._lock:
+                self._link.wake()
+
+    def _send_if_connected(self, frame: frames.Frame) -> None:
+        with self._lock:
+            if self._connected:
+                self._link.send(frame)
 
     def _take(self, envelope: Envelope, wait: bool, timeout_s: float | None = None) -> bool:
         """Put the envelope in the buffer, once there is room for it. False if that needs a wait."""
@@ -198,7 +231,7 @@ class Client:
 
     def flush(self, timeout_s: float | None = None, *, patient: bool = False) -> None:
         """Return once all that was sent before is stored. If `patient`, wait out a full disk too."""
-        self._check_may_wait()
+        self.check_may_wait()
         with self._lock:
             outbox, refusals = self._outbox, self._refusals
             if outbox.buffer or (outbox.unconfirmed and outbox.awaited < outbox.number):
@@ -222,7 +255,7 @@ class Client:
     # Waiting for outcomes and answers
 
     def outcome(self, message_id: str, timeout_s: float | None) -> Outcome:
-        self._check_may_wait()
+        self.check_may_wait()
         heard: Heard = SimpleQueue()
         with self._lock:
             self._tell(frames.Await([message_id]))
@@ -239,11 +272,11 @@ class Client:
         with self._lock:
             was_waiting = self._waiters.remove(message_id, done)
             if was_waiting and self._connected and message_id not in self._waiters.by_id:
-                self._link.send(frames.Forget(message_id))
+                self._tell(frames.Forget(message_id))
             return was_waiting
 
     def ask(self, request: frames.Request, timeout_s: float | None = None) -> frames.Answer:
-        self._check_may_wait()
+        self.check_may_wait()
         answer: Future[frames.Answer] = Future()
         with self._lock:
             ask = frames.Ask(next(self._numbers), request)
@@ -289,7 +322,7 @@ class Client:
         if self._generation != sockets.generation:
             raise NodeDown("This handle was made before a fork. In the new process, call connect(state_dir).")
 
-    def _check_may_wait(self) -> None:
+    def check_may_wait(self) -> None:
         self._check_process()
         if threading.get_ident() == self._link.thread.ident and not self.down:
             raise BulkheadsError("A future's callback cannot wait for the node. Use send or submit there.")
@@ -306,6 +339,13 @@ class Client:
         match frame:
             case frames.Replies():
                 self._hear(frame.outcomes)
+            case frames.Item():
+                with self._lock:
+                    tap = self._taps.get(frame.id)
+                if tap:
+                    tap.hear(frame)
+                else:  # it was closed while no supervisor process could be told
+                    self._send_if_connected(frames.Forget(frame.id))
             case frames.Stored():
                 with self._lock:
                     self._outbox.confirm(frame.number)
@@ -376,6 +416,10 @@ class Client:
         with self._lock:
             if self._resend_at is not None and now >= self._resend_at:
                 self._send_again()
+            if self._has_dropped_tap:
+                self._has_dropped_tap = False
+                for message_id, tap in [entry for entry in self._taps.items() if entry[1].dropped]:
+                    self.untap(message_id, tap)
             late = [entry for entry in self._waiters.overdue(now) if self.forget(entry[0].id, entry[2])]
             times = [self._resend_at, self._waiters.next_deadline]
         for envelope, timeout_s, done in late:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import os
 from collections.abc import Awaitable, Callable
@@ -9,14 +10,14 @@ from pathlib import Path
 from time import monotonic, sleep, time
 from typing import Any, TypeVar, Unpack
 
-from ..protocols import codec, frames
-from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms
+from ..protocols import addresses, codec, frames
+from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms, keyed_id
 from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage, Retry
 from ..protocols.records import Message, Status
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
 from . import loading
-from .drafts import SAME, CallOptions, check_name, draft, draft_publication, kind_of, seconds
+from .drafts import SAME, CallOptions, check_address, check_name, draft, draft_publication, kind_of, seconds
 from .line import Line
 from .port import ActorPort, Work, inside, open_work
 from .ref import Ref
@@ -41,8 +42,10 @@ class Context:
     Outside a handler (in `__init__`, `on_stop` or a thread of the actor's own) it takes effect at once.
     """
 
-    def __init__(self, name: str, line: Line, port: ActorPort, state_dir: bytes = b"") -> None:
-        self.name = name
+    def __init__(self, line: Line, port: ActorPort, state_dir: bytes) -> None:
+        self.name = port.name
+        """Its address: the child's name, and for one key of a keyed child, a slash and the escaped key."""
+        self.key = addresses.key_of(port.name)
         self._state_dir = state_dir
         self._line = line
         self._port = port
@@ -66,7 +69,9 @@ class Context:
     @property
     def workspace(self) -> Path:
         """A folder of this actor's own in the state directory, made on first use. Replicas share it."""
-        folder = Path(os.fsdecode(self._state_dir), "workspaces", self.name)
+        folder = Path(os.fsdecode(self._state_dir), "workspaces", addresses.child_of(self.name))
+        if self.key is not None:
+            folder /= keyed_id(self.name)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder
 
@@ -92,10 +97,12 @@ class Context:
 
     def status(self, name: str) -> Status | None:
         """A child or a supervisor as `node.status` shows it, or None if none has this name."""
-        found = self._line.ask(frames.GetStatus(check_name(name, "an actor's name"))).value
+        found = self._line.ask(frames.GetStatus(check_address(name))).value
         return Status(**found[0]) if found else None
 
-    def ref(self, name: str) -> Ref:
+    def ref(self, name: str, key: str | None = None) -> Ref:
+        if key is not None:
+            return Ref(self._port, name, key)
         if (ref := self._refs.get(name)) is None:
             if len(self._refs) > 1024:
                 self._refs.clear()
@@ -108,6 +115,32 @@ class Context:
         """Send a copy to every child that subscribes to the topic."""
         return self._port.send(draft_publication(topic, kind, payload, options))
 
+    @property
+    def streaming(self) -> bool:
+        """Whether a caller is reading what this handler emits."""
+        work = self._work("streaming")
+        return bool(work.envelope.terms and work.envelope.terms.stream) and not work.unheard
+
+    def emit(self, item: Any) -> None:
+        """Give the caller an item now, if it is streaming. This waits while the caller is behind."""
+        self._emit(codec.encode(item, "item"))
+
+    async def aemit(self, item: Any) -> None:
+        data = codec.encode(item, "item")
+        if self.streaming:
+            await asyncio.to_thread(self._emit, data)
+
+    def _emit(self, data: bytes) -> None:
+        work = self._single_work("emit")
+        if self.streaming:
+            with self._line.lock:
+                if self._line.inbox:  # nothing can give it back while this waits
+                    self._line.flush(give_back=True)
+                answer = self._line.ask(frames.Emit(work.envelope.id, data))
+            if answer.error:
+                raise Abandon(answer.error)
+            work.unheard = not answer.value
+
     def forward(
         self, to: str | Ref, kind: str | Callable[..., Any] | None = None, payload: Any = SAME
     ) -> None:
@@ -115,7 +148,7 @@ class Context:
         work = self._single_work("forward")
         if work.forwarded or not open_work():
             raise BulkheadsError("ctx.forward can be used once for each message, from the handler itself.")
-        name, old = check_name(to.name if isinstance(to, Ref) else to, "an actor's name"), work.envelope
+        name, old = check_address(to), work.envelope
         terms = old.terms or Terms()
         route = (*terms.route, self.name)
         if len(route) > MAX_HOPS:
@@ -128,6 +161,7 @@ class Context:
             new = draft(name, kind, payload, {})
         new.priority, new.reply_to = old.priority, old.reply_to
         new.terms = Terms(expires_at=terms.expires_at, answers=old.asked_id, route=route, notify=terms.notify)
+        new.terms.stream = terms.stream
         new.terms.born_at = old.born_at if payload is SAME else 0.0
         self._port.send(new)
         work.forwarded = True
@@ -158,8 +192,7 @@ class Context:
         self._watch(name, "")
 
     def _watch(self, name: str | Ref, kind: str) -> None:
-        watched = check_name(name.name if isinstance(name, Ref) else name, "an actor's name")
-        self._effect(frames.Watch(watched, kind))
+        self._effect(frames.Watch(check_address(name), kind))
 
     def wake(self, signal: str) -> None:
         """Return the messages that are parked until this signal, in any mailbox, to their lanes."""

@@ -7,7 +7,7 @@ import math
 from time import time
 from typing import Any, Protocol, TypedDict
 
-from ..protocols import topics
+from ..protocols import addresses, topics
 from ..protocols.codec import encode
 from ..protocols.envelope import PRIORITIES, UNSTATED, Envelope, Priority, Terms, keyed_id
 from ..protocols.errors import InvalidMessage, suggest
@@ -47,6 +47,17 @@ def check_name(value: Any, what: str) -> str:
     return str.__str__(value)
 
 
+def check_address(to: Any, key: Any = None) -> str:
+    """An actor's name or a `Ref`, with a key that is either given or already part of it."""
+    name = getattr(to, "name", to)
+    if isinstance(name, str) and addresses.SLASH in name:
+        if key is not None:
+            raise InvalidMessage(f"{name!r:.80} has a key already. Give the child's name and the key apart.")
+        name, key = addresses.child_of(name), addresses.key_of(name)
+    name = check_name(name, "an actor's name")
+    return name if key is None else addresses.address(name, key)
+
+
 def kind_of(kind: Any) -> str:
     if callable(kind):
         if not hasattr(kind, MARK):
@@ -74,6 +85,8 @@ def draft(recipient: str, kind: Any, payload: Any, options: SendOptions | CallOp
         kind = kind_of(kind)
     version = UNSTATED if type(payload) in _PLAIN else version_of(payload)
     envelope = Envelope("", "", recipient, kind, encode(payload), "", "", time(), 1, version)
+    if "/" in recipient:
+        envelope.terms = Terms()  # a handle looks closer at these, and so finds the room that keys share
     if options:
         apply_options(envelope, **options)
     return envelope
@@ -100,6 +113,22 @@ def draft_timer(
         raise InvalidMessage(f"every_s={every_s!r} must be 0.001 or more.")
     _terms(envelope).every_s = float(every_s)
     envelope.id = keyed_id("timer", recipient, envelope.kind, str(name))
+    return envelope
+
+
+def draft_call(recipient: str, kind: Any, payload: Any, options: CallOptions, timeout_s: Any) -> Envelope:
+    if options and "reply_to" in options:
+        raise TypeError("reply_to is an option of send. A call's reply comes to its caller.")
+    if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s >= 0):
+        raise InvalidMessage(f"timeout_s={timeout_s!r:.80} must be None, or seconds: 0 or more.")
+    return draft(recipient, kind, payload, options)
+
+
+def draft_stream(
+    recipient: str, kind: Any, payload: Any, options: CallOptions, timeout_s: Any, detach: bool
+) -> Envelope:
+    envelope = draft_call(recipient, kind, payload, options, timeout_s)
+    _terms(envelope).stream = "detached" if detach else "attached"
     return envelope
 
 
@@ -133,7 +162,7 @@ def apply_options(
         envelope.version = version
     if reply_to is not None:
         actor, kind = reply_to if isinstance(reply_to, tuple) else (reply_to, "result")
-        _terms(envelope).notify = check_name(getattr(actor, "name", actor), "reply_to"), kind_of(kind)
+        _terms(envelope).notify = check_address(actor), kind_of(kind)
 
 
 def _terms(envelope: Envelope) -> Terms:

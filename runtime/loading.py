@@ -18,6 +18,7 @@ from ..protocols.naming import MAIN_ALIAS, source_file
 from ..protocols.pipes import Imports
 
 _GUARD = 'if __name__ == "__main__":'
+_get_code = SourceFileLoader.get_code
 
 
 class _Adopted:
@@ -70,6 +71,16 @@ def adopt(imports: Imports) -> None:
     if not _adopted.active:
         _adopted.active = True
         sys.meta_path.insert(0, _adopted)
+        SourceFileLoader.get_code = _get_fresh_code  # type: ignore[method-assign,assignment]
+
+
+def _get_fresh_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+    """Python's cache misses an edit that keeps a file's size and its second, which a reload must not."""
+    with contextlib.suppress(OSError, NotImplementedError):
+        cache = importlib.util.cache_from_source(loader.path)
+        if 0 <= os.stat(loader.path).st_mtime - os.stat(cache).st_mtime < 1:
+            return loader.source_to_code(loader.get_data(loader.path), loader.path)
+    return _get_code(loader, name)
 
 
 def is_importing() -> bool:

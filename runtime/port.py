@@ -26,6 +26,8 @@ class Work(Struct, gc=False):
     batch: list[Envelope] | None = None
     past: frames.Past | None = None
     message: Message | None = None
+    unheard: bool = False
+    """The caller that streamed it has detached."""
     has_effects: bool = False
     """Any of the fields below is set."""
     output: list[Envelope] | None = None
@@ -48,7 +50,8 @@ def open_work() -> Work | None:
 
 
 class ActorPort:
-    def __init__(self, spec: Child, line: Line, endpoint: bytes) -> None:
+    def __init__(self, spec: Child, name: str, line: Line, endpoint: bytes) -> None:
+        self.name = name
         self._spec = spec
         self._line = line
         self._endpoint = endpoint
@@ -62,7 +65,7 @@ class ActorPort:
         if work is None or not work.open:
             return self._connect().send(envelope, wait)
         envelope.id = envelope.id or next(self._ids)
-        envelope.sender = self._spec.name
+        envelope.sender = self.name
         envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
         if work.output is None:
             work.output, work.has_effects = [envelope], True
@@ -71,12 +74,12 @@ class ActorPort:
         return envelope.id
 
     def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome:
-        return self._nest(envelope).call(envelope, timeout_s)
+        return self.client_for(envelope).call(envelope, timeout_s)
 
     def submit(
         self, envelope: Envelope, done: Listener, wait: bool = True, timeout_s: float | None = None
     ) -> str:
-        return self._nest(envelope).submit(envelope, done, wait, timeout_s)
+        return self.client_for(envelope).submit(envelope, done, wait, timeout_s)
 
     def forget(self, message_id: str, done: Listener) -> bool:
         return self._connect().forget(message_id, done)
@@ -95,7 +98,7 @@ class ActorPort:
         if self.client and self.client.unconfirmed:
             self.client.flush(patient=True)
 
-    def _nest(self, envelope: Envelope) -> Client:
+    def client_for(self, envelope: Envelope) -> Client:
         if work := open_work():
             if any(_is_to(sent, envelope.recipient) for sent in work.output or ()):
                 raise InvalidMessage(
@@ -111,7 +114,7 @@ class ActorPort:
             if self._line.unsynced or self._line.results.output or self._line.results.effects:
                 self._line.ask(frames.Sync())
             if self.client is None:
-                self.client = Client(lambda: self._endpoint, self._spec.name)
+                self.client = Client(lambda: self._endpoint, self.name)
             # While it starts or stops, the room that it would wait for may be room that only it can make.
             self.client.overfills = not self.serving
             return self.client

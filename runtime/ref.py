@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar, Unpack, overload
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, Unpack, overload
 
-from ..protocols import codec
-from ..protocols.envelope import NO_REPLY, Envelope, Failure, Outcome, Priority
-from ..protocols.errors import InvalidMessage
-from .drafts import CallOptions, SendOptions, check_name, draft, draft_timer
-from .schema import Mismatch, signature_of
+from ..protocols.envelope import Envelope, Outcome, Priority
+from .drafts import CallOptions, SendOptions, check_address, draft, draft_call, draft_stream, draft_timer
+from .replies import Reply, read_outcome, settle
+from .stream import Stream
 from .waiters import Listener, timed_out
+
+if TYPE_CHECKING:
+    from .client import Client
 
 P = TypeVar("P")
 R = TypeVar("R")
 
 Async = Coroutine[Any, Any, R]
-
-
-class Reply(Future[R]):
-    """The reply to come. It cannot be cancelled: `node.cancel(reply.message_id)` cancels the work.
-
-    Callbacks run on the handle's own thread, so they must not wait for the node.
-    """
-
-    message_id: str = ""
-
-    def cancel(self) -> bool:
-        return False
+Items = Iterable[R] | AsyncIterable[R]
 
 
 class Port(Protocol):
@@ -47,33 +37,11 @@ class Port(Protocol):
 
     def forget(self, message_id: str, done: Listener) -> bool: ...
 
+    def client_for(self, envelope: Envelope) -> Client:
+        """The client on which to make this call."""
+
     def limit(self, timeout_s: float | None) -> float | None:
         """How long a call made now may wait."""
-
-
-def read_outcome(outcome: Outcome, kind: Any = None) -> Any:
-    """The reply, validated if `kind` is the handler itself."""
-    if outcome.failure:
-        raise outcome.failure.as_error(outcome.id)
-    if not callable(kind):
-        return None if outcome.reply == NO_REPLY else codec.decode(outcome.reply)
-    try:
-        return signature_of(getattr(kind, "__func__", kind)).reply.load(outcome.reply, 0)
-    except Mismatch as mismatch:
-        raise Failure(mismatch.reason, str(mismatch)).as_error(outcome.id) from None
-
-
-def _settle(future: Future[Any] | asyncio.Future[Any], kind: Any, outcome: Outcome | Exception) -> None:
-    if future.done():
-        return
-    try:
-        if isinstance(outcome, Exception):
-            raise outcome
-        value = read_outcome(outcome, kind)
-    except Exception as error:
-        future.set_exception(error)
-    else:
-        future.set_result(value)
 
 
 class Ref:
@@ -85,9 +53,9 @@ class Ref:
 
     __slots__ = ("_port", "name")
 
-    def __init__(self, port: Port, name: str) -> None:
+    def __init__(self, port: Port, name: str, key: str | None = None) -> None:
         self._port = port
-        self.name = check_name(name, "an actor's name")
+        self.name = check_address(name, key)
 
     def __repr__(self) -> str:
         return f"Ref({self.name!r})"
@@ -159,7 +127,7 @@ class Ref:
         **options: Unpack[CallOptions],
     ) -> Any:
         """Send a message and wait for its reply. Raises `CallFailed` if it ends without one."""
-        envelope = self._draft_call(kind, payload, options, timeout_s)
+        envelope = draft_call(self.name, kind, payload, options, timeout_s)
         return read_outcome(self._port.call(envelope, self._port.limit(timeout_s)), kind)
 
     @overload
@@ -209,13 +177,13 @@ class Ref:
         timeout_s: float | None = None,
         **options: Unpack[CallOptions],
     ) -> Any:
-        envelope = self._draft_call(kind, payload, options, timeout_s)
+        envelope = draft_call(self.name, kind, payload, options, timeout_s)
         loop, port = asyncio.get_running_loop(), self._port
         reply = loop.create_future()
 
         def done(outcome: Outcome | Exception) -> None:
             if not loop.is_closed():
-                loop.call_soon_threadsafe(_settle, reply, kind, outcome)
+                loop.call_soon_threadsafe(settle, reply, kind, outcome)
 
         timeout_s = port.limit(timeout_s)
         try:
@@ -258,12 +226,76 @@ class Ref:
         **options: Unpack[CallOptions],
     ) -> Any:
         """Like `call`, but return a future at once."""
-        envelope = self._draft_call(kind, payload, options, timeout_s)
+        envelope = draft_call(self.name, kind, payload, options, timeout_s)
         reply: Reply[Any] = Reply()
         reply.message_id = self._port.submit(
-            envelope, lambda outcome: _settle(reply, kind, outcome), True, self._port.limit(timeout_s)
+            envelope, lambda outcome: settle(reply, kind, outcome), True, self._port.limit(timeout_s)
         )
         return reply
+
+    @overload
+    def stream(
+        self,
+        kind: Callable[[Any, P], Items[R]],
+        payload: P,
+        *,
+        detach: bool = False,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream[R]: ...
+    @overload
+    def stream(
+        self,
+        kind: str | Callable[..., Any],
+        payload: Any = None,
+        *,
+        detach: bool = False,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream[Any]: ...
+    def stream(
+        self,
+        kind: Any,
+        payload: Any = None,
+        *,
+        detach: bool = False,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream[Any]:
+        """Like `call`, but read what the handler emits or yields as it comes. It waits for a slow reader."""
+        return self._stream(kind, payload, options, timeout_s, detach).__enter__()
+
+    @overload
+    def astream(
+        self,
+        kind: Callable[[Any, P], Items[R]],
+        payload: P,
+        *,
+        detach: bool = False,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream[R]: ...
+    @overload
+    def astream(
+        self,
+        kind: str | Callable[..., Any],
+        payload: Any = None,
+        *,
+        detach: bool = False,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream[Any]: ...
+    def astream(
+        self,
+        kind: Any,
+        payload: Any = None,
+        *,
+        detach: bool = False,
+        timeout_s: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream[Any]:
+        """`stream`, for `async for`. It is sent when it is first awaited, entered or read."""
+        return self._stream(kind, payload, options, timeout_s, detach)
 
     def every(
         self,
@@ -281,12 +313,11 @@ class Ref:
         """
         return self._port.send(draft_timer(self.name, every_s, kind, payload, name, priority))
 
-    def _draft_call(self, kind: Any, payload: Any, options: CallOptions, timeout_s: float | None) -> Envelope:
-        if options and "reply_to" in options:
-            raise TypeError("reply_to is an option of send. A call's reply comes to its caller.")
-        if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s >= 0):
-            raise InvalidMessage(f"timeout_s={timeout_s!r:.80} must be None, or seconds: 0 or more.")
-        return draft(self.name, kind, payload, options)
+    def _stream(
+        self, kind: Any, payload: Any, options: CallOptions, timeout_s: float | None, detach: bool
+    ) -> Stream[Any]:
+        envelope = draft_stream(self.name, kind, payload, options, timeout_s, detach)
+        return Stream(self._port.client_for(envelope), envelope, kind, self._port.limit(timeout_s))
 
 
 async def send_async(port: Port, envelope: Envelope) -> str:

@@ -13,6 +13,8 @@ from time import perf_counter
 from types import CoroutineType
 from typing import Any
 
+from msgspec import Raw
+
 from ..protocols import frames
 from ..protocols.codec import encode
 from ..protocols.envelope import NO_REPLY, Failure
@@ -25,6 +27,7 @@ from .line import Line
 from .port import ActorPort, Work, inside
 from .schema import Blueprint, Mismatch, Signature
 from .state import StateKeeper
+from .yields import Yields
 
 _GATHER_S = 0.006
 _QUICK_S = 0.002
@@ -86,21 +89,6 @@ class Runner:
         }
         takers = (handler for handler in self._handlers.values() if handler.signature.options.any_kind)
         self._fallback = next(takers, Handler(self._refuse))
-
-    def ready_frame(self) -> frames.Ready:
-        signatures = {kind: handler.signature for kind, handler in self._handlers.items()}
-        return frames.Ready(
-            {
-                kind: s.payload.version
-                for kind, s in signatures.items()
-                if s.payload and not s.options.any_kind
-            },
-            {
-                kind: frames.Batching(s.options.batch_size, s.options.batch_wait_s)
-                for kind, s in signatures.items()
-                if s.options.batch_size
-            },
-        )
 
     def work(self) -> None:
         """Handle all the mail in the inbox, and send the results."""
@@ -181,7 +169,9 @@ class Runner:
                 raise Mismatch("invalid_payload", f"the handler {signature.kind!r} takes no payload")
             if type(value) is CoroutineType:
                 value = self._loop().run_until_complete(value)
-            if work.forwarded or (value is None and signature.reply.takes_none):
+            if signature.item:
+                reply = self._run_generator(work, signature, value)
+            elif work.forwarded or (value is None and signature.reply.takes_none):
                 reply = NO_REPLY
             else:
                 reply = _encode_reply(signature, value)
@@ -191,6 +181,14 @@ class Runner:
             self._undo(work)
             return _setback(error)
         return reply
+
+    def _run_generator(self, work: Work, signature: Signature, items: Any) -> bytes:
+        assert signature.item
+        yields = Yields(self._ctx, work.envelope, signature.item)
+        kept = (
+            self._loop().run_until_complete(yields.arun(items)) if signature.is_async else yields.run(items)
+        )
+        return NO_REPLY if kept is None or work.forwarded else frames.pack(list(map(Raw, kept)))
 
     def _run_batch(self, work: Work, handler: Handler) -> list[End]:
         assert work.batch

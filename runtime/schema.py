@@ -143,6 +143,8 @@ class Signature:
     optional: bool
     """The payload has a default, which stands in for None."""
     is_async: bool
+    item: Shape | None = None
+    """What a generator yields."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -154,19 +156,25 @@ def signature_of(method: Callable[..., Any]) -> Signature:
         raise InvalidSpec(
             f"{label} must take one payload argument by position, or none. Group the rest in a model."
         )
-    if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
-        raise InvalidSpec(f"{label} is a generator. Return a list, or send each item.")
+    yields = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
+    if yields and options.batch_size:
+        raise InvalidSpec(f"{label} is a generator, which a batch handler cannot be. Return a list.")
     try:
         hints = typing.get_type_hints(method, include_extras=True)
         takes = hints.get(parameters[0].name, Any) if parameters else None
         gives = hints.get("return", Any)
         if options.batch_size:
             takes, gives = _batch_items(takes, gives)
+        item = next(iter(typing.get_args(gives)), Any)
+        if yields:
+            gives = list[item] | None  # type: ignore[valid-type]
         payload, reply = Shape(takes, "payload") if parameters else None, Shape(gives, "reply")
     except Exception as error:
         raise InvalidSpec(f"{label} has an annotation that cannot be used: {_first_line(error)}") from None
     optional = bool(parameters) and parameters[0].default is not inspect.Parameter.empty
-    return Signature(method.__name__, options, payload, reply, optional, inspect.iscoroutinefunction(method))
+    is_async = inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
+    each = Shape(item, "reply") if yields else None
+    return Signature(method.__name__, options, payload, reply, optional, is_async, each)
 
 
 def _first_line(error: Exception) -> str:

@@ -14,11 +14,12 @@ from ..protocols.errors import StartFailed
 from ..protocols.sealed import unseal_child
 from ..protocols.specs import Child
 from . import loading, procs, sockets
+from .actor import Actor
 from .context import Context
 from .line import Line
 from .port import ActorPort, inside
 from .runner import Runner, failure_of
-from .schema import Shape, blueprint_of, check_arguments, check_class, take_settings
+from .schema import Blueprint, Shape, blueprint_of, check_arguments, check_class, take_settings
 from .state import StateKeeper
 
 _TASKS_END_S = 1.0
@@ -43,10 +44,13 @@ def run(process: str, endpoint: bytes, cursor_fd: int) -> int:
         pass
     spec = unseal_child(begin.spec)
     procs.set_name(spec.name)
-    worker = Worker(spec, line, ActorPort(spec, line, endpoint), begin.state_dir)
+    worker = Worker(spec, line, ActorPort(spec, begin.name, line, endpoint), begin.state_dir)
     try:
-        worker.start(begin.state, cursor_fd)
-        worker.serve()
+        if spec.keyed and begin.name == spec.name:
+            worker.probe()
+        else:
+            worker.start(begin.state, cursor_fd)
+            worker.serve()
     except BaseException as error:
         failure = failure_of(error, "crashed")
         if isinstance(error, StartFailed) and not worker.started:
@@ -63,7 +67,7 @@ class Worker:
         self._spec = spec
         self._line = line
         self._port = port
-        self._ctx = Context(spec.name, line, port, state_dir)
+        self._ctx = Context(line, port, state_dir)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._watched = (sockets.descriptor(line.socket), line.wakeup.fd)
         self._poller = select.poll()
@@ -80,10 +84,10 @@ class Worker:
         actor.ctx = self._ctx
         state = StateKeeper(actor, blueprint.state) if blueprint.state else None
         if state:
-            state.load(spec.name, stored_state, blueprint.new_state)
-        args = {key: codec.decode_classes(data, loading.resolve) for key, data in spec.args.items()}
+            state.load(self._ctx.name, stored_state, blueprint.new_state)
+        args = self._configure(actor)
         try:
-            actor.__init__(**take_settings(actor, args))
+            actor.__init__(**args)
         except TypeError:
             check_arguments(spec, cls)  # if that is the cause, this names the mend
             raise
@@ -93,9 +97,38 @@ class Worker:
         self._runner = Runner(
             actor, blueprint, spec, self._line, self._port, state, cursor_fd, self._ctx, self._get_loop
         )
+        self._report_ready(cls, blueprint)
+
+    def probe(self) -> None:
+        """Check what can be checked of a keyed child without a key, and so without its `__init__`."""
+        cls = loading.resolve(self._spec.actor_path)
+        blueprint = check_class(self._spec, cls)
+        check_arguments(self._spec, cls)
+        if hasattr(cls, "__ready__") and cls.__init__ is object.__init__:
+            actor = cls.__new__(cls)
+            actor.ctx = self._ctx
+            self._configure(actor)
+            actor.__ready__()
+        self._report_ready(cls, blueprint)
+
+    def _configure(self, actor: Actor) -> dict[str, Any]:
+        args = {key: codec.decode_classes(data, loading.resolve) for key, data in self._spec.args.items()}
+        return take_settings(actor, args)
+
+    def _report_ready(self, cls: type[Actor], blueprint: Blueprint) -> None:
+        signatures = blueprint.handlers.items()
+        ready = frames.Ready(
+            {kind: s.payload.version for kind, s in signatures if s.payload and not s.options.any_kind},
+            {
+                kind: frames.Batching(s.options.batch_size, s.options.batch_wait_s)
+                for kind, s in signatures
+                if s.options.batch_size
+            },
+            cls.on_stop is not Actor.on_stop,
+        )
         self._port.flush()
         with self._line.lock:
-            self._line.send(self._runner.ready_frame())
+            self._line.send(ready)
         self.started = True
 
     def serve(self) -> None:
@@ -147,6 +180,9 @@ class Worker:
 
     def _stop(self) -> None:
         inside.set(None)
+        with self._line.lock:
+            if self._line.inbox:
+                self._line.flush(give_back=True)
         self._port.serving = False
         result: Any = self._actor.on_stop()
         if inspect.isawaitable(result):

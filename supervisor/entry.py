@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from ..protocols.config import parse_config
+from ..protocols import addresses
 from ..protocols.errors import ChildError, InvalidSpec, NodeDown, StartFailed, StorageFull
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Settings, Supervisor
@@ -23,6 +23,7 @@ from ..runtime import loading, statedir
 from ..runtime.actor import Actor
 from ..runtime.client import Client
 from ..runtime.schema import check_arguments, check_class
+from .configfile import read_config
 from .host import Host
 from .journal import format
 from .journal.writer import Journal
@@ -38,24 +39,6 @@ class SettingsOptions(TypedDict, total=False):
     idempotency_s: float
     dead_letter_alert: int
     max_supervisor_restarts: int
-
-
-def read_config(path: StrPath) -> tuple[Supervisor, Settings]:
-    """Read and check a TOML file. A relative `cwd` in it is taken from the file's folder."""
-    file = Path(path)
-    try:
-        tree, settings = parse_config(file.read_bytes())
-    except OSError as error:
-        raise InvalidSpec(f"{file} cannot be read: {error.strerror}. Name the tree's TOML file.") from None
-    except InvalidSpec as error:
-        raise InvalidSpec(f"{file}: {error}") from None
-    return _anchor(tree, file.absolute().parent), settings
-
-
-def _anchor(spec: Any, folder: Path) -> Any:
-    if isinstance(spec, Supervisor):
-        return dataclasses.replace(spec, children=[_anchor(child, folder) for child in spec.children])
-    return spec if spec.cwd is None else dataclasses.replace(spec, cwd=folder / spec.cwd)
 
 
 def check(tree: Supervisor | StrPath) -> Supervisor:
@@ -108,9 +91,10 @@ def start(
             "start() was called while an actor's module was being imported. Actors import the main script, "
             'so put the code that starts the node under `if __name__ == "__main__":`.'
         )
-    folder, defaults = [], Settings()
+    config, folder, defaults = None, [], Settings()
     if isinstance(tree, str | os.PathLike):
-        folder, (tree, defaults) = [os.fsencode(Path(tree).absolute().parent)], read_config(tree)
+        config = os.fsencode(Path(tree).absolute())
+        folder, (tree, defaults) = [os.path.dirname(config)], read_config(tree)
     if not isinstance(tree, Supervisor):
         raise InvalidSpec(
             f"start takes Supervisor(name, children) or the path of a TOML file, not {tree!r:.80}."
@@ -123,7 +107,7 @@ def start(
         imports.path[:0] = folder
         imports.files = {name: file for name, file in imports.files.items() if not _is_in(folder[0], name)}
     directory = None if state_dir is None else Path(state_dir).absolute()
-    host = Host(seal(tree), dataclasses.replace(defaults, **settings), imports, directory)
+    host = Host(seal(tree), dataclasses.replace(defaults, **settings), imports, directory, config)
     try:
         host.settled.wait()
         if not host.up:
@@ -171,7 +155,7 @@ def connect(state_dir: StrPath, *, wait_s: float = 10) -> Node:
 
 def reset_state(state_dir: StrPath, name: str) -> None:
     """Discard a child's stored state while no node runs: for when that state keeps the node from starting."""
-    directory = Path(state_dir).absolute()
+    directory, name = Path(state_dir).absolute(), addresses.normal(name)
     format.open_to_read(directory / format.FILE_NAME).close()
     if (lock_fd := statedir.try_lock(directory)) is None:
         raise ChildError(

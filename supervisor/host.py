@@ -37,7 +37,12 @@ class Host:
     """One daemon thread does all the work, so the thread that made this may exit."""
 
     def __init__(
-        self, tree: bytes, settings: Settings, imports: pipes.Imports, state_dir: Path | None
+        self,
+        tree: bytes,
+        settings: Settings,
+        imports: pipes.Imports,
+        state_dir: Path | None,
+        config: bytes | None,
     ) -> None:
         self._node_id = os.urandom(6).hex()
         self.temporary = state_dir is None
@@ -59,6 +64,7 @@ class Host:
             self.temporary,
             os.getpid(),
             recovering=False,
+            config=config,
         )
         self.pid = 0
         self.ending: pipes.Ending | None = None
@@ -157,6 +163,8 @@ class Host:
                 match note:
                     case pipes.Log():
                         log.log(note.level, "%s", note.text, extra={"actor": note.actor})
+                    case pipes.Reloaded():
+                        self._boot.tree = note.tree
                     case pipes.Up():
                         came_up = self.up = True
                         self.settled.set()

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import gc
+import logging
 import os
 import signal
 import socket
 import sqlite3
 import time
 from pathlib import Path
+from typing import Any
 
 import zmq
 
 from ..protocols import frames, pipes
-from ..protocols.errors import BulkheadsError, StartFailed
-from ..protocols.sealed import unseal
+from ..protocols.errors import BulkheadsError
+from ..protocols.sealed import seal, unseal
 from ..protocols.specs import Supervisor
 from ..runtime import procs, sockets, statedir
 from ..runtime.channel import Channel
-from ..runtime.launch import needs_exec
 from ..runtime.sockets import READ, READ_WRITE, Spinner
 from . import premises
+from .configfile import read_config
 from .core import Core
-from .forks import ForkServer
+from .forks import Forks
 from .journal.format import FILE_NAME
 from .journal.writer import Journal
 from .switchboard import Switchboard
@@ -31,9 +33,8 @@ _LONGEST_STEP_S = 0.3
 """Steady time moves at most this far in a turn. A longer gap means that we were paused or starved."""
 _PIPES_S = 0.002
 _CHORES_S = 0.05
-_ROLL_CALL_S = 5.0
+_ROLL_CALL_S = 1.0
 _MAX_UNSENT_LOG_BYTES = 2**20
-_MAX_FAILED_LOADS = 20
 
 
 def main(sock: socket.socket) -> None:
@@ -75,7 +76,7 @@ class Loop:
         self._yields = False
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
-        self._actor_files, open_files = procs.raise_open_file_limit()
+        actor_files, open_files = procs.raise_open_file_limit()
         self._lock_fd = premises.take_lock(self._state_dir, boot.node_id)
 
         self._endpoint = premises.new_endpoint(self._socket_dir)
@@ -103,8 +104,8 @@ class Loop:
         started = procs.start_time(boot.host_pid)
         address = statedir.Address(boot.node_id, self._endpoint, boot.host_pid, started, os.getpid())
         statedir.write_address(self._state_dir, address)
-        self._failed_loads = 0
-        self._launch_fork_server()
+        self._core.reloader.read_tree = self._read_tree
+        self._forks = Forks(self._core, boot.imports, self._endpoint, actor_files, self._lock_fd)
         self._pipes_at = self._chores_at = self._roll_call_at = self._ending_told_at = 0.0
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -118,7 +119,6 @@ class Loop:
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)  # a turn makes thousands of objects, and none of them in a cycle
         while core.roster.ended is None:
-            server = self._forks.channel
             # While frames come one after another, the pipes are looked at only now and then.
             is_brisk = is_active and self._now < self._pipes_at and not core.office.changed
             notes = [] if is_brisk and spinner.spin(board.socket) else self._wait()
@@ -127,8 +127,8 @@ class Loop:
             self._tick()
             core.run_turn(self._now, time.time(), heard, notes)
             self._speak()
-            if server.closed or core.crew.fork_server_is_stuck:
-                self._replace_fork_server()
+            if self._forks.review():
+                self._speak()
             self._journal.tidy(core.turn.wall)
             if self._asked_to_stop or self._now >= self._chores_at or core.control.own_faults:
                 self._do_chores()
@@ -137,7 +137,8 @@ class Loop:
     def _wait(self) -> list[pipes.FromForkServer]:
         socket, wait_s = self._board.socket, self._core.wait_s()
         watched: list[tuple[object, int]] = [(socket, READ)]
-        for channel in (self._forks.channel, self._host):
+        channels: list[Channel[Any]] = [server.channel for server in self._forks.servers.values()]
+        for channel in (self._host, *channels):
             if not channel.closed:
                 watched.append((channel.fileno(), READ_WRITE if channel.pending else READ))
         ready = sockets.poll(watched, int(wait_s * 1000) + (wait_s > 0))
@@ -152,16 +153,15 @@ class Loop:
 
     def _read_pipes(self) -> list[pipes.FromForkServer]:
         self._host.flush()
-        self._forks.channel.flush()
         if self._host.receive() or (self._host.closed and not self._host_is_dead):
             self._asked_to_stop = True
-        return self._forks.channel.receive()
+        return self._forks.receive()
 
     def _speak(self) -> None:
         turn = self._core.turn
         if turn.orders:
             for order in turn.orders:
-                self._forks.channel.send(order)
+                self._forks.send(order)
             turn.orders = []
         if turn.frames:
             for identity, frame in turn.frames:
@@ -210,29 +210,16 @@ class Loop:
             return True
         return not self._yields and (self._core.crew.booted or not self._boot.recovering)
 
-    def _launch_fork_server(self) -> None:
-        specs = [box.spec for box in self._core.office.boxes.values()]
-        # If importing kills it, let each actor import for itself, and so report the cause as its own.
-        paths = [spec.actor_path for spec in specs if self._failed_loads < 2 and not needs_exec(spec)]
-        preload = pipes.Preload(
-            self._boot.imports, list(dict.fromkeys(paths)), self._endpoint, self._actor_files
-        )
-        self._forks = ForkServer(preload, self._lock_fd)
-        self._core.facts["fork_server_pid"] = self._forks.pid
-
-    def _replace_fork_server(self) -> None:
-        crew = self._core.crew
-        self._failed_loads = (
-            0 if crew.loaded else self._failed_loads + (2 if crew.fork_server_is_stuck else 1)
-        )
-        if self._failed_loads > _MAX_FAILED_LOADS:
-            raise StartFailed("The fork server dies as it starts. Its stderr says why.")
-        self._forks.end()
-        crew.lose_fork_server()
-        self._core.roster.obey()
-        if self._core.roster.ended is None:
-            self._launch_fork_server()
-        self._speak()
+    def _read_tree(self) -> bytes | None:
+        if self._boot.config is None:
+            return None
+        tree, settings = read_config(os.fsdecode(self._boot.config))
+        if settings != self._boot.settings:
+            text = (
+                "The node's own settings, such as fsync and retention, change only when it is started again."
+            )
+            self._core.turn.log(logging.WARNING, text)
+        return seal(tree)
 
     def _finish(self) -> None:
         core, ended = self._core, self._core.roster.ended
@@ -241,7 +228,7 @@ class Loop:
         self._speak()
         self._journal.tidy(time.time(), force=True)
         self._journal.close()
-        self._forks.end(patience_s=0.5 if core.crew.loaded else 0)
+        self._forks.close()
         why = ended.why if not ended.clean else f"The node has stopped: {ended.why}."
         if self._yields and not self._is_final():
             why = f"The supervisor process was sent {self._signal}"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 
-from ..protocols import codec, frames
+from ..protocols import addresses, codec, frames
 from ..protocols.envelope import Failure
 from ..protocols.errors import (
     BulkheadsError,
@@ -21,6 +21,7 @@ from ..protocols.errors import (
     ChildError,
     InvalidSpec,
     NodeDown,
+    ReloadFailed,
     StorageFull,
     UnknownMessage,
     suggest,
@@ -32,7 +33,8 @@ from ..protocols.specs import Child, Spec, Supervisor
 from ..runtime import procs
 from ..runtime.client import Client
 from ..runtime.drafts import SAME, CallOptions, check_name, draft_publication, version_of
-from ..runtime.ref import Ref, read_outcome, send_async
+from ..runtime.ref import Ref, send_async
+from ..runtime.replies import read_outcome
 from .host import Host, log
 from .journal.history import History
 from .journal.spans import plain
@@ -47,6 +49,7 @@ _ERRORS: dict[str, type[BulkheadsError]] = {
     "invalid_spec": InvalidSpec,
     "unknown_message": UnknownMessage,
     "storage_full": StorageFull,
+    "reload_failed": ReloadFailed,
 }
 
 
@@ -100,8 +103,9 @@ class Node:
 
     # Messages
 
-    def ref(self, name: str) -> Ref:
-        return Ref(self._client, name)
+    def ref(self, name: str, key: str | None = None) -> Ref:
+        """An actor's address. A keyed child has one actor for each `key`, which may be any text."""
+        return Ref(self._client, name, key)
 
     def publish(
         self, topic: str, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[CallOptions]
@@ -158,7 +162,7 @@ class Node:
         new = draft_replay(old, to, payload)
         recipient = new.recipient
         actors = [name for name, status in self.status().items() if status.kind == "actor"]
-        if not (new.terms and new.terms.published) and recipient not in actors:
+        if not (new.terms and new.terms.published) and addresses.child_of(recipient) not in actors:
             text = f"no actor is named {recipient!r}. {suggest(recipient, actors)}"
             raise Failure("unknown_actor", text).as_error(old.id)
         if not dry_run:
@@ -243,26 +247,36 @@ class Node:
 
     def terminate_child(self, name: str) -> None:
         """Stop a child. It keeps its mailbox and state, unless it is temporary."""
-        self._ask(frames.ChangeChild("terminate", _text(name)))
+        self._ask(frames.ChangeChild("terminate", _name(name)))
 
     def restart_child(self, name: str) -> None:
         """Start a child that is stopped."""
-        self._ask(frames.ChangeChild("restart", _text(name)))
+        self._ask(frames.ChangeChild("restart", _name(name)))
 
     def delete_child(self, name: str) -> None:
         """Take a stopped child off its list. Its mail is dead-lettered."""
-        self._ask(frames.ChangeChild("delete", _text(name)))
+        self._ask(frames.ChangeChild("delete", _name(name)))
 
     def restart(self, name: str, *, reset_state: bool = False) -> None:
         """Stop a child if it runs, and start it again. `reset_state` discards its stored state."""
-        self._ask(frames.ChangeChild("reset_state" if reset_state else "recycle", _text(name)))
+        self._ask(frames.ChangeChild("reset_state" if reset_state else "recycle", _name(name)))
+
+    def reload(self, tree: Supervisor | None = None) -> None:
+        """Move every actor to the code as it is now, between messages, and return once the new ones serve.
+
+        A node that was started from a TOML file reads it again, unless `tree` is given.
+        Raises `ReloadFailed` if the code cannot be imported or started. The old code then still serves.
+        """
+        if not isinstance(tree, Supervisor | None):
+            raise InvalidSpec(f"reload takes Supervisor(name, children) or nothing, not {tree!r:.80}.")
+        self._ask(frames.Reload(seal(tree) if tree else None))
 
     def pause(self, name: str) -> None:
         """Give an actor no more mail until `resume`. Its mailbox still takes sends and calls."""
-        self._ask(frames.ChangeChild("pause", _text(name)))
+        self._ask(frames.ChangeChild("pause", _name(name)))
 
     def resume(self, name: str) -> None:
-        self._ask(frames.ChangeChild("resume", _text(name)))
+        self._ask(frames.ChangeChild("resume", _name(name)))
 
     def inject_fault(
         self,
@@ -273,7 +287,7 @@ class Node:
         """Have the node harm one of its own processes. Returns the actor's pid, if one was struck."""
         if fault not in (faults := ("kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor")):
             raise ValueError(f"{fault!r} is not a fault. {suggest(fault, faults)}")
-        return self._ask(frames.InjectFault(fault, _text(name), abs(replica)))  # type: ignore[no-any-return]
+        return self._ask(frames.InjectFault(fault, _name(name), abs(replica)))  # type: ignore[no-any-return]
 
     def _ask(self, request: frames.Request, timeout_s: float | None = None) -> Any:
         answer = self._client.ask(request, timeout_s)
@@ -346,7 +360,8 @@ class Node:
         with contextlib.suppress(BulkheadsError, TimeoutError):
             with contextlib.suppress(CallTimeout):
                 self.drain(timeout_s)
-            left = {row["name"]: row["queued"] + row["running"] for row in self._ask(frames.GetStatus(), 2)}
+            rows = (Status(**fields) for fields in self._ask(frames.GetStatus(), 2))
+            left = {status.name: status.queued + status.running for status in rows}
             if total := sum(left.values()):
                 log.warning(
                     "%d unhandled messages remain (%s), and are lost with the temporary state directory. "
@@ -373,6 +388,7 @@ class Node:
     arestart_child = twin(restart_child)
     adelete_child = twin(delete_child)
     arestart = twin(restart)
+    areload = twin(reload)
     apause = twin(pause)
     aresume = twin(resume)
     astop = twin(stop)
@@ -381,3 +397,7 @@ class Node:
 
 def _text(value: object) -> str:
     return wire_text(str(value))
+
+
+def _name(value: object) -> str:
+    return addresses.normal(str(value)) if addresses.SLASH in str(value) else _text(value)

@@ -7,12 +7,12 @@ from typing import Any
 
 from ..protocols import codec
 from ..protocols.envelope import Envelope, Terms
-from ..runtime.drafts import SAME, check_name, version_of
+from ..runtime.drafts import SAME, check_address, version_of
 
 
 def draft_replay(old: Envelope, to: str | None, payload: Any) -> Envelope:
     """It keeps the kind, priority and schema version, and none of the old caller, key or time limits."""
-    recipient = old.recipient if to is None else check_name(to, "an actor's name")
+    recipient = old.recipient if to is None else check_address(to)
     new = Envelope("", "", recipient, old.kind, old.payload, "", "", time.time(), old.priority, old.version)
     new.terms = Terms(replay_of=old.id, published=bool(to is None and old.terms and old.terms.published))
     if payload is SAME:

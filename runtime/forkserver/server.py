@@ -84,7 +84,7 @@ class Server:
     def run(self, early_notes: Iterable[ToForkServer]) -> None:
         """Serve until the supervisor process is gone."""
         self._inbox.extend(early_notes)
-        self._channel.send(Loaded())
+        self._channel.send(Loaded(self._origin.preload.generation))
         while not self._channel.closed:
             self._turn()
         procs.kill_descendants()

@@ -87,6 +87,13 @@ class Attempts:
         charge = setback.verdict == "retry"
         return self._fail(box, envelope, setback.failure, charge, setback.after_s, setback.parked)
 
+    def charge_next(self, box: Mailbox, failure: Failure) -> None:
+        """Take an attempt from the message that is next in line."""
+        if lane := box.next_lane():
+            (envelope,) = box.take(lane, 1, lane[0].kind if lane[0].kind in box.batches else None)
+            if self._fail(box, envelope, failure, True):
+                self.give_back(box, [envelope])
+
     def after_death(self, process: Process, verdict: Verdict, *, node_is_stopping: bool) -> None:
         """Settle all that a dead process held. Only the culprit loses an attempt."""
         box, held, again = process.box, list(process.held), []

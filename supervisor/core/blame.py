@@ -38,6 +38,8 @@ def judge(process: Process, exited: Exited | None) -> Verdict:
     ordinal, running = divmod(exited.cursor, 2)
     place = ordinal - process.first
     begun = max(0, min(place + 1, len(process.held)))
+    if process.order == "dismissed":
+        return Verdict(Exit.REPLACED, Failure("interrupted", "its reload was abandoned"), begun)
     if not process.ready:
         return Verdict(Exit.CRASHED, failure, 0)
     if process.order == "cancel" or process.recovered:
@@ -68,7 +70,7 @@ def _explain(process: Process, exited: Exited) -> Failure:
 
 
 def _cause(process: Process, exited: Exited) -> tuple[str, str]:
-    spec = process.box.spec
+    spec = process.spec
     if exited.cause:
         return exited.cause.reason, exited.cause.text
     if exited.code == -signal.SIGPROF and spec.max_cpu_s:

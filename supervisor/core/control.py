@@ -11,16 +11,17 @@ import msgspec
 from ...protocols import frames, pipes
 from ...protocols.envelope import Envelope, Failure, Terms, is_keyed_id
 from ...protocols.errors import suggest
-from ...protocols.records import Status
 from ...protocols.sealed import unseal
-from ...protocols.specs import Child
-from ..tree import Tree, View
+from ..tree import Tree
 from . import waits
 from .attempts import CANCELLED
+from .census import statuses
 from .crew import Crew
+from .family import Family, KeyBox
 from .mailbox import Mailbox
 from .office import Office
 from .process import Process
+from .reloader import Reloader
 from .roster import Respond, Roster
 from .timers import Timers
 
@@ -32,12 +33,15 @@ _DONE_ALREADY = {"already_started", "running", "not_found", "unknown_message"}
 
 
 class Control:
-    def __init__(self, office: Office, crew: Crew, roster: Roster, timers: Timers, tree: Tree) -> None:
+    def __init__(
+        self, office: Office, crew: Crew, roster: Roster, reloader: Reloader, timers: Timers, tree: Tree
+    ) -> None:
         self._office = office
         self._turn = office.turn
         self._journal = office.journal
         self._crew = crew
         self._roster = roster
+        self._reloader = reloader
         self._timers = timers
         self._tree = tree
         self.describe_node: Callable[[], dict[str, Any]]
@@ -76,7 +80,10 @@ class Control:
             case frames.Watch() | frames.Wake():
                 self._roster.apply_effect(process.box, request)
             case frames.GetStatus():
-                respond(None, self._statuses(request.name))
+                respond(None, statuses(self._office, self._tree, request.name))
+                return True
+            case frames.Emit():
+                office.streams.emit(office.pending.get(request.message_id), request.data, respond)
                 return True
             case frames.IsParked():
                 respond(None, office.parking.is_parked(request.message_id))
@@ -95,7 +102,7 @@ class Control:
         respond = partial(self._answer, origin, ask)
         match request := ask.request:
             case frames.GetStatus():
-                respond(None, self._statuses(request.name))
+                respond(None, statuses(self._office, self._tree, request.name))
             case frames.Wake():
                 respond(None, self._office.parking.wake(request.signal))
             case frames.GetStats():
@@ -111,6 +118,8 @@ class Control:
                 self._start_child(request, respond)
             case frames.ChangeChild():
                 self._change_child(request.operation, request.name, respond)
+            case frames.Reload():
+                self._reloader.request(request.tree, respond)
             case frames.Cancel():
                 respond(None, self._timers.cancel(request.id) or self.cancel(request.id))
             case frames.RetryDeadLetter() | frames.PurgeDeadLetters() if not self._journal.commit(
@@ -129,41 +138,6 @@ class Control:
 
     # Children
 
-    def _statuses(self, name: str | None) -> list[dict[str, Any]]:
-        views = self._tree.views() if name is None else filter(None, [self._tree.view(name)])
-        return [self._status(view) for view in views]
-
-    def _status(self, view: View) -> dict[str, Any]:
-        spec = view.spec
-        status = Status(
-            spec.name,
-            "actor",
-            view.parent,
-            view.state,
-            spec.restart,
-            view.restarts,
-            last_error=view.last_error,
-        )
-        if not isinstance(spec, Child):
-            rest = {"kind": "supervisor", "strategy": spec.strategy, "max_restarts": spec.max_restarts}
-            return vars(status) | rest | {"period_s": spec.period_s}
-        box = self._office.boxes[spec.name]
-        handled, dead = self._journal.ledger.counts.get(spec.name, (0, 0))
-        state: str = view.state
-        if not view.halted and view.state in ("running", "restarting"):
-            state = "failing" if box.failing else "paused" if box.paused else state
-        return vars(status) | {
-            "state": state,
-            "actor": spec.actor_path,
-            "heartbeat_timeout_s": spec.heartbeat_timeout_s,
-            "pids": [process.pid for process in box.processes if process.pid],
-            "queued": box.size,
-            "parked": box.parked,
-            "running": sum(len(process.held) for process in box.processes),
-            "handled": handled + box.unstored[0],
-            "dead": dead + box.unstored[1],
-        }
-
     def _start_child(self, request: frames.StartChild, respond: Respond) -> None:
         try:
             spec = unseal(request.spec)
@@ -174,20 +148,42 @@ class Control:
         return self._tree.start_child(respond, request.supervisor, spec, self._turn.now)
 
     def _change_child(self, operation: str, name: str, respond: Respond) -> None:
-        tree, now, box = self._tree, self._turn.now, self._office.boxes.get(name)
-        if operation in ("terminate", "restart", "delete", "recycle"):
+        tree, now, box = self._tree, self._turn.now, self._office.box_for(name)
+        if isinstance(box, KeyBox):
+            self._change_key(operation, box, respond)
+        elif operation in ("terminate", "restart", "delete", "recycle"):
             getattr(tree, f"{operation}_child")(respond, name, now)
         elif box is None:
             respond(Failure("not_found", f"No actor is named {name!r}. {suggest(name, self._office.boxes)}"))
+        elif operation == "reset_state" and isinstance(box, Family):
+            respond(Failure("not_found", f"Each key of {name!r} has its own state. Name one: '{name}/KEY'."))
         elif operation == "reset_state":
             # The process that is running may still commit a state, so drop it only as the next one starts.
             box.forgets_state = True
             tree.recycle_child(partial(self._after_reset, box, respond), name, now)
         else:
-            box.paused = operation == "pause"
-            self._journal.save_paused(name, box.paused)
-            self._office.changed[box] = None
+            self._journal.save_paused(name, operation == "pause")
+            for member in box.members:
+                member.paused = operation == "pause"
+                self._office.changed[member] = None
             respond(None)
+
+    def _change_key(self, operation: str, box: KeyBox, respond: Respond) -> None:
+        if operation not in ("recycle", "reset_state"):
+            return respond(
+                Failure("not_found", f"A key can only be restarted. Name {box.child.name!r} itself.")
+            )
+
+        def finish() -> None:
+            if operation == "reset_state":
+                box.state = None
+                self._journal.save_state(box.name, None)
+            respond(None)
+
+        for process in box.processes:
+            box.once_asleep.append(finish)
+            return self._crew.stop(process)
+        return finish()
 
     def _after_reset(self, box: Mailbox, respond: Respond, error: Failure | None) -> None:
         box.forgets_state = False
@@ -199,7 +195,7 @@ class Control:
             self.own_faults.append(request.fault)
             return None
         box = self._office.boxes.get(request.name)
-        targets = [p for p in box.processes if p.serving and p.frozen_at is None] if box else []
+        targets = [p for p in box.live if p.serving and p.frozen_at is None] if box else []
         if not targets:
             return None
         target = targets[request.replica % len(targets)]

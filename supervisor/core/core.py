@@ -19,13 +19,18 @@ from ...protocols.specs import Settings, Supervisor
 from ..journal.saved import Saved
 from ..journal.writer import Journal
 from ..tree import Tree
+from . import streams
 from .attempts import CANCELLED, Attempts
 from .control import Control
 from .crew import Crew
 from .dispatch import Dispatch
+from .family import Family, KeyBox
 from .intake import Intake
+from .keys import Keys
 from .office import Office
+from .reloader import Reloader
 from .roster import Roster
+from .seats import Seats
 from .timers import Timers
 from .turn import Turn
 
@@ -64,11 +69,17 @@ class Core:
         self._timers = timers = Timers(office)
         self.intake = Intake(office)
         self.crew = crew = Crew(office, attempts, tree)
-        self.roster = roster = Roster(office, self.intake, crew, timers, tree, open_files)
-        self.control = control = Control(office, crew, roster, timers, tree)
+        self._keys = Keys(office, crew, attempts)
+        seats = Seats(office, crew, self._keys, tree)
+        self.roster = roster = Roster(office, self.intake, crew, seats, timers, tree, open_files)
+        self.reloader = reloader = Reloader(office, crew, seats, roster, tree)
+        self.control = control = Control(office, crew, roster, reloader, timers, tree)
         self._dispatch = Dispatch(office, attempts)
         office.set_timer = timers.set
-        crew.on_down = roster.on_down
+        office.streams.cancel = control.cancel
+        crew.on_down, crew.on_loaded = roster.on_down, reloader.on_loaded
+        crew.on_ready, crew.on_exit = seats.ready, seats.exited
+        seats.on_unseated_exit, seats.on_failed_start = reloader.on_exit, reloader.on_failed_start
         control.describe_node = self._describe
         self._dispatch.apply_effect, self._dispatch.cancel = roster.apply_effect, control.cancel
         self._restore(saved, recovering)
@@ -90,12 +101,17 @@ class Core:
         for name in saved.paused & office.boxes.keys():
             office.boxes[name].paused = True
         for name, watcher, kind in saved.watches:
-            roster.watch(watcher, name, kind if watcher in office.boxes else "", restoring=True)
+            roster.watch(watcher, name, kind if office.box_for(watcher) else "", restoring=True)
         for at, request in saved.timers:
             self._timers.schedule(request, at)
-            if request.recipient not in office.boxes:
+            if not office.box_for(request.recipient):
                 self._timers.cancel(request.id)
         self._restore_mail(saved, recovering)
+        self.turn.agenda.set(
+            "streams",
+            self.turn.now + streams.RETURN_S,
+            lambda: office.streams.leave_all(lambda origin: origin not in self.intake.senders),
+        )
         self.tree.boot(self.turn.now)
         for name, _, _, owner in saved.children:
             if owner and owner not in office.pending:
@@ -111,7 +127,7 @@ class Core:
         for item in saved.mail:
             if isinstance(item, Envelope):
                 self._restore_message(item, saved, recovering)
-            elif box := self.office.boxes.get(item.recipient):
+            elif box := self.office.box_for(item.recipient):
                 box.put_shelved(item)
             else:
                 for envelope in self.journal.fetch(item.serials):
@@ -122,7 +138,7 @@ class Core:
             case.calls.clear()  # the handlers that made them are dead
 
     def _restore_message(self, envelope: Envelope, saved: Saved, recovering: bool) -> None:
-        office, box = self.office, self.office.boxes.get(envelope.recipient)
+        office, box = self.office, self.office.box_for(envelope.recipient)
         if envelope.id in saved.steps:
             office.case(envelope.id).steps = saved.steps.pop(envelope.id)
         if progress := saved.progress.get(envelope.serial):
@@ -175,10 +191,17 @@ class Core:
         if self._later:
             self._serve_handles()
         self.roster.obey()
+        if self.reloader.current or self.reloader.waiting:
+            self.reloader.advance()
+            self.roster.obey()
 
         while office.changed and not self._stalled:
             box, _ = office.changed.popitem()
             self._dispatch.deliver(box)
+            if isinstance(box, KeyBox):
+                self._keys.review(box)
+            elif isinstance(box, Family):
+                self._keys.fill(box)
             if box.credited or box.starved:
                 self.intake.review_room(box)
         self.intake.confirm()
@@ -218,6 +241,10 @@ class Core:
                     self.turn.frames.append(
                         (origin, frames.Welcome(frames.PROTOCOL, self.facts.get("supervisor_pid", 0)))
                     )
+                else:
+                    self.office.streams.greet(origin)
+            case frames.Took():
+                self.office.streams.took(frame)
             case frames.Ask() | frames.Await() | frames.Forget() | frames.Bye():
                 self._later.append((origin, frame))  # after the posts that came before it
             case _:
@@ -245,6 +272,7 @@ class Core:
     def forget_handle(self, origin: str) -> None:
         self.intake.forget(origin)
         self.journal.forget_sender(origin)
+        self.office.streams.leave_all(origin.__eq__)
 
     def _commit(self) -> None:
         turn = self.turn

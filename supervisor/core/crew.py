@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable
 
 from ...protocols import frames, pipes
 from ...protocols.envelope import Envelope, Failure
+from ...protocols.sealed import reseal
+from ...protocols.specs import Child
 from ..tree import Exit, Tree
 from .attempts import Attempts
 from .blame import Verdict, judge
+from .family import Family
 from .feed import stems_from_event
+from .mailbox import Mailbox
 from .office import Office
 from .process import EXIT_GRACE_S, Order, Process, diagnose, needs_probe
 
@@ -24,6 +29,10 @@ def _is_busy(process: Process) -> bool:
     return bool(process.held) or not process.serving or process.frozen_at is not None
 
 
+def _sealed(process: Process) -> bytes:
+    return process.box.sealed if process.spec is process.box.spec else reseal(process.spec)
+
+
 class Crew:
     def __init__(self, office: Office, attempts: Attempts, tree: Tree) -> None:
         self._office = office
@@ -32,6 +41,12 @@ class Crew:
         self._tree = tree
         self.processes: dict[str, Process] = {}
         self.on_down: Callable[[str, str, str | None], None]
+        self.on_ready: Callable[[Process], None]
+        self.on_exit: Callable[[Process, Verdict], None]
+        self.on_loaded: Callable[[int], None]
+        self.generation = 0
+        """Of the fork server that makes new processes. Each reload brings another."""
+        self._serials = itertools.count(1)
         self.state_dir = b""
         self.loaded = False
         """The fork server has imported the user's code."""
@@ -41,22 +56,46 @@ class Crew:
         self._stop_all_by: float | None = None
         self.sweep_at = self._full_sweep_at = 0.0
 
-    # What the tree asks for
+    # Orders
 
-    def start(self, process_id: str, name: str) -> None:
-        box = self._office.boxes[name]
-        process = self.processes[process_id] = Process(process_id, box, self._turn.now)
-        box.processes.append(process)
-        self._turn.orders.append(pipes.Fork(process_id, box.sealed))
+    def launch(
+        self,
+        box: Mailbox,
+        process_id: str | None = None,
+        *,
+        spec: Child | None = None,
+        generation: int | None = None,
+        aside: bool = False,
+    ) -> Process:
+        process = Process(process_id or f"px{next(self._serials)}", box, spec or box.spec, self._turn.now)
+        process.generation, process.aside = self.generation if generation is None else generation, aside
+        self.processes[process.id] = process
+        if not aside:
+            box.processes.append(process)
+        self._turn.orders.append(pipes.Fork(process.id, _sealed(process)))
+        return process
 
-    def stop(self, process_id: str) -> None:
-        process = self.processes[process_id]
+    def promote(self, process: Process) -> None:
+        process.aside = False
+        process.box.processes.append(process)
+        self._serve(process)
+
+    def stop(self, process: Process) -> None:
         process.serving = False
-        process.stop_by = min(self._turn.now + process.box.spec.shutdown_s, self._stop_all_by or float("inf"))
+        process.stop_by = min(self._turn.now + process.spec.shutdown_s, self._stop_all_by or float("inf"))
         if process.ready and process.stop_by > self._turn.now:
-            self._turn.frames.append((process_id, frames.Stop()))
+            self._turn.frames.append((process.id, frames.Stop()))
         else:
             self.kill(process, "shutdown")
+
+    def retire(self, process: Process) -> None:
+        """Stop it between messages. Its `shutdown_s` begins only then."""
+        if not process.retiring:
+            process.retiring, process.serving = True, False
+            if process.held:
+                self._turn.frames.append((process.id, frames.Stop()))
+            elif process.stop_by is None:
+                self.stop(process)
 
     def hurry(self) -> None:
         """The host is dead, so nobody is left to wait for a slow stop."""
@@ -75,23 +114,39 @@ class Crew:
 
     def greet(self, process: Process) -> None:
         box = process.box
-        if box.forgets_state:
+        if box.forgets_state and not process.aside:
             box.state, box.forgets_state = None, False
             self._office.journal.save_state(box.name, None)
         elif box.state is None and box.durable:
             box.state = self._office.journal.state(box.name)
-        self._turn.held.append((process.id, frames.Begin(box.sealed, box.state, self.state_dir)))
+        process.began_with = box.state
+        self._turn.held.append(
+            (process.id, frames.Begin(_sealed(process), box.state, self.state_dir, box.name))
+        )
 
     def welcome(self, process: Process, ready: frames.Ready) -> None:
         if process.ready or process.order:
             return
+        process.ready, process.report = True, ready
+        if not process.aside:
+            self._serve(process)
+            self.on_ready(process)
+
+    def _serve(self, process: Process) -> None:
         box = process.box
-        box.versions, box.batches, box.gathered_since = ready.versions, ready.batches, None
-        self._office.versions.note(box.name, ready.versions)
-        process.ready = process.serving = True
+        self.adopt_schemas(process)
+        process.serving = not isinstance(box, Family)
         self._office.changed[box] = None
-        self._office.feed.announce("started", box.name, f"{box.name!r} started.", None, {"pid": process.pid})
-        self._tree.ready(process.id, self._turn.now)
+        if box is box.child:  # a key's waking is no news
+            details: dict[str, object] = {"pid": process.pid if process.serving else None}
+            self._office.feed.announce("started", box.name, f"{box.name!r} started.", None, details)
+
+    def adopt_schemas(self, process: Process) -> None:
+        assert process.report
+        for box in process.box.members:
+            box.versions = process.report.versions
+        process.box.batches, process.box.gathered_since = process.report.batches, None
+        self._office.versions.note(process.box.child.name, process.report.versions)
 
     def hear_last_words(self, process: Process, failure: Failure | None) -> None:
         process.last_words, process.serving = failure, False
@@ -102,7 +157,8 @@ class Crew:
     def hear(self, note: pipes.FromForkServer) -> None:
         self._server_heard_at = self._turn.now
         if isinstance(note, pipes.Loaded):
-            self.loaded = True
+            self.loaded = self.loaded or note.generation == self.generation
+            self.on_loaded(note.generation)
         elif process := self.processes.get(note.process):
             match note:
                 case pipes.Forked():
@@ -111,32 +167,41 @@ class Crew:
                     process.frozen_at = self._turn.now if note.frozen else None
                     process.heard_at = self._turn.now
                 case pipes.Idle():
-                    is_silent = self._turn.now - process.heard_at >= process.box.spec.heartbeat_timeout_s
+                    is_silent = self._turn.now - process.heard_at >= process.spec.heartbeat_timeout_s
                     process.idle_probes += is_silent
                 case pipes.Exited():
                     self._bury(process, judge(process, note), note.code)
 
-    def lose_fork_server(self) -> None:
+    def lose_fork_server(self, generation: int | None = None) -> None:
         """Call it once every process that it made is dead."""
-        self.loaded = self.fork_server_is_stuck = False
-        self._turn.orders.clear()
-        if not self._tree.ending:
-            text = "The fork server died. It is being replaced, and its actors with it."
-            self._office.feed.announce("fork_server_lost", "", text, level=logging.WARNING)
-        for process in list(self.processes.values()):
+        generation = self.generation if generation is None else generation
+        lost = {key: process for key, process in self.processes.items() if process.generation == generation}
+        self._turn.orders[:] = [
+            order for order in self._turn.orders if getattr(order, "process", "") not in lost
+        ]
+        if generation == self.generation:
+            self.loaded = self.fork_server_is_stuck = False
+            if not self._tree.ending:
+                text = "The fork server died. It is being replaced, and its actors with it."
+                self._office.feed.announce("fork_server_lost", "", text, level=logging.WARNING)
+        for process in lost.values():
             self._bury(process, judge(process, None), None)
 
     def _bury(self, process: Process, verdict: Verdict, code: int | None) -> None:
         box, failure = process.box, verdict.failure
         del self.processes[process.id]
+        if process.aside:
+            self.on_exit(process, verdict)
+            return
         box.processes.remove(process)
+        is_routine = isinstance(box, Family) or (process.retiring and process.order != "shutdown")
         culprit = None if verdict.culprit is None else process.held[verdict.culprit]
         was_stopped = process.stop_by is not None
         crashed = verdict.how in (Exit.CRASHED, Exit.MESSAGE) and not (was_stopped and not process.ready)
         box.quiet = box.quiet or bool(culprit and stems_from_event(culprit))
         if crashed:
             self._report_crash(process, failure, culprit, code)
-        elif process.ready and verdict.how is Exit.NORMAL:
+        elif process.ready and verdict.how is Exit.NORMAL and not is_routine:
             killed = process.order == "shutdown" and box.spec.shutdown_s > 0
             text = f"{box.name!r} was killed: {failure.text}" if killed else f"{box.name!r} stopped."
             details: dict[str, object] = {
@@ -147,16 +212,16 @@ class Crew:
                 "stopped", box.name, text, None, details, level=logging.WARNING if killed else logging.INFO
             )
         self._attempts.after_death(process, verdict, node_is_stopping=self._tree.ending)
-        if process.ready and not self._tree.ending and verdict.how not in (Exit.LOST, Exit.REPLACED):
+        is_news = crashed or not (is_routine or verdict.how in (Exit.LOST, Exit.REPLACED))
+        if process.ready and is_news and not self._tree.ending:
             reason = "crashed" if crashed else "stopped" if was_stopped else "normal"
             self.on_down(box.name, reason, failure.report if crashed else None)
-        error = "" if verdict.how is Exit.NORMAL else failure.summary if process.ready else failure.report
-        self._tree.exited(process.id, verdict.how, error, self._turn.now)
+        self.on_exit(process, verdict)
 
     def _report_crash(
         self, process: Process, failure: Failure, culprit: Envelope | None, code: int | None
     ) -> None:
-        name, limit = process.box.name, process.box.spec.max_attempts
+        name, limit = process.box.name, process.spec.max_attempts
         doing = "crashed" if process.ready else "failed to start"
         if culprit and process.exclusive and len(process.held) > 1:
             doing += f" on a batch of {len(process.held)} {culprit.kind!r}, each of which now runs alone"
@@ -192,8 +257,11 @@ class Crew:
         for process in watched:
             if disk_is_full:  # it may be waiting for us
                 process.made_at = process.busy_since = process.heard_at = now
+            if process.retiring and process.stop_by is None and not process.held:
+                process.stop_by = now + process.spec.shutdown_s
             if process.order:
-                self._doubt_fork_server(process.ordered_at if self.loaded else None)
+                is_loaded = self.loaded or process.generation != self.generation
+                self._doubt_fork_server(process.ordered_at if is_loaded else None)
             elif order := diagnose(process, now):
                 self.kill(process, order)
             elif process.pid is None:

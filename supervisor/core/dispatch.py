@@ -77,6 +77,8 @@ class Dispatch:
         if once:
             self._office.progress(mail[0]).started = True
             self._office.save_progress(mail[0])
+        if self._office.streams.outlets:
+            self._office.streams.begin(mail)
         past = self._past(mail) if cases else {}
         self._turn.held.append(
             (process.id, frames.Deliver(process.epoch, process.first + len(process.held), mail, past))
@@ -162,7 +164,7 @@ class Dispatch:
         serials = [envelope.serial for envelope in done]
         if serials and all(serials):
             office.journal.end(
-                Ending(box.name, "handled", serials, results.started_at, results.durations_s, replies)
+                Ending(box.child.name, "handled", serials, results.started_at, results.durations_s, replies)
             )
         elif any(serials):
             self._end_each(box, done, results, {})
@@ -196,7 +198,9 @@ class Dispatch:
             state: EndState = "forwarded" if forward else "handled"
             if envelope.serial:
                 if run is None or run.state != state:
-                    office.journal.end(run := Ending(box.name, state, [], began_at - duration_s, [], {}))
+                    office.journal.end(
+                        run := Ending(box.child.name, state, [], began_at - duration_s, [], {})
+                    )
                 if reply:
                     run.replies[len(run.serials)] = reply
                 run.serials.append(envelope.serial)
@@ -215,12 +219,12 @@ class Dispatch:
         office = self._office
         office.post(output)
         for name in dict.fromkeys([envelope.recipient for envelope in output]):
-            named = [office.boxes[name]] if name in office.boxes else []
+            named = [office.boxes[name].child] if name in office.boxes else []
             for box in named + (office.subscribers_of(name) if office.subscribers else []):
                 # What is in a producer's hands overflows a full mailbox, so keep that small beside it.
                 producer.max_window = min(producer.max_window, max(1, box.spec.mailbox_size // 4))
                 producer.window = min(producer.window, producer.max_window)
-                if box is not producer and box.full:
+                if box is not producer.child and box.full:
                     if box not in producer.waits_for:
                         office.note_new_wait()
                     producer.waits_for[box] = box.producers[producer] = None

@@ -23,12 +23,12 @@ DELIVERY_BYTES = 2**20
 
 
 class Mailbox:
-    def __init__(self, spec: Child, fetch: Callable[[Shelved], list[Envelope]]) -> None:
+    def __init__(self, spec: Child, fetch: Callable[[Shelved], list[Envelope]], sealed: bytes = b"") -> None:
         self._fetch = fetch
-        self.spec = spec
         self.name = spec.name
-        self.sealed = reseal(spec)
-        self.durable = spec.durable
+        self.child: Mailbox = self
+        """The one that stands in the tree, which for a key is its family."""
+        self.take_spec(spec, sealed or reseal(spec))
         self.lanes: list[deque[Envelope]] = [deque() for _ in range(4)]
         self._overflow: list[deque[Envelope | Shelved]] = [deque() for _ in range(4)]
         """What waits behind a lane that is too long to keep in memory."""
@@ -68,10 +68,27 @@ class Mailbox:
         """The handles that think there is room, each with the name that it sends to."""
         self.starved: set[tuple[str, str]] = set()
 
+    def take_spec(self, spec: Child, sealed: bytes) -> None:
+        self.spec, self.sealed, self.durable = spec, sealed, spec.durable
+
+    @property
+    def members(self) -> Iterable[Mailbox]:
+        """This one, and those of its keys."""
+        return (self,)
+
+    @property
+    def live(self) -> list[Process]:
+        """Its processes, or those of its keys."""
+        return self.processes
+
+    @property
+    def used(self) -> tuple[int, int]:
+        return self.size, self._payload_bytes + self.size * ENVELOPE_BYTES
+
     @property
     def room(self) -> tuple[int, int]:
-        used = self._payload_bytes + self.size * ENVELOPE_BYTES
-        return self.spec.mailbox_size - self.size, int(self.spec.mailbox_mb * 2**20) - used
+        messages, size = self.used
+        return self.spec.mailbox_size - messages, int(self.spec.mailbox_mb * 2**20) - size
 
     @property
     def full(self) -> bool:

@@ -14,6 +14,7 @@ from functools import partial
 import msgspec
 
 from ...protocols import topics
+from ...protocols.addresses import child_of
 from ...protocols.envelope import (
     NO_REPLY,
     SYSTEM,
@@ -35,9 +36,11 @@ from ..journal.format import Ending, EndState, Progress
 from ..journal.shelving import Shelved
 from ..journal.writer import Journal
 from . import results, waits
+from .family import Family
 from .feed import Feed
 from .mailbox import Mailbox
 from .parking import Parking
+from .streams import Streams
 from .turn import Turn
 from .versions import Versions
 
@@ -77,10 +80,19 @@ class Office:
         self.dead_letters = 0
         self.feed = Feed(self, alert_at)
         self.parking = Parking(self)
+        self.streams = Streams(turn)
         self.versions = Versions(journal, turn.wall)
         self.held_back: dict[Mailbox, None] = {}
         """Producers that wait for room. A new wait anywhere may close a ring, and so free them."""
         self._ids = count_ids(new_origin())
+
+    def box_for(self, name: str) -> Mailbox | None:
+        """A key's mailbox is made when it is asked for, and goes again if it stays empty."""
+        box = self.boxes.get(name)
+        if box is None and isinstance(family := self.boxes.get(child_of(name)), Family):
+            box = self.boxes[name] = family.add(name)
+            self.changed[box] = None
+        return box
 
     def case(self, message_id: str) -> Case:
         if (case := self.cases.get(message_id)) is None:
@@ -113,7 +125,7 @@ class Office:
         for envelope in mail:
             if envelope.recipient != name or envelope.kind != kind:  # mail comes in runs
                 name, kind = envelope.recipient, envelope.kind
-                box = self.boxes.get(name)
+                box = self.box_for(name)
                 version = box.versions.get(kind, 0) if box else 0
             if box is None or (envelope.terms and envelope.terms.published):
                 stored.append(envelope)
@@ -154,13 +166,13 @@ class Office:
 
     def route(self, mail: list[Envelope]) -> None:
         for name, group in itertools.groupby(mail, recipient_of):
-            box, run = self.boxes.get(name), list(group)
-            if box and not any(map(terms_of, run)) and not _has_risky_call(box, run):
+            box, run = self.box_for(name), list(group)
+            if type(box) is Mailbox and not any(map(terms_of, run)) and not _has_risky_call(box, run):
                 self._hold(box.put_all(run))
                 self.changed[box] = None
             else:
                 for envelope in run:
-                    self.route_with_care(envelope, self.boxes.get(name))
+                    self.route_with_care(envelope, self.box_for(name))
 
     def _hold(self, mail: list[Envelope]) -> list[Envelope]:
         self.pending.update(zip(map(id_of, mail), mail, strict=True))
@@ -183,9 +195,8 @@ class Office:
         terms = envelope.terms or _NO_TERMS
         if terms.published:
             return self._fan_out(envelope, terms)
-        if box is None:
-            text = f"no actor is named {envelope.recipient!r}. {suggest(envelope.recipient, self.boxes)}"
-            return self._turn_away(envelope, Failure("unknown_actor", text))
+        if box is None or isinstance(box, Family):
+            return self._turn_away(envelope, Failure("unknown_actor", self._why_unknown(envelope.recipient)))
         if terms.every_s:
             self.set_timer(envelope)
             return self.finish(envelope, "handled", counted=False)
@@ -197,6 +208,8 @@ class Office:
         self.pending[envelope.id] = self.pending[envelope.asked_id] = envelope
         if envelope.reply_to and envelope.parent_id and (ring := waits.deadlock(self, box)):
             return self._turn_away(envelope, ring)
+        if envelope.reply_to and terms.stream:
+            self.streams.open(envelope)
         if envelope.reply_to and self.held_back:
             self.note_new_wait()
         self.changed[box] = None
@@ -210,6 +223,14 @@ class Office:
                 ("ttl", envelope.id), terms.expires_at, partial(self.expire, box, envelope)
             )
         return None
+
+    def _why_unknown(self, name: str) -> str:
+        if name in self.boxes:
+            return f"{name!r} is keyed, so it needs a key: ref({name!r}, key), or '{name}/KEY'."
+        if child_of(name) in self.boxes:
+            return f"{child_of(name)!r} takes no key. Leave the key out, or give the child keyed = True."
+        children = (box.name for box in self.boxes.values() if box is box.child)
+        return f"no actor is named {child_of(name)!r}. {suggest(child_of(name), children)}"
 
     def _turn_away(self, envelope: Envelope, failure: Failure) -> None:
         if not envelope.reply_to or envelope.asked_id != envelope.id:
@@ -256,7 +277,7 @@ class Office:
         """End a message that is in no mailbox and no process, and that no handler has succeeded on."""
         box = self.boxes.get(envelope.recipient) if counted else None
         if envelope.serial:
-            name = box.name if box else ""
+            name = box.child.name if box else ""
             self.journal.end(Ending(name, state, [envelope.serial], self.turn.wall, [], {}, failure))
         elif box and state == "dead":
             box.unstored[1] += 1
@@ -288,6 +309,8 @@ class Office:
             self.turn.reply(identity, Outcome(asked, outcome.reply, outcome.failure))
         if terms:
             self.pending.pop(terms.answers, None)
+            if terms.stream:
+                self.streams.close(outcome.id)
             if terms.keyed or is_keyed_id(terms.answers):
                 self.journal.keep_outcome(outcome.id, outcome, self.turn.wall)
             for to in filter(
@@ -336,6 +359,7 @@ class Office:
 
     def forget_waiter(self, origin: str, message_id: str) -> None:
         """A caller has stopped waiting, so its call is part of no deadlock."""
+        self.streams.leave(origin, message_id)
         if envelope := self.pending.get(message_id):
             if case := self.cases.get(envelope.id):
                 case.waiters = [waiter for waiter in case.waiters if not waiter[0].startswith(origin)]

@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ...protocols.envelope import Envelope, Failure
+from ...protocols.frames import Ready
+from ...protocols.specs import Child
 from .mailbox import Mailbox
 
-Order = Literal["start", "overdue", "frozen", "silent", "shutdown", "cancel", "lingering", "garbled"]
+Order = Literal[
+    "start", "overdue", "frozen", "silent", "shutdown", "cancel", "lingering", "garbled", "dismissed"
+]
 
 EXIT_GRACE_S = 2.0
 
@@ -18,7 +22,18 @@ EXIT_GRACE_S = 2.0
 class Process:
     id: str
     box: Mailbox
+    spec: Child
     made_at: float
+    generation: int = 0
+    """Of the fork server that made it, and so of its code."""
+    seat: str | None = None
+    """What the tree knows it as."""
+    aside: bool = False
+    """It is an understudy: not among its mailbox's processes, and given no mail."""
+    retiring: bool = False
+    """It is to end once its message is done, and that is no news."""
+    began_with: bytes | None = None
+    report: Ready | None = None
     pid: int | None = None
     ready: bool = False
     serving: bool = False
@@ -49,10 +64,14 @@ class Process:
     missed: set[str] = field(default_factory=set)
     """The signals that came while it held mail."""
 
+    @property
+    def has_on_stop(self) -> bool:
+        return bool(self.report and self.report.has_on_stop)
+
 
 def diagnose(process: Process, now: float) -> Order | None:
     """Why this process must be killed now, if it must. Silence inside a handler is no reason."""
-    spec = process.box.spec
+    spec = process.spec
     if process.exit_by is not None:
         return "lingering" if now >= process.exit_by else None
     if process.stop_by is not None and now >= process.stop_by:
@@ -71,7 +90,7 @@ def diagnose(process: Process, now: float) -> Order | None:
 
 def needs_probe(process: Process, now: float) -> bool:
     """Whether to ask the fork server if a silent process is in a handler at all."""
-    timeout_s = process.box.spec.heartbeat_timeout_s
+    timeout_s = process.spec.heartbeat_timeout_s
     return (
         bool(process.held)
         and now - max(process.heard_at, process.busy_since) >= timeout_s

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ...protocols import frames, pipes
+from ...protocols.addresses import child_of
 from ...protocols.envelope import Failure
 from ...protocols.errors import InvalidSpec
 from ...protocols.records import Down
@@ -16,9 +17,11 @@ from ...protocols.specs import Child, Spec, Supervisor
 from .. import tree as commands
 from ..tree import Tree
 from .crew import Crew
+from .family import Family
 from .intake import Intake
 from .mailbox import Mailbox
 from .office import Office, stopped
+from .seats import Seats
 from .timers import Timers
 
 Respond = Callable[[Failure | None], None]
@@ -30,12 +33,20 @@ _FILES_PER_HANDLE = 3
 
 class Roster:
     def __init__(
-        self, office: Office, intake: Intake, crew: Crew, timers: Timers, tree: Tree, open_files: int
+        self,
+        office: Office,
+        intake: Intake,
+        crew: Crew,
+        seats: Seats,
+        timers: Timers,
+        tree: Tree,
+        open_files: int,
     ) -> None:
         self._office = office
         self._turn = office.turn
         self._journal = office.journal
         self._crew = crew
+        self._seats = seats
         self._timers = timers
         self._tree = tree
         self._open_files = open_files
@@ -46,7 +57,8 @@ class Roster:
         """For each helper, the messages that it lasts for."""
         self._leaving: dict[str, list[Callable[[], None]]] = {}
         """Helpers that are being removed, with the requests that wait to use their names."""
-        self._replicas = 0
+        self.processes = 0
+        """The most that the listed children can have."""
 
     def obey(self) -> None:
         """Carry out what the tree has asked for, and what it asks for in turn."""
@@ -57,9 +69,9 @@ class Roster:
     def _obey(self, command: commands.Command) -> None:
         match command:
             case commands.Start():
-                self._crew.start(command.process, command.spec.name)
+                self._seats.start(command.process, command.spec.name)
             case commands.Stop():
-                self._crew.stop(command.process)
+                self._seats.stop(command.process)
             case commands.Changed():
                 self._refresh(command.name)
             case commands.Listed():
@@ -89,34 +101,92 @@ class Roster:
             owner = next(iter(self._owners.get(spec.name, ())), "")
             self._journal.save_child(spec.name, parent, reseal(spec), owner)
         if isinstance(spec, Child):
-            box = self._office.boxes[spec.name] = Mailbox(spec, self._office.fetch)
-            self._replicas += spec.replicas
-            if spec.subscribe:
-                self._office.subscribers[spec.name] = box
-            self._refresh(spec.name)
-            self._intake.correct_room(box)
+            self.open_box(spec)
+
+    def open_box(self, spec: Child) -> Mailbox:
+        box = self._office.boxes[spec.name] = (Family if spec.keyed else Mailbox)(spec, self._office.fetch)
+        self.processes += spec.most_processes
+        if spec.subscribe:
+            self._office.subscribers[spec.name] = box
+        self._refresh(spec.name)
+        self._intake.correct_room(box)
+        return box
 
     def _refresh(self, name: str) -> None:
-        box, view = self._office.boxes.get(name), self._tree.view(name)
-        if box and view and box.halted != view.halted:
-            box.halted = view.halted
-            if box.halted:
-                self._office.empty(box, stopped(box), only_calls=True)
+        child, view = self._office.boxes.get(name), self._tree.view(name)
+        if child and view and child.halted != view.halted:
+            for box in child.members:
+                box.halted = view.halted
+                if box.halted:
+                    self._office.empty(box, stopped(box), only_calls=True)
 
-    def _unlist(self, name: str) -> None:
-        office = self._office
+    def close_box(self, child: Mailbox) -> None:
+        office, name = self._office, child.name
         office.subscribers.pop(name, None)
-        if box := office.boxes.pop(name, None):
-            self._replicas -= box.spec.replicas
+        self.processes -= child.spec.most_processes
+        members = list(child.members)
+        for box in members:
+            del office.boxes[box.name]
+        if isinstance(child, Family):
+            child.keys.clear()
+        for box in members:
             office.empty(box, Failure("actor_gone", f"{name!r} left its supervisor's list"))
             office.changed[box] = None  # so that whoever waits for its room hears
+        self._forget(name)
+
+    def _unlist(self, name: str) -> None:
+        if box := self._office.boxes.get(name):
+            self.close_box(box)
+        else:
+            self._forget(name)
+
+    def _forget(self, name: str) -> None:
         self._timers.cancel_all_to(name)
         self._journal.forget_child(name)
-        office.versions.history.pop(name, None)
+        self._office.versions.history.pop(name, None)
         self._owners.pop(name, None)
-        self._watchers.pop(name, None)
-        for watchers in self._watchers.values():
-            watchers.pop(name, None)
+        for watched, watchers in list(self._watchers.items()):
+            for watcher in [
+                watcher for watcher in watchers if name in (child_of(watched), child_of(watcher))
+            ]:
+                del watchers[watcher]
+                self._journal.save_watch(watched, watcher, "")
+            if not watchers:
+                del self._watchers[watched]
+
+    def follow_new_tree(self) -> list[Mailbox]:
+        """Give each mailbox its new spec. Returns those that are no longer listed, which are still open."""
+        office, unlisted = self._office, []
+        for name in self._tree.dropped:
+            self._journal.drop_added(name)
+            self._owners.pop(name, None)
+        for child in [box for box in office.boxes.values() if box is box.child]:
+            view = self._tree.view(child.name)
+            office.subscribers.pop(child.name, None)
+            if view and isinstance(view.spec, Child):
+                self._respec(child, view.spec)
+            else:
+                unlisted.append(child)
+        for view in self._tree.views():
+            if isinstance(view.spec, Child) and view.spec.name not in office.boxes:
+                self.open_box(view.spec)
+        return unlisted
+
+    def _respec(self, child: Mailbox, spec: Child) -> None:
+        self.processes += spec.most_processes - child.spec.most_processes
+        sealed = reseal(spec)
+        for box in child.members:
+            if spec.durable and not box.durable:
+                self._journal.save_state(box.name, box.state)
+            elif box.durable and not spec.durable and box.state is None:
+                box.state = self._journal.state(box.name)
+            box.take_spec(spec, sealed)
+            box.dead_streak, box.resting, box.window = 0, False, 1  # the new code may mend what failed
+            self._office.changed[box] = None
+        if spec.subscribe:
+            self._office.subscribers[spec.name] = child
+        self._refresh(spec.name)
+        self._intake.correct_room(child)
 
     # Adding children
 
@@ -128,33 +198,38 @@ class Roster:
                 view.spec.check_child(spec)
             except InvalidSpec as error:
                 return Failure("invalid_spec", str(error))
-        specs = spec.walk() if isinstance(spec, Supervisor) else [spec]
-        return self.lack_of_files(sum(found.replicas for found in specs if isinstance(found, Child)))
+        specs = list(spec.walk()) if isinstance(spec, Supervisor) else [spec]
+        for found in specs:
+            if found.name in self._office.boxes and self._tree.view(found.name) is None:
+                return Failure(
+                    "already_present", f"A reload is adding or removing {found.name!r}. Wait for it."
+                )
+        return self.lack_of_files(sum(found.most_processes for found in specs if isinstance(found, Child)))
 
     def lack_of_files(self, more: int) -> Failure | None:
         # ZeroMQ aborts the process if it runs out while accepting, so stay well clear.
         needed = (
             _SPARE_FILES
-            + _FILES_PER_ACTOR * (self._replicas + more)
+            + _FILES_PER_ACTOR * (self.processes + more)
             + _FILES_PER_HANDLE * len(self._intake.senders)
         )
         if needed <= self._open_files:
             return None
         return Failure(
             "start_failed",
-            f"{self._replicas + more:,} actors need about {needed:,} file descriptors, and the limit is "
+            f"{self.processes + more:,} actors need about {needed:,} file descriptors, and the limit is "
             f"{self._open_files:,}. Raise the hard limit (`ulimit -Hn`), or run fewer.",
         )
 
     def spawn(self, by: Mailbox, request: frames.Spawn, respond: Respond) -> None:
         """Add a child for an actor. This never waits for it to start, since its mail can."""
         try:
-            spec, spawner = unseal(request.spec), self._tree.view(by.name)
+            spec, spawner = unseal(request.spec), self._tree.view(by.child.name)
         except Exception as error:
             return respond(Failure("invalid_spec", f"The spec cannot be read: {error}"))
         if request.mode == "helper" and request.owner_id not in self._office.pending:
             return respond(Failure("not_found", "The message that wanted this helper has ended."))
-        supervisor = request.supervisor or (spawner and spawner.parent) or ""
+        supervisor = request.supervisor or (spawner and spawner.parent) or self._tree.root.name
         if spec.name in self._leaving:
             return self._leaving[spec.name].append(partial(self.spawn, by, request, respond))
         if listed := self._tree.view(spec.name):
@@ -221,13 +296,13 @@ class Roster:
     # Watching
 
     def watch(self, watcher: str, name: str, kind: str, *, restoring: bool = False) -> None:
-        box, watchers = self._office.boxes.get(name), self._watchers.get(name, {})
+        box, watchers = self._office.box_for(name), self._watchers.get(name, {})
         if watchers.get(watcher, "") == kind:
             return
         if box:
             self._watchers[name] = {w: k for w, k in (watchers | {watcher: kind}).items() if k}
         self._journal.save_watch(name, watcher, kind if box else "")
-        if kind and not restoring and (box is None or (box.halted and not box.processes)):
+        if kind and not restoring and (box is None or (box.halted and not box.live)):
             self._notify({watcher: kind}, Down(name, "stopped" if box else "unknown_actor"))
 
     def on_down(self, name: str, reason: str, error: str | None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from ...protocols.addresses import child_of
 from ...protocols.envelope import Envelope, Terms
 from .attempts import CANCELLED
 from .office import Office
@@ -48,7 +49,9 @@ class Timers:
         return True
 
     def cancel_all_to(self, name: str) -> None:
-        for request in [request for request in self._requests.values() if request.recipient == name]:
+        for request in [
+            request for request in self._requests.values() if child_of(request.recipient) == name
+        ]:
             self.cancel(request.id)
 
     def _tick(self, request: Envelope, at: float) -> None:

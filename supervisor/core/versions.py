@@ -6,6 +6,7 @@ sent, which may be long before a router, a topic or a replay brings it there.
 
 from __future__ import annotations
 
+from ...protocols.addresses import child_of
 from ...protocols.envelope import UNSTATED
 from ..journal.format import VersionHistory
 from ..journal.writer import Journal
@@ -14,19 +15,19 @@ from ..journal.writer import Journal
 class Versions:
     def __init__(self, journal: Journal, started_at: float) -> None:
         self._journal = journal
-        self._started_at = started_at
+        self.loaded_at = started_at
         self.history: dict[str, VersionHistory] = {}
 
     def note(self, name: str, running: dict[str, int]) -> None:
         known = self.history.setdefault(name, {})
         changed = {kind: v for kind, v in running.items() if kind not in known or known[kind][-1][1] != v}
         for kind, version in changed.items():
-            known[kind] = [*known.get(kind, ())[-99:], (self._started_at, version)]
+            known[kind] = [*known.get(kind, ())[-99:], (self.loaded_at, version)]
         if changed:
             self._journal.save_versions(name, known)
 
     def when(self, name: str, kind: str, sent_at: float) -> int:
-        """The version that ran then, if that was before this supervisor process loaded the code."""
-        if sent_at >= self._started_at or not (changes := self.history.get(name, {}).get(kind)):
+        """The version that ran then, if that was before the running code was loaded."""
+        if sent_at >= self.loaded_at or not (changes := self.history.get(child_of(name), {}).get(kind)):
             return UNSTATED
         return next((version for since, version in reversed(changes) if since <= sent_at), changes[0][1])

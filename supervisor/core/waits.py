@@ -29,6 +29,15 @@ def _called_by(office: Office, process: Process) -> Iterator[Mailbox]:
                 yield box
 
 
+def _able_to_serve(box: Mailbox) -> list[Process]:
+    """A key that is asleep can wake only if one of its family's processes ends."""
+    return box.processes or box.child.live
+
+
+def _places(box: Mailbox) -> int:
+    return box.spec.replicas if box.processes else box.spec.most_processes
+
+
 def deadlock(office: Office, box: Mailbox) -> Failure | None:
     """The ring of waits that a call just made to `box` has closed, if it has.
 
@@ -39,9 +48,9 @@ def deadlock(office: Office, box: Mailbox) -> Failure | None:
     reached = [box]
     while reached:
         if (found := reached.pop()) not in waiting:
-            waiting[found] = [list(_called_by(office, p)) for p in found.processes]
+            waiting[found] = [list(_called_by(office, p)) for p in _able_to_serve(found)]
             reached += [called for calls in waiting[found] for called in calls]
-    stuck = {found for found, calls in waiting.items() if len(calls) >= found.spec.replicas}
+    stuck = {found for found, calls in waiting.items() if len(calls) >= _places(found)}
     while freed := {
         found for found in stuck if not all(stuck.intersection(calls) for calls in waiting[found])
     }:
@@ -69,7 +78,7 @@ def _leads_to(office: Office, start: Mailbox, goal: Mailbox) -> bool:
             return True
         if box not in seen:
             seen.add(box)
-            reached += [other for other in box.waits_for if other.full]
+            reached += [*box.members, *(other for other in box.waits_for if other.full)]
             reached += [called for process in box.processes for called in _called_by(office, process)]
     return False
 

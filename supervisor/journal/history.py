@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from ...protocols import addresses
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.errors import UnknownMessage
 from ...protocols.pipes import wire_text
@@ -59,7 +60,12 @@ class History:
         if isinstance(after, str):
             after = self.dead_letter(after)
         position = after.position if isinstance(after, DeadLetter) else after or 0
-        where, values = _where(recipient=recipient, reason=reason, kind=kind, trace_id=trace_id)
+        where, values = _where(reason=reason, kind=kind, trace_id=trace_id)
+        if recipient is not None:  # a keyed child's name stands for all its keys, and "0" follows the slash
+            name = addresses.normal(str(recipient).strip())
+            name = name if addresses.SLASH in name else _text(name)
+            where += " AND (recipient = ? OR (recipient >= ? AND recipient < ?))"
+            values += [name, f"{name}/", f"{name}0"]
         query = f"SELECT {_LETTER} FROM dead WHERE position > ? {where} ORDER BY position LIMIT ?"
         with self._reading() as db:
             return [_letter(*row) for row in db.execute(query, (position, *values, _bounded(limit)))]

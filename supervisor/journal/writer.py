@@ -53,6 +53,7 @@ class Journal:
         self._endings: list[Ending] = []
         self._changes: list[tuple[str, Sequence[Any]]] = []
         self._outcomes: dict[str, tuple[float, Outcome | None]] = {}
+        self._states: dict[str, bytes | None] = {}
         self._unchecked_bytes = 0
         self._tidied_at = 0.0
         self._behind = True
@@ -136,6 +137,7 @@ class Journal:
             self._unchecked_bytes += len(body)
         self.marks, self._needs_marks = {}, False
         self._mail, self._endings, self._changes, self._outcomes = [], [], [], {}
+        self._states.clear()
         self.error = None
         return True
 
@@ -241,6 +243,7 @@ class Journal:
     # Children
 
     def save_state(self, name: str, state: bytes | None) -> None:
+        self._states[name] = state  # a key's mailbox may be dropped and made again before this is stored
         self._put("states", {"name": name}, None if state is None else (state,))
 
     def save_versions(self, name: str, history: format.VersionHistory) -> None:
@@ -306,6 +309,8 @@ class Journal:
         self.marks.pop(origin, None)
 
     def state(self, name: str) -> bytes | None:
+        if name in self._states:
+            return self._states[name]
         found = self._db.execute("SELECT body FROM states WHERE name = ?", (name,)).fetchone()
         return found[0] if found else None
 

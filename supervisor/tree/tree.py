@@ -6,7 +6,8 @@ from types import MappingProxyType
 from ...protocols.specs import Spec, Supervisor
 from . import operations, restarts
 from .branch import Branch, Operation
-from .commands import Changed, Command, Done, Exit, Listed, Stop, Unlisted, View
+from .commands import Changed, Command, Done, Exit, Listed, Standing, Start, Stop, Unlisted, View
+from .node import Intent
 from .operations import Action, Answer
 from .world import World, placements
 
@@ -25,7 +26,10 @@ class Tree:
         added: Sequence[tuple[str, Spec]] = (),
         standing: Mapping[str, str] = MappingProxyType({}),
     ) -> None:
-        self._world = world = World(standing)
+        self._plant(World(standing), root, added)
+
+    def _plant(self, world: World, root: Supervisor, added: Sequence[tuple[str, Spec]]) -> None:
+        self._world = world
         self._root = world.nodes[root.name] = Branch(world, root, None, 0, added=False)
         world.declare(root)
         world.emit(Listed(root, None, added=False))
@@ -65,6 +69,41 @@ class Tree:
         if isinstance(command, Changed):
             return command.name not in self._world.nodes
         return isinstance(command, Stop) and command.process not in self._world.processes
+
+    # Reloading
+
+    def preview(self, root: Supervisor) -> list[View]:
+        """What `replace` would list."""
+        return list(Tree(root, self._added(), self._standings()).views())
+
+    def replace(self, root: Supervisor, now: float) -> list[Start]:
+        """Become another tree, which is up at once. Returns the processes that it takes to be running.
+
+        Call it only when `still`. Added children stay, and stopped ones stay stopped. No `Listed` or
+        `Unlisted` is given, so compare the views.
+        """
+        old, added, world = self._world, self._added(), World(self._standings())
+        world.serial = old.serial
+        self._plant(world, root, added)
+        for name in world.nodes.keys() & old.nodes.keys():
+            world.nodes[name].restarts = old.nodes[name].restarts
+            world.nodes[name].last_error = old.nodes[name].last_error
+        self.boot(now)
+        starts, kept = [], []
+        while commands := self.take():
+            kept += [command for command in commands if isinstance(command, Standing | Changed)]
+            for start in (command for command in commands if isinstance(command, Start)):
+                starts.append(start)
+                self.ready(start.process, now)
+        world.commands += kept
+        return starts
+
+    def _added(self) -> list[tuple[str, Spec]]:
+        return [(node.parent.name, node.spec) for node in self._root.walk() if node.added and node.parent]
+
+    def _standings(self) -> dict[str, str]:
+        held_down = {node.name: "stopped" for node in self._root.walk() if node.intent is Intent.DOWN}
+        return held_down | self._world.standings
 
     # Events
 
@@ -168,6 +207,13 @@ class Tree:
         node = self._world.nodes.get(name)
         return node.view() if node else None
 
+    def is_added(self, name: str) -> bool:
+        return name in self._world.nodes and self._world.nodes[name].added
+
+    @property
+    def root(self) -> Supervisor:
+        return self._root.spec
+
     def views(self) -> Iterator[View]:
         """The root and every listed child, in tree order."""
         return (node.view() for node in self._root.walk())
@@ -181,6 +227,11 @@ class Tree:
     def busy(self) -> bool:
         """Whether a start, stop, restart or backoff is pending anywhere."""
         return self._world.busy
+
+    @property
+    def still(self) -> bool:
+        """Whether no start or stop is under way. A backoff may be."""
+        return self._world.still
 
     @property
     def ending(self) -> bool:

@@ -62,8 +62,12 @@ class World:
             self.woken.popleft().advance()
 
     @property
+    def still(self) -> bool:
+        return not (self.working or self.unready or self._lost)
+
+    @property
     def busy(self) -> bool:
-        return bool(self.working or self.unready or self._lost) or self.deadline is not None
+        return not self.still or self.deadline is not None
 
     def set_standing(self, name: str, standing: Literal["stopped", "removed"] | None) -> None:
         if self.standings.get(name) == standing:

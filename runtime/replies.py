@@ -1,0 +1,50 @@
+"""How an outcome reaches its caller: as a value, an exception, or a future."""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ..protocols import codec
+from ..protocols.envelope import NO_REPLY, Failure, Outcome
+from .schema import Mismatch, signature_of
+
+R = TypeVar("R")
+
+
+class Reply(Future[R]):
+    """The reply to come. It cannot be cancelled: `node.cancel(reply.message_id)` cancels the work.
+
+    Callbacks run on the handle's own thread, so they must not wait for the node.
+    """
+
+    message_id: str = ""
+
+    def cancel(self) -> bool:
+        return False
+
+
+def read_outcome(outcome: Outcome, kind: Any = None) -> Any:
+    """The reply, validated if `kind` is the handler itself."""
+    if outcome.failure:
+        raise outcome.failure.as_error(outcome.id)
+    if not callable(kind):
+        return None if outcome.reply == NO_REPLY else codec.decode(outcome.reply)
+    try:
+        return signature_of(getattr(kind, "__func__", kind)).reply.load(outcome.reply, 0)
+    except Mismatch as mismatch:
+        raise Failure(mismatch.reason, str(mismatch)).as_error(outcome.id) from None
+
+
+def settle(future: Future[Any] | asyncio.Future[Any], kind: Any, outcome: Outcome | Exception) -> None:
+    if future.done():
+        return
+    try:
+        if isinstance(outcome, Exception):
+            raise outcome
+        value = read_outcome(outcome, kind)
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        future.set_result(value)

@@ -1,0 +1,30 @@
+"""Read a tree from its TOML file: at the start, and again at each reload."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from ..protocols.config import parse_config
+from ..protocols.errors import InvalidSpec
+from ..protocols.specs import Settings, Supervisor
+
+
+def read_config(path: str | os.PathLike[str]) -> tuple[Supervisor, Settings]:
+    """Read and check a TOML file. A relative `cwd` in it is taken from the file's folder."""
+    file = Path(path)
+    try:
+        tree, settings = parse_config(file.read_bytes())
+    except OSError as error:
+        raise InvalidSpec(f"{file} cannot be read: {error.strerror}. Name the tree's TOML file.") from None
+    except InvalidSpec as error:
+        raise InvalidSpec(f"{file}: {error}") from None
+    return _anchor(tree, file.absolute().parent), settings
+
+
+def _anchor(spec: Any, folder: Path) -> Any:
+    if isinstance(spec, Supervisor):
+        return dataclasses.replace(spec, children=[_anchor(child, folder) for child in spec.children])
+    return spec if spec.cwd is None else dataclasses.replace(spec, cwd=folder / spec.cwd)

@@ -1,0 +1,54 @@
+"""The tree and its mailboxes, as `status` shows them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...protocols.specs import Child
+from ..tree import Tree, View
+from .family import Family
+from .mailbox import Mailbox
+from .office import Office
+
+
+def statuses(office: Office, tree: Tree, name: str | None) -> list[dict[str, Any]]:
+    """The fields of each `Status`, or of the one with this name."""
+    views = tree.views() if name is None else filter(None, [tree.view(name)])
+    return [_status(office, view) for view in views]
+
+
+def _status(office: Office, view: View) -> dict[str, Any]:
+    spec = view.spec
+    fields = {
+        "name": spec.name,
+        "parent": view.parent,
+        "state": view.state,
+        "restart": spec.restart,
+        "restarts": view.restarts,
+        "last_error": view.last_error,
+    }
+    if isinstance(spec, Child):
+        return fields | _actor_fields(office, office.boxes[spec.name], view)
+    limits = {"strategy": spec.strategy, "max_restarts": spec.max_restarts, "period_s": spec.period_s}
+    return fields | limits | {"kind": "supervisor"}
+
+
+def _actor_fields(office: Office, box: Mailbox, view: View) -> dict[str, Any]:
+    handled, dead = office.journal.ledger.counts.get(box.name, (0, 0))
+    fields = {
+        "kind": "actor",
+        "actor": box.spec.actor_path,
+        "heartbeat_timeout_s": box.spec.heartbeat_timeout_s,
+        "pids": [process.pid for process in box.live if process.pid],
+        "queued": sum(member.size for member in box.members),
+        "parked": sum(member.parked for member in box.members),
+        "running": sum(len(process.held) for process in box.live),
+        "handled": handled + box.unstored[0],
+        "dead": dead + box.unstored[1],
+    }
+    if not view.halted and view.state in ("running", "restarting") and (box.failing or box.paused):
+        fields["state"] = "failing" if box.failing else "paused"
+    if isinstance(box, Family):
+        fields |= {"keyed": True, "restarts": view.restarts + box.crashes}
+        fields["last_error"] = box.last_error or view.last_error
+    return fields

@@ -1,0 +1,74 @@
+"""The mailboxes of a keyed child: one for each key that has mail or a process, under one shared bound."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from ...protocols.envelope import Envelope
+from ...protocols.specs import Child
+from ..journal.shelving import Shelved
+from .mailbox import Mailbox
+
+if TYPE_CHECKING:
+    from .process import Process
+
+
+class Family(Mailbox):
+    """It stands in the tree, and holds no mail itself."""
+
+    def __init__(self, spec: Child, fetch: Callable[[Shelved], list[Envelope]]) -> None:
+        super().__init__(spec, fetch)
+        self.keys: dict[KeyBox, None] = {}
+        self.awake: dict[KeyBox, None] = {}
+        """Those with a process, least recently used first."""
+        self.queue: dict[KeyBox, None] = {}
+        """Those that wait for a process."""
+        self.open = False
+        """Its supervisor has started it, so keys may wake."""
+        self.crashes = 0
+        self.last_error: str | None = None
+        self._used = 0, 0
+
+    @property
+    def used(self) -> tuple[int, int]:
+        return self._used
+
+    @property
+    def members(self) -> Iterable[Mailbox]:
+        return [self, *self.keys]
+
+    @property
+    def live(self) -> list[Process]:
+        return [process for box in self.awake for process in box.processes]
+
+    def add(self, name: str) -> KeyBox:
+        box = KeyBox(self, name, self._fetch)
+        self.keys[box] = None
+        return box
+
+    def recount(self, box: KeyBox) -> bool:
+        """Bring the total up to date with one key. False if it was."""
+        before, box.counted = box.counted, box.used
+        self._used = self._used[0] + box.counted[0] - before[0], self._used[1] + box.counted[1] - before[1]
+        return box.counted != before
+
+
+class KeyBox(Mailbox):
+    def __init__(self, family: Family, name: str, fetch: Callable[[Shelved], list[Envelope]]) -> None:
+        super().__init__(family.spec, fetch, family.sealed)
+        self.name = name
+        self.child = self.family = family
+        self.halted, self.paused, self.versions = family.halted, family.paused, family.versions
+        self.unstored = family.unstored
+        self.counted = 0, 0
+        self.failed_starts = 0
+        self.once_asleep: list[Callable[[], None]] = []
+
+    @property
+    def room(self) -> tuple[int, int]:
+        return self.family.room
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.in_lanes) and not (self.paused or self.resting) and self.next_lane() is not None

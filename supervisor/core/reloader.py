@@ -1,0 +1,226 @@
+"""Hot reload: try the new code beside the old, and only then change over.
+
+1. Loading: a new fork server imports the code.
+2. Rehearsal: in tree order, one process of each child starts from it. Any failure ends the reload here.
+3. Change-over: the tree is replaced, and each old process is succeeded once its message is done.
+
+A child that is new has no old process to wait for, so it serves from its rehearsal on.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from ...protocols import pipes
+from ...protocols.envelope import Failure
+from ...protocols.errors import InvalidSpec
+from ...protocols.sealed import reseal, unseal
+from ...protocols.specs import Child, Supervisor
+from ..tree import Tree
+from .blame import Verdict
+from .crew import Crew
+from .family import Family
+from .mailbox import Mailbox
+from .office import Office
+from .process import Process
+from .roster import Respond, Roster
+from .seats import Seats
+
+MAX_WAITING = 100
+STILL_WAIT_S = 120.0
+_GIVE_UP = "reload"
+
+
+@dataclass
+class Reload:
+    root: Supervisor
+    generation: int
+    respond: Respond
+    children: list[Child]
+    """All that the new tree lists."""
+    untried: deque[Child]
+    loaded: bool = False
+    trying: Process | None = None
+    probes: list[Process] = field(default_factory=list)
+    decided: bool = False
+    """It has changed over, or has been abandoned, and waits for processes to end and start."""
+    failure: str | None = None
+    leaving: list[Mailbox] = field(default_factory=list)
+    """Mailboxes that the tree does not list, to be removed once it is decided and they have no process."""
+
+
+class Reloader:
+    def __init__(self, office: Office, crew: Crew, seats: Seats, roster: Roster, tree: Tree) -> None:
+        self._office = office
+        self._turn = office.turn
+        self._crew = crew
+        self._seats = seats
+        self._roster = roster
+        self._tree = tree
+        self.read_tree: Callable[[], bytes | None] = lambda: None
+        """The node's TOML file as it is now, sealed, if it has one. Raises `InvalidSpec`."""
+        self.current: Reload | None = None
+        self.waiting: deque[tuple[bytes | None, Respond]] = deque()
+        self._last_generation = 0
+
+    @property
+    def generations(self) -> set[int]:
+        """The fork servers that are needed."""
+        needed = {self._crew.generation, *(process.generation for process in self._crew.processes.values())}
+        return needed | {self.current.generation} if self.current and not self.current.decided else needed
+
+    def request(self, tree: bytes | None, respond: Respond) -> None:
+        if len(self.waiting) >= MAX_WAITING:
+            respond(Failure("reload_failed", f"{MAX_WAITING} reloads are waiting already. Try again later."))
+            return
+        self.waiting.append((tree, respond))
+        self.advance()
+
+    def advance(self) -> None:
+        if reload := self.current:
+            if self._tree.ending:
+                self.abandon("the node is stopping.")
+            if reload.loaded and not reload.decided:
+                self._rehearse(reload)
+            if reload.decided:
+                self._conclude(reload)
+        while self.waiting and not self.current and (self._crew.booted or self._tree.ending):
+            tree, respond = self.waiting.popleft()
+            try:
+                self._begin(tree, respond)
+            except InvalidSpec as error:
+                self._answer(respond, _unchanged(str(error)))
+
+    # Loading and rehearsal
+
+    def _begin(self, sealed: bytes | None, respond: Respond) -> None:
+        if self._tree.ending:
+            raise InvalidSpec("the node is stopping.")
+        sealed = sealed or self.read_tree()
+        root = unseal(sealed) if sealed else self._tree.root
+        assert isinstance(root, Supervisor)
+        views = [view for view in self._tree.preview(root) if isinstance(view.spec, Child)]
+        children = [view.spec for view in views if isinstance(view.spec, Child)]
+        for child in children:
+            if (box := self._office.boxes.get(child.name)) and box.spec.keyed != child.keyed:
+                raise InvalidSpec(
+                    f"child {child.name!r}: keyed cannot change in a reload. Give it a new name."
+                )
+        growth = sum(child.most_processes for child in children) - self._roster.processes
+        if lack := self._roster.lack_of_files(len(children) + max(0, growth)):
+            raise InvalidSpec(lack.text)
+        self._last_generation += 1
+        untried = deque(child for child, view in zip(children, views, strict=True) if not view.halted)
+        self.current = Reload(root, self._last_generation, respond, children, untried)
+        wait_s = max((child.start_timeout_s for child in children), default=60)
+        self._give_up_after(wait_s, f"the code was still being imported after start_timeout_s={wait_s:g}.")
+
+    def _give_up_after(self, wait_s: float, why: str) -> None:
+        self._turn.agenda.set(_GIVE_UP, self._turn.now + wait_s, partial(self.abandon, why))
+
+    def on_loaded(self, generation: int) -> None:
+        if (reload := self.current) and reload.generation == generation and not reload.decided:
+            reload.loaded = True
+            self._turn.agenda.drop(_GIVE_UP)
+            for child in reload.children:
+                if child.name not in self._office.boxes and not self._tree.is_added(child.name):
+                    reload.leaving.append(self._roster.open_box(child))
+
+    def _rehearse(self, reload: Reload) -> None:
+        while reload.trying is None or reload.trying.ready:
+            if not reload.untried:
+                if self._tree.still:
+                    self._change_over(reload)
+                elif reload.trying:
+                    reload.trying = None
+                    self._give_up_after(STILL_WAIT_S, "children kept starting and stopping. See the events.")
+                return
+            child = reload.untried.popleft()
+            if box := self._office.boxes.get(child.name):  # else a helper, which has since left
+                is_new = box in reload.leaving
+                reload.trying = self._crew.launch(
+                    box, spec=child, generation=reload.generation, aside=not is_new
+                )
+                if isinstance(box, Family):
+                    reload.probes.append(reload.trying)
+                elif not is_new:
+                    self._seats.understudies[box] = reload.trying
+
+    def on_exit(self, process: Process, verdict: Verdict) -> None:
+        reload = self.current
+        is_done = isinstance(process.box, Family) and process.ready
+        if (
+            reload
+            and process.generation == reload.generation
+            and not (is_done or process.order == "dismissed")
+        ):
+            if not process.ready:
+                self.abandon(f"{process.box.name} failed to start: {verdict.failure.report}")
+            elif process.last_words and process.aside:
+                self.abandon(f"{process.box.name} crashed as it waited: {verdict.failure.report}")
+
+    def on_failed_start(self, process: Process, error: str) -> None:
+        if (reload := self.current) and reload.decided and process.generation == reload.generation:
+            reload.failure = reload.failure or (
+                f"The new code is in place, but {process.box.name} failed to start a second time, and its "
+                f"supervisor now decides: {error}"
+            )
+
+    def abandon(self, why: str) -> None:
+        """Does nothing once the reload is decided."""
+        if (reload := self.current) and not reload.decided:
+            reload.decided, reload.failure = True, _unchanged(why)
+            self._turn.agenda.drop(_GIVE_UP)
+            self._seats.understudies.clear()
+            for process in self._crew.processes.values():
+                if process.generation == reload.generation:
+                    self._crew.kill(process, "dismissed")
+
+    # Change-over
+
+    def _change_over(self, reload: Reload) -> None:
+        office, now = self._office, self._turn.now
+        self._roster.obey()
+        self._turn.agenda.drop(_GIVE_UP)
+        starts = self._tree.replace(reload.root, now)
+        reload.decided, self._crew.generation, self._crew.loaded = True, reload.generation, True
+        self._turn.notes.append(pipes.Reloaded(reseal(reload.root)))
+        office.versions.loaded_at = self._turn.wall
+        reload.leaving = self._roster.follow_new_tree()
+        for probe in reload.probes:
+            self._crew.adopt_schemas(probe)
+        seats: dict[Mailbox, list[str]] = {}
+        for start in starts:
+            seats.setdefault(office.boxes[start.spec.name], []).append(start.process)
+        self._seats.reseat(seats)
+
+    def _conclude(self, reload: Reload) -> None:
+        crew = self._crew
+        for box in [box for box in reload.leaving if not box.live]:
+            reload.leaving.remove(box)
+            self._roster.close_box(box)
+        if reload.leaving or any(
+            process.generation != crew.generation or (process.seat and not (process.ready or reload.failure))
+            for process in crew.processes.values()
+        ):
+            return
+        for understudy in self._seats.understudies.values():  # its child has since been stopped
+            crew.kill(understudy, "dismissed")
+        self._seats.understudies.clear()
+        self.current = None
+        self._answer(reload.respond, reload.failure)
+
+    def _answer(self, respond: Respond, failure: str | None) -> None:
+        if failure:
+            self._office.feed.announce("reload_failed", "", pipes.wire_text(failure), level=logging.ERROR)
+        else:
+            self._office.feed.announce("reloaded", "", "Every actor now runs the new code.")
+        respond(Failure("reload_failed", pipes.wire_text(failure)) if failure else None)
+
+
+def _unchanged(why: str) -> str:
+    return f"Nothing was reloaded, and the old code still serves: {why}"
