@@ -25,6 +25,7 @@ SYSTEM = "$system"
 
 MAX_HOPS = 32
 _KEYED_ID_BYTES = 14
+_HEX_PAIRS = tuple(f"{byte:02x}" for byte in range(256))
 UNSTATED = 0
 """The schema version of plain data, until the node stamps it with the version that is running."""
 
@@ -146,7 +147,10 @@ def new_origin() -> str:
 
 def count_ids(origin: str) -> Iterator[str]:
     """One sender's message ids. Threads may share it, as it runs no Python code."""
-    return map(f"{origin}%08x".__mod__, itertools.count(1))
+    # Joining pairs of digits takes a third of the time of formatting a number.
+    joined = map("".join, itertools.product([origin], *[_HEX_PAIRS] * 4))
+    next(joined)  # ids count from 1
+    return itertools.chain(joined, map(f"{origin}%x".__mod__, itertools.count(2**32)))
 
 
 def is_keyed_id(message_id: str) -> bool:
