@@ -286,6 +286,7 @@ class Record(Frame):
     message_id: str
     kind: str
     name: str
+    at: Seconds
     duration_s: Seconds
     details: bytes
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from time import monotonic, sleep, time
@@ -81,13 +82,24 @@ class Context:
         return self._port.limit(None)
 
     def sleep(self, duration_s: float, why: str = "it is waiting") -> None:
-        """Wait inside a handler. If a stop or the deadline comes first, the rest is a free `Retry`."""
-        until, left_s = monotonic() + seconds(duration_s, "duration_s"), self.time_left_s
+        """Wait inside a handler. If a stop or the deadline comes first, the rest is a free `Retry`.
+
+        The handler's next run then takes this sleep for done.
+        """
+        work, left_s = self._single_work("sleep"), self.time_left_s
+        if not (duration_s := seconds(duration_s, "duration_s")):
+            return
+        work.sleeps = work.sleeps or Counter()
+        work.sleeps[duration_s] += 1
+        step = f"sleep:{duration_s}:{work.sleeps[duration_s]}"
+        if self.has_step(step):
+            duration_s = min(duration_s, self.step(step, time) - time())
+        until = monotonic() + duration_s
         while (rest_s := until - monotonic()) > 0:
-            self._work("sleep")
             with self._line.lock:
                 self._line.read()
-            if self._line.stopping or (left_s is not None and duration_s >= left_s):
+            if self._line.stopping or not work.open or (left_s is not None and duration_s >= left_s):
+                self.step(step, lambda: time() + rest_s)
                 raise Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
             sleep(min(rest_s, _STOP_CHECK_S))
 
@@ -211,7 +223,9 @@ class Context:
             raise InvalidMessage(f"A record's details may take {MAX_DETAILS_BYTES:,} bytes. Keep a summary.")
         kind, name = check_name(kind, "a record's kind"), check_name(name, "a record's name")
         message_id = self._work("record").envelope.id
-        self._line.tell(frames.Record(message_id, kind, name, seconds(duration_s, "duration_s"), data))
+        self._line.tell(
+            frames.Record(message_id, kind, name, time(), seconds(duration_s, "duration_s"), data)
+        )
 
     def stop(self) -> None:
         """End normally, once this message is done."""

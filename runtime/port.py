@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextvars import ContextVar
 from time import perf_counter
 
@@ -26,6 +27,7 @@ class Work(Struct, gc=False):
     batch: list[Envelope] | None = None
     past: frames.Past | None = None
     message: Message | None = None
+    sleeps: Counter[float] | None = None
     unheard: bool = False
     """The caller that streamed it has detached."""
     has_effects: bool = False

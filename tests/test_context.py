@@ -44,6 +44,10 @@ class Clerk(Actor):
         return self.ctx.message.attempt
 
     @handler
+    def nap(self, duration_s: float) -> None:
+        self.ctx.sleep(duration_s)
+
+    @handler
     def hibernate(self, path: str):
         note(path, "asleep")
         self.ctx.sleep(500)
@@ -174,6 +178,12 @@ def test_a_sleep_past_the_deadline_becomes_a_free_retry(node):
     assert node.status()["hasty"].restarts == 0
 
 
+def test_a_fixed_sleep_that_is_longer_than_the_deadline_ends(node):
+    reply = node.ref("hasty").submit("nap", 1.2)
+    reply.result(30)
+    assert [run.reason for run in node.trace(reply.message_id)[0].failures] == ["waiting"]
+
+
 def test_a_stop_cuts_a_sleep_short(run, tmp_path):
     node = run(Child("clerk", Clerk, shutdown_s=400))
     sleeper = node.ref("clerk").send("hibernate", str(tmp_path / "bed"))
@@ -241,11 +251,18 @@ def test_old_records_are_pruned_and_their_ids_are_not_used_again(run, tmp_path):
     node, history = run(Child("clerk", Clerk)), History(tmp_path / "state")
     node.ref("clerk").call("record", 150)
     node.stop()
-    assert len(list(history.activities())) == 150
+    ids = [record.id for record in history.activities()]
+    assert len(ids) == 150
     node = run(Child("clerk", Clerk), retention_s=0.01)
-    until(lambda: [record.id for record in history.activities()] == [150])
+    until(lambda: [record.id for record in history.activities()] == ids[-1:])
     node.ref("clerk").call("record", 1)
-    assert [record.id for record in history.activities(after=150)] == [151]
+    assert len(list(history.activities(after=ids[-1]))) == 1
+
+
+def test_records_keep_to_their_share_of_the_journal(run):
+    node = run(Child("clerk", Clerk), retention_mb=0.04)
+    node.ref("clerk").call("record", 500)
+    until(lambda: 20 < len(list(node.history.activities())) < 100)
 
 
 def test_handlers_lists_inherited_ones_and_keeps_the_marked_method():

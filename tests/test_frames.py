@@ -206,6 +206,7 @@ EDGES = {
     "huge_attempt": [post(recipient="nobody", attempt=2**64 - 1)],
     "huge_post_number": [frames.Hello(frames.PROTOCOL, 2**64 - 2), post(2**64 - 1)],
     "claimed_serial": [post(recipient="b", serial=2**64 - 1), frames.Ask(1, frames.Cancel("new"))],
+    "reload_of_junk": [frames.Ask(1, frames.Reload(b"\x01"))],
     "tiny_period": [post(terms=Terms(every_s=1e-300))],
     "negative_period": [post(terms=Terms(every_s=-1.0))],
     "nan_period": [post(terms=Terms(every_s=math.nan))],

@@ -221,7 +221,7 @@ class Core:
                     return self.control.serve_actor(process, frame)
                 case frames.Record():
                     if envelope := self.office.pending.get(frame.message_id):
-                        self.journal.record_activity(envelope, frame, self.turn.wall)
+                        self.journal.record_activity(envelope, frame)
                 case frames.Born():
                     self.crew.greet(process)
                 case frames.Ready():

@@ -135,7 +135,7 @@ class Crew:
     def _serve(self, process: Process) -> None:
         box = process.box
         self.adopt_schemas(process)
-        process.serving = not isinstance(box, Family)
+        process.serving, box.start_failure = not isinstance(box, Family), ""
         self._office.changed[box] = None
         if box is box.child:  # a key's waking is no news
             details: dict[str, object] = {"pid": process.pid if process.serving else None}
@@ -194,6 +194,8 @@ class Crew:
             self.on_exit(process, verdict)
             return
         box.processes.remove(process)
+        if not process.ready and verdict.how is Exit.CRASHED and process.stop_by is None:
+            box.start_failure = failure.summary
         is_routine = isinstance(box, Family) or (process.retiring and process.order != "shutdown")
         culprit = None if verdict.culprit is None else process.held[verdict.culprit]
         was_stopped = process.stop_by is not None

@@ -44,6 +44,8 @@ class Mailbox:
         """Cancelled or expired mail stays in its lane until reached, since a deque is slow to search."""
 
         self.processes: list[Process] = []
+        self.start_failure = ""
+        """Why its last start failed, until one succeeds."""
         self.halted = False
         self.paused = False
         self.state: bytes | None = None

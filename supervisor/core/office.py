@@ -45,6 +45,7 @@ from .turn import Turn
 from .versions import Versions
 
 _NO_TERMS = Terms()
+_FAILED_STARTS_KEPT = 100
 
 
 @dataclass(slots=True)
@@ -84,6 +85,7 @@ class Office:
         self.versions = Versions(journal, turn.wall)
         self.held_back: dict[Mailbox, None] = {}
         """Producers that wait for room. A new wait anywhere may close a ring, and so free them."""
+        self._failed_starts: dict[str, str] = {}
         self._ids = count_ids(new_origin())
 
     def box_for(self, name: str) -> Mailbox | None:
@@ -224,7 +226,13 @@ class Office:
             )
         return None
 
+    def note_failed_start(self, name: str, why: str) -> None:
+        """Its spawner may be about to call it, and would otherwise hear only that it is unknown."""
+        self._failed_starts = dict([*self._failed_starts.items()][-_FAILED_STARTS_KEPT:]) | {name: why}
+
     def _why_unknown(self, name: str) -> str:
+        if name in self._failed_starts:
+            return self._failed_starts[name]
         if name in self.boxes:
             return f"{name!r} is keyed, so it needs a key: ref({name!r}, key), or '{name}/KEY'."
         if child_of(name) in self.boxes:

@@ -101,8 +101,11 @@ class Reloader:
         if self._tree.ending:
             raise InvalidSpec("the node is stopping.")
         sealed = sealed or self.read_tree()
-        root = unseal(sealed) if sealed else self._tree.root
-        assert isinstance(root, Supervisor)
+        try:
+            root = unseal(sealed) if sealed else self._tree.root
+            assert isinstance(root, Supervisor)
+        except Exception as error:
+            raise InvalidSpec(f"the tree cannot be read: {error}") from None
         views = [view for view in self._tree.preview(root) if isinstance(view.spec, Child)]
         children = [view.spec for view in views if isinstance(view.spec, Child)]
         for child in children:

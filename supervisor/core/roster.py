@@ -129,8 +129,12 @@ class Roster:
             del office.boxes[box.name]
         if isinstance(child, Family):
             child.keys.clear()
+        why = f"{name!r} left its supervisor's list"
+        if child.start_failure:
+            why = f"{name!r} failed to start, and left its supervisor's list: {child.start_failure}"
+            office.note_failed_start(name, why)
         for box in members:
-            office.empty(box, Failure("actor_gone", f"{name!r} left its supervisor's list"))
+            office.empty(box, Failure("actor_gone", why))
             office.changed[box] = None  # so that whoever waits for its room hears
         self._forget(name)
 

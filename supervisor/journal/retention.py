@@ -12,7 +12,8 @@ from ...protocols.specs import Settings
 from .annex import Annex
 from .ledger import SerialSet
 
-MAX_ROWS = {"events": 100_000, "activities": 1_000_000}
+MAX_EVENTS = 100_000
+ACTIVITY_SHARE = 0.25
 MARK_LIFE_S = 30 * 86_400
 _SEGMENTS_AT_ONCE = 16
 _ROWS_AT_ONCE = 5000
@@ -66,16 +67,20 @@ class Retention:
             "DELETE FROM outcomes WHERE rowid IN (SELECT rowid FROM outcomes WHERE at < ? LIMIT ?)",
             (now - self._settings.idempotency_s, _ROWS_AT_ONCE),
         ).rowcount
-        for table, most in MAX_ROWS.items():
-            ends = f"SELECT (SELECT min(id) FROM {table}), (SELECT max(id) FROM {table})"
-            first, last = db.execute(ends).fetchone()
-            if first is not None:
-                # The last row stays, so that ids are never used again.
-                db.execute(
-                    f"DELETE FROM {table} WHERE id < ? AND (id <= ? OR at < ?)",
-                    (min(last, max(first + 200, last - most)), last - most, oldest),
-                )
-        return keys == _ROWS_AT_ONCE
+        events = _prune_log(db, "events", MAX_EVENTS, oldest)
+        activity_bytes = int(self._settings.retention_mb * 2**20 * ACTIVITY_SHARE)
+        return _ROWS_AT_ONCE in (keys, events, _prune_log(db, "activities", activity_bytes, oldest))
+
+
+def _prune_log(db: sqlite3.Connection, table: str, span: int, oldest: float) -> int:
+    """Delete rows that are too old, or over `span` ids from the last, which stays so that none is reused."""
+    (last,) = db.execute(f"SELECT coalesce(max(id), 0) FROM {table}").fetchone()
+    head = f"SELECT id, at FROM {table} ORDER BY id LIMIT ?"
+    doomed = f"SELECT id FROM ({head}) WHERE id < ? AND (id <= ? OR at < ?)"
+    if not db.execute(doomed, (1, last, last - span, oldest)).fetchall():
+        return 0
+    bounds = (_ROWS_AT_ONCE, last, last - span, oldest)
+    return db.execute(f"DELETE FROM {table} WHERE id IN ({doomed})", bounds).rowcount
 
 
 def _prune_segment(

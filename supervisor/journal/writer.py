@@ -27,6 +27,7 @@ from .saved import Saved, load
 T = TypeVar("T")
 
 _ROW_ITEMS = 2048
+_ACTIVITY_BYTES = 64
 _ROW_BYTES = 8 * 2**20
 _CHECKPOINT_ROWS = 512
 _CHECKPOINT_MESSAGES = 8192
@@ -221,10 +222,14 @@ class Journal:
             free,
         )
 
-    def record_activity(self, envelope: Envelope, record: Record, now: float) -> None:
-        about = (now, envelope.recipient, envelope.id, envelope.trace_id)
-        row = (*about, record.kind, record.name, record.duration_s, record.details)
-        self._change("INSERT INTO activities VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
+    def record_activity(self, envelope: Envelope, record: Record) -> None:
+        """Ids go up by the size of each row, so retention can tell from them how much there is."""
+        about = (envelope.recipient, envelope.id, envelope.trace_id, record.kind, record.name)
+        size = sum(map(len, about)) + len(record.details) + _ACTIVITY_BYTES
+        self._change(
+            "INSERT INTO activities SELECT coalesce(max(id), 0) + ?, ?, ?, ?, ?, ?, ?, ?, ? FROM activities",
+            *(size, record.at, *about, record.duration_s, record.details),
+        )
 
     def save_step(self, message_id: str, name: str, value: bytes | None) -> None:
         self._put("steps", {"id": message_id, "name": name}, (value,))
