@@ -285,14 +285,19 @@ def test_async_asks_run_side_by_side(rig):
 
 
 def test_an_async_ask_that_fails_lets_the_others_store_their_replies(rig):
+    retried = threading.Event()
+
     def script(request):
         if request.prompt.startswith("slow"):
-            until(lambda: any(r.prompt.startswith("bad") for r in rig.server.finished))
-            return use("add", a=request.turn) if request.turn < 5 else "slow"
-        return "good" if "refusal" in request.prompt else refuse()
+            retried.wait(0.5)  # time for a retry that comes too early to show itself
+            return "slow"
+        if "refusal" not in request.prompt:
+            return refuse()
+        retried.set()
+        return "good"
 
     assert rig.add(Worker, script).call("together", ["bad", "slow"]) == ["good", "slow"]
-    assert [r.turn for r in rig.server.requests if r.prompt.startswith("slow")] == [0, 1, 2, 3, 4, 5]
+    assert sum(request.prompt.startswith("slow") for request in rig.server.requests) == 1
 
 
 # Settings
