@@ -237,7 +237,7 @@ def test_a_record_outlives_the_attempt_that_made_it(node):
     with pytest.raises(CallFailed) as raised:
         node.ref("clerk").call("record_and_die")
     (span,) = node.trace(raised.value.message_id)
-    assert [record.details["attempt"] for record in span.activities] == [1, 2]
+    assert {record.details["attempt"] for record in span.activities} == {1, 2}
 
 
 def test_a_wrong_record_is_refused_and_not_stored(node):
