@@ -1,0 +1,1 @@
+"""Test actors in milliseconds."""
