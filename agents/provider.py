@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import email.utils
 import functools
-import json
 import os
 import ssl
 import time
@@ -68,7 +67,7 @@ class Provider:
 
     @functools.cached_property
     def _client(self) -> anthropic.Anthropic:
-        http_client = anthropic.DefaultHttpxClient(verify=_tls())
+        http_client = anthropic.DefaultHttpxClient(verify=tls_context())
         return anthropic.Anthropic(
             api_key=self._key, base_url=self._base_url, max_retries=0, http_client=http_client
         )
@@ -80,7 +79,9 @@ class Provider:
         """Raises `Outage` or `ProviderRefused`. What the conversation can mend comes back as a `Turn`."""
         tokens = Tokens()
         try:
-            return _exchange(self._client, request, stall_s, on_text, tokens)
+            turn = _exchange(self._client, request, stall_s, on_text, tokens)
+            turn.detail = shorten(self.scrub(turn.detail), 500)
+            return turn
         except anthropic.APIStatusError as error:
             outcome = self._judge(error, tokens)
         except (anthropic.APIConnectionError, httpx2.HTTPError, Outage) as error:
@@ -152,7 +153,7 @@ def _exchange(
             raise Outage("the stream ended before the reply did")
     reply: dict[str, Any] = message.to_dict()
     detail = (reply.get("stop_details") or {}).get("explanation") or ""
-    return Turn(reply["stop_reason"], reply["content"], tokens, shorten(str(detail), 500))
+    return Turn(reply["stop_reason"], reply["content"], tokens, str(detail))
 
 
 def _events(stream: Any) -> Iterator[Any]:
@@ -201,48 +202,11 @@ def _retry_after_s(headers: httpx2.Headers) -> float:
 
 
 @functools.cache
-def _tls() -> ssl.SSLContext:
+def tls_context() -> ssl.SSLContext:
     return httpx2.create_ssl_context()
 
 
-@functools.cache
-def warm_up() -> None:
-    """Make a request that opens no socket, so that forks share all that the SDK builds on first use."""
-    usage = {"input_tokens": 1, "output_tokens": 1}
-    message = {"id": "m", "type": "message", "role": "assistant", "model": "m", "content": [], "usage": usage}
-    events: list[dict[str, Any]] = [{"type": "message_start", "message": message}]
-    for index, (block, delta) in enumerate(
-        [
-            (
-                {"type": "thinking", "thinking": "", "signature": ""},
-                {"type": "signature_delta", "signature": "s"},
-            ),
-            ({"type": "text", "text": ""}, {"type": "text_delta", "text": "t"}),
-            (
-                {"type": "tool_use", "id": "t", "name": "t", "input": {}},
-                {"type": "input_json_delta", "partial_json": "{}"},
-            ),
-        ]
-    ):
-        events.append({"type": "content_block_start", "index": index, "content_block": block})
-        events.append({"type": "content_block_delta", "index": index, "delta": delta})
-        events.append({"type": "content_block_stop", "index": index})
-    events.append({"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": usage})
-    events.append({"type": "message_stop"})
-    body = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
-    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, content=body))
+def warm_up(cls: type | None = None) -> None:
+    from . import warmup
 
-    request: dict[str, Any] = {
-        "model": "m",
-        "max_tokens": 1,
-        "messages": [{"role": "user", "content": [{"type": "text", "text": "t"}]}],
-        "system": [{"type": "text", "text": "t", "cache_control": {"type": "ephemeral"}}],
-        "tools": [{"name": "t", "input_schema": {"type": "object"}}],
-        "output_config": {"format": {"type": "json_schema", "schema": {}}},
-    }
-    anthropic.DefaultHttpxClient(verify=_tls()).close()  # imports the connection pool
-    with httpx2.Client(transport=transport, trust_env=False) as http_client:
-        client = anthropic.Anthropic(
-            api_key="none", base_url="http://127.0.0.1", http_client=http_client, open_telemetry=False
-        )
-        _exchange(client, request, 1, None, Tokens())
+    warmup.warm_up(cls)

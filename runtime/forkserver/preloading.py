@@ -24,6 +24,8 @@ def preload(note: Preload) -> None:
         if module not in broken and not _try_preload(path):
             broken.add(module)
     gc.collect()
+    # Else an actor's look-ups push our entries out, and releasing each one's name copies its page.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     _fill_holes()
     gc.freeze()  # Else each actor's first collection writes to, and so copies, every shared page.
     flush_streams()  # Else each actor prints its own copy of what is buffered.
