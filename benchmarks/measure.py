@@ -36,6 +36,9 @@ SHARED: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 
 OURS: dict[str, tuple[str, dict[str, Any]]] = {
+    "agent": ("agent:memory", {}),
+    "metered-agent": ("agent:memory", {"budget": True}),
+    "troubled-agent": ("agent:memory", {"budget": True, "failures": True}),
     "idle": ("scale:idle", {}),
     "alone": ("scale:crowd", {"actors": 1}),
     "crowd": ("scale:crowd", {"actors": 1000}),

@@ -98,6 +98,12 @@ def _level(title: str, key: str) -> Row:
     return _own("steady", f"Steady load, last third: {title}", "MB", Figure("steady", key), earlier)
 
 
+def _agent(title: str, measure: str) -> Row:
+    return _own(
+        "agent", f"Agent, private memory: {title}", "MB", Figure(measure, "mb"), Target("at most", 15)
+    )
+
+
 ROWS = [
     _compared("one-way", "One-way", "msg/s", "rate", ("at least", 12, "xoscar")),
     _compared(
@@ -120,6 +126,9 @@ ROWS = [
         without=("direct",),
     ),
     _compared("memory", "Idle actor, private memory", "MB", "mb", ("at most", 4, None)),
+    _agent("after 20 tasks", "agent"),
+    _agent("with a budget", "metered-agent"),
+    _agent("with a budget, after three failures", "troubled-agent"),
     _own("idle", "Idle node with 50 actors", "% of a core", Figure("idle", "percent"), Target("at most", 2)),
     _own("crowd", "1,000 actors: start", "s", Figure("crowd", "start_s")),
     _own("crowd", "1,000 actors: all answer", "s", Figure("crowd", "answer_s")),
