@@ -2,13 +2,17 @@
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: demo test check bench clean
+.PHONY: demo test test-live check bench clean
 
 demo: .venv/demo/ready
 	@.venv/demo/bin/bulkheads demo $(if $(FOLDER),"$$FOLDER")
 
 test: .venv/dev/ready
 	.venv/dev/bin/pytest -q -n 2 $(ARGS)
+
+test-live: .venv/dev/ready
+	@tests/live/setup.sh .venv/live "$(PYTHON)"
+	.venv/dev/bin/pytest -v -rP tests/live/real_model.py $(ARGS)
 
 check: .venv/dev/ready
 	.venv/dev/bin/ruff check .
