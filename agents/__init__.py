@@ -8,7 +8,7 @@ from .errors import AgentFailed, DelegationFailed, ProviderRefused
 from .prices import Price
 from .simple import ChatAgent, SimpleAgent
 from .tools import ToolError, tool
-from .usage import Usage, usage
+from .usage import Grouping, Usage, UsageReport, usage, usage_report
 
 __all__ = [
     "Agent",
@@ -18,13 +18,16 @@ __all__ = [
     "Conversation",
     "DelegationFailed",
     "Earlier",
+    "Grouping",
     "Price",
     "ProviderRefused",
     "SimpleAgent",
     "Task",
     "ToolError",
     "Usage",
+    "UsageReport",
     "subagent",
     "tool",
     "usage",
+    "usage_report",
 ]

@@ -34,9 +34,9 @@ class Agent(Actor, settings.AgentSettings):
 
     @classmethod
     def __preload__(cls) -> None:
-        from . import inquiry, meter, provider  # noqa: F401
+        from . import inquiry, meter, warmup  # noqa: F401
 
-        provider.warm_up()
+        warmup.warm_up(cls)
         settings.validators()
         toolbox_of(cls)
 
@@ -64,6 +64,7 @@ class Agent(Actor, settings.AgentSettings):
         check: Callable[[str], object] | None = None,
         name: str | None = None,
         max_result_tokens: int | None = None,
+        stream: bool = False,
     ) -> str: ...
     @overload
     def ask(
@@ -74,12 +75,14 @@ class Agent(Actor, settings.AgentSettings):
         check: Callable[[T], object] | None = None,
         name: str | None = None,
         max_result_tokens: int | None = None,
+        stream: bool = False,
     ) -> T: ...
     def ask(self, task: Any, **terms: Any) -> Any:
         """Give the model a task, run the tools that it calls, and return its result as an `output`.
 
         `check` fails a result by returning False or a complaint, or by raising `ValueError`.
         Its turns are stored under the task's text. If that differs from run to run, give a `name`.
+        With `stream`, the model's text is emitted as it comes, if the caller is streaming.
         Raises `AgentFailed`, `ProviderRefused`, or a `Retry` that waits: let those leave the handler.
         """
         return self.__inquire(task, None, **terms)
@@ -92,6 +95,7 @@ class Agent(Actor, settings.AgentSettings):
         check: Callable[[str], object] | None = None,
         name: str | None = None,
         max_result_tokens: int | None = None,
+        stream: bool = False,
     ) -> str: ...
     @overload
     async def aask(
@@ -102,6 +106,7 @@ class Agent(Actor, settings.AgentSettings):
         check: Callable[[T], object] | None = None,
         name: str | None = None,
         max_result_tokens: int | None = None,
+        stream: bool = False,
     ) -> T: ...
     async def aask(self, task: Any, **terms: Any) -> Any:
         """`ask`, without blocking the event loop. Async tools run on that loop."""
@@ -157,6 +162,11 @@ class Agent(Actor, settings.AgentSettings):
                 await asyncio.wait(self.__under_way)
             raise
 
+    @property
+    def _usage_name(self) -> str:
+        """All the keys of a keyed child count as one agent."""
+        return self.label or self.ctx.name.partition("/")[0]
+
     def _scrub(self, text: str) -> str:
         return self.__meter.provider.scrub(text)
 
@@ -170,6 +180,7 @@ class Agent(Actor, settings.AgentSettings):
         check: Callable[[Any], object] | None = None,
         name: str | None = None,
         max_result_tokens: int | None = None,
+        stream: bool = False,
     ) -> Any:
         from .inquiry import Inquiry
 
@@ -183,7 +194,7 @@ class Agent(Actor, settings.AgentSettings):
         if not (isinstance(limit, int) and limit >= 1):
             raise ValueError(f"max_result_tokens={limit!r:.80} must be a whole number, 1 or more.")
         with self.__talking if kept else contextlib.nullcontext():
-            return Inquiry(self, self.__meter, step, text, contract, limit, check, kept, loop).run()
+            return Inquiry(self, self.__meter, step, text, contract, limit, check, kept, loop, stream).run()
 
     def __step(self, kind: str, about: Any) -> str:
         """By content and not by place, so that an `ask` that a later run skips leaves the others theirs."""

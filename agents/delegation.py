@@ -267,7 +267,7 @@ def _inherited(parent: Agent, child: Child, cls: type) -> dict[str, Any]:
     """What a sub-agent does not set is its parent's, so that its task goes to no other provider unasked."""
     bases = [base for base in cls.__mro__ if base is not AgentSettings]
     own = {*child.args, *(name for base in bases for name in vars(base))}
-    args: dict[str, Any] = {"label": f"{parent.label or parent.ctx.name}/{child.name}"}
+    args: dict[str, Any] = {"label": f"{parent._usage_name}/{child.name}"}
     args["workspace"] = str(parent.workspace or parent.ctx.workspace)
     for together in (("base_url", "api_key_env"), ("model", "price"), ("budget",)):
         if own.isdisjoint(together):

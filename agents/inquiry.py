@@ -60,6 +60,7 @@ class Inquiry:
     check: Check | None
     kept: Conversation | None
     loop: asyncio.AbstractEventLoop | None
+    stream: bool
 
     def run(self) -> Any:
         ctx, failures = self.agent.ctx, list[Failed]()
@@ -137,9 +138,9 @@ class Inquiry:
         extras: dict[str, Any] = {"max_tokens": agent.max_tokens}
         if config := {key: value for key, value in config.items() if value}:
             extras["output_config"] = config
-        turn = self.meter.take_turn(step, transcript, extras, lambda: None)
+        turn = self.meter.take_turn(step, transcript, extras, self.stream)
         if turn.stop_reason == STALE_THINKING and transcript.strip_thinking():
-            turn = self.meter.take_turn(f"{step}/stripped", transcript, extras, lambda: None)
+            turn = self.meter.take_turn(f"{step}/stripped", transcript, extras, self.stream)
         if turn.stop_reason == STALE_THINKING:
             raise _Ended("provider_error", f"the provider refused the request: {turn.detail}", final=True)
         if turn.stop_reason == TOO_LONG and turn.content:

@@ -47,33 +47,31 @@ class Meter:
         self._agent = agent
         self._ctx = agent.ctx
         self.provider = Provider(agent.base_url, agent.api_key_env)
+        self._last_pause = ""
         self._failures = 0
         self._resume_at = 0.0
         """Kept across messages, so that a pool does not try its whole mailbox on a provider that is down."""
         self._margin: tuple[Message | None, float] = None, 0.0
 
-    def take_turn(
-        self,
-        step: str,
-        transcript: Transcript,
-        extras: dict[str, Any],
-        listen: Callable[[], Callable[[str], None] | None],
-    ) -> Turn:
-        """`listen` is called before each request, for what is to hear its text."""
-        turn = self._ctx.step(step, lambda: self._insist(step, transcript, extras, listen))
+    def take_turn(self, step: str, transcript: Transcript, extras: dict[str, Any], stream: bool) -> Turn:
+        stream, is_replay = stream and self._ctx.streaming, self._ctx.has_step(step)
+        turn = self._ctx.step(step, lambda: self._insist(step, transcript, extras, stream))
+        if stream and is_replay and turn.text:
+            self._ctx.emit(turn.text)
         self._ctx.step(f"{step}/paid", lambda: self._settle(step, turn.tokens))
         return turn
 
-    def _insist(
-        self,
-        step: str,
-        transcript: Transcript,
-        extras: dict[str, Any],
-        listen: Callable[[], Callable[[str], None] | None],
-    ) -> Turn:
+    def _insist(self, step: str, transcript: Transcript, extras: dict[str, Any], stream: bool) -> Turn:
         agent, ctx = self._agent, self._ctx
         request = transcript.request(cache=agent.cache) | extras
         self._need_time()
+        has_spoken = False
+
+        def speak(text: str) -> None:
+            nonlocal has_spoken
+            has_spoken = True
+            ctx.emit(self.provider.scrub(text))
+
         while True:
             ctx.sleep(max(0.0, self._resume_at - time.monotonic()), "the provider is unavailable")
             price = self._reserve(step, transcript)
@@ -81,10 +79,12 @@ class Meter:
             stall_s = min(agent.stall_s, max((ctx.time_left_s or agent.stall_s * 2) * 0.8, 0.1))
             began = time.monotonic()
             try:
-                turn = self.provider.send(request, stall_s, listen())
+                turn = self.provider.send(request, stall_s, speak if stream else None)
             except Outage as outage:
                 self._record(transcript, outage.tokens, price, began, error=str(outage))
                 self._back_off(step, outage)
+                if has_spoken:  # only a new run of the handler tells the caller that the text is void
+                    raise Retry(str(outage), after_s=0, charge=False, reason="broken_stream") from None
             except ProviderRefused as refusal:
                 self._record(transcript, Tokens(), price, began, error=str(refusal))
                 self._settle(step, Tokens())
@@ -132,7 +132,7 @@ class Meter:
             "model",
             transcript.model,
             duration_s=time.monotonic() - began,
-            agent=self._agent.label or self._ctx.name,
+            agent=self._agent._usage_name,
             cost_usd=price.cost_usd(tokens) if price else None if tokens.prompt_tokens else 0.0,
             shares=transcript.shares(tokens.prompt_tokens) if tokens.prompt_tokens else {},
             **asdict(tokens),
@@ -156,9 +156,12 @@ class Meter:
                     {"usd": 10} | ({"trace_id": grant.capped_trace} if grant.capped_trace else {})
                 )
                 text = f"{grant.capped}. Raise it, or `bulkheads call {budget} extend '{more}'`."
-                log.warning("Paused: %s", text)
+                if text != self._last_pause:  # a whole mailbox may be parked for one cause
+                    self._last_pause = text
+                    log.warning("Paused: %s", text)
                 raise Park(text, until=signal_of(budget), after_s=_RECHECK_CAP_S)
             if not grant.wait_s:
+                self._last_pause = ""
                 return grant.price
             self._ctx.sleep(min(grant.wait_s, _LONGEST_NAP_S), "it is at its rate limit")
 

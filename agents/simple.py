@@ -38,7 +38,7 @@ class SimpleAgent(Agent):
 
     @handler
     def run(self, task: Any) -> Any:
-        return self.ask(task, output=self.output)
+        return self.ask(task, output=self.output, stream=True)
 
 
 class ChatAgent(SimpleAgent):

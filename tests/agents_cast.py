@@ -292,3 +292,13 @@ class Fractal(Agent):
 
 class Hoarder(Plain):
     chat = subagent(Chat, kind="run")
+
+
+class Speaker(Agent):
+    @tool
+    def look(self) -> str:
+        return "seen"
+
+    @handler
+    def speak(self, task: str) -> str:
+        return self.ask(task, stream=True)

@@ -8,11 +8,11 @@ from collections import Counter
 
 import agents_rig
 import pytest
-from agents_cast import Lead, Plain, Worker
+from agents_cast import Lead, Plain, Speaker, Worker
 from agents_rig import failure_of
 from support import kill, pid_of, until
 
-from bulkheads import Child, ChildError, StartFailed
+from bulkheads import Child, ChildError, Retried, StartFailed
 from bulkheads.agents import Budget, meter, usage
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, spend_limit, think, use
 
@@ -290,3 +290,16 @@ def test_a_named_budget_must_exist_and_a_stopped_one_is_waited_for(rig):
 def test_a_wrong_budget_does_not_start(rig, limit):
     with pytest.raises(ChildError, match=f"not valid: {next(iter(limit))}"):
         rig.add(Budget, **limit)
+
+
+def test_text_is_streamed_and_a_broken_stream_is_marked_and_pays_for_no_turn_twice(rig):
+    end = say("The quarter went well, on the whole.")
+    speaker = rig.add(Speaker, [say("Looking. ") + use("look"), broken("early_end", end), end])
+    stream = speaker.stream("speak", "How did it go?")
+    items = list(stream)
+    mark = items.index(Retried(attempt=1))
+    assert "".join(items[:mark]).startswith("Looking. The")
+    assert "".join(items[mark + 1 :]) == "Looking. The quarter went well, on the whole."
+    assert len(items[mark + 1 :]) > 2
+    assert stream.result == "The quarter went well, on the whole."
+    assert [request.turn for request in rig.server.requests] == [0, 1, 1]
