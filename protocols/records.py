@@ -34,6 +34,17 @@ class Retried:
 
 
 @dataclass(frozen=True)
+class Handling:
+    """The message that one process is working on, and for how long it has been."""
+
+    pid: int
+    recipient: str
+    kind: str
+    message_id: str
+    for_s: float
+
+
+@dataclass(frozen=True)
 class Status:
     """One child or supervisor.
 
@@ -61,6 +72,12 @@ class Status:
     period_s: float | None = None
     parked: int = 0
     keyed: bool = False
+    handling: list[Handling] = field(default_factory=list)
+    oldest_wait_s: float | None = None
+    """The age of the oldest message that is due and that no process holds."""
+
+    def __post_init__(self) -> None:
+        self.handling[:] = [Handling(**item) if isinstance(item, dict) else item for item in self.handling]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...protocols.records import Handling
 from ...protocols.specs import Child
 from ..tree import Tree, View
 from .family import Family
@@ -45,7 +46,14 @@ def _actor_fields(office: Office, box: Mailbox, view: View) -> dict[str, Any]:
         "running": sum(len(process.held) for process in box.live),
         "handled": handled + box.unstored[0],
         "dead": dead + box.unstored[1],
+        "handling": [
+            Handling(p.pid or 0, p.box.name, p.held[0].kind, p.held[0].id, office.turn.now - p.busy_since)
+            for p in box.live
+            if p.held
+        ],
     }
+    if waits := [since for member in box.members if member.size and (since := member.waiting_since())]:
+        fields["oldest_wait_s"] = max(0.0, office.turn.wall - min(waits))
     if not view.halted and view.state in ("running", "restarting") and (box.failing or box.paused):
         fields["state"] = "failing" if box.failing else "paused"
     if isinstance(box, Family):

@@ -201,6 +201,11 @@ class Mailbox:
                     yield item
         yield from self.aside.values()
 
+    def waiting_since(self) -> float | None:
+        """When the oldest message at the head of a lane became due."""
+        heads = (next((e for e in lane if id(e) not in self._withdrawn), None) for lane in self.lanes)
+        return min((max(e.sent_at, e.terms.due_at if e.terms else 0) for e in heads if e), default=None)
+
     def next_lane(self) -> deque[Envelope] | None:
         """The most urgent lane that has mail to give."""
         for priority in (3, 2, 1, 0):
