@@ -204,9 +204,3 @@ def _retry_after_s(headers: httpx2.Headers) -> float:
 @functools.cache
 def tls_context() -> ssl.SSLContext:
     return httpx2.create_ssl_context()
-
-
-def warm_up(cls: type | None = None) -> None:
-    from . import warmup
-
-    warmup.warm_up(cls)
