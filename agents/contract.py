@@ -41,7 +41,7 @@ class Contract:
         """In the prompt too, since some servers ignore `output_config` and it cannot state every rule."""
         limit = f"Keep it under {max_tokens:,} tokens."
         if self.schema is None:
-            return f"Give only the result as your final reply, and not how you reached it. {limit}"
+            return f"When you are done, reply with the result. {limit}"
         schema = json.dumps(self.schema, ensure_ascii=False, separators=(",", ":"))
         return f"Your final reply must be one JSON value and nothing else. {limit} Its JSON Schema:\n{schema}"
 
