@@ -43,6 +43,9 @@ class Context:
     Outside a handler (in `__init__`, `on_stop` or a thread of the actor's own) it takes effect at once.
     """
 
+    _monotonic = staticmethod(monotonic)
+    _ref_class = Ref
+
     def __init__(self, line: Line, port: ActorPort, state_dir: bytes) -> None:
         self.name = port.name
         """Its address: the child's name, and for one key of a keyed child, a slash and the escaped key."""
@@ -81,6 +84,10 @@ class Context:
         """Until just before this handler's deadline, or None if it has none."""
         return self._port.limit(None)
 
+    def now(self) -> float:
+        """Seconds since the epoch, by the node's clock: `time.time()`, except that a `Harness` fakes it."""
+        return time()
+
     def sleep(self, duration_s: float, why: str = "it is waiting") -> None:
         """Wait inside a handler. If a stop or the deadline comes first, the rest is a free `Retry`.
 
@@ -93,15 +100,18 @@ class Context:
         work.sleeps[duration_s] += 1
         step = f"sleep:{duration_s}:{work.sleeps[duration_s]}"
         if self.has_step(step):
-            duration_s = min(duration_s, self.step(step, time) - time())
-        until = monotonic() + duration_s
-        while (rest_s := until - monotonic()) > 0:
+            duration_s = min(duration_s, self.step(step, self.now) - self.now())
+        until = self._monotonic() + duration_s
+        while (rest_s := until - self._monotonic()) > 0:
             with self._line.lock:
                 self._line.read()
             if self._line.stopping or not work.open or (left_s is not None and duration_s >= left_s):
-                self.step(step, lambda: time() + rest_s)
+                self.step(step, lambda: self.now() + rest_s)
                 raise Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
-            sleep(min(rest_s, _STOP_CHECK_S))
+            self._nap(rest_s)
+
+    def _nap(self, rest_s: float) -> None:
+        sleep(min(rest_s, _STOP_CHECK_S))
 
     def is_parked(self, message_id: str) -> bool:
         """Whether that message is parked. If so, `Park(until=message_id)` waits for its end."""
@@ -114,11 +124,11 @@ class Context:
 
     def ref(self, name: str, key: str | None = None) -> Ref:
         if key is not None:
-            return Ref(self._port, name, key)
+            return self._ref_class(self._port, name, key)
         if (ref := self._refs.get(name)) is None:
             if len(self._refs) > 1024:
                 self._refs.clear()
-            ref = self._refs[name] = Ref(self._port, name)
+            ref = self._refs[name] = self._ref_class(self._port, name)
         return ref
 
     def publish(
@@ -224,7 +234,7 @@ class Context:
         kind, name = check_name(kind, "a record's kind"), check_name(name, "a record's name")
         message_id = self._work("record").envelope.id
         self._line.tell(
-            frames.Record(message_id, kind, name, time(), seconds(duration_s, "duration_s"), data)
+            frames.Record(message_id, kind, name, self.now(), seconds(duration_s, "duration_s"), data)
         )
 
     def stop(self) -> None:

@@ -1,0 +1,210 @@
+"""The supervisor process and the fork server, played in the test's thread around the real core and journal."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import math
+import os
+import shutil
+import signal
+import sqlite3
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+
+from ..protocols import frames, pipes
+from ..protocols.envelope import Envelope
+from ..protocols.sealed import seal, unseal
+from ..protocols.specs import Settings, Supervisor
+from ..supervisor.core import Core
+from ..supervisor.journal import format
+from ..supervisor.journal.annex import Annex
+from ..supervisor.journal.saved import Saved, load
+from ..supervisor.journal.writer import Journal
+from .crashes import Crash
+from .handle import NO_PID, Handle
+from .process import Process
+from .scheduler import Scheduler
+from .stubs import Stub
+
+log = logging.getLogger("bulkheads")
+
+_OPEN_FILES = 2**20
+_UNWIND_S = 1.0
+
+
+@functools.cache
+def _empty_journal() -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        format.create(path := Path(folder, format.FILE_NAME))
+        return path.read_bytes()
+
+
+def _open_journal(path: Path, settings: Settings) -> tuple[Journal, Saved]:
+    """Never synced, and for any thread, since whichever waits gives the node its turns."""
+    path.write_bytes(_empty_journal())
+    db = sqlite3.connect(path, isolation_level=None, timeout=1, check_same_thread=False)
+    db.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL")
+    annex = Annex(path)
+    saved = load(db, annex)
+    return Journal(db, annex, settings), saved
+
+
+class Engine:
+    def __init__(
+        self, tree: Supervisor, settings: Settings, stubs: dict[str, Stub], patience_s: float
+    ) -> None:
+        root = unseal(seal(tree))
+        assert isinstance(root, Supervisor)
+        self.scheduler = Scheduler(self, patience_s)
+        self.stubs = stubs
+        self.crashes: list[Crash] = []
+        self.handles: dict[str, Handle] = {}
+        self.processes: dict[str, Process] = {}
+        self.output: list[Envelope] = []
+        self.up = False
+        self._dead: list[Process] = []
+        self._heard: deque[tuple[str, bytes]] = deque()
+        self._notes: list[pipes.FromForkServer] = [pipes.Loaded()]
+        self._loaded = 0
+        self._pids = itertools.count(NO_PID + 1)
+        self._is_due = True
+        self.state_dir = Path(tempfile.mkdtemp(prefix="bulkheads-harness-"))
+        self.journal, saved = _open_journal(self.state_dir / format.FILE_NAME, settings)
+        self.core = Core(
+            root,
+            settings,
+            self.journal,
+            saved,
+            recovering=False,
+            now=0.0,
+            wall=self.scheduler.wall,
+            open_files=_OPEN_FILES,
+        )
+        self.core.crew.state_dir = os.fsencode(self.state_dir)
+        self.core.facts.update(
+            host_pid=os.getpid(),
+            supervisor_pid=NO_PID,
+            fork_server_pid=None,
+            max_supervisor_restarts=settings.max_supervisor_restarts,
+        )
+
+    def tell(self, identity: str, frame: frames.Frame) -> None:
+        self._heard.append((identity, frames.pack(frame)))
+
+    def bury(self, process: Process, exited: pipes.Exited) -> None:
+        del self.processes[process.id], self.handles[process.handle.origin]
+        self.scheduler.lives.remove(process)
+        self._dead = [*(old for old in self._dead if old.thread and old.thread.is_alive()), process]
+        self.tell(process.handle.origin, frames.Bye())
+        self._notes.append(exited)
+        self.scheduler.lock.notify_all()
+
+    # The scheduler's machine
+
+    def turn(self) -> bool:
+        core, scheduler = self.core, self.scheduler
+        if core.roster.ended:
+            return False
+        if not (self._heard or self._notes or self._is_due or core.office.changed):
+            return any([handle.expire() for handle in list(self.handles.values())])  # noqa: C419
+        told = [self._heard.popleft() for _ in range(len(self._heard))]
+        heard = [(identity, frames.unpack_for_node(data)) for identity, data in told]
+        notes, self._notes, self._is_due = self._notes, [], False
+        for _, frame in heard:
+            self._note_output(frame)
+        core.run_turn(scheduler.now, scheduler.wall, heard, notes)
+        self._speak()
+        return True
+
+    def next_at(self) -> float:
+        core = self.core
+        if core.roster.ended:
+            return math.inf
+        times = [core.turn.agenda.next_at, core.turn.calendar.next_at - self.scheduler.epoch]
+        times += [handle.next_at for handle in self.handles.values()]
+        if core.tree.deadline is not None:
+            times.append(core.tree.deadline)
+        # The node finds these by looking often, which a clock that jumps cannot do.
+        for process in core.crew.processes.values():
+            limits = [math.inf if process.stop_by is None else process.stop_by]
+            if not process.ready:
+                limits.append(process.made_at + process.spec.start_timeout_s)
+            elif process.held and process.spec.handler_timeout_s is not None:
+                limits.append(process.busy_since + process.spec.handler_timeout_s)
+            times.append(max(min(limits) + 1e-6, core.crew.sweep_at))
+        return min(times)
+
+    def on_time(self) -> None:
+        self._is_due = True
+        for process in self.processes.values():
+            self.tell(process.id, frames.Beat())
+
+    def describe(self) -> str:
+        lines = []
+        for name, box in self.core.office.boxes.items():
+            held = [envelope.kind for process in box.processes for envelope in process.held]
+            parked = sum(self.core.office.parking.is_parked(envelope.id) for envelope in box)
+            if held or box.size:
+                doing = f"handling {held[0]!r}" if held else "paused" if box.paused else "idle"
+                lines.append(f"  {name!r}: {doing}, {box.size} queued, of which {parked} parked")
+        return "\n".join(lines[:20])
+
+    def _note_output(self, frame: frames.ToNode | None) -> None:
+        if isinstance(frame, frames.Results):
+            self.output += frame.output
+        elif isinstance(frame, frames.Post):
+            self.output += [e for e in frame.mail if not (e.reply_to or e.sender in self.handles)]
+
+    def _speak(self) -> None:
+        core, turn = self.core, self.core.turn
+        orders, said, notes = turn.orders, turn.frames, turn.notes
+        turn.orders, turn.frames, turn.notes = [], [], []
+        for order in orders:
+            self._obey(order)
+        for identity, frame in said:
+            if process := self.processes.get(identity):
+                process.arrived.append(frames.pack(frame))
+            elif handle := self.handles.get(identity):
+                handle.hear(frames.unpack_for_handle(frames.pack(frame)))
+        for note in notes:
+            self.up = self.up or isinstance(note, pipes.Up)
+            if isinstance(note, pipes.Log):
+                about = {"actor": note.actor, "trace_id": note.trace_id, "message_id": note.message_id}
+                log.log(note.level, "%s", note.text, extra=about)
+        if (reload := core.reloader.current) and reload.generation > self._loaded:
+            self._loaded = reload.generation
+            self._notes.append(pipes.Loaded(reload.generation))
+        if ended := core.roster.ended:
+            for handle in list(self.handles.values()):
+                handle.close(f"The node has stopped: {ended.why}." if ended.clean else ended.why)
+
+    def _obey(self, order: pipes.ToForkServer) -> None:
+        if isinstance(order, pipes.Fork) and (known := self.core.crew.processes.get(order.process)):
+            process = self.processes[known.id] = Process(self, known.id, known.box.name)
+            self.scheduler.lives.append(process)
+            self._notes.append(pipes.Forked(known.id, next(self._pids)))
+            assert process.thread
+            process.thread.start()
+        elif isinstance(order, pipes.Dump):
+            self._notes.append(pipes.Dumped(order.process, "", "In a harness it is a thread of the test's."))
+        elif isinstance(order, pipes.Kill | pipes.Signal) and order.process in self.processes:
+            number = getattr(signal, order.name) if isinstance(order, pipes.Signal) else signal.SIGKILL
+            self.processes[order.process].exit(-number)
+
+    def close(self) -> None:
+        with self.scheduler.lock:
+            for process in list(self.processes.values()):
+                process.exit(-signal.SIGKILL)
+            for handle in list(self.handles.values()):
+                handle.close("The harness is closed.")
+        give_up_at = time.monotonic() + _UNWIND_S
+        for process in self._dead:
+            self.scheduler.unwind(process)
+            assert process.thread
+            process.thread.join(max(0.0, give_up_at - time.monotonic()))
+        self.journal.close()
+        shutil.rmtree(self.state_dir, ignore_errors=True)

@@ -1,0 +1,83 @@
+"""An actor's event loop in the harness: it runs on the fake clock, and parks when it has nothing to do."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import selectors
+from typing import Any
+
+from .scheduler import Killed, Life, Scheduler
+
+_LAST_ROUNDS = 10
+
+
+class _Selector(selectors.DefaultSelector):
+    def __init__(self, scheduler: Scheduler, life: Life) -> None:
+        super().__init__()
+        self._scheduler = scheduler
+        self._life = life
+        self.interrupted: Any = lambda: False
+        self.stop: Any = None
+        self.waits = False
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        poll = super().select
+        if timeout != 0 and not poll(0):
+            self.waits = True
+            try:
+                until = self._scheduler.after(timeout)
+                self._scheduler.park(self._life, lambda: self.interrupted() or poll(0), until)
+            finally:
+                self.waits = False
+        if self.interrupted():
+            self.stop()
+        return poll(0)
+
+
+class Loop(asyncio.SelectorEventLoop):
+    def __init__(self, scheduler: Scheduler, life: Life) -> None:
+        self._scheduler = scheduler
+        self._jobs = 0
+        self._watch = _Selector(scheduler, life)
+        super().__init__(self._watch)
+        self._watch.stop = self.stop
+        self._own_files = len(self._watch.get_map())
+        self._clock_resolution = 1e-6  # or rounding could leave a timer forever just short of due
+
+    def time(self) -> float:
+        return self._scheduler.now
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        future = super().run_in_executor(executor, func, *args)
+        self._jobs += 1
+        future.add_done_callback(self._end_job)
+        return future
+
+    def _end_job(self, _: object) -> None:
+        self._jobs -= 1
+
+    def awaits_outside(self, parked_threads: int) -> bool:
+        has_files = len(self._watch.get_map()) > self._own_files
+        return self._watch.waits and (self._jobs > parked_threads or has_files)
+
+    def idle(self, until: Any) -> None:
+        """Run background tasks until that is true."""
+        self._watch.interrupted = until
+        try:
+            self.run_forever()
+        finally:
+            self._watch.interrupted = lambda: False
+
+    def dispose(self) -> None:
+        """End its tasks in silence, as the end of a process would."""
+        self.set_exception_handler(lambda *_: None)
+        for _ in range(_LAST_ROUNDS):
+            if not (tasks := asyncio.all_tasks(self)):
+                break
+            for task in tasks:
+                task.cancel()
+            self.stop()
+            with contextlib.suppress(Killed, SystemExit):
+                self.run_forever()
+        self.close()

@@ -1,0 +1,115 @@
+"""Stand-ins for the actors that a test is not about."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..protocols import codec
+from ..protocols.envelope import NO_REPLY, Envelope
+from ..protocols.errors import InvalidMessage, InvalidSpec, suggest
+from ..protocols.specs import Child
+from ..runtime import loading
+from ..runtime.actor import Actor, handler
+from ..runtime.schema import Mismatch, Signature, blueprint_of
+
+
+@dataclass(frozen=True)
+class Sent:
+    """A message that an actor sent, or a stub got. For a publication, `to` is the topic."""
+
+    sender: str
+    to: str
+    kind: str
+    payload: Any
+    id: str = dataclasses.field(default="", compare=False)
+
+
+class Stub:
+    """Answers each kind as told: with a value, a function of the payload, an exception, or an iterator of them.
+
+    With `actor`, or a `Child` in place of the name, kinds, payloads and replies must fit that class's handlers.
+    """
+
+    def __init__(self, name: str | Child, actor: type[Actor] | None = None, /, **answers: Any) -> None:
+        self.child = name if isinstance(name, Child) else Child(name, StandIn)
+        self.name = self.child.name
+        self.received: list[Sent] = []
+        """One for each attempt, in order."""
+        self.failed_assertions: list[AssertionError] = []
+        self._answers = answers
+        if actor is None and isinstance(name, Child):
+            actor = loading.resolve(name.actor_path)
+        self._handlers = blueprint_of(actor).handlers if actor else None
+        for kind, answer in answers.items():
+            try:
+                signature = self._signature(kind)
+                if not (callable(answer) or isinstance(answer, BaseException | Iterator)):
+                    codec.encode(signature.reply.check(answer) if signature else answer, "reply")
+            except (Mismatch, InvalidMessage) as error:
+                raise InvalidSpec(f"stub {self.name!r}, {kind!r}: {error}") from None
+
+    def payloads(self, kind: str | None = None) -> list[Any]:
+        return [sent.payload for sent in self.received if kind in (None, sent.kind)]
+
+    def _signature(self, kind: str) -> Signature | None:
+        known = self._answers if self._handlers is None else self._handlers
+        takers = (signature for signature in (self._handlers or {}).values() if signature.options.any_kind)
+        signature = (self._handlers or {}).get(kind) or next(takers, None)
+        if signature is None and (self._handlers is not None or (known and kind not in known)):
+            raise Mismatch("no_handler", f"{self.name!r} has no handler {kind!r}. {suggest(kind, known)}")
+        return signature
+
+    def _answer(self, envelope: Envelope) -> tuple[Any, bool]:
+        """The reply, and whether it is a generator's items."""
+        signature, data = self._signature(envelope.kind), envelope.payload
+        if signature is None:
+            payload = codec.decode(data)
+        elif signature.payload and not (signature.optional and data == NO_REPLY):
+            payload = signature.payload.load(data, envelope.version)
+        elif data == NO_REPLY:
+            payload = None
+        else:
+            raise Mismatch("invalid_payload", f"the handler {envelope.kind!r} takes no payload")
+        self.received.append(Sent(envelope.sender, envelope.recipient, envelope.kind, payload, envelope.id))
+        try:
+            value = self._play(envelope.kind, payload)
+        except AssertionError as error:  # as a mere crash, it could pass unseen
+            self.failed_assertions.append(error)
+            raise
+        return (signature.reply.check(value), bool(signature.item)) if signature else (value, False)
+
+    def _play(self, kind: str, payload: Any) -> Any:
+        answer = self._answers.get(kind)
+        if isinstance(answer, Iterator):
+            used_up = AssertionError(f"The stub {self.name!r} has run out of answers to {kind!r}.")
+            answer = next(answer, used_up)
+        if isinstance(answer, BaseException):
+            raise answer.with_traceback(None)
+        if isinstance(answer, type) and issubclass(answer, BaseException):
+            raise answer()
+        value = answer(payload) if callable(answer) else answer
+        return asyncio.run(value) if inspect.iscoroutine(value) else value
+
+
+class StandIn(Actor):
+    stub: Stub
+
+    @handler(any_kind=True)
+    def answer(self, _: Any) -> Any:
+        value, is_items = self.stub._answer(self.ctx._work("message").envelope)
+        for item in (value or ()) if is_items else ():
+            self.ctx.emit(item)
+        return value
+
+    def __init__(self) -> None:
+        self.stub = self.ctx.stub  # type: ignore[attr-defined]
+
+
+def stand_in_for(spec: Child) -> Child:
+    """The same mailbox and the same settings, with none of the actor's code."""
+    return dataclasses.replace(spec, actor=StandIn, args={})
