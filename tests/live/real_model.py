@@ -20,7 +20,7 @@ from bulkheads.agents import Agent, Budget, tool, usage
 
 LIVE = Path(__file__).parents[2] / ".venv" / "live"
 CONTEXT_TOKENS = 2048
-QUESTION = "Call get_weather for Paris."  # asked only for the weather, this model makes it up
+QUESTION = "What is the weather in Paris?"
 
 pytestmark = pytest.mark.timeout(600)
 
