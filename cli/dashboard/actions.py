@@ -1,0 +1,69 @@
+"""What the page's buttons do. Each takes the request's JSON, and returns a sentence for the operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from bulkheads import Node, UnknownMessage
+
+from ..display import count
+from ..jsonio import parse_json
+
+Body = dict[str, Any]
+
+
+def _restart(node: Node, body: Body) -> str:
+    node.restart(name := _text(body, "name"))
+    return f"Restarted {name}."
+
+
+def _pause(node: Node, body: Body) -> str:
+    node.pause(name := _text(body, "name"))
+    return f"Paused {name}."
+
+
+def _resume(node: Node, body: Body) -> str:
+    node.resume(name := _text(body, "name"))
+    return f"Resumed {name}."
+
+
+def _cancel(node: Node, body: Body) -> str:
+    return "Cancelled the message." if node.cancel(_text(body, "id")) else "That message had already ended."
+
+
+def _retry(node: Node, body: Body) -> str:
+    """The payload is JSON text, since a browser would round its numbers."""
+    mended = {"payload": parse_json(_text(body, "payload"))} if "payload" in body else {}
+    node.retry_dead_letter(_text(body, "id"), **mended)
+    return "Queued the message again."
+
+
+def _retry_many(node: Node, body: Body) -> str:
+    ids = body.get("ids")
+    if not (isinstance(ids, list) and all(isinstance(id, str) for id in ids)):
+        raise ValueError('The request needs "ids", as a list of text.')
+    gone = 0
+    for id in dict.fromkeys(ids):
+        try:
+            node.retry_dead_letter(id)
+        except UnknownMessage:
+            gone += 1
+    note = f" {gone} had already left the queue." if gone else ""
+    return f"Queued {count(len(set(ids)) - gone, 'message')} again.{note}"
+
+
+def _text(body: Body, key: str) -> str:
+    if not isinstance(value := body.get(key), str):
+        raise ValueError(f'The request needs "{key}", as text.')
+    return value
+
+
+ACTIONS: dict[str, Callable[[Node, Body], str]] = {
+    "restart": _restart,
+    "pause": _pause,
+    "resume": _resume,
+    "cancel": _cancel,
+    "retry": _retry,
+    "retry-many": _retry_many,
+}

@@ -1,0 +1,102 @@
+// Pieces that several views use.
+
+import { h } from "./dom.js";
+import { words } from "./format.js";
+import { act, hrefWith, page, refresh, route, setParams } from "./page.js";
+
+const TONES = {
+  good: "running handled forwarded published done recovered",
+  warn: "starting restarting stopping paused behind restarted fork_server_lost",
+  bad: "failing stuck dead failed crashed escalated start_failed spawn_failed reload_failed",
+  info: "pending",
+};
+
+export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].split(" ").includes(state));
+export const badge = (state, tone = toneOf(state)) => h("span.badge", { class: tone }, words(state));
+export const link = (to, text) => h("a", { href: to }, text);
+export const none = () => h("span.none", "–");
+export const note = (...text) => h("p.note", text);
+export const empty = (title, ...text) => h("div.empty", h("h2", title), h("p", text));
+export const section = (title, ...body) => h("section.part", { key: title }, h("h3", title), body);
+export const code = (text) => h("pre", { tabindex: 0 }, text);
+export const toolbar = (title, ...controls) => h("div.toolbar", h("h2", title), controls);
+
+export function tile(label, value, { detail, tone, to, chart } = {}) {
+  const body = [h("span.label", label), h("span.value", { class: tone }, value), h("span.detail", detail)];
+  return h(to ? "a.tile" : "div.tile", { href: to }, body, chart);
+}
+
+/** Each column is "Heading", or "Heading.class". */
+export function table(name, columns, rows) {
+  const heading = (column) => h(column.replace(/^[^.]*/, "th"), { scope: "col" }, column.split(".")[0]);
+  return h(`table.${name}`, h("thead", h("tr", columns.map(heading))), h("tbody", { onkeydown: step }, rows));
+}
+
+/** A row that follows its `opener` wherever it is clicked. */
+export function row(attributes, ...cells) {
+  const onclick = (event) => {
+    const isPlain = !event.target.closest("a, button") && getSelection().isCollapsed;
+    if (isPlain) event.currentTarget.querySelector(".opener").click();
+  };
+  return h("tr.row", { ...attributes, onclick }, cells);
+}
+
+export const opener = (to, ...text) => h("a.opener", { href: to }, text);
+
+function step(event) {
+  const way = { ArrowDown: "nextElementSibling", ArrowUp: "previousElementSibling" }[event.key];
+  const next = way && event.target.closest("tr")[way]?.querySelector(".opener");
+  if (!next) return;
+  event.preventDefault();
+  next.focus();
+}
+
+/** The details of what the parameter `param` selects. */
+export function panel(param, title, ...body) {
+  const close = h("a.close", { href: hrefWith({ [param]: null }), "aria-label": "Close", title: "Close (Esc)" }, "×");
+  const attributes = { key: route().params[param], "aria-label": "Details", tabindex: -1 };
+  return h("aside.panel", attributes, h("header", h("h2", title), close), h("div.body", body));
+}
+
+/** Pairs of a label and a value. Those without a value are left out. */
+export function facts(pairs) {
+  const given = Object.entries(pairs).filter(([, value]) => value != null && value !== false && value !== "");
+  return h("dl", given.map(([label, value]) => [h("dt", label), h("dd", value)]));
+}
+
+export function excerpt(title, { text, cut }, command) {
+  const rest = ["This is cut short. For all of it, run ", h("code", command), "."];
+  return section(title, code(text), cut && note(rest));
+}
+
+let typing;
+
+/** A field that edits a parameter of the address. */
+export function field(param, label, resets = {}) {
+  const oninput = (event) => {
+    setParams({ ...resets, [param]: event.target.value });
+    clearTimeout(typing);
+    typing = setTimeout(refresh, 200);
+  };
+  const value = route().params[param] ?? "";
+  return h("input", { type: "search", placeholder: label, "aria-label": label, spellcheck: "false", value, oninput });
+}
+
+export function choice(param, options) {
+  const current = route().params[param] ?? "";
+  const option = ([value, label]) =>
+    h("a", { href: hrefWith({ [param]: value }), "aria-current": value === current && "true" }, label);
+  return h("div.choice", options.map(option));
+}
+
+/** A button that asks the node to do something. `confirm` is a question to put first. */
+export function action(label, name, body, { primary, confirm, then } = {}) {
+  const onclick = async () => {
+    if (confirm && !window.confirm(confirm)) return;
+    if (await act(name, body)) then?.();
+    refresh();
+  };
+  const title = !page.nodeIsUp && "This needs a running node.";
+  const state = { disabled: !page.nodeIsUp, "aria-busy": page.busy && "true" };
+  return h("button", { class: primary && "primary", title, onclick, ...state }, label);
+}

@@ -1,0 +1,95 @@
+// One actor or supervisor: what is wrong with it, and the means to put that right.
+
+import { h } from "../dom.js";
+import { bytes, count, duration, number, rate } from "../format.js";
+import { href } from "../page.js";
+import { action, badge, code, facts, link, note, panel, section } from "../parts.js";
+
+export function stateBadge(entry) {
+  if (entry.concern === "stopped") return badge("stopped", "bad");
+  return badge(entry.state === "running" && entry.concern ? entry.concern : entry.state);
+}
+
+/** Why it needs attention, in a sentence. */
+export function explain(entry) {
+  const waiting = `${count(entry.queued, "message")} waiting`;
+  switch (entry.concern) {
+    case "stuck":
+      return `Handling ${entry.handling[0].kind} for ${duration(entry.handling[0].for_s)}, with ${waiting}`;
+    case "behind":
+      return `${waiting}, the oldest for ${duration(entry.oldest_wait_s)}`;
+    case "paused":
+      return `${waiting} until it is resumed`;
+    case "stopped":
+      return [entry.queued && waiting, entry.last_error].filter(Boolean).join(". ");
+    default:
+      return entry.last_error || waiting;
+  }
+}
+
+export function actorPanel(name, entry, details) {
+  if (!entry) return panel("name", name, note("The tree has no child of this name now."));
+  const isActor = entry.kind === "actor";
+  const isPaused = entry.state === "paused";
+  const confirm = !isActor && `Restart ${name} and its ${count(entry.actors, "actor")}?`;
+  const isRoot = !entry.above;
+  return panel(
+    "name",
+    [name, stateBadge(entry)],
+    h(
+      "div.actions",
+      !isRoot && action(entry.state === "stopped" ? "Start" : "Restart", "restart", { name }, { confirm }),
+      isActor && !isPaused && action("Pause", "pause", { name }),
+      // A paused actor that is also failing shows only as failing.
+      (isPaused || entry.state === "failing") && action("Resume", "resume", { name }, { primary: isPaused }),
+      link(href("crashes", { name }), "Crashes"),
+      isActor && link(href("letters", { recipient: name }), "Dead letters"),
+    ),
+    entry.handling.length > 0 && section("Handling", entry.handling.map((item) => handling(item, entry))),
+    entry.last_error && section("Last error", code(details?.last_error || entry.last_error)),
+    section("Details", facts(isActor ? actorFacts(entry) : supervisorFacts(entry))),
+  );
+}
+
+function handling(item, entry) {
+  const confirm = `Cancel this ${item.kind} message? Its handler is stopped, and it does not run again.`;
+  return h(
+    "div.held",
+    { key: item.pid },
+    h(
+      "span",
+      h("code", item.kind),
+      h("span", { class: item.stuck ? "bad" : "quiet" }, ` for ${duration(item.for_s)}`),
+      entry.keyed && h("span.quiet", ` as ${item.recipient}`),
+    ),
+    link(href("traces", { id: item.message_id, row: item.message_id }), "Trace"),
+    action("Cancel", "cancel", { id: item.message_id }, { confirm }),
+  );
+}
+
+function actorFacts(entry) {
+  const waiting = [
+    number(entry.queued),
+    entry.oldest_wait_s && `oldest ${duration(entry.oldest_wait_s)}`,
+    entry.parked && `${number(entry.parked)} parked`,
+  ];
+  return {
+    Class: h("code", entry.actor),
+    [entry.keyed ? "Live keys" : "Pids"]: entry.keyed ? number(entry.pids.length) : entry.pids.join(", "),
+    Waiting: waiting.filter(Boolean).join(", "),
+    Handled: `${number(entry.handled)}${entry.rate ? `, at ${rate(entry.rate)} a second` : ""}`,
+    "Dead letters": number(entry.dead),
+    Restarts: `${number(entry.restarts)} (${entry.restart})`,
+    Memory: entry.memory_bytes && bytes(entry.memory_bytes),
+  };
+}
+
+function supervisorFacts(entry) {
+  return {
+    Strategy: h("code", entry.strategy),
+    "Gives up": entry.max_restarts === null ? "never" : `past ${count(entry.max_restarts, "restart")} in ${entry.period_s} s`,
+    Actors: number(entry.actors),
+    Restarts: `${number(entry.restarts)} (${entry.restart})`,
+    Memory: bytes(entry.memory_bytes),
+  };
+}

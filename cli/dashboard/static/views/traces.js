@@ -1,0 +1,67 @@
+// The latest traces, or one of them.
+
+import { get, getOrError } from "../api.js";
+import { h } from "../dom.js";
+import { ago, clock, number, words } from "../format.js";
+import { href } from "../page.js";
+import { badge, choice, empty, link, note, opener, row, table, toolbar } from "../parts.js";
+import { waterfall } from "./waterfall.js";
+
+let typed = "";
+
+export default {
+  title: "Traces",
+  everyMs: (data) => (data.trace && !data.trace.pending ? 5000 : 2000),
+
+  async load({ id, row: chosen, failed }) {
+    if (!id) return get("traces", { failed });
+    const trace = await getOrError("trace", { id });
+    const isMessage = trace.rows?.some((item) => item.id === chosen && item.type === "message");
+    return { id, trace, chosen, message: isMessage && (await getOrError("message", { id: chosen })) };
+  },
+
+  render(data, params) {
+    if (data.id !== params.id) return h("div.card", empty("Loading…"));
+    if (!data.trace) return list(data, params);
+    if (data.trace.failure) {
+      return h("div.card", empty("This trace cannot be shown", data.trace.failure, " ", link(href("traces"), "All traces")));
+    }
+    return waterfall(data.trace, params.row, data.chosen === params.row && data.message);
+  },
+};
+
+function list({ traces, limit }, { failed }) {
+  const columns = ["Sent.time", "First message", "State.state", "Failed at", "Messages.number.wide", "Trace.id"];
+  const nothing = failed
+    ? empty("No failed traces", "No trace has a dead letter in the queue.")
+    : empty("No traces", "A message from outside begins one, unless its recipient is not durable.");
+  const more = traces.length === limit && note(`These are the latest ${limit}. Open an older one by its id.`);
+  return h(
+    "div.card",
+    toolbar("Traces", finder(), choice("failed", [["", "Latest"], ["1", "Failed"]])),
+    traces.length ? h("div.scroll", table("traces", columns, traces.map(line)), more) : nothing,
+  );
+}
+
+function finder() {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    location.hash = href("traces", { id: typed.trim() });
+    typed = "";
+  };
+  const label = "Open a message or trace id";
+  const oninput = (event) => (typed = event.target.value);
+  return h("form", { onsubmit }, h("input", { type: "search", placeholder: label, "aria-label": label, value: typed, oninput }));
+}
+
+function line(trace) {
+  return row(
+    { key: trace.id },
+    h("td", clock(trace.sent_at), h("span.about", ago(trace.sent_at))),
+    h("td", opener(href("traces", { id: trace.id }), trace.recipient, h("span.kind", `.${trace.kind}`))),
+    h("td", badge(trace.state)),
+    h("td", trace.failed_at && [trace.failed_at, h("span.about", words(trace.reason))]),
+    h("td.number", number(trace.messages)),
+    h("td.id", h("code.quiet", trace.id)),
+  );
+}

@@ -1,0 +1,128 @@
+"""The live tree: statuses, the rates between readings, and what an operator should look at."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from bulkheads import BulkheadsError, Node, Stats, Status
+
+from .excerpts import line, report
+from .link import Link
+from .memory import Memory
+
+_ANSWER_S = 2.0
+_RATE_READINGS = 5
+_PULSE_READINGS = 60
+_GAP_S = 15.0  # readings further apart than this were not one watch, and give no present rate
+_RECENT_CRASH_S = 60.0
+_MAX_HANDLING = 50
+
+
+class _Reading(NamedTuple):
+    at: float
+    monotonic: float
+    statuses: dict[str, Status]
+    stats: Stats
+
+    @classmethod
+    def of(cls, node: Node) -> _Reading:
+        statuses = node.status()
+        return cls(time.time(), time.monotonic(), statuses, node.stats())
+
+
+class Tree:
+    """It asks the node only when a page asks it, and has at most one question outstanding."""
+
+    def __init__(self, link: Link, stuck_s: float) -> None:
+        self._link = link
+        self._stuck_s = stuck_s
+        self._lock = threading.Lock()
+        self._pending: Future[_Reading] | None = None
+        self._readings: deque[_Reading] = deque(maxlen=_RATE_READINGS)
+        self._pulse: deque[float] = deque(maxlen=_PULSE_READINGS)
+        self._crashed_at: dict[str, float] = {}
+        self._memory = Memory()
+        self._latest: dict[str, Any] = {"at": None, "rows": [], "pulse": []}
+
+    def read(self) -> dict[str, Any]:
+        """`state` is "up", "down" or "silent". Unless it is up, the rest is as it last was."""
+        with self._lock:
+            state, why = "up", None
+            try:
+                self._pending = self._pending or self._link.ask(_Reading.of)
+                self._take(self._pending.result(_ANSWER_S))
+            except TimeoutError:
+                state = "silent"
+            except BulkheadsError as error:
+                state, why = "down", line(str(error))
+            finally:
+                if state != "silent":
+                    self._pending = None
+            return self._latest | {"state": state, "why": why}
+
+    def actor(self, name: str) -> dict[str, Any]:
+        """What is too long to send for every row."""
+        status = self._readings[-1].statuses.get(name) if self._readings else None
+        return {"last_error": report(status.last_error if status else None)}
+
+    def _take(self, reading: _Reading) -> None:
+        before = self._readings[-1] if self._readings else reading
+        self._readings.append(reading)
+        is_same_node = before.stats.supervisor_pid == reading.stats.supervisor_pid
+        if not is_same_node or reading.monotonic - before.monotonic > _GAP_S:
+            before = reading
+            self._readings = deque([reading], _RATE_READINGS)
+            self._pulse.clear()
+        self._crashed_at = {
+            name: at for name, at in self._crashed_at.items() if reading.monotonic - at < _RECENT_CRASH_S
+        }
+        for name, status in reading.statuses.items():
+            if status.last_error and status.restarts > before.statuses.get(name, status).restarts:
+                self._crashed_at[name] = reading.monotonic
+        sizes = self._memory.measure({pid for status in reading.statuses.values() for pid in status.pids})
+        rows = [self._row(status, reading, sizes) for status in reading.statuses.values()]
+        if before is not reading:
+            self._pulse.append(round(sum(row["rate"] or 0 for row in rows), 2))
+        self._latest = {
+            "at": reading.at,
+            "rows": rows,
+            "pulse": list(self._pulse),
+            "name": next(iter(reading.statuses), None),
+            "dead": reading.stats.dead,
+            "storage_error": line(reading.stats.storage_error),
+        }
+
+    def _row(self, status: Status, reading: _Reading, sizes: dict[int, int]) -> dict[str, Any]:
+        first, rate = self._readings[0], None
+        if first is not reading and (old := first.statuses.get(status.name)):
+            rate = round(max(0, status.handled - old.handled) / (reading.monotonic - first.monotonic), 2)
+        handling = sorted(status.handling, key=lambda item: -item.for_s)[:_MAX_HANDLING]
+        return vars(status) | {
+            "last_error": line(status.last_error),
+            "handling": [
+                vars(item) | {"recipient": line(item.recipient), "stuck": item.for_s >= self._stuck_s}
+                for item in handling
+            ],
+            "rate": rate,
+            "memory_bytes": sum(sizes.get(pid, 0) for pid in status.pids) or None,
+            "behind": (status.oldest_wait_s or 0) >= self._stuck_s,
+            "concern": self._concern(status),
+        }
+
+    def _concern(self, status: Status) -> str | None:
+        """The gravest reason to look at it."""
+        if status.state in ("failing", "restarting"):
+            return status.state
+        if status.state == "stopped":
+            return "stopped" if status.queued or status.last_error else None
+        if any(item.for_s >= self._stuck_s for item in status.handling):
+            return "stuck"
+        if status.state == "paused":
+            return "paused"
+        if (status.oldest_wait_s or 0) >= self._stuck_s:
+            return "behind"
+        return "restarted" if status.name in self._crashed_at else None
