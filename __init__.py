@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         Down,
         Event,
         Handling,
+        LogEntry,
         Message,
         Replay,
         Result,
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from .runtime.router import Router
     from .runtime.stream import Stream
     from .supervisor.entry import aconnect, astart, check, connect, reset_state, start
+    from .supervisor.hostlog import LogHandler
     from .supervisor.journal.history import History
     from .supervisor.node import Node
 
@@ -69,6 +71,8 @@ __all__ = [
     "InvalidMessage",
     "InvalidSpec",
     "JournalError",
+    "LogEntry",
+    "LogHandler",
     "MailboxFull",
     "Message",
     "Node",
@@ -114,6 +118,7 @@ _HOMES = (
     "runtime.ref",
     "runtime.context",
     "runtime.router",
+    "supervisor.hostlog",
     "supervisor.node",
     "supervisor.entry",
 )

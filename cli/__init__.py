@@ -34,6 +34,7 @@ _COMMANDS = {
     "timers": ("feeds:timers", "List the repeating timers."),
     "events": ("feeds:events", "List or follow starts, crashes and other events."),
     "logs": ("logs:logs", "Show or follow what actors print and log."),
+    "logs": ("logs:logs", "Show or follow what actors print and log."),
     "dlq": ("dlq:command", "List, show, retry or purge dead letters."),
     "trace": ("trace:command", "Draw a causal tree, or list recent and failed traces."),
     "usage": ("usage:command", "Show agents' tokens and cost, by agent and by trace."),

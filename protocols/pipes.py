@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
 
 from .envelope import Failure
 from .specs import Settings
+
+OUTPUT_LOGGER = "bulkheads.output"
+"""If the host gives this logger a handler, what actors print goes there and not to the terminal."""
+
+_RECORD_WEIGHT = 200
+_Label = Annotated[str, Meta(max_length=300)]
 
 
 class Note(Struct, tag=True, array_like=True):
@@ -19,6 +27,50 @@ class Imports(Struct, array_like=True):
     argv: list[bytes]
     files: dict[str, bytes]
     """Where modules were loaded from, for those that `path` does not lead to."""
+
+
+class LogSetup(Struct, array_like=True):
+    """The host's logging as of `start`."""
+
+    state_dir: bytes = b""
+    levels: dict[str, int] = {}
+    handlers: set[str] = set()
+    """Descriptions of the host's handlers. An actor's copy of one would repeat each record."""
+    output: Literal["terminal", "records", "none"] = "terminal"
+    """Where what actors print goes, besides the log."""
+
+
+class Record(Struct, array_like=True):
+    """What an actor logged, on its own word. It travels as JSON, so `extra` can hold only plain data."""
+
+    at: float
+    level: Annotated[int, Meta(ge=0, lt=2**31)]
+    logger: _Label
+    text: str
+    traceback: str = ""
+    stack: str = ""
+    trace_id: _Label | None = None
+    message_id: _Label | None = None
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    pid: int = 0
+    thread: str = ""
+    extra: dict[str, Any] = {}
+
+
+class Records(Note):
+    """From a fork server to the host. `body` is a list of `Record`, or empty if `count` were dropped."""
+
+    actor: str
+    body: bytes
+    count: int
+    printed: bool = False
+    """Each line of the text is a record."""
+
+    @property
+    def weight(self) -> int:
+        return len(self.body) + _RECORD_WEIGHT * self.count
 
 
 # Between the host and the supervisor process.
@@ -36,6 +88,7 @@ class Boot(Note):
     recovering: bool
     config: bytes | None = None
     """The TOML file that the tree came from."""
+    logs: LogSetup = field(default_factory=LogSetup)
 
 
 class Close(Note):
@@ -56,6 +109,14 @@ class Log(Note):
     level: int
     text: str
     actor: str
+    trace_id: str | None = None
+    message_id: str | None = None
+    at: float = 0.0
+    """When the host heard of it."""
+
+    @property
+    def weight(self) -> int:
+        return len(self.text) + len(self.actor) + _RECORD_WEIGHT
 
 
 class Ending(Note):
@@ -75,11 +136,14 @@ class Preload(Note):
     endpoint: bytes
     open_files: int
     generation: int = 0
+    logs: LogSetup = field(default_factory=LogSetup)
 
 
 class Fork(Note):
     process: str
     spec: bytes
+    actor: str = ""
+    """Its address, which labels what it prints and logs."""
 
 
 class Kill(Note):
@@ -96,6 +160,19 @@ class Probe(Note):
     """Asks for `Idle`, if the process is in no handler."""
 
     process: str
+
+
+class Dump(Note):
+    """Asks for one `Dumped`, which comes within a few seconds. The process is not disturbed."""
+
+    process: str
+
+
+class Dumped(Note):
+    process: str
+    stack: str
+    problem: str = ""
+    """Why `stack` is empty, as a sentence."""
 
 
 class Idle(Note):
@@ -129,9 +206,11 @@ class Exited(Note):
 
 
 ToSupervisor = Boot | Close
-ToHost = Up | Reloaded | Log | Ending
-ToForkServer = Preload | Fork | Kill | Signal | Probe
-FromForkServer = Loaded | Forked | Frozen | Idle | Exited
+ToHost = Up | Reloaded | Log | Records | Ending
+ToForkServer = Preload | Fork | Kill | Signal | Probe | Dump
+FromForkServer = Loaded | Forked | Frozen | Idle | Dumped | Exited
+ForkServerNote = FromForkServer | Records
+"""Records pass the core by."""
 
 
 def wire_text(text: str, limit: int = 16_000) -> str:

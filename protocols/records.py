@@ -239,6 +239,24 @@ class Replay:
 
 
 @dataclass(frozen=True)
+class LogEntry:
+    """A line that was printed, or a record that was logged."""
+
+    at: float
+    actor: str
+    """Who wrote it, or whom the node wrote about. Empty for the node as a whole."""
+    pid: int
+    stream: str
+    """One of "stdout", "stderr", "log" for an actor's record, and "node" for one of the node's own."""
+    text: str
+    level: int | None = None
+    logger: str | None = None
+    trace_id: str | None = None
+    message_id: str | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Timer:
     """A repeating timer. `node.cancel(id)` ends it."""
 

@@ -50,10 +50,12 @@ def launch(
     keep_fds: Sequence[int] = (),
     env: Mapping[str, str] | None = None,
     cwd: str | bytes | os.PathLike[str] | None = None,
+    output_fd: int | None = None,
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Run `module.main(sock)` in a new process and session, and return the other end of that socket.
 
     `env` replaces the environment. `keep_fds` stay open in the process, where `kept_fds` lists them.
+    `output_fd` replaces its stdout and stderr.
     """
     with contextlib.ExitStack() as copies, contextlib.ExitStack() as on_failure:
 
@@ -70,6 +72,8 @@ def launch(
         process = subprocess.Popen(
             python_command(module, _enter, module, *passed),
             stdin=subprocess.DEVNULL,
+            stdout=output_fd,
+            stderr=output_fd,
             pass_fds=passed,
             env=env,
             cwd=cwd,

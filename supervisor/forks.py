@@ -23,16 +23,14 @@ class ForkServer:
     def __init__(self, preload: pipes.Preload, lock_fd: int) -> None:
         # It holds the lock too, so no new node starts until it has killed this one's actors.
         self.process, sock = launch("bulkheads.runtime.forkserver", keep_fds=[lock_fd])
-        self.channel: Channel[pipes.FromForkServer] = Channel(sock, pipes.FromForkServer)
+        self.channel: Channel[pipes.ForkServerNote] = Channel(sock, pipes.ForkServerNote)
         self.channel.send(preload)
 
 
 class Forks:
-    def __init__(
-        self, core: Core, imports: pipes.Imports, endpoint: bytes, open_files: int, lock_fd: int
-    ) -> None:
+    def __init__(self, core: Core, boot: pipes.Boot, endpoint: bytes, open_files: int, lock_fd: int) -> None:
         self._core = core
-        self._preload = pipes.Preload(imports, [], endpoint, open_files)
+        self._preload = pipes.Preload(boot.imports, [], endpoint, open_files, logs=boot.logs)
         self._lock_fd = lock_fd
         self._failed_loads = 0
         self.servers: dict[int, ForkServer] = {}
@@ -48,8 +46,8 @@ class Forks:
         if process and (server := self.servers.get(process.generation)):
             server.channel.send(order)
 
-    def receive(self) -> list[pipes.FromForkServer]:
-        notes: list[pipes.FromForkServer] = []
+    def receive(self) -> list[pipes.ForkServerNote]:
+        notes: list[pipes.ForkServerNote] = []
         for server in self.servers.values():
             server.channel.flush()
             notes += server.channel.receive()

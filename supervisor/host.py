@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 
 import zmq
@@ -22,19 +23,21 @@ from ..runtime import procs, sockets, statedir
 from ..runtime.channel import Channel
 from ..runtime.launch import launch
 from ..runtime.sockets import READ, READ_WRITE
-from . import premises
+from . import hostlog, premises
 
 log = logging.getLogger("bulkheads")
 
 RESTART_PERIOD_S = 60.0
 _MAX_FAILED_RECOVERIES = 20
 _SILENT_STOP_S = 15.0
+_FLUSH_AT_START_S = 0.25
+_READ_BYTES = 65_536
 _OUR_FILES = ("journal.", "node.", "bulkheads-", "lock", "workspaces")
 _SOCKET_NAME_BYTES = len("/12345678.sock")
 
 
 class Host:
-    """One daemon thread does all the work, so the thread that made this may exit."""
+    """Daemon threads do all the work, so the thread that made this may exit."""
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class Host:
             os.getpid(),
             recovering=False,
             config=config,
+            logs=hostlog.current_setup(self.state_dir),
         )
         self.pid = 0
         self.ending: pipes.Ending | None = None
@@ -77,6 +81,7 @@ class Host:
         self._channel: Channel[pipes.ToHost] | None = None
         self._stopping = threading.Event()
         self._last_why = ""
+        self._log = hostlog.HostLog(self.state_dir)
         threading.Thread(target=self._supervise, name="bulkheads-host", daemon=True).start()
 
     def locate(self) -> bytes | None:
@@ -100,7 +105,8 @@ class Host:
         failures = 0
         try:
             while True:
-                came_up, code = self._run_once()
+                with self._output_pipe() as pipe:
+                    came_up, code = self._run_once(*pipe)
                 if self.ending or self._stopping.is_set():
                     break
                 died = self._last_why or f"The supervisor process ended with {procs.describe_exit(code)}"
@@ -113,7 +119,8 @@ class Host:
                     why = f"The supervisor process keeps dying (max_supervisor_restarts={limit}). {died}"
                     self.ending = pipes.Ending(why, clean=False)
                     break
-                log.error("%s. Starting another from the journal.", died.rstrip("."))
+                text = f"{died.rstrip('.')}. Starting another from the journal."
+                self._log.say(logging.ERROR, text, keep=self.up)
                 if self._stopping.wait(min(0.02 * 2**failures, 1) if failures else 0):
                     break
                 self._boot.recovering = self.up
@@ -123,15 +130,36 @@ class Host:
             self.ending = self.ending or pipes.Ending("The node has stopped.", clean=True)
             premises.vacate(self.state_dir, self._socket_dir, self._node_id, temporary=False)
             if self.up and not self.ending.clean:
-                log.critical("The node is down. %s", self.ending.why)
+                self._log.say(logging.CRITICAL, f"The node is down. {self.ending.why}", keep=True)
+            self._log.close()
             self.gone.set()
             self.settled.set()
 
-    def _run_once(self) -> tuple[bool, int]:
+    @contextlib.contextmanager
+    def _output_pipe(self) -> Iterator[tuple[int, int] | tuple[None, None]]:
+        """If actors are kept off the terminal, so are the node's own processes and the imports in them."""
+        if self._boot.logs.output == "terminal":
+            yield None, None
+            return
+        reading, writing = os.pipe()
+        try:
+            os.set_blocking(reading, False)
+            yield reading, writing
+            self._read_output(reading)
+            self._log.hear(b"", self.pid)
+        finally:
+            os.close(reading)
+            os.close(writing)
+
+    def _read_output(self, fd: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._log.hear(os.read(fd, _READ_BYTES), self.pid)
+
+    def _run_once(self, reading: int | None, writing: int | None) -> tuple[bool, int]:
         token, self._last_why = os.urandom(12).hex(), ""
         environment = self._environment | {premises.RUN_VARIABLE: token}
         cwd = self._cwd if os.path.isdir(self._cwd) else "/"
-        process, sock = launch("bulkheads.supervisor.loop", env=environment, cwd=cwd)
+        process, sock = launch("bulkheads.supervisor.loop", env=environment, cwd=cwd, output_fd=writing)
         self.pid = process.pid
         channel: Channel[pipes.ToHost] = Channel(sock, pipes.ToHost)
         with self._lock:
@@ -140,7 +168,7 @@ class Host:
             if self._stopping.is_set():
                 channel.send(pipes.Close())
         try:
-            came_up = self._listen(channel, process)
+            came_up = self._listen(channel, process, reading)
         finally:
             with self._lock:
                 self._channel = None
@@ -152,25 +180,33 @@ class Host:
             procs.kill_marked(premises.RUN_VARIABLE, token)
         return came_up, code
 
-    def _listen(self, channel: Channel[pipes.ToHost], process: subprocess.Popen[bytes]) -> bool:
+    def _listen(
+        self, channel: Channel[pipes.ToHost], process: subprocess.Popen[bytes], output: int | None
+    ) -> bool:
         came_up, silent_s = False, 0.0
         while not channel.closed and silent_s < _SILENT_STOP_S:
-            sockets.poll([(channel.fileno(), READ_WRITE if channel.pending else READ)], 500)
+            watched = [(channel.fileno(), READ_WRITE if channel.pending else READ)]
+            began = time.monotonic()
+            sockets.poll(watched if output is None else [*watched, (output, READ)], 500)
+            waited_s = min(time.monotonic() - began, 0.5)
+            if output is not None:
+                self._read_output(output)
             with self._lock:
                 channel.flush()
                 notes = channel.receive()
             for note in notes:
                 match note:
-                    case pipes.Log():
-                        log.log(note.level, "%s", note.text, extra={"actor": note.actor})
+                    case pipes.Log() | pipes.Records():
+                        self._log.put(note)
                     case pipes.Reloaded():
                         self._boot.tree = note.tree
                     case pipes.Up():
+                        self._log.flush(_FLUSH_AT_START_S)
                         came_up = self.up = True
                         self.settled.set()
                     case pipes.Ending():
                         self.ending, self._last_why = note if note.final else None, note.why
-            silent_s = silent_s + 0.5 if self._stopping.is_set() and not notes else 0.0
+            silent_s = silent_s + waited_s if self._stopping.is_set() and not notes else 0.0
             if silent_s:
                 process.send_signal(signal.SIGCONT)
         return came_up

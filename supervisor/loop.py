@@ -27,6 +27,7 @@ from .core import Core
 from .forks import Forks
 from .journal.format import FILE_NAME
 from .journal.writer import Journal
+from .logrelay import LogRelay
 from .switchboard import Switchboard
 
 _LONGEST_STEP_S = 0.3
@@ -34,7 +35,6 @@ _LONGEST_STEP_S = 0.3
 _PIPES_S = 0.002
 _CHORES_S = 0.05
 _ROLL_CALL_S = 1.0
-_MAX_UNSENT_LOG_BYTES = 2**20
 
 
 def main(sock: socket.socket) -> None:
@@ -66,6 +66,7 @@ class Loop:
     def __init__(self, host: Channel[pipes.ToSupervisor], boot: pipes.Boot) -> None:
         self._host = host
         self._boot = boot
+        self._relay = LogRelay(host, boot.state_dir)
         self._state_dir, self._socket_dir = (
             Path(os.fsdecode(boot.state_dir)),
             Path(os.fsdecode(boot.socket_dir)),
@@ -105,7 +106,7 @@ class Loop:
         address = statedir.Address(boot.node_id, self._endpoint, boot.host_pid, started, os.getpid())
         statedir.write_address(self._state_dir, address)
         self._core.reloader.read_tree = self._read_tree
-        self._forks = Forks(self._core, boot.imports, self._endpoint, actor_files, self._lock_fd)
+        self._forks = Forks(self._core, boot, self._endpoint, actor_files, self._lock_fd)
         self._pipes_at = self._chores_at = self._roll_call_at = self._ending_told_at = 0.0
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -155,7 +156,7 @@ class Loop:
         self._host.flush()
         if self._host.receive() or (self._host.closed and not self._host_is_dead):
             self._asked_to_stop = True
-        return self._forks.receive()
+        return self._relay.sift(self._forks.receive())
 
     def _speak(self) -> None:
         turn = self._core.turn
@@ -168,9 +169,7 @@ class Loop:
                 self._board.send(identity, frame)
             turn.frames = []
         if turn.notes:
-            for note in turn.notes:
-                if self._host.pending < _MAX_UNSENT_LOG_BYTES or not isinstance(note, pipes.Log):
-                    self._host.send(note)
+            self._relay.tell(turn.notes)
             turn.notes = []
 
     def _do_chores(self) -> None:

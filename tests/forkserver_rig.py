@@ -19,13 +19,16 @@ import pytest
 
 from bulkheads.protocols import sealed
 from bulkheads.protocols.pipes import (
+    Dump,
+    Dumped,
     Exited,
     Fork,
     Forked,
-    FromForkServer,
+    ForkServerNote,
     Imports,
     Kill,
     Loaded,
+    LogSetup,
     Preload,
 )
 from bulkheads.protocols.specs import Child
@@ -105,10 +108,11 @@ class Rig:
 
     def launch(self, *modules: str, **options: Any) -> None:
         self.server, sock = launch("bulkheads.runtime.forkserver", env=self.env, **options)
-        self.channel: Channel[Any] = Channel(sock, FromForkServer)
+        self.channel: Channel[Any] = Channel(sock, ForkServerNote)
         self.stack.callback(self.stop)
         imports = Imports([bytes(self.directory)], [b"host", b"--flag"], {})
-        self.channel.send(Preload(imports, list(modules), bytes(self.directory / "s"), 500))
+        logs = LogSetup(bytes(self.directory))
+        self.channel.send(Preload(imports, list(modules), bytes(self.directory / "s"), 500, logs=logs))
 
     def start(self, *modules: str, **options: Any) -> None:
         self.launch(*modules, **options)
@@ -132,7 +136,7 @@ class Rig:
             self.notes += arrived
 
     def request(self, process: str, **settings: Any) -> None:
-        self.channel.send(Fork(process, sealed.seal(Child("child", "module:Class", **settings))))
+        self.channel.send(Fork(process, sealed.seal(Child("child", "module:Class", **settings)), process))
 
     def fork(self, process: str = "a", **settings: Any) -> Puppet:
         self.request(process, **settings)
@@ -144,6 +148,10 @@ class Rig:
     def kill(self, process: str = "a", *, with_stack: bool = False) -> Exited:
         self.channel.send(Kill(process, with_stack))
         return self.expect(Exited, process)
+
+    def dump(self, process: str = "a") -> Dumped:
+        self.channel.send(Dump(process))
+        return self.expect(Dumped, process)
 
     def python(self, code: str, **env: str) -> str:
         command = [sys.executable, "-c", textwrap.dedent(code)]

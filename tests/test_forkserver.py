@@ -132,7 +132,7 @@ def test_an_actor_starts_clean(idle_rig: Rig, method: str) -> None:
     assert actor.value("os.environ['BULKHEADS_ACTOR'], os.getsid(0)") == ("a", actor.pid)
     assert actor.value("sys.argv, sys.path[0]") == (["host", "--flag"], str(idle_rig.directory))
     assert actor.value("__import__('resource').getrlimit(7)[0]") == 500
-    assert len(os.listdir(f"/proc/{actor.pid}/fd")) == 6  # the standard three, cursor, stack and socket
+    assert len(os.listdir(f"/proc/{actor.pid}/fd")) == 7  # the standard three, log, cursor, stack and socket
     assert "SigBlk:\t0000000000000000" in Path(f"/proc/{actor.pid}/status").read_text()
     assert actor.value("subprocess.check_output(['ls', '/proc/self/fd'], close_fds=False)") == b"0\n1\n2\n3\n"
 
@@ -357,7 +357,7 @@ def test_many_actors_come_and_go_without_a_leak(rig: Rig) -> None:
     held = os.listdir(f"/proc/{rig.server.pid}/fd")
     names = [f"a{index}" for index in range(400)]  # More descriptors than `select` can take.
     actors = [rig.fork(name) for name in names]
-    assert len(os.listdir(f"/proc/{actors[-1].pid}/fd")) == 6
+    assert len(os.listdir(f"/proc/{actors[-1].pid}/fd")) == 7
     for name in names:
         rig.channel.send(Kill(name, False))
     assert {rig.expect(Exited, name).code for name in names} == {-signal.SIGKILL}

@@ -13,7 +13,7 @@ import socket
 import traceback
 
 from ...protocols.pipes import Preload, ToForkServer
-from .. import launch, procs
+from .. import launch, logsender, procs
 from ..channel import Channel
 from . import strays
 from .actor import Origin
@@ -54,7 +54,9 @@ def _serve(channel: Channel[ToForkServer]) -> None:
     first, *rest = notes
     assert isinstance(first, Preload)
     origin = Origin.here(first)
+    logsender.adopt(first.logs)
     preload(first)
+    logsender.adopt(first.logs)
 
     procs.die_with_parent(signal.SIGCONT)  # If we are stopped then, we must wake to clean up.
     Server(channel, origin, signals).run(rest)

@@ -18,9 +18,9 @@ import msgspec
 
 from ...protocols.pipes import Imports, Preload
 from ...protocols.specs import Child
-from .. import launch, loading, procs
+from .. import launch, loading, logsender, procs
 from .. import worker as worker
-from . import signals, strays
+from . import signals, strays, witness
 from .files import ActorEnds, scratch_file
 
 
@@ -50,7 +50,9 @@ def prepare(imports: Imports) -> None:
     loading.adopt(imports)
 
 
-def become(process: str, spec: Child, origin: Origin, ends: ActorEnds, leave: Callable[[], None]) -> NoReturn:
+def become(
+    process: str, name: str, spec: Child, origin: Origin, ends: ActorEnds, leave: Callable[[], None]
+) -> NoReturn:
     """Turn a fresh fork into an actor. `leave` lets go of what belongs to the fork server."""
 
     def run() -> int:
@@ -61,29 +63,31 @@ def become(process: str, spec: Child, origin: Origin, ends: ActorEnds, leave: Ca
             return 1
         strays.brand()
         leave()
-        os.dup2(ends.stderr, 2)
-        os.close(ends.stderr)
+        for fd, standard in ((ends.stdout, 1), (ends.stderr, 2)):
+            os.dup2(fd, standard)
+            os.close(fd)
         _apply(spec, origin)
         if launch.needs_exec(spec):
-            _exec(process, spec, origin, ends)
+            _exec(process, name, spec, origin, ends)
         os.environ[strays.MARKER] = process
         _reseed()
-        return _work(process, origin.preload.endpoint, ends.cursor, ends.stack)
+        return _work(process, name, origin.preload.endpoint, ends.log, ends.cursor, ends.stack)
 
     _exit_after(process, run)
 
 
-def resume(process: str, preload_fd: int, cursor_fd: int, stack_fd: int) -> NoReturn:
+def resume(process: str, preload_fd: int, log_fd: int, cursor_fd: int, stack_fd: int) -> NoReturn:
     """Where an exec'd actor carries on."""
 
     def run() -> int:
         with open(preload_fd, "rb") as file:
-            preload = msgspec.msgpack.decode(file.read(), type=Preload)
-        os.set_inheritable(cursor_fd, False)
-        os.set_inheritable(stack_fd, False)
+            preload, name = msgspec.msgpack.decode(file.read(), type=tuple[Preload, str])
+        for fd in (log_fd, cursor_fd, stack_fd):
+            os.set_inheritable(fd, False)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        logsender.adopt(preload.logs)
         prepare(preload.imports)
-        return _work(process, preload.endpoint, cursor_fd, stack_fd)
+        return _work(process, name, preload.endpoint, log_fd, cursor_fd, stack_fd)
 
     _exit_after(process, run)
 
@@ -134,12 +138,12 @@ def _apply(spec: Child, origin: Origin) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, soft if spec.max_open_files else hard))
 
 
-def _exec(process: str, spec: Child, origin: Origin, ends: ActorEnds) -> NoReturn:
+def _exec(process: str, name: str, spec: Child, origin: Origin, ends: ActorEnds) -> NoReturn:
     preload_fd = scratch_file("preload")
     with open(preload_fd, "wb", closefd=False) as file:
-        file.write(msgspec.msgpack.encode(origin.preload))
+        file.write(msgspec.msgpack.encode((origin.preload, name)))
         file.seek(0)
-    fds = (preload_fd, ends.cursor, ends.stack)
+    fds = (preload_fd, ends.log, ends.cursor, ends.stack)
     for fd in fds:
         os.set_inheritable(fd, True)
     command = launch.python_command(f"bulkheads actor {process}", resume, process, *fds)
@@ -156,12 +160,14 @@ def _reseed() -> None:
         numpy_random.seed()
 
 
-def _work(process: str, endpoint: bytes, cursor_fd: int, stack_fd: int) -> int:
+def _work(process: str, name: str, endpoint: bytes, log_fd: int, cursor_fd: int, stack_fd: int) -> int:
     procs.set_name(process)
     faulthandler.enable(stack_fd)
     # It dies of these once it has dumped. Going on, it could take an interrupted system call for success.
     for number in (signals.DUMP_STACK, signal.SIGPROF):
         signal.signal(number, signal.SIG_DFL)
         faulthandler.register(number, stack_fd, chain=True)
+    logsender.begin(log_fd, name)
+    witness.start(log_fd)  # The first thread, so whatever confines the process must come before it.
     signals.release()
     return worker.run(process, endpoint, cursor_fd)

@@ -1,4 +1,4 @@
-"""The three descriptors through which an actor leaves word of how it died, even if it had no warning."""
+"""The descriptors through which an actor speaks, and leaves word of how it died even without warning."""
 
 from __future__ import annotations
 
@@ -6,23 +6,37 @@ import contextlib
 import fcntl
 import os
 import re
+import socket
 import tempfile
 from typing import NamedTuple
 
 from ...protocols.pipes import wire_text
+from ..logsender import MAX_PACKET_BYTES
+from ..procs import LINUX
 
-_STDERR_TAIL_BYTES = 4096
 _STACK_BYTES = 32_000
-_READ_BYTES = 65_536
 _ROOM_BELOW = 64
 
 # A dump ends with the main thread, whose outermost frame is the `-c` program, unless it is cut short.
 _END_OF_DUMP = re.compile(rb'(File "<string>", line \d+ in <module>|\n  \.\.\.)\n\Z')
-_OUR_FRAMES = re.compile(r'  File ".*/runtime/forkserver/actor\.py".*\n(?:  File .*\n)*')
+_OUR_FRAMES = re.compile(r'  File "[^"]*/runtime/forkserver/actor\.py".*\n(?:  File .*\n)*')
+_WITNESS = re.compile(
+    r'(?m)^(?:Current t|T)hread .*\n(?:  File .*\n)*  File "[^"]*/forkserver/witness\.py".* in _answer\n\n?'
+)
+
+
+def ends_dump(tail: bytes | bytearray) -> bool:
+    return _END_OF_DUMP.search(tail) is not None
+
+
+def tidy_stack(dump: bytes | bytearray) -> str:
+    return wire_text(_OUR_FRAMES.sub("", _WITNESS.sub("", dump.decode(errors="replace"))))
 
 
 class ActorEnds(NamedTuple):
+    stdout: int
     stderr: int
+    log: int
     cursor: int
     stack: int
 
@@ -34,6 +48,17 @@ def scratch_file(name: str) -> int:
     fd, path = tempfile.mkstemp(prefix=f"bulkheads-{name}-")
     os.unlink(path)
     return fd
+
+
+def _packet_pair() -> tuple[int, int]:
+    """Each write to it arrives whole, whichever threads and forks share it."""
+    pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET if LINUX else socket.SOCK_DGRAM)
+    for sock in pair:
+        sock.setblocking(True)  # whatever default timeout an import has set
+        if not LINUX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * MAX_PACKET_BYTES)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 * MAX_PACKET_BYTES)
+    return pair[0].detach(), pair[1].detach()
 
 
 class Shelf:
@@ -65,32 +90,23 @@ class Evidence:
                 on_failure.callback(os.close, fd)
                 return fd
 
-            read_end, write_end = os.pipe()
-            try:
-                self.actor_ends = ActorEnds(
-                    own(write_end), own(scratch_file("cursor")), own(scratch_file("stack"))
-                )
-                self.stderr_fd = own(shelf.copy(read_end))
-            finally:
-                os.close(read_end)
-            self._cursor_fd = own(shelf.copy(self.actor_ends.cursor))
-            self._stack_fd = own(shelf.copy(self.actor_ends.stack))
-            os.set_blocking(self.stderr_fd, False)
+            self.streams: dict[str, int] = {}
+            written = []
+            for stream, make in (("stdout", os.pipe), ("stderr", os.pipe), ("log", _packet_pair)):
+                read_end, write_end = make()
+                try:
+                    written.append(own(write_end))
+                    self.streams[stream] = own(shelf.copy(read_end))
+                finally:
+                    os.close(read_end)
+                os.set_blocking(self.streams[stream], False)
+            stdout, stderr, log = written
+            cursor, stack = own(scratch_file("cursor")), own(scratch_file("stack"))
+            self.actor_ends = ActorEnds(stdout, stderr, log, cursor, stack)
+            self._cursor_fd = own(shelf.copy(cursor))
+            self._stack_fd = own(shelf.copy(stack))
             on_failure.pop_all()
-        self._stderr_tail = b""
         self._stack_start = 0
-
-    def read_stderr(self) -> bytes | None:
-        """What has been written since the last call, or None once nobody can write any more."""
-        try:
-            data = os.read(self.stderr_fd, _READ_BYTES)
-        except BlockingIOError:
-            return b""
-        self._stderr_tail = (self._stderr_tail + data)[-_STDERR_TAIL_BYTES:]
-        return data or None
-
-    def stderr_tail(self) -> str:
-        return self._stderr_tail.decode(errors="replace")
 
     def cursor(self) -> int:
         return os.lseek(self._cursor_fd, 0, os.SEEK_CUR)
@@ -100,13 +116,13 @@ class Evidence:
         self._stack_start = os.fstat(self._stack_fd).st_size
 
     def has_dump(self) -> bool:
-        return _END_OF_DUMP.search(self._read_stack(100)) is not None
+        return ends_dump(self._read_stack(100))
 
     def stack(self) -> str:
-        return wire_text(_OUR_FRAMES.sub("", self._read_stack(_STACK_BYTES).decode(errors="replace")))
+        return tidy_stack(self._read_stack(_STACK_BYTES))
 
     def close(self) -> None:
-        for fd in (self.stderr_fd, self._cursor_fd, self._stack_fd):
+        for fd in (*self.streams.values(), self._cursor_fd, self._stack_fd):
             os.close(fd)
 
     def _read_stack(self, last_bytes: int) -> bytes:

@@ -21,6 +21,8 @@ from dataclasses import dataclass
 from ...protocols import sealed
 from ...protocols.envelope import Failure
 from ...protocols.pipes import (
+    Dump,
+    Dumped,
     Exited,
     Fork,
     Forked,
@@ -36,16 +38,17 @@ from ...protocols.pipes import (
 from ...protocols.specs import Child
 from .. import launch, procs
 from ..channel import Channel
-from . import actor, signals
+from ..logbook import short_name
+from . import actor, dumps, signals
 from .files import Evidence, Shelf
 from .memory import MemoryWatch
+from .output import Output, Source
 from .relay import Relay
 from .strays import PATIENCE_S, Strays
 
 _DUMP_WAIT_S = 0.1
 _DUMP_RECHECK_S = 0.002
 _NOTES_PER_TURN = 8  # So that a thousand forks do not hold up the news of a death.
-_LAST_READS = 16  # Enough for the largest pipe, and finite if a survivor keeps writing.
 
 
 @dataclass(eq=False)
@@ -53,7 +56,7 @@ class _Actor:
     process: str
     pid: int
     evidence: Evidence
-    stderr_open: bool = True
+    sources: dict[str, Source]
     frozen: bool = False
     cause: Failure | None = None
     code: int = 0
@@ -66,10 +69,11 @@ class Server:
         self._origin = origin
         self._signals = taken
         self._wakeup_fd = taken.listen()
-        self._relay = Relay()
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel, selectors.EVENT_READ)
         self._selector.register(self._wakeup_fd, selectors.EVENT_READ)
+        self._dumps = dumps.Dumps(channel.send)
+        self._output = Output(origin.preload.logs, self._selector, channel, self._dumps.hear)
         self._awaiting_room: set[object] = set()
         self._shelf = Shelf()
 
@@ -89,20 +93,22 @@ class Server:
             self._turn()
         procs.kill_descendants()
         for remaining in (*self._living.values(), *self._ended):
-            self._drain_stderr(remaining)
-        self._relay.finish(0.2)
+            for source in remaining.sources.values():
+                self._output.finish(source)
+        for relay in self._output.relays:
+            relay.finish(0.2)
 
     def _turn(self) -> None:
         self._await_room()
         reaped = False
         for key, _ in self._selector.select(self._timeout_s()):
             if key.data is not None:
-                self._read_stderr(key.data)
+                self._output.read(key.data)
             elif key.fileobj is self._channel:
                 self._channel.flush()
                 self._inbox.extend(self._channel.receive())
-            elif key.fileobj is self._relay:
-                self._relay.flush()
+            elif isinstance(key.fileobj, Relay):
+                key.fileobj.flush()
             else:
                 os.read(self._wakeup_fd, 4096)
                 reaped = self._reap()
@@ -113,6 +119,8 @@ class Server:
             self._report_ended(now)
         for _ in range(min(len(self._inbox), _NOTES_PER_TURN)):
             self._obey(self._inbox.popleft())
+        self._output.tend(now)
+        self._dumps.check(now)
         for pid, why in self._memory.check(now):
             self._living[pid].cause = Failure(reason="crashed", text=why)
             self._kill(self._living[pid], with_stack=True)
@@ -125,12 +133,14 @@ class Server:
             return 0
         if self._kill_by:
             return _DUMP_RECHECK_S
-        due_at = min(self._memory.due_at, self._ended[0].report_by if self._ended else math.inf)
+        report_by = self._ended[0].report_by if self._ended else math.inf
+        due_at = min(self._memory.due_at, self._output.due_at, self._dumps.due_at, report_by)
         return None if due_at == math.inf else due_at - time.monotonic()
 
     def _await_room(self) -> None:
         """Watch for writability only while there is something to write."""
-        for writer in (self._channel, self._relay):
+        writers: list[Channel[ToForkServer] | Relay] = [self._channel, *self._output.relays]
+        for writer in writers:
             if bool(writer.pending) == (writer in self._awaiting_room):
                 continue
             self._awaiting_room ^= {writer}
@@ -151,37 +161,48 @@ class Server:
                 self._kill(target, with_stack=note.with_stack)
             case Probe() if (target := self._find(note.process)) and target.evidence.cursor() % 2 == 0:
                 self._channel.send(Idle(note.process))
+            case Dump():
+                self._dump(note.process)
             case Signal() if target := self._find(note.process):
                 if number := signal.Signals.__members__.get(note.name):
                     _send(target, number)
                 else:
-                    self._relay.write(f"bulkheads: {note.name!a} is not a signal\n".encode())
+                    self._output.stderr.write(f"bulkheads: {note.name!a} is not a signal\n".encode())
 
     def _find(self, process: str) -> _Actor | None:
         found = self._living.get(self._pids.get(process, 0))
         return found if found and found.process == process else None
 
+    def _dump(self, process: str) -> None:
+        if (target := self._find(process)) and not target.frozen:
+            self._dumps.ask(process, target.pid, target.sources["log"].fd)
+        else:
+            self._channel.send(Dumped(process, "", dumps.STOPPED if target else dumps.ENDED))
+
     def _fork(self, note: Fork) -> None:
         try:
             spec = sealed.unseal_child(note.spec)
-            pid, evidence = self._split(note.process, spec)
+            name = short_name(note.actor or spec.name)
+            pid, evidence = self._split(note.process, name, spec)
         except Exception as error:
             text = wire_text(f"its process could not be made: {error}")
             self._channel.send(Exited(note.process, 1, cause=Failure(reason="crashed", text=text)))
             return
         self._channel.send(Forked(note.process, pid))
         self._pids[note.process] = pid
-        self._living[pid] = born = _Actor(note.process, pid, evidence)
-        self._selector.register(evidence.stderr_fd, selectors.EVENT_READ, born)
+        sources = {key: Source(note.process, name, pid, key, fd) for key, fd in evidence.streams.items()}
+        self._living[pid] = _Actor(note.process, pid, evidence, sources)
+        for source in sources.values():
+            self._output.watch(source)
         if spec.max_memory_mb is not None:
             self._memory.watch(pid, spec.max_memory_mb, forked=not launch.needs_exec(spec))
 
-    def _split(self, process: str, spec: Child) -> tuple[int, Evidence]:
+    def _split(self, process: str, name: str, spec: Child) -> tuple[int, Evidence]:
         evidence = Evidence(self._shelf)
         try:
             with signals.held():
                 if (pid := os.fork()) == 0:
-                    actor.become(process, spec, self._origin, evidence.actor_ends, self._leave)
+                    actor.become(process, name, spec, self._origin, evidence.actor_ends, self._leave)
         except Exception:
             evidence.close()
             raise
@@ -195,7 +216,8 @@ class Server:
         if procs.LINUX:  # A kqueue is not inherited.
             os.close(self._selector.fileno())
         self._shelf.close_all()
-        self._relay.close()
+        for relay in self._output.relays:
+            relay.close()
         self._signals.give_back()
 
     def _kill(self, target: _Actor, *, with_stack: bool) -> None:
@@ -223,8 +245,11 @@ class Server:
             if child.frozen != os.WIFSTOPPED(status):
                 child.frozen = not child.frozen
                 self._channel.send(Frozen(child.process, child.frozen))
+            if child.frozen:
+                self._dumps.refuse(child.process, dumps.STOPPED)
             return
         del self._living[child.pid]
+        self._dumps.refuse(child.process, dumps.ENDED)
         self._kill_by.pop(child, None)
         self._memory.forget(child.pid)
         child.code = os.waitstatus_to_exitcode(status)
@@ -244,7 +269,8 @@ class Server:
                 self._report(ended)
 
     def _report(self, ended: _Actor) -> None:
-        self._drain_stderr(ended)
+        for source in ended.sources.values():
+            self._output.finish(source)
         evidence = ended.evidence
         self._channel.send(
             Exited(
@@ -252,32 +278,13 @@ class Server:
                 ended.code,
                 cursor=evidence.cursor(),
                 stack=evidence.stack(),
-                stderr=evidence.stderr_tail(),
+                stderr=ended.sources["stderr"].tail.decode(errors="replace"),
                 cause=ended.cause,
             )
         )
-        self._stop_reading(ended)
         evidence.close()
         if self._pids.get(ended.process) == ended.pid:
             del self._pids[ended.process]
-
-    def _read_stderr(self, writer: _Actor) -> bool:
-        data = writer.evidence.read_stderr()
-        if data is None:
-            self._stop_reading(writer)
-        elif data:
-            self._relay.write(data)
-        return bool(data)
-
-    def _drain_stderr(self, writer: _Actor) -> None:
-        for _ in range(_LAST_READS):
-            if not self._read_stderr(writer):
-                return
-
-    def _stop_reading(self, writer: _Actor) -> None:
-        if writer.stderr_open:
-            writer.stderr_open = False
-            self._selector.unregister(writer.evidence.stderr_fd)
 
 
 def _send(target: _Actor, number: int) -> None:

@@ -72,7 +72,7 @@ class Crew:
         self.processes[process.id] = process
         if not aside:
             box.processes.append(process)
-        self._turn.orders.append(pipes.Fork(process.id, _sealed(process)))
+        self._turn.orders.append(pipes.Fork(process.id, _sealed(process), box.name))
         return process
 
     def promote(self, process: Process) -> None:
@@ -239,8 +239,9 @@ class Crew:
         # While the tree boots, `StartFailed` carries the cause to whoever called `start`.
         level = logging.ERROR if process.ready or self.booted else logging.INFO
         text = f"{name!r} {doing}: {failure.summary}"
+        message_id, trace_id = (culprit.id, culprit.trace_id) if culprit else (None, None)
         self._office.feed.announce(
-            "crashed", name, text, culprit.id if culprit else None, dict(details), level=level
+            "crashed", name, text, message_id, dict(details), level=level, trace_id=trace_id
         )
 
     # Health

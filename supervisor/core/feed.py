@@ -40,12 +40,14 @@ class Feed:
         *,
         level: int = logging.INFO,
         publish: bool = True,
+        trace_id: str | None = None,
     ) -> None:
         office, now = self._office, self._office.turn.wall
         self.last_event += 1
         event = Event(self.last_event, now, kind, name, text, message_id, details or {})
         office.journal.record_event(event)
-        office.turn.log(level, "\n".join(filter(None, [text, str(event.details.get("traceback", ""))])), name)
+        report = "\n".join(filter(None, [text, str(event.details.get("traceback", ""))]))
+        office.turn.log(level, report, name, trace_id, message_id)
         about, topic = office.boxes.get(name), topics.SYSTEM_PREFIX + kind
         if not (publish and office.subscribers) or (about and about.quiet):
             return
@@ -61,7 +63,8 @@ class Feed:
         text = f"{envelope.kind!r} {envelope.id} to {envelope.recipient!r} is a dead letter: {why}"
         details: dict[str, object] = {"reason": failure.reason, "trace_id": envelope.trace_id}
         is_news = not stems_from_event(envelope)
-        self.announce("dead_letter", envelope.recipient, text, envelope.id, details, publish=is_news)
+        name, trace_id = envelope.recipient, envelope.trace_id
+        self.announce("dead_letter", name, text, envelope.id, details, publish=is_news, trace_id=trace_id)
         # Again at each tenfold, so that a queue that nobody empties is not forgotten.
         times, rest = divmod(count, self._alert_at)
         if not rest and str(times).rstrip("0") == "1":

@@ -27,7 +27,7 @@ from .timers import Timers
 Respond = Callable[[Failure | None], None]
 
 _SPARE_FILES = 96
-_FILES_PER_ACTOR = 4
+_FILES_PER_ACTOR = 6
 _FILES_PER_HANDLE = 3
 
 

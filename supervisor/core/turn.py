@@ -67,5 +67,7 @@ class Turn:
         else:
             self.outcomes[identity] = [outcome]
 
-    def log(self, level: int, text: str, actor: str = "") -> None:
-        self.notes.append(Log(level, wire_text(text), actor))
+    def log(
+        self, level: int, text: str, actor: str = "", trace: str | None = None, message: str | None = None
+    ) -> None:
+        self.notes.append(Log(level, wire_text(text), actor, trace, message))

@@ -16,11 +16,12 @@ from ...protocols import addresses
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.errors import UnknownMessage
 from ...protocols.pipes import wire_text
-from ...protocols.records import Activity, DeadLetter, Event, Span, Timer, TraceSummary
+from ...protocols.records import Activity, DeadLetter, Event, LogEntry, Span, Timer, TraceSummary
 from . import format
 from .annex import Annex
 from .finder import Finder
 from .ledger import Ledger
+from .logs import LogReader
 from .spans import SpanReader, plain, read_activities
 
 _RECENT_ROWS = 2000
@@ -151,6 +152,25 @@ class History:
             if len(page) < _PAGE_ROWS:
                 return
             after = page[-1].id
+
+    def logs(
+        self,
+        name: str | None = None,
+        *,
+        lines: int | None = 1000,
+        follow: bool | Callable[[], bool] = False,
+        trace_id: str | None = None,
+    ) -> Iterator[LogEntry]:
+        """The latest `lines` that were printed or logged, oldest first. A keyed child's name means all keys.
+
+        With `follow`, go on until the state directory is gone or, if it is a function, it returns False.
+        """
+        if lines is not None and (type(lines) is not int or lines < 0):
+            raise ValueError(f"lines must be a whole number from 0 up, or None for all, not {lines!r:.80}.")
+        if not self._path.exists():
+            format.open_to_read(self._path).close()  # raises, and names the mend
+        goes_on = follow if callable(follow) else lambda: follow
+        return LogReader(self._path.parent, name, trace_id).read(lines, goes_on)
 
     def timers(self) -> list[Timer]:
         with self._reading() as db:
