@@ -18,6 +18,7 @@ from ..protocols.naming import MAIN_ALIAS, source_file
 from ..protocols.pipes import Imports
 
 _GUARD = 'if __name__ == "__main__":'
+_STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
 _get_code = SourceFileLoader.get_code
 
 
@@ -76,6 +77,8 @@ def adopt(imports: Imports) -> None:
 
 def _get_fresh_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     """Python's cache misses an edit that keeps a file's size and its second, which a reload must not."""
+    if loader.path.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in loader.path:
+        return _get_code(loader, name)  # an image's files may all have one time, and compiling them is slow
     with contextlib.suppress(OSError, NotImplementedError):
         cache = importlib.util.cache_from_source(loader.path)
         if 0 <= os.stat(loader.path).st_mtime - os.stat(cache).st_mtime < 1:

@@ -23,6 +23,8 @@ from .schema import Blueprint, Shape, blueprint_of, check_arguments, check_class
 from .state import StateKeeper
 
 _TASKS_END_S = 1.0
+_QUIT = Failure("normal", "it called ctx.stop()")
+"""Tells an actor's own stop from one that was asked of it, after which a reload would start another."""
 
 
 def preload() -> None:
@@ -63,7 +65,7 @@ def run(process: str, endpoint: bytes, cursor_fd: int) -> int:
 
 class Worker:
     def __init__(self, spec: Child, line: Line, port: ActorPort, state_dir: bytes) -> None:
-        self.started = False
+        self.started = self._was_told = False
         self._spec = spec
         self._line = line
         self._port = port
@@ -180,6 +182,7 @@ class Worker:
 
     def _stop(self) -> None:
         inside.set(None)
+        self._was_told = not self._ctx._stops
         with self._line.lock:
             if self._line.inbox:
                 self._line.flush(give_back=True)
@@ -196,4 +199,4 @@ class Worker:
             self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TASKS_END_S))
         self._port.flush()
         self._line.lock.acquire()  # for good: nothing more is to be said
-        self._line.ask(frames.Dying(failure))
+        self._line.ask(frames.Dying(failure or (_QUIT if self._ctx._stops and not self._was_told else None)))

@@ -57,7 +57,7 @@ class Forks:
         """Replace, start and end fork servers as the core needs. True if one was lost."""
         core, crew, lost = self._core, self._core.crew, []
         for generation, server in self.servers.items():
-            if server.channel.closed or crew.fork_server_is_stuck:
+            if server.channel.closed or generation in crew.stuck:
                 lost.append(generation)
         for generation in lost:
             self._lose(generation)
@@ -78,11 +78,11 @@ class Forks:
     def _lose(self, generation: int) -> None:
         core, crew = self._core, self._core.crew
         if is_current := generation == crew.generation:
-            self._failed_loads = 0 if crew.loaded else self._failed_loads + 1 + crew.fork_server_is_stuck
+            self._failed_loads = 0 if crew.loaded else self._failed_loads + 1 + (generation in crew.stuck)
             if self._failed_loads > _MAX_FAILED_LOADS:
                 raise StartFailed("The fork server dies as it starts. Its stderr says why.")
         ending = procs.describe_exit(self._end(generation))
-        if generation > crew.generation:
+        if core.reloader.current and generation == core.reloader.current.generation:
             core.reloader.abandon(f"the process that imports the code ended with {ending}. See its stderr.")
         crew.lose_fork_server(generation)
         core.roster.obey()

@@ -14,11 +14,10 @@ from pathlib import Path
 import pytest
 from simulation import Violation, simulate
 
-from bulkheads.supervisor.core import crew
+from bulkheads.supervisor.core import callers, crew
 from bulkheads.supervisor.core.core import Core
 from bulkheads.supervisor.core.intake import Intake
 from bulkheads.supervisor.core.mailbox import Mailbox
-from bulkheads.supervisor.core.office import Office
 from bulkheads.supervisor.journal.writer import Journal
 
 QUICK_SEEDS = range(40)
@@ -32,6 +31,7 @@ MUST_OCCUR = """
     kill_fork_server node_restart root_gave_up full_disk refused_post clock_jump full_mailbox
     death_at_rest death_before_commit death_between_commits death_after_commit death_before_sending
     child_start child_terminate child_restart child_delete child_recycle child_pause
+    key_woke reloaded killed_dismissed
     ended_handled batch_crash shelved revived repeated_key step_replayed
     direct_call nested_call forwarded_reply published_copy call_cancelled call_deadlock call_actor_stopped
     dead_crashed dead_timeout dead_expired dead_interrupted dead_actor_gone dead_unknown_actor
@@ -124,7 +124,7 @@ def redeliver_without_waiting_for_the_death(patch):
 
 
 def ignore_callers_after_a_restart(patch):
-    patch(Office, "tell_outcomes", lambda *args: None)
+    patch(callers, "tell_outcomes", lambda *args: None)
 
 
 def leave_steps_behind(patch):

@@ -19,7 +19,7 @@ from ...protocols.specs import Settings, Supervisor
 from ..journal.saved import Saved
 from ..journal.writer import Journal
 from ..tree import Tree
-from . import streams
+from . import callers, streams
 from .attempts import CANCELLED, Attempts
 from .control import Control
 from .crew import Crew
@@ -104,7 +104,7 @@ class Core:
             roster.watch(watcher, name, kind if office.box_for(watcher) else "", restoring=True)
         for at, request in saved.timers:
             self._timers.schedule(request, at)
-            if not office.box_for(request.recipient):
+            if not office.takes_mail(request.recipient):
                 self._timers.cancel(request.id)
         self._restore_mail(saved, recovering)
         self.turn.agenda.set(
@@ -127,8 +127,8 @@ class Core:
         for item in saved.mail:
             if isinstance(item, Envelope):
                 self._restore_message(item, saved, recovering)
-            elif box := self.office.box_for(item.recipient):
-                box.put_shelved(item)
+            elif self.office.takes_mail(item.recipient):
+                self.office.boxes[item.recipient].put_shelved(item)
             else:
                 for envelope in self.journal.fetch(item.serials):
                     self._restore_message(envelope, saved, recovering)
@@ -263,9 +263,11 @@ class Core:
                 case frames.Await() if not is_stored:
                     self._later.append((origin, frame))
                 case frames.Await():
-                    self.office.tell_outcomes(origin, frame.ids, _LOST if frame.resumed else _UNKNOWN)
+                    callers.tell_outcomes(
+                        self.office, origin, frame.ids, _LOST if frame.resumed else _UNKNOWN
+                    )
                 case frames.Forget():
-                    self.office.forget_waiter(origin, frame.id)
+                    callers.forget_waiter(self.office, origin, frame.id)
                 case frames.Bye():
                     self.forget_handle(origin)
 

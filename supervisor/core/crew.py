@@ -13,7 +13,7 @@ from ...protocols.specs import Child
 from ..tree import Exit, Tree
 from .attempts import Attempts
 from .blame import Verdict, judge
-from .family import Family
+from .family import Family, KeyBox
 from .feed import stems_from_event
 from .mailbox import Mailbox
 from .office import Office
@@ -50,9 +50,10 @@ class Crew:
         self.state_dir = b""
         self.loaded = False
         """The fork server has imported the user's code."""
-        self.fork_server_is_stuck = False
+        self.stuck: set[int] = set()
+        """The generations whose fork servers do not answer."""
         self.booted = False
-        self._server_heard_at = 0.0
+        self._server_heard_at: dict[int, float] = {}
         self._stop_all_by: float | None = None
         self.sweep_at = self._full_sweep_at = 0.0
 
@@ -90,7 +91,7 @@ class Crew:
 
     def retire(self, process: Process) -> None:
         """Stop it between messages. Its `shutdown_s` begins only then."""
-        if not process.retiring:
+        if not (process.retiring or process.is_ending):
             process.retiring, process.serving = True, False
             if process.held:
                 self._turn.frames.append((process.id, frames.Stop()))
@@ -117,7 +118,7 @@ class Crew:
         if box.forgets_state and not process.aside:
             box.state, box.forgets_state = None, False
             self._office.journal.save_state(box.name, None)
-        elif box.state is None and box.durable:
+        elif box.state is None and box.child.was_durable:
             box.state = self._office.journal.state(box.name)
         process.began_with = box.state
         self._turn.held.append(
@@ -136,8 +137,10 @@ class Crew:
         box = process.box
         self.adopt_schemas(process)
         process.serving, box.start_failure = not isinstance(box, Family), ""
-        self._office.changed[box] = None
-        if box is box.child:  # a key's waking is no news
+        process.serving_since, self._office.changed[box] = self._turn.now, None
+        if isinstance(box, KeyBox):  # its waking is no news
+            box.family.last_started = box.name
+        else:
             details: dict[str, object] = {"pid": process.pid if process.serving else None}
             self._office.feed.announce("started", box.name, f"{box.name!r} started.", None, details)
 
@@ -149,17 +152,21 @@ class Crew:
         self._office.versions.note(process.box.child.name, process.report.versions)
 
     def hear_last_words(self, process: Process, failure: Failure | None) -> None:
-        process.last_words, process.serving = failure, False
+        process.quit = bool(failure and failure.reason == "normal")
+        process.last_words, process.serving = None if process.quit else failure, False
         process.exit_by = self._turn.now + EXIT_GRACE_S
 
     # What the fork server says
 
     def hear(self, note: pipes.FromForkServer) -> None:
-        self._server_heard_at = self._turn.now
         if isinstance(note, pipes.Loaded):
+            in_use = {process.generation for process in self.processes.values()}
+            self._server_heard_at = {old: at for old, at in self._server_heard_at.items() if old in in_use}
+            self._server_heard_at[note.generation] = self._turn.now
             self.loaded = self.loaded or note.generation == self.generation
             self.on_loaded(note.generation)
         elif process := self.processes.get(note.process):
+            self._server_heard_at[process.generation] = self._turn.now
             match note:
                 case pipes.Forked():
                     process.pid = note.pid
@@ -179,8 +186,9 @@ class Crew:
         self._turn.orders[:] = [
             order for order in self._turn.orders if getattr(order, "process", "") not in lost
         ]
+        self.stuck.discard(generation)
         if generation == self.generation:
-            self.loaded = self.fork_server_is_stuck = False
+            self.loaded = False
             if not self._tree.ending:
                 text = "The fork server died. It is being replaced, and its actors with it."
                 self._office.feed.announce("fork_server_lost", "", text, level=logging.WARNING)
@@ -196,15 +204,15 @@ class Crew:
         box.processes.remove(process)
         if not process.ready and verdict.how is Exit.CRASHED and process.stop_by is None:
             box.start_failure = failure.summary
-        is_routine = isinstance(box, Family) or (process.retiring and process.order != "shutdown")
+        is_routine = isinstance(box, Family) or (process.retiring and not process.quit)
         culprit = None if verdict.culprit is None else process.held[verdict.culprit]
         was_stopped = process.stop_by is not None
         crashed = verdict.how in (Exit.CRASHED, Exit.MESSAGE) and not (was_stopped and not process.ready)
         box.quiet = box.quiet or bool(culprit and stems_from_event(culprit))
+        killed = process.order == "shutdown" and process.spec.shutdown_s > 0
         if crashed:
             self._report_crash(process, failure, culprit, code)
-        elif process.ready and verdict.how is Exit.NORMAL and not is_routine:
-            killed = process.order == "shutdown" and box.spec.shutdown_s > 0
+        elif process.ready and verdict.how is Exit.NORMAL and (killed or not is_routine):
             text = f"{box.name!r} was killed: {failure.text}" if killed else f"{box.name!r} stopped."
             details: dict[str, object] = {
                 "pid": process.pid,
@@ -264,20 +272,18 @@ class Crew:
                 process.stop_by = now + process.spec.shutdown_s
             if process.order:
                 is_loaded = self.loaded or process.generation != self.generation
-                self._doubt_fork_server(process.ordered_at if is_loaded else None)
+                self._doubt_fork_server(process.generation, process.ordered_at if is_loaded else None)
             elif order := diagnose(process, now):
                 self.kill(process, order)
             elif process.pid is None:
-                if self.loaded:
-                    self._doubt_fork_server(process.made_at)
+                if self.loaded or process.generation != self.generation:
+                    self._doubt_fork_server(process.generation, process.made_at)
             elif process.held and needs_probe(process, now):
                 process.probed_at = now
                 self._turn.orders.append(pipes.Probe(process.id))
 
-    def _doubt_fork_server(self, asked_at: float | None) -> None:
+    def _doubt_fork_server(self, generation: int, asked_at: float | None) -> None:
         """It is stuck if it leaves an order unanswered, or is still importing when a process must end."""
-        if (
-            asked_at is None
-            or self._turn.now - max(asked_at, self._server_heard_at) >= FORK_SERVER_PATIENCE_S
-        ):
-            self.fork_server_is_stuck = True
+        heard_at = self._server_heard_at.get(generation, 0.0)
+        if asked_at is None or self._turn.now - max(asked_at, heard_at) >= FORK_SERVER_PATIENCE_S:
+            self.stuck.add(generation)

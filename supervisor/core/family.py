@@ -26,6 +26,10 @@ class Family(Mailbox):
         """Those that wait for a process."""
         self.open = False
         """Its supervisor has started it, so keys may wake."""
+        self.generation: int | None = None
+        """The code that its keys wake on, while a reload is adding it."""
+        self.last_started: str | None = None
+        """A key that is known to start, for a reload to try its code on."""
         self.crashes = 0
         self.last_error: str | None = None
         self._used = 0, 0
@@ -46,6 +50,9 @@ class Family(Mailbox):
         box = KeyBox(self, name, self._fetch)
         self.keys[box] = None
         return box
+
+    def clear(self) -> None:
+        self.keys, self.queue, self._used = {}, {}, (0, 0)
 
     def recount(self, box: KeyBox) -> bool:
         """Bring the total up to date with one key. False if it was."""
@@ -68,7 +75,3 @@ class KeyBox(Mailbox):
     @property
     def room(self) -> tuple[int, int]:
         return self.family.room
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self.in_lanes) and not (self.paused or self.resting) and self.next_lane() is not None

@@ -14,6 +14,7 @@ from .attempts import Attempts
 from .blame import Verdict
 from .crew import Crew
 from .family import Family, KeyBox
+from .mailbox import Mailbox
 from .office import Office
 from .process import Process
 
@@ -36,7 +37,7 @@ class Keys:
         if box.processes:
             family.awake[box] = family.awake.pop(box, None)
             agenda.set(("idle", box.name), self._turn.now + family.spec.idle_s, partial(self._doze, box))
-        elif box.has_work:
+        elif self._has_work(box):
             family.queue[box] = None
         else:
             family.queue.pop(box, None)
@@ -50,19 +51,20 @@ class Keys:
         while family.open and family.queue and len(family.awake) < family.spec.max_live:
             box = next(iter(family.queue))
             del family.queue[box]
-            if box.has_work:
+            if self._has_work(box):
                 family.awake[box] = None
-                self._crew.launch(box)
+                self._crew.launch(box, generation=family.generation)
         if not (family.open and family.queue):
             return
         now, live = self._turn.now, family.live
         serving = [process for process in live if process.serving]
-        idle = [process for process in serving if _is_idle(process)]
-        # One that is retired in a long handler frees no place soon, so it does not count against the idle.
-        freeing = sum(process.retiring and not process.held for process in live)
-        chosen = idle[: max(0, len(family.queue) - freeing)]
-        overdue = (p for p in serving if not _is_idle(p) and now - p.made_at >= TURN_S)
-        short = len(family.queue) - len(chosen) - sum(process.retiring for process in live)
+        idle = [process for process in serving if self._is_idle(process)]
+        # One that is retired in a long handler frees no place soon, so another must go as well.
+        leaving = [p for p in live if p.retiring and not (p.held and now - p.busy_since >= TURN_S)]
+        wanted = len(family.queue) + len(live) - family.spec.max_live
+        chosen = idle[: max(0, wanted - sum(not process.held for process in leaving))]
+        overdue = (p for p in serving if not self._is_idle(p) and now - p.serving_since >= TURN_S)
+        short = wanted - len(chosen) - len(leaving)
         for process in [*chosen, *itertools.islice(overdue, max(0, short))]:
             self._crew.retire(process)
         again = partial(self._office.changed.__setitem__, family, None)
@@ -70,7 +72,7 @@ class Keys:
 
     def _doze(self, box: KeyBox) -> None:
         for process in box.processes:
-            if process.serving and _is_idle(process):
+            if process.serving and self._is_idle(process):
                 self._crew.retire(process)
 
     def exited(self, process: Process, box: KeyBox, verdict: Verdict) -> None:
@@ -84,13 +86,20 @@ class Keys:
         if crashed:
             family.crashes += 1
             family.last_error = verdict.failure.summary
-        box.failed_starts = 0 if process.ready else box.failed_starts + crashed
-        # One key must not fell the tree, so its mail pays. The first may be a kill from outside.
-        if crashed and box.failed_starts > 1:
-            cause = verdict.failure
-            failure = Failure("start_failed", f"it failed to start: {cause.summary}", "", cause.traceback)
-            self._attempts.charge_next(box, failure)
+        if process.first > 1 or verdict.begun:
+            box.failed_starts = 0
+        elif (crashed or process.quit) and process.stop_by is None:
+            # It ended before its first message, and would for ever. One key must not fell the tree, so
+            # its mail pays. The first time may be a kill from outside.
+            box.failed_starts += 1
+            if box.failed_starts > 1:
+                why = verdict.failure.summary if crashed else "it called ctx.stop() before any message"
+                failure = Failure("start_failed", f"it failed to start: {why}", "", verdict.failure.traceback)
+                self._attempts.charge_next(box, failure)
 
+    def _has_work(self, box: Mailbox) -> bool:
+        is_open = box.in_lanes and not (box.paused or box.resting or box in self._office.held_back)
+        return bool(is_open) and box.next_lane() is not None
 
-def _is_idle(process: Process) -> bool:
-    return not process.held and not (isinstance(process.box, KeyBox) and process.box.has_work)
+    def _is_idle(self, process: Process) -> bool:
+        return not (process.held or self._has_work(process.box))

@@ -28,6 +28,8 @@ class Mailbox:
         self.name = spec.name
         self.child: Mailbox = self
         """The one that stands in the tree, which for a key is its family."""
+        self.was_durable = False
+        """The journal may hold its state, even if a reload has since made it not durable."""
         self.take_spec(spec, sealed or reseal(spec))
         self.lanes: list[deque[Envelope]] = [deque() for _ in range(4)]
         self._overflow: list[deque[Envelope | Shelved]] = [deque() for _ in range(4)]
@@ -72,6 +74,7 @@ class Mailbox:
 
     def take_spec(self, spec: Child, sealed: bytes) -> None:
         self.spec, self.sealed, self.durable = spec, sealed, spec.durable
+        self.was_durable |= spec.durable
 
     @property
     def members(self) -> Iterable[Mailbox]:

@@ -96,6 +96,9 @@ class Office:
             self.changed[box] = None
         return box
 
+    def takes_mail(self, name: str) -> bool:
+        return not isinstance(self.box_for(name), Family | None)
+
     def case(self, message_id: str) -> Case:
         if (case := self.cases.get(message_id)) is None:
             case = self.cases[message_id] = Case()
@@ -347,44 +350,6 @@ class Office:
         for envelope in [e for e in box if e.reply_to or not only_calls]:
             box.withdraw(envelope)
             self.bury(envelope, failure)
-
-    def tell_outcomes(self, identity: str, ids: list[str], unknown: Failure) -> None:
-        """Tell a socket how each message ended, now or when it does."""
-        finder = self.journal.finder()
-        for message_id in ids:
-            self._tell_outcome(identity, message_id, unknown, finder)
-
-    def join_call(self, repeat: Envelope, unknown: Failure) -> None:
-        """A call repeats an idempotency key, and so waits for the first message."""
-        if (first := self.pending.get(repeat.id)) and repeat.parent_id in self.pending:
-            calls = self.case(repeat.parent_id).calls
-            calls[repeat.id] = None
-            self.note_new_wait()
-            if ring := waits.deadlock(self, self.boxes[first.recipient]):
-                del calls[repeat.id]
-                return self.turn.reply(repeat.reply_to, Outcome(repeat.id, NO_REPLY, ring))
-        return self.tell_outcomes(repeat.reply_to, [repeat.id], unknown)
-
-    def forget_waiter(self, origin: str, message_id: str) -> None:
-        """A caller has stopped waiting, so its call is part of no deadlock."""
-        self.streams.leave(origin, message_id)
-        if envelope := self.pending.get(message_id):
-            if case := self.cases.get(envelope.id):
-                case.waiters = [waiter for waiter in case.waiters if not waiter[0].startswith(origin)]
-            if caller := self.cases.get(envelope.parent_id):
-                caller.calls.pop(message_id, None)
-
-    def _tell_outcome(self, identity: str, message_id: str, unknown: Failure, finder: Finder) -> None:
-        envelope = self.pending.get(message_id)
-        if envelope is None:
-            if outcome := self.journal.kept_outcome(message_id, self.turn.wall) or finder.outcome(message_id):
-                return self.turn.reply(identity, Outcome(message_id, outcome.reply, outcome.failure))
-            envelope = self.find(message_id, finder)
-        if envelope is None:
-            self.turn.reply(identity, Outcome(message_id, NO_REPLY, unknown))
-        elif (identity, message_id) not in (waiters := self.case(envelope.id).waiters):
-            waiters.append((identity, message_id))
-        return None
 
 
 def _has_risky_call(box: Mailbox, run: list[Envelope]) -> bool:

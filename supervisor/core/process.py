@@ -32,12 +32,15 @@ class Process:
     """It is an understudy: not among its mailbox's processes, and given no mail."""
     retiring: bool = False
     """It is to end once its message is done, and that is no news."""
+    quit: bool = False
+    """It has ended of its own accord, with `ctx.stop`."""
     began_with: bytes | None = None
     report: Ready | None = None
     pid: int | None = None
     ready: bool = False
     serving: bool = False
     """It may be given mail."""
+    serving_since: float = 0.0
     held: deque[Envelope] = field(default_factory=deque)
     first: int = 1
     """The ordinal of `held[0]`."""
@@ -63,6 +66,10 @@ class Process:
     awaiting_pong: bool = False
     missed: set[str] = field(default_factory=set)
     """The signals that came while it held mail."""
+
+    @property
+    def is_ending(self) -> bool:
+        return self.order is not None or self.exit_by is not None
 
     @property
     def has_on_stop(self) -> bool:

@@ -23,7 +23,7 @@ from ...protocols.specs import Child, Supervisor
 from ..tree import Tree
 from .blame import Verdict
 from .crew import Crew
-from .family import Family
+from .family import Family, KeyBox
 from .mailbox import Mailbox
 from .office import Office
 from .process import Process
@@ -32,6 +32,7 @@ from .seats import Seats
 
 MAX_WAITING = 100
 STILL_WAIT_S = 120.0
+_LEAST_BACKOFF_S = 0.5
 _GIVE_UP = "reload"
 
 
@@ -42,8 +43,11 @@ class Reload:
     respond: Respond
     children: list[Child]
     """All that the new tree lists."""
-    untried: deque[Child]
+    untried: deque[tuple[str, Child]]
+    """By address, since a keyed child is tried on one of its keys as well."""
+    new: list[Child]
     loaded: bool = False
+    rehearsed: bool = False
     trying: Process | None = None
     probes: list[Process] = field(default_factory=list)
     decided: bool = False
@@ -100,10 +104,12 @@ class Reloader:
     def _begin(self, sealed: bytes | None, respond: Respond) -> None:
         if self._tree.ending:
             raise InvalidSpec("the node is stopping.")
-        sealed = sealed or self.read_tree()
         try:
+            sealed = sealed or self.read_tree()
             root = unseal(sealed) if sealed else self._tree.root
             assert isinstance(root, Supervisor)
+        except InvalidSpec:
+            raise
         except Exception as error:
             raise InvalidSpec(f"the tree cannot be read: {error}") from None
         views = [view for view in self._tree.preview(root) if isinstance(view.spec, Child)]
@@ -117,8 +123,9 @@ class Reloader:
         if lack := self._roster.lack_of_files(len(children) + max(0, growth)):
             raise InvalidSpec(lack.text)
         self._last_generation += 1
-        untried = deque(child for child, view in zip(children, views, strict=True) if not view.halted)
-        self.current = Reload(root, self._last_generation, respond, children, untried)
+        untried = deque((c.name, c) for c, view in zip(children, views, strict=True) if not view.halted)
+        new = [child for child in children if child.name not in self._office.boxes]
+        self.current = Reload(root, self._last_generation, respond, children, untried, new)
         wait_s = max((child.start_timeout_s for child in children), default=60)
         self._give_up_after(wait_s, f"the code was still being imported after start_timeout_s={wait_s:g}.")
 
@@ -129,29 +136,42 @@ class Reloader:
         if (reload := self.current) and reload.generation == generation and not reload.decided:
             reload.loaded = True
             self._turn.agenda.drop(_GIVE_UP)
-            for child in reload.children:
-                if child.name not in self._office.boxes and not self._tree.is_added(child.name):
-                    reload.leaving.append(self._roster.open_box(child))
+            for child in reload.new:
+                if child.name not in self._office.boxes:
+                    reload.leaving.append(self._roster.open_box(child, on_trial=True))
 
     def _rehearse(self, reload: Reload) -> None:
         while reload.trying is None or reload.trying.ready:
-            if not reload.untried:
-                if self._tree.still:
-                    self._change_over(reload)
-                elif reload.trying:
-                    reload.trying = None
-                    self._give_up_after(STILL_WAIT_S, "children kept starting and stopping. See the events.")
-                return
-            child = reload.untried.popleft()
-            if box := self._office.boxes.get(child.name):  # else a helper, which has since left
-                is_new = box in reload.leaving
-                reload.trying = self._crew.launch(
-                    box, spec=child, generation=reload.generation, aside=not is_new
-                )
-                if isinstance(box, Family):
-                    reload.probes.append(reload.trying)
-                elif not is_new:
-                    self._seats.understudies[box] = reload.trying
+            if reload.trying:
+                self._pass(reload, reload.trying)
+            if reload.untried:
+                self._try(reload, *reload.untried.popleft())
+                continue
+            if self._tree.still:
+                self._change_over(reload)
+            elif not reload.rehearsed:
+                self._tree.slow_retries(_LEAST_BACKOFF_S)
+                self._give_up_after(STILL_WAIT_S, "children kept starting and stopping. See the events.")
+            reload.rehearsed = True
+            return
+
+    def _try(self, reload: Reload, name: str, child: Child) -> None:
+        if box := self._office.box_for(name):  # else a helper, which has since left
+            aside = box not in reload.leaving
+            reload.trying = self._crew.launch(box, spec=child, generation=reload.generation, aside=aside)
+            if aside and not child.keyed:
+                self._seats.understudies[box] = reload.trying
+
+    def _pass(self, reload: Reload, process: Process) -> None:
+        box, reload.trying = process.box, None
+        if isinstance(box, KeyBox):
+            self._crew.kill(process, "dismissed")
+        elif isinstance(box, Family):
+            reload.probes.append(process)
+            if box.last_started:  # the probe ran no `__init__`, and read no state
+                reload.untried.appendleft((box.last_started, process.spec))
+            elif not process.aside:  # a later child may call it as it starts
+                box.open, box.generation, self._office.changed[box] = True, reload.generation, None
 
     def on_exit(self, process: Process, verdict: Verdict) -> None:
         reload = self.current
@@ -167,7 +187,9 @@ class Reloader:
                 self.abandon(f"{process.box.name} crashed as it waited: {verdict.failure.report}")
 
     def on_failed_start(self, process: Process, error: str) -> None:
-        if (reload := self.current) and reload.decided and process.generation == reload.generation:
+        reload = self.current
+        is_ours = reload and any(child.name == process.box.name for child in reload.children)
+        if reload and is_ours and reload.decided and process.generation == reload.generation:
             reload.failure = reload.failure or (
                 f"The new code is in place, but {process.box.name} failed to start a second time, and its "
                 f"supervisor now decides: {error}"
@@ -177,8 +199,12 @@ class Reloader:
         """Does nothing once the reload is decided."""
         if (reload := self.current) and not reload.decided:
             reload.decided, reload.failure = True, _unchanged(why)
+            self._tree.slow_retries(0)
             self._turn.agenda.drop(_GIVE_UP)
             self._seats.understudies.clear()
+            for box in reload.leaving:
+                if isinstance(box, Family):
+                    box.open = False
             for process in self._crew.processes.values():
                 if process.generation == reload.generation:
                     self._crew.kill(process, "dismissed")
@@ -205,6 +231,8 @@ class Reloader:
         crew = self._crew
         for box in [box for box in reload.leaving if not box.live]:
             reload.leaving.remove(box)
+            if reload.generation == crew.generation and not box.halted:
+                self._roster.on_down(box.name, "stopped", None)
             self._roster.close_box(box)
         if reload.leaving or any(
             process.generation != crew.generation or (process.seat and not (process.ready or reload.failure))
@@ -215,7 +243,8 @@ class Reloader:
             crew.kill(understudy, "dismissed")
         self._seats.understudies.clear()
         self.current = None
-        self._answer(reload.respond, reload.failure)
+        cut_short = "The node began to stop during the reload." if self._tree.ending else None
+        self._answer(reload.respond, reload.failure or cut_short)
 
     def _answer(self, respond: Respond, failure: str | None) -> None:
         if failure:

@@ -103,10 +103,10 @@ class Roster:
         if isinstance(spec, Child):
             self.open_box(spec)
 
-    def open_box(self, spec: Child) -> Mailbox:
+    def open_box(self, spec: Child, *, on_trial: bool = False) -> Mailbox:
         box = self._office.boxes[spec.name] = (Family if spec.keyed else Mailbox)(spec, self._office.fetch)
         self.processes += spec.most_processes
-        if spec.subscribe:
+        if spec.subscribe and not on_trial:
             self._office.subscribers[spec.name] = box
         self._refresh(spec.name)
         self._intake.correct_room(box)
@@ -128,7 +128,7 @@ class Roster:
         for box in members:
             del office.boxes[box.name]
         if isinstance(child, Family):
-            child.keys.clear()
+            child.clear()
         why = f"{name!r} left its supervisor's list"
         if child.start_failure:
             why = f"{name!r} failed to start, and left its supervisor's list: {child.start_failure}"
@@ -180,10 +180,10 @@ class Roster:
         self.processes += spec.most_processes - child.spec.most_processes
         sealed = reseal(spec)
         for box in child.members:
-            if spec.durable and not box.durable:
+            if spec.durable and not box.durable and box.state is not None:
                 self._journal.save_state(box.name, box.state)
-            elif box.durable and not spec.durable and box.state is None:
-                box.state = self._journal.state(box.name)
+            if box.halted:
+                box.versions = {}  # what is sent from now on is for code that has yet to state them
             box.take_spec(spec, sealed)
             box.dead_streak, box.resting, box.window = 0, False, 1  # the new code may mend what failed
             self._office.changed[box] = None
@@ -310,7 +310,10 @@ class Roster:
             self._notify({watcher: kind}, Down(name, "stopped" if box else "unknown_actor"))
 
     def on_down(self, name: str, reason: str, error: str | None) -> None:
-        self._notify(self._watchers.get(name, {}), Down(name, reason, error))
+        watchers = self._watchers.get(name, {})
+        if reason == "crashed":  # whoever watches a keyed child hears of each key's crash
+            watchers = self._watchers.get(child_of(name), {}) | watchers
+        self._notify(watchers, Down(name, reason, error))
 
     def _notify(self, watchers: dict[str, str], down: Down) -> None:
         for watcher, kind in list(watchers.items()):

@@ -42,12 +42,19 @@ class Seats:
         self._stopping.add(seat)
         holder = self._holders[seat]
         if isinstance(holder, Process):
-            self._crew.stop(holder)
+            self._stop(holder)
+            for seatless in _seatless(holder.box):
+                self._stop(seatless)
             return
         holder.open = False
         for process in holder.live:
-            self._crew.stop(process)
+            self._stop(process)
         self._close_if_empty(holder)
+
+    def _stop(self, process: Process) -> None:
+        process.retiring = False  # none succeeds it now, so its end is news
+        if process.stop_by is None:
+            self._crew.stop(process)
 
     # What a reload asks for
 
@@ -76,7 +83,9 @@ class Seats:
     def _fill(self, seat: str, box: Mailbox, after: Process | None = None) -> None:
         understudy = self.understudies.pop(box, None)
         # It read the state when it started, and could not see what the old process's `on_stop` left.
-        if understudy and (understudy.began_with != box.state or (after and after.has_on_stop)):
+        if understudy and (
+            understudy.began_with != box.state or (after and after.has_on_stop) or understudy.is_ending
+        ):
             self._crew.kill(understudy, "dismissed")
             understudy = None
         if understudy:
@@ -87,7 +96,7 @@ class Seats:
         process.seat, self._holders[seat] = seat, process
 
     def _open(self, seat: str, family: Family) -> None:
-        self._holders[seat], family.open = family, True
+        self._holders[seat], family.open, family.generation = family, True, None
         self._office.changed[family] = None
 
     # What processes do
@@ -98,14 +107,16 @@ class Seats:
 
     def exited(self, process: Process, verdict: Verdict) -> None:
         box, seat, failure = process.box, process.seat, verdict.failure
-        if isinstance(box, KeyBox):
+        if isinstance(box, KeyBox) and not process.aside:
             self._keys.exited(process, box, verdict)
             self._close_if_empty(box.family)
         if seat is None:
             if self.understudies.get(box) is process:
                 del self.understudies[box]
             self.on_unseated_exit(process, verdict)
-        elif seat in self._stopping or not (process.retiring or (isinstance(box, Family) and process.ready)):
+        elif seat in self._stopping and (seatless := _seatless(box)):
+            self._seat(seat, seatless[0])  # the pool is not down until those that it has outgrown are
+        elif seat in self._stopping or not _ended_as_planned(process, verdict):
             error = "" if verdict.how is Exit.NORMAL else failure.summary if process.ready else failure.report
             if not process.ready and seat not in self._stopping and verdict.how is Exit.CRASHED:
                 self.on_failed_start(process, error)
@@ -119,17 +130,30 @@ class Seats:
     def _succeed(self, seat: str, old: Process) -> None:
         """Fill the seat. If the pool has shrunk, an old replica that has none may have to end first."""
         box = old.box
-        if seatless := next((other for other in box.processes if other.seat is None), None):
-            self._seat(seat, seatless)
+        if seatless := _seatless(box):
+            self._seat(seat, seatless[0])
         else:
             self._fill(seat, box, old)
 
     def _close_if_empty(self, family: Family) -> None:
         if not (family.open or family.awake):
             for seat in [seat for seat in self._stopping if self._holders[seat] is family]:
+                if not self._tree.ending:
+                    self._crew.on_down(family.name, "stopped", None)
                 self._vacate(seat, Exit.NORMAL, "")
 
     def _vacate(self, seat: str, how: Exit, error: str) -> None:
         del self._holders[seat]
         self._stopping.discard(seat)
         self._tree.exited(seat, how, error, self._turn.now)
+
+
+def _seatless(box: Mailbox) -> list[Process]:
+    return [process for process in box.processes if process.seat is None]
+
+
+def _ended_as_planned(process: Process, verdict: Verdict) -> bool:
+    """A crash in its last handler, or its own `ctx.stop`, is the tree's business even during a reload."""
+    if isinstance(process.box, Family):
+        return process.ready
+    return process.retiring and verdict.how is not Exit.MESSAGE and not process.quit

@@ -101,7 +101,7 @@ def _back_off(branch: Branch, child: Node, chain: Chain, failure: str) -> None:
     if not _spend(branch, child.chain, failure):
         return
     child.retry = ticket = next(branch.world.serial)
-    if delay_s := backoff_s(branch.spec, child.chain.failures):
+    if delay_s := max(backoff_s(branch.spec, child.chain.failures), branch.world.least_backoff_s):
         branch.world.set_timer(child, ticket, delay_s)
     else:
         branch.submit(retry(branch, child, ticket))

@@ -76,6 +76,10 @@ class Tree:
         """What `replace` would list."""
         return list(Tree(root, self._added(), self._standings()).views())
 
+    def slow_retries(self, least_backoff_s: float) -> None:
+        """With no backoff, a child that keeps failing to start would never let the tree be `still`."""
+        self._world.least_backoff_s = least_backoff_s
+
     def replace(self, root: Supervisor, now: float) -> list[Start]:
         """Become another tree, which is up at once. Returns the processes that it takes to be running.
 
@@ -206,9 +210,6 @@ class Tree:
     def view(self, name: str) -> View | None:
         node = self._world.nodes.get(name)
         return node.view() if node else None
-
-    def is_added(self, name: str) -> bool:
-        return name in self._world.nodes and self._world.nodes[name].added
 
     @property
     def root(self) -> Supervisor:

@@ -35,6 +35,7 @@ def placements(spec: Spec) -> Iterator[tuple[str, str]]:
 class World:
     def __init__(self, standings: Mapping[str, str]) -> None:
         self.now = 0.0
+        self.least_backoff_s = 0.0
         self.commands: list[Command] = []
         self.serial = itertools.count(1)
         self.ending: Ended | None = None  # the verdict, held until the last process has exited

@@ -27,10 +27,10 @@ class Crash(Exception):
 
 
 class Process:
-    def __init__(self, node, process_id, spec):
-        self.id, self.spec = process_id, spec
+    def __init__(self, node, server, process_id, spec):
+        self.id, self.spec, self.name = process_id, spec, spec.name
         self._node, self._world, self._plan, self._referee = node, node.world, node.plan, node.referee
-        self._server = node.server
+        self.server = server
         self._out = node.wire_from(process_id)
         self.wire_in = Wire(self._world, self._arrive)
         self._arrived, self.inbox, self._past = deque(), deque(), {}
@@ -96,7 +96,9 @@ class Process:
         self._out.cut()
         if self._handle:
             self._handle.die()
-        self._server.reap(self, code)
+        if self._ordinal == 1:
+            self._plan.unused_processes[self.name] += self.spec.keyed
+        self.server.reap(self, code)
 
     # The line
 
@@ -151,26 +153,29 @@ class Process:
     def _live(self):
         self._send(frames.Born())
         begin = yield from self._await(frames.Begin)
+        self.name = begin.name
         try:
             yield from self._start(begin)
-            yield from self._serve()
+            if "/" in self.name or not self.spec.keyed:  # else a probe
+                yield from self._serve()
         except Crash:
             yield from self._ask(frames.Dying(Failure("crashed", "on purpose", "Crash")))
             raise Exit(1) from None
-        yield from self._ask(frames.Dying(None))
+        yield from self._ask(frames.Dying(Failure("normal", "") if self._stops else None))
         raise Exit(0)
 
     def _start(self, begin):
         if self.spec.replicas == 1:
             self._state = decode(begin.state) if begin.state else []
-            self._referee.saw_state(self.spec.name, self._state)
+            self._referee.saw_state(self.name, self._state)
         yield self._world.random.uniform(0, 0.01)
         if self._world.chance(self._node.start_failure_rate):
             self._world.seen["failed_start"] += 1
             if self._world.chance(0.2):
                 yield from self._hang()
             raise Crash if self._world.chance(0.7) else Exit(-11)
-        self._send(frames.Ready({"work": 1}, {"bulk": frames.Batching(4, 0.005)}))
+        self._world.seen["key_woke"] += "/" in self.name
+        self._send(frames.Ready({"work": 1}, {"bulk": frames.Batching(4, 0.005)}, self._world.chance(0.3)))
 
     def _hang(self):
         self.sick = True
@@ -187,6 +192,8 @@ class Process:
                 self._pinged = False
             while self._arrived:
                 self._take_in()
+            if self._stopping and self.inbox:
+                self._flush(give_back=True)
             if self._stopping or self._stops:
                 return
             if self.inbox:
@@ -269,8 +276,8 @@ class Process:
         self.run = None
 
     def _begin(self, envelope):
-        run = self._plan.new_run(self._plan.jobs[decode(envelope.payload)], self.spec.name)
-        self._referee.began(run, envelope, self._server.processes.values())
+        run = self._plan.new_run(self._plan.jobs[decode(envelope.payload)], self.name)
+        self._referee.began(run, envelope, self._node.processes)
         return run
 
     def _succeed(self, run, effects):
@@ -308,7 +315,7 @@ class Process:
                 self._emit(run, envelope, onward)
             case "call":
                 yield from self._call(envelope, plan.new_job(plan.any_name(), job.depth + 1, plain=True))
-            case "helper" if self.spec.name != HELPER:
+            case "helper" if self.name != HELPER:
                 answer = yield from self._ask(
                     frames.Spawn(seal(plan.specs[HELPER]), "", "helper", envelope.id)
                 )
@@ -327,11 +334,11 @@ class Process:
 
     def _emit(self, run, parent, job):
         self._made += 1
-        job.cause, job.stream = run, self.spec.name if self.spec.replicas == 1 else None
+        job.cause, job.stream = run, self.name if self.spec.replicas == 1 else None
         job.envelope = msgspec.structs.replace(
             job.envelope,
             id=job.envelope.id or f"{self._origin}{self._made:08x}",
-            sender=self.spec.name,
+            sender=self.name,
             trace_id=parent.trace_id,
             parent_id=parent.id,
         )
@@ -340,7 +347,7 @@ class Process:
     def _call(self, parent, job):
         if self._unsynced or self._results.output or self._results.effects:
             yield from self._ask(frames.Sync())
-        self._handle = self._handle or Handle(self._node, self.spec.name, self._nudge)
+        self._handle = self._handle or Handle(self._node, self.name, self._nudge)
         job.envelope.trace_id, job.envelope.parent_id = parent.trace_id, parent.id
         if self._handle.offer(job, "submit", HANDLER_TIMEOUT_S * 0.4):
             self._world.seen["nested_call"] += 1

@@ -3,11 +3,13 @@
 import itertools
 import sqlite3
 from functools import partial
+from unittest import mock
 
 from bulkheads.protocols import frames, pipes
 from bulkheads.protocols.sealed import seal, unseal
 from bulkheads.protocols.specs import Settings
 from bulkheads.supervisor.core import Core
+from bulkheads.supervisor.forks import Forks
 from bulkheads.supervisor.journal.writer import Journal
 
 from .actors import Process
@@ -53,12 +55,16 @@ class Disk:
 
 
 class ForkServer:
-    def __init__(self, node):
+    def __init__(self, node, generation):
         self._node, self._world = node, node.world
+        self.born_at, self.channel, self.closed = node.world.now, self, False
         self.processes = {}
         self.orders = Wire(self._world, self._obey)
         self.notes = Wire(self._world, partial(node.hear_note, self))
-        self.notes.send(pipes.Loaded())
+        self.notes.send(pipes.Loaded(generation))
+
+    def send(self, order):
+        self.orders.send(order)
 
     def _obey(self, order):
         if not self.notes.open:
@@ -67,12 +73,12 @@ class ForkServer:
         match order:
             case pipes.Fork():
                 self.processes[order.process] = process = Process(
-                    self._node, order.process, unseal(order.spec)
+                    self._node, self, order.process, unseal(order.spec)
                 )
                 self._node.routes[order.process] = process.wire_in
                 self.notes.send(pipes.Forked(order.process, next(self._node.pids)))
             case pipes.Kill() if process:
-                blameless = self._node.kill_reasons[order.process] in ("shutdown", "cancel")
+                blameless = self._node.kill_reasons[order.process] in ("shutdown", "cancel", "dismissed")
                 # Taking a stack takes a while, and the process runs on meanwhile.
                 self._world.after(0.02 * order.with_stack, partial(process.die, -9, blameless=blameless))
             case pipes.Probe() if process and not process.cursor % 2:
@@ -90,9 +96,27 @@ class ForkServer:
                 process.thaw()
 
     def end(self):
+        self.closed = True
         self.notes.cut()
         for process in list(self.processes.values()):
             process.die(-9, blameless=True)
+
+
+class SimulatedForks(Forks):
+    """The real rules for when a fork server is started, replaced and ended."""
+
+    pid = 0
+
+    def __init__(self, node):
+        self._node = node
+        super().__init__(node.core, mock.Mock(), b"", 0, 0)
+
+    def _launch(self, generation, specs):
+        self.servers[generation] = ForkServer(self._node, generation)
+
+    def _end(self, generation, patience_s=0):
+        self.servers.pop(generation).end()
+        return -9
 
 
 class Node:
@@ -100,7 +124,8 @@ class Node:
         self.world, self.plan, self.referee, self._path = world, plan, referee, path
         self.pids = itertools.count(100)
         self.handles = []
-        self.core = self.server = self.journal = None
+        self._tree = seal(plan.tree)
+        self.core = self.forks = self.journal = None
         self.routes, self.kill_reasons = {}, {}
         self.disk_is_full = False
         self.start_failure_rate = 0.0
@@ -115,7 +140,7 @@ class Node:
         self.journal._db = Disk(self.journal._db, self)
         self._born_at, self._recovering, self._roll_call_at = world.now, recovering, world.now + _ROLL_CALL_S
         self._heard, self._notes, self._turn_at = [], [], None
-        root = unseal(seal(self.plan.tree))
+        root = unseal(self._tree)
         self.core = Core(
             root,
             Settings(),
@@ -126,11 +151,15 @@ class Node:
             wall=world.wall,
             open_files=4096,
         )
-        self.server = ForkServer(self)
+        self.forks = SimulatedForks(self)
         for handle in self.handles:
             handle.client.on_lost()
             self.routes.update(handle.connect())
         self._wake(0)
+
+    @property
+    def processes(self):
+        return [process for server in self.forks.servers.values() for process in server.processes.values()]
 
     # Sockets
 
@@ -154,8 +183,8 @@ class Node:
             self._wake(self.world.random.uniform(0, 0.0005))
 
     def hear_note(self, server, note):
-        if self.core and server is self.server:
-            self._notes.append(note)
+        if self.core and not server.closed:
+            self._notes.append((server, note))
             self._wake(self.world.random.uniform(0, 0.0005))
 
     # The loop
@@ -170,6 +199,7 @@ class Node:
             return
         core, world = self.core, self.world
         heard, notes, self._heard, self._notes = self._heard, self._notes, [], []
+        notes = [note for server, note in notes if not server.closed]
         self._turn_at, self.commits_in_turn = None, 0
         try:
             core.run_turn(world.now - self._born_at, world.wall, heard, notes)
@@ -177,6 +207,8 @@ class Node:
                 self.pass_point("before_sending")
             self.referee.after_turn(core)
             self._speak()
+            if self.forks.review():
+                self._speak()
             self.commits_in_turn = 0
             self.journal.tidy(world.wall)
             if core.roster.ended:
@@ -200,12 +232,15 @@ class Node:
             if isinstance(order, pipes.Kill):
                 process = self.core.crew.processes.get(order.process)
                 reason = self.kill_reasons[order.process] = process.order if process else "shutdown"
-                self.referee.killing(self.server.processes.get(order.process), reason)
-            self.server.orders.send(order)
+                self.referee.killing(next((p for p in self.processes if p.id == order.process), None), reason)
+            self.forks.send(order)
         # Sorted, so that the order of the core's sets, which follows string hashes, does not steer the run.
         for identity, frame in sorted(turn.frames, key=lambda addressed: addressed[0]):
             if wire := self.routes.get(identity):
                 wire.send(frames.pack(frame))
+        for note in turn.notes:
+            if isinstance(note, pipes.Reloaded):
+                self._tree = note.tree
         turn.orders, turn.frames, turn.notes = [], [], []
 
     # Deaths
@@ -224,11 +259,8 @@ class Node:
 
     def kill_fork_server(self):
         if self.core:
-            self.server.end()
-            self._notes = []
-            self.core.crew.lose_fork_server()
-            self.core.roster.obey()
-            self.server = ForkServer(self)
+            self.world.random.choice(list(self.forks.servers.values())).end()
+            self.forks.review()
             self._speak()
             self._wake(0)
 
@@ -247,5 +279,5 @@ class Node:
     def _end(self, *, recovering):
         self.journal.close()
         self.core, self.routes = None, {}
-        self.server.end()
+        self.forks.close()
         self.world.after(0.05, self.start, recovering)

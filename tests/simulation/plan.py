@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 
 from bulkheads.protocols.envelope import Envelope, Terms, keyed_id
 from bulkheads.protocols.frames import pack
@@ -14,6 +14,7 @@ HEARTBEAT_TIMEOUT_S = 0.4
 TOPIC = "news"
 ADDED = ("added1", "added2")
 HELPER = "helper"
+KEYS = "xyz"
 JOB_KINDS = ("work", "bulk")
 """Notices from the node have other kinds."""
 
@@ -80,12 +81,15 @@ class Plan:
     def __init__(self, world):
         self._world = world
         self.specs = {}
+        """By address, so a keyed child's is here for each key too."""
+        self.unused_processes = Counter()
+        """By key, those that ended before any message. Its mail may pay for them."""
         self.jobs = []
         self.runs = []
         self.life = 0
         self._supervisors = 0
         self.tree = self._supervisor(0)
-        self.declared = list(self.specs)
+        self.declared = [name for name in self.specs if "/" not in name]
         self.supervisors = [spec.name for spec in self.tree.walk() if isinstance(spec, Supervisor)]
         for name in (*ADDED, HELPER):
             self._child(name)
@@ -117,25 +121,51 @@ class Plan:
 
     def _child(self, name):
         pick = self._world.pick
-        self.specs[name] = Child(
+        if name != HELPER and self._world.chance(0.25):
+            shape = {
+                "keyed": True,
+                "max_live": pick({1: 1, 2: 2, 3: 1}),
+                "idle_s": pick({0: 1, 0.1: 1, 9: 1}),
+            }
+        else:
+            shape = {
+                "replicas": pick({1: 4, 2: 1, 3: 0.5}),
+                "subscribe": pick({(): 2, (TOPIC,): 1, ("system.crashed",): 0.2}),
+            }
+        self.specs[name] = spec = Child(
             name,
             "simulated:Actor",
-            replicas=pick({1: 4, 2: 1, 3: 0.5}),
+            **shape,
             restart=pick({"permanent": 8, "transient": 1, "temporary": 1}),
             max_attempts=pick({1: 1, 2: 1, 3: 3}),
             retry_backoff_s=pick({0: 1, 0.02: 2}),
             mailbox_size=pick({2: 1, 8: 1, 1000: 3}),
             durable=pick({True: 4, False: 1}),
-            subscribe=pick({(): 2, (TOPIC,): 1, ("system.crashed",): 0.2}),
             handler_timeout_s=HANDLER_TIMEOUT_S,
             heartbeat_timeout_s=HEARTBEAT_TIMEOUT_S,
             start_timeout_s=1,
             shutdown_s=pick({0: 1, 0.1: 2, 2: 1}),
         )
-        return self.specs[name]
+        self.specs |= {f"{name}/{key}": spec for key in KEYS if spec.keyed}
+        return spec
+
+    def any_child(self):
+        return self._world.pick(dict.fromkeys(self.declared, 10) | dict.fromkeys((*ADDED, "nobody"), 1))
 
     def any_name(self):
-        return self._world.pick(dict.fromkeys(self.declared, 10) | dict.fromkeys((*ADDED, "nobody"), 1))
+        name = self.any_child()
+        is_keyed = name in self.specs and self.specs[name].keyed
+        return f"{name}/{self._world.random.choice(KEYS)}" if is_keyed else name
+
+    def rearranged(self, spec):
+        """The same children, in another order, with other strategies and sizes of pool."""
+        world = self._world
+        if isinstance(spec, Child):
+            return replace(spec, replicas=world.random.randint(2, 4)) if spec.replicas > 1 else spec
+        children = world.random.sample(
+            [self.rearranged(child) for child in spec.children], len(spec.children)
+        )
+        return replace(spec, children=children, strategy=world.pick({spec.strategy: 1, "one_for_one": 1}))
 
     def new_job(self, recipient, depth=0, *, plain=False):
         """A job with its envelope, which lacks an id and a sender unless it has a key."""
@@ -167,7 +197,7 @@ class Plan:
                 envelope.kind = "bulk"
             case "notify" if not terms.published:
                 terms.notify = self.any_name(), "result"
-        envelope.terms = None if terms == Terms() else terms
+        envelope.terms = None if terms == Terms() and "/" not in recipient else terms
         return job
 
     def new_run(self, job, actor):

@@ -38,7 +38,7 @@ class Referee:
         if job.cause:
             self._show(job.cause, "output")
         for other in processes:
-            is_running = other.run and other.run.job is job and other.spec.name == run.actor
+            is_running = other.run and other.run.job is job and other.name == run.actor
             require(not is_running, "old_incarnation", f"{run} began while {other.id} was still on it")
         if spec.max_attempts == 1:
             # A key's outcome is forgotten if the node dies with the message in memory only.
@@ -49,7 +49,7 @@ class Referee:
         require(due_at <= self._latest_wall, "delay", f"{run} began early")
 
     def _check_charges(self, job, actor, charged):
-        guilty = sum(run.guilty for run in job.runs[actor])
+        guilty = sum(run.guilty for run in job.runs[actor]) + self._plan.unused_processes[actor]
         require(
             charged <= guilty, "culprit", f"{job} lost {charged} attempts in {actor}, and earned {guilty}"
         )
@@ -87,14 +87,23 @@ class Referee:
         self._world.seen[f"killed_{reason}"] += 1
         if reason == "overdue" and process and process.run and process.run.job.deed == "helper":
             return  # it may really be overdue, having waited for the last helper of that name to stop
-        if process and reason not in ("shutdown", "cancel", "lingering"):
+        if process and reason not in ("shutdown", "cancel", "lingering", "dismissed"):
             require(process.sick, "healthy_killed", f"{process.spec.name} as {reason}, in {process.run}")
 
     def after_turn(self, core):
         self._latest_wall = max(self._latest_wall, self._world.wall)
         self._world.seen["shelved"] += any(box.shelved() for box in core.office.boxes.values())
         self._always_listed.intersection_update(core.office.boxes)
+        for box in core.office.boxes.values():
+            if box.spec.keyed:
+                most = box.spec.max_live if box is box.child else 1
+                require(len(box.live) <= most, "max_live", f"{box.name} has {len(box.live)} processes")
         require(not core.malformed_frames, "protocol", "the core refused a frame that made sense")
+
+    def reloaded(self, asked_at, processes):
+        self._world.seen["reloaded"] += 1
+        old = [process.name for process in processes if process.server.born_at < asked_at]
+        require(not old, "reloaded", f"{old} still run the old code")
 
     def saw_stats(self, stats):
         if not stats["storage_error"]:
@@ -114,6 +123,11 @@ class Referee:
             "helpers": roster._owners or roster._leaving,
             "mailboxes": [b.name for b in office.boxes.values() if b.size or b.blocked or b.retrying],
             "room": [b.name for b in office.boxes.values() if b._payload_bytes],
+            "strays": [p.box.name for p in core.crew.processes.values() if not (p.seat or p.box.spec.keyed)],
+            "keys": [
+                b.name for b in office.boxes.values() if b is not b.child and b.durable and not b.processes
+            ],
+            "shared room": [b.name for b in office.boxes.values() if any(b.used)],
             "unfinished": core.journal.ledger.unfinished.pages,
             "progress": db.execute("SELECT * FROM progress").fetchall(),
             "steps": db.execute("SELECT id FROM steps WHERE id NOT IN (SELECT id FROM dead)").fetchall(),
@@ -158,9 +172,11 @@ class Referee:
             dead.add((job, envelope.recipient))
             if reason in ("crashed", "timeout", "retries_exhausted"):
                 require(attempts == spec.max_attempts, "culprit", f"{job} died after {attempts} attempts")
-                self._check_charges(job, spec.name, attempts)
+                self._check_charges(job, envelope.recipient, attempts)
             elif reason == "interrupted" and spec.max_attempts > 1:
-                require(len(job.runs[spec.name]) >= 10, "culprit", f"{job} died of a few interruptions")
+                require(
+                    len(job.runs[envelope.recipient]) >= 10, "culprit", f"{job} died of a few interruptions"
+                )
             elif reason == "expired":
                 require(envelope.terms.expires_at <= self._latest_wall, "delay", f"{job} expired early")
         return dead
@@ -200,8 +216,8 @@ class Referee:
         if spec is None or spec.durable:
             require(stored[job, job.recipient], "nothing_vanishes", f"{job} was accepted, and is not stored")
         elif job.life == plan.life and not (job.envelope.reply_to or job.envelope.parent_id or job.heard):
-            is_handled = any(run.succeeded for run in job.runs[spec.name])
-            has_ended = is_handled or (job, spec.name) in dead or _was_cancelled(job)
+            is_handled = any(run.succeeded for run in job.runs[job.recipient])
+            has_ended = is_handled or (job, job.recipient) in dead or _was_cancelled(job)
             require(has_ended, "nothing_vanishes", f"{job} was lost from memory")
         for name in sorted(self._always_listed) if job.recipient == TOPIC else ():
             if plan.specs[name].durable and TOPIC in plan.specs[name].subscribe:

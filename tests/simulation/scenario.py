@@ -34,6 +34,7 @@ _FAULTS = {
     "retry_dead_letter": 2,
     "repeat_key": 4,
     "ask": 3,
+    "reload": 6,
 }
 _DEATH_POINTS = (None, "before_commit", "between_commits", "after_commit", "before_sending")
 
@@ -117,7 +118,7 @@ class Scenario:
             self.world.after(self.world.random.expovariate(self.world.pick({4: 1, 60: 1})), self._disturb)
 
     def _victims(self):
-        processes = list(self.node.server.processes.values())
+        processes = self.node.processes
         busy = [process for process in processes if process.run]
         choices = busy if busy and self.world.chance(0.5) else processes
         return self.world.random.sample(choices, min(1, len(choices)))
@@ -129,9 +130,9 @@ class Scenario:
 
     def _freeze(self):
         for process in self._victims():
-            self.node.server.freeze(process, True)
+            process.server.freeze(process, True)
             if self.world.chance(0.5):
-                self.world.after(self.world.random.uniform(0, 0.5), self.node.server.freeze, process, False)
+                self.world.after(self.world.random.uniform(0, 0.5), process.server.freeze, process, False)
 
     def _silence(self):
         for process in self._victims():
@@ -169,12 +170,23 @@ class Scenario:
             spec = plan.specs[world.random.choice(ADDED)]
             request = frames.StartChild(world.random.choice(plan.supervisors), seal(spec))
         else:
-            name = world.random.choice(plan.supervisors) if world.chance(0.2) else plan.any_name()
+            name = world.random.choice(plan.supervisors) if world.chance(0.2) else plan.any_child()
+            if operation == "recycle" and world.chance(0.5):
+                name = plan.any_name()
             halted = [view.spec.name for view in self.node.core.tree.views() if view.halted]
             if halted and operation in ("restart", "delete"):
                 name = world.random.choice(halted)
             request = frames.ChangeChild(operation, name)
         self._ask(request, lambda _: world.seen.update([f"child_{operation}"]))
+
+    def _reload(self):
+        world, asked_at = self.world, self.world.now
+        tree = seal(self.plan.rearranged(self.plan.tree)) if world.chance(0.5) else None
+
+        def check(_):
+            world.after(0, self.referee.reloaded, asked_at, self.node.processes)
+
+        self._ask(frames.Reload(tree), check)
 
     def _cancel(self):
         pending = self.node.core.office.pending
@@ -226,7 +238,7 @@ class Scenario:
                     if view.halted:
                         self._ask(frames.ChangeChild("restart", view.spec.name))
                 for box in core.office.boxes.values():
-                    if box.paused:
+                    if box.paused and box is box.child:
                         self._ask(frames.ChangeChild("resume", box.name))
             world.run(0.5)
         for request in (frames.Drain(), frames.GetStats()):
@@ -252,6 +264,7 @@ class Scenario:
         if not core or core.tree.busy or self.node.disk_is_full or core.journal.dirty or self._waits():
             return False
         is_busy = any(process.held for process in core.crew.processes.values())
+        is_busy = is_busy or core.reloader.current or core.reloader.waiting
         return not (is_busy or any(box.size for box in core.office.boxes.values()))
 
     def _complain(self):
