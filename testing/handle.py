@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -121,6 +122,8 @@ class Handle:
             envelope.sender = self.life.name if self.life else self.origin
             envelope.trace_id = envelope.trace_id or envelope.id
             if done:
+                if self.life:
+                    self.life.seen_at = time.monotonic()
                 envelope.reply_to = self.origin
                 self.waiters.add(envelope.id, done)
                 if timeout_s is not None:

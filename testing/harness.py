@@ -50,7 +50,7 @@ class Harness(Node):
         """`stubs` stand in from the start. `patience_s` bounds the real time that any one wait may take."""
         given, defaults, by_name = tree_of(tree), Settings(), {stub.name: stub for stub in stubs}
         if not isinstance(given, Supervisor):
-            given, defaults = check(given), read_config(given)[1]
+            defaults, given = read_config(given)[1], check(given)
         root = check(_with_stubs(given, by_name))
         self._root = root.name
         self._engine = Engine(
@@ -173,8 +173,8 @@ class Harness(Node):
     ) -> Crash:
         """Kill the actor, as SIGKILL would, the next `times` that it reaches this point.
 
-        `in_step` is after the step's function has run and before its result is stored. `before_commit` is as a
-        handler returns. If the point is not reached, closing the harness raises `CrashNotReached`.
+        `in_step` is after the step's function has run and before its result is stored. `before_commit` is as
+        a handler returns. If the point is not reached, closing the harness raises `CrashNotReached`.
         """
         self._check_open()
         steps: dict[Point, str | None] = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import signal
 import tempfile
@@ -85,7 +86,8 @@ class Process(Life):
         self.line.send(frames.Born())
         while not isinstance(begin := self.line.receive(), frames.Begin):
             pass
-        spec = unseal_child(begin.spec)
+        # The limit on CPU time is a signal, which would end the test's process.
+        spec = dataclasses.replace(unseal_child(begin.spec), max_cpu_s=None)
         if spec.name in self.engine.stubs:
             spec = stand_in_for(spec)
         self.worker = worker = _Worker(self, spec, begin.state_dir)
@@ -195,7 +197,7 @@ class _Context(Context):
     def now(self) -> float:
         return self._process.scheduler.wall
 
-    def _monotonic(self) -> float:  # type: ignore[override]
+    def _monotonic(self) -> float:
         return self._process.scheduler.now
 
     def _nap(self, rest_s: float) -> None:

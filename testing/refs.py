@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import Any
+from typing import Any, cast
 
 from ..runtime.ref import Ref
 from ..runtime.replies import Reply
@@ -39,7 +39,9 @@ class HarnessRef(Ref):
 
     @property
     def _handle(self) -> Handle:
-        return getattr(self._port, "client", self._port)  # type: ignore[return-value]
+        """The test's port is its handle, and an actor's has one."""
+        port: Any = self._port
+        return cast(Handle, getattr(port, "client", port))
 
     def submit(self, kind: Any, payload: Any = None, **options: Any) -> Any:
         reply: Any = super().submit(kind, payload, **options)

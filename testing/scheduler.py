@@ -59,7 +59,7 @@ class Life:
         self.name = name
         self.thread: threading.Thread | None = None
         self.parked: list[Parked] = []
-        self.resumed_at = 0.0
+        self.seen_at = 0.0
         self.dead = False
         self.unwinding = False
         self.has_calls: Ready = lambda: False
@@ -82,7 +82,7 @@ class Life:
     def has_the_floor(self) -> bool:
         if self.helpers or not self.out_of_sight:
             return False
-        return not self.has_calls() or time.monotonic() - self.resumed_at < _GRACE_S
+        return not self.has_calls() or time.monotonic() - self.seen_at < _GRACE_S
 
 
 @dataclass(eq=False)
@@ -157,7 +157,7 @@ class Scheduler:
         self.wait(lambda: False, self.now + duration_s, f"{duration_s:g} s to pass")
 
     async def await_(self, ready: Ready, until: float, what: str) -> None:
-        """`wait`, with the test's other tasks given their turns before each jump: one may be what it needs."""
+        """`wait`, but the test's other tasks get turns before each jump: one may be what it needs."""
         give_up_at = time.monotonic() + self._patience_s
         while True:
             for _ in range(_TASK_TURNS):
@@ -230,7 +230,7 @@ class Scheduler:
             return False
         life, parked = chosen
         life.parked.remove(parked)
-        life.resumed_at = time.monotonic()
+        life.seen_at = time.monotonic()
         self.lives.remove(life)
         self.lives.append(life)  # so that an actor that is always ready starves nobody
         parked.resumed.set()
@@ -252,5 +252,6 @@ class Scheduler:
                 stacks += f"\n{life.name!r} is at:\n{''.join(traceback.format_stack(frame, 8))}"
         return Stuck(
             f"The test has waited patience_s={self._patience_s:g} of real time for {what}. An actor blocks, "
-            f"or the work never ends. If it is only slow, raise patience_s.\n{self._machine.describe()}{stacks}"
+            f"or the work never ends. If it is only slow, raise patience_s.\n"
+            f"{self._machine.describe()}{stacks}"
         )

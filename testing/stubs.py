@@ -30,9 +30,9 @@ class Sent:
 
 
 class Stub:
-    """Answers each kind as told: with a value, a function of the payload, an exception, or an iterator of them.
+    """Answers each kind with a value, a function of the payload, an exception, or an iterator of them.
 
-    With `actor`, or a `Child` in place of the name, kinds, payloads and replies must fit that class's handlers.
+    With `actor`, or a `Child` in place of the name, kinds, payloads and replies must fit its handlers.
     """
 
     def __init__(self, name: str | Child, actor: type[Actor] | None = None, /, **answers: Any) -> None:
@@ -42,9 +42,8 @@ class Stub:
         """One for each attempt, in order."""
         self.failed_assertions: list[AssertionError] = []
         self._answers = answers
-        if actor is None and isinstance(name, Child):
-            actor = loading.resolve(name.actor_path)
-        self._handlers = blueprint_of(actor).handlers if actor else None
+        cls: Any = actor or (loading.resolve(name.actor_path) if isinstance(name, Child) else None)
+        self._handlers = blueprint_of(cls).handlers if cls else None
         for kind, answer in answers.items():
             try:
                 signature = self._signature(kind)
@@ -84,20 +83,25 @@ class Stub:
         return (signature.reply.check(value), bool(signature.item)) if signature else (value, False)
 
     def _play(self, kind: str, payload: Any) -> Any:
-        answer = self._answers.get(kind)
+        answer: Any = self._answers.get(kind)
         if isinstance(answer, Iterator):
             used_up = AssertionError(f"The stub {self.name!r} has run out of answers to {kind!r}.")
             answer = next(answer, used_up)
         if isinstance(answer, BaseException):
             raise answer.with_traceback(None)
-        if isinstance(answer, type) and issubclass(answer, BaseException):
+        if _is_error_class(answer):
             raise answer()
         value = answer(payload) if callable(answer) else answer
         return asyncio.run(value) if inspect.iscoroutine(value) else value
 
 
+def _is_error_class(answer: object) -> bool:
+    return isinstance(answer, type) and issubclass(answer, BaseException)
+
+
 class StandIn(Actor):
-    stub: Stub
+    def __init__(self) -> None:
+        self.stub: Stub = self.ctx.stub  # type: ignore[attr-defined]
 
     @handler(any_kind=True)
     def answer(self, _: Any) -> Any:
@@ -105,9 +109,6 @@ class StandIn(Actor):
         for item in (value or ()) if is_items else ():
             self.ctx.emit(item)
         return value
-
-    def __init__(self) -> None:
-        self.stub = self.ctx.stub  # type: ignore[attr-defined]
 
 
 def stand_in_for(spec: Child) -> Child:

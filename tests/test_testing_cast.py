@@ -267,6 +267,11 @@ class Timed(Actor):
         return time.time(), self.ctx.now(), self.ctx.message.sent_at
 
     @handler
+    def limits(self) -> tuple[float, float]:
+        self.ctx.sleep(100)
+        return self.ctx.time_left_s, signal.getitimer(signal.ITIMER_PROF)[0]
+
+    @handler
     def block(self, path: str) -> None:
         while not Path(path).exists():
             time.sleep(0.005)

@@ -4,8 +4,8 @@ import asyncio
 import datetime
 
 import pytest
-from support import notes
-from test_testing_cast import Caller, Counter, Log, Order, Shipper, Shop, Sink, Source
+from support import notes, until
+from test_testing_cast import Caller, Counter, Log, Order, Shipper, Shop, Sink, Source, Timed
 
 from bulkheads import CallFailed, CallTimeout, Child, InvalidMessage, Retried, Router, Supervisor, start
 from bulkheads.testing import Harness
@@ -13,7 +13,10 @@ from bulkheads.testing import Harness
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    with start(Supervisor("root"), state_dir=tmp_path_factory.mktemp("state")) as node:
+    # The child is there so that the fork server imports the actors' module, once.
+    with start(
+        Supervisor("root", [Child("preloaded", Log)]), state_dir=tmp_path_factory.mktemp("state")
+    ) as node:
         yield node
 
 
@@ -158,6 +161,16 @@ def test_nested_calls(build):
     assert a.call("in_thread", 4) == 10
     assert a.call("futures") == [11, 3]
     assert a.call("sum_stream", 40) == 780
+
+
+def test_a_cancel_stops_a_sleeping_handler(build):
+    node = build(child("timed", Timed))
+    for kind, payload in [("nap", [500]), ("doze", 500)]:
+        reply = node.ref("timed").submit(kind, payload)
+        until(lambda: node.status()["timed"].running)
+        assert node.cancel(reply.message_id)
+        assert outcome(reply) == "cancelled"
+    assert node.ref("timed").call("tick") is None
 
 
 def test_topics_routers_and_traces(build):
