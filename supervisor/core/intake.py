@@ -5,14 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ...protocols import frames
-from ...protocols.addresses import child_of
 from ...protocols.envelope import Envelope, Failure
 from . import callers, results
 from .mailbox import Mailbox
 from .office import Office
 
 _MAX_EARLY_POSTS = 10_000
-_MAX_CREDITS = 10_000
 _OPEN_ROOM = (100_000, 256 * 2**20)
 _FORGOTTEN = Failure("interrupted", "the journal no longer has its outcome")
 
@@ -120,11 +118,8 @@ class Intake:
         if name.startswith(frames.TOPIC_ROOM):
             boxes = office.subscribers_of(name.removeprefix(frames.TOPIC_ROOM))
         else:
-            child = office.boxes.get(child_of(name))  # keys share the room of their family
-            boxes = [child] if child else []
+            boxes = [office.boxes[name]] if name in office.boxes else []
         rooms = [box.room for box in boxes] or [_OPEN_ROOM]
         for box, room in zip(boxes, rooms, strict=False):
-            if len(box.credited) >= _MAX_CREDITS:  # one for each key ever used. It hears when it next sends.
-                box.credited.pop()
             (box.credited if min(room) > 0 else box.starved).add((origin, name))
         return min(room[0] for room in rooms), min(room[1] for room in rooms)
