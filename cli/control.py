@@ -1,4 +1,4 @@
-"""Commands on the tree: `status`, `pause`, `resume`, `wake`, `restart` and `stop`."""
+"""Commands on the tree: `status`, `pause`, `resume`, `wake`, `restart`, `reload` and `stop`."""
 
 from __future__ import annotations
 
@@ -97,6 +97,18 @@ def restart(name: str, reset_state: bool, state_dir: Path) -> None:
     with node:
         node.restart(name, reset_state=reset_state)
     say(f"Restarted {name}{', without its state' if reset_state else ''}.")
+
+
+@click.command()
+@state_dir_option
+def reload(state_dir: Path) -> None:
+    """Move every actor to the code and the TOML file as they are now, and return once the new ones serve.
+
+    Mailboxes and state are kept. If the new code cannot be imported or started, the old goes on serving.
+    """
+    with attach(state_dir) as node:
+        node.reload()
+    say("Reloaded.")
 
 
 @click.command()

@@ -1,20 +1,25 @@
-"""Be a node's host until a signal, `stop` or the root ends it."""
+"""Be a node's host until a signal, `stop` or the root ends it, and reload it when asked."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import re
 import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import bulkheads
-from bulkheads import Node
+from bulkheads import Node, NodeDown, ReloadFailed
 
 from .text import safe
+from .watch import Watcher
 
 log = logging.getLogger("bulkheads")
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LOOK_S = 0.1
 
 
 class _Signalled(BaseException):
@@ -32,21 +37,37 @@ def without_entries(output: str) -> str:
     return re.sub(r"(?m)^\d{4}-\d\d-\d\d [\d:,]+ [A-Z]+ .*\n(?:    .*\n)*", "", output)
 
 
-def stop_signals() -> list[signal.Signals]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])]
+def is_under_nohup() -> bool:
+    return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 @contextlib.contextmanager
-def _until_signalled() -> Iterator[Callable[[], bool]]:
-    """The first signal leaves the block. Later ones do nothing, so that the stop stays in order.
+def _until_signalled(on_hangup: Callable[[], None]) -> Iterator[Callable[[], bool]]:
+    """The first stop signal leaves the block. Later ones do nothing, so that the stop stays in order.
 
     Python drops an exception that is raised inside a finalizer, so the block can also ask whether one came.
     """
-    numbers, is_armed = stop_signals(), True
+    numbers, is_armed = [*STOP_SIGNALS, signal.SIGHUP], True
+    had_terminal, under_nohup = _has_terminal(), is_under_nohup()
 
     def on_signal(number: int, _: object) -> None:
-        nonlocal is_armed
+        nonlocal is_armed, had_terminal
+        if number == signal.SIGHUP:
+            # A terminal that closes sends it too, and that is no request for a reload.
+            if not had_terminal or _has_terminal():
+                on_hangup()
+                return
+            had_terminal = False
+            if under_nohup:
+                return
         if is_armed:
             is_armed = False
             raise _Signalled(signal.Signals(number).name)
@@ -64,13 +85,17 @@ def _until_signalled() -> Iterator[Callable[[], bool]]:
             signal.signal(number, signal.SIG_IGN)
 
 
-def host(file: Path, state_dir: Path, fsync: bool, on_up: Callable[[Node], None] | None = None) -> None:
+def host(
+    file: Path, state_dir: Path, fsync: bool, watch: bool, on_up: Callable[[Node], None] | None = None
+) -> None:
     """Return once the node has stopped. Raises `StartFailed`, or `NodeDown` if the root gives up."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    with _until_signalled() as was_signalled:
+    hangups: set[str] = set()
+    with _until_signalled(lambda: hangups.add("SIGHUP")) as was_signalled:
+        watcher = Watcher(file, state_dir) if watch else None  # first, so an edit during the start counts
         # Without the flag, the file's own setting stands.
         node = (
             bulkheads.start(file, state_dir=state_dir, fsync=True)
@@ -81,6 +106,15 @@ def host(file: Path, state_dir: Path, fsync: bool, on_up: Callable[[Node], None]
             log.info("The tree is up, with its state in %s.", node.state_dir)
             if on_up:
                 on_up(node)
-            while not (was_signalled() or node.wait(1)):
-                pass
+            while not (was_signalled() or node.wait(_LOOK_S)):
+                if hangups:
+                    _reload(node, hangups.pop())
+                elif watcher and (changed := watcher.changed()):
+                    _reload(node, f"a change to {changed}")
         log.info("Stopped.")
+
+
+def _reload(node: Node, cause: str) -> None:
+    log.info("Reloading after %s.", cause)
+    with contextlib.suppress(ReloadFailed, NodeDown):  # the node logs why
+        node.reload()

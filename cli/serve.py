@@ -28,22 +28,29 @@ _file_argument = click.argument("file", type=click.Path(path_type=Path), default
     help="Where the journal is kept.  [default: .bulkheads beside FILE]",
 )
 @click.option("--fsync", is_flag=True, help="Keep accepted messages through a power loss too.")
+@click.option("--watch", is_flag=True, help="Reload when FILE, or a .py file under its folder, changes.")
 @json_option
 @click.pass_context
 def run(
-    ctx: click.Context, file: Path, detach: bool, state_dir: Path | None, fsync: bool, as_json: bool
+    ctx: click.Context,
+    file: Path,
+    detach: bool,
+    state_dir: Path | None,
+    fsync: bool,
+    watch: bool,
+    as_json: bool,
 ) -> None:
     """Start the tree in FILE (default: bulkheads.toml).
 
-    SIGTERM, SIGHUP, Ctrl-C and `bulkheads stop` stop it in order.
+    SIGTERM, Ctrl-C and `bulkheads stop` stop it in order. SIGHUP reloads it.
     """
     state_dir = (state_dir or inherited_state_dir(ctx) or file.parent / DEFAULT_STATE_DIR).absolute()
     if not detach:
         if as_json:
             raise click.UsageError("--json needs --detach, since a node in the foreground prints only logs.")
-        hosting.host(file, state_dir, fsync)
+        hosting.host(file, state_dir, fsync, watch)
         return
-    pid, log = daemon.detach(file, state_dir, fsync), state_dir / nodelog.FILE_NAME
+    pid, log = daemon.detach(file, state_dir, fsync, watch), state_dir / nodelog.FILE_NAME
     if as_json:
         print_json({"pid": pid, "state_dir": state_dir, "log": log})
     else:

@@ -25,8 +25,8 @@ def cli(tmp_path):
 
 @pytest.mark.parametrize(
     ("send", "number"),
-    [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT), (os.killpg, signal.SIGHUP)],
-    ids=["term-host", "int-group", "hup-group"],
+    [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)],
+    ids=["term-host", "int-group"],
 )
 def test_a_signal_stops_the_node_in_order_and_a_second_does_not_hurry_it(cli, send, number):
     (cli.folder / "slow-stop").touch()
