@@ -2,59 +2,56 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any
+from typing import TypeVar
 
 from ..protocols import frames
 from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin
-from ..protocols.errors import BulkheadsError, CallTimeout, MailboxFull, NodeDown, StorageFull
+from ..protocols.errors import CallTimeout, MailboxFull, NodeDown
 from . import sockets
-from .link import Link, Locate
-from .outbox import POST_BYTES, POST_MESSAGES, Account, Outbox
+from .link import Farewell, Link, Locate
+from .outbox import POST_BYTES, POST_MESSAGES, Account
+from .presence import Seeker
+from .queries import Queries
 from .taps import Tap
-from .waiters import Heard, Listener, Waiters, timed_out, wait_for
+from .waiters import SHORTEST_WAIT_S, Heard, Listener, timed_out, wait_for
+
+T = TypeVar("T")
 
 MAILBOX_WAIT_S = 10.0
 _RESEND_S = 0.25
 _DIRECT_SLICE_S = 0.05
+_ROOM_SLICE_S = 0.05
+_TASK_ROOM_SLICE_S = 0.5
+"""Longer than a thread's, since thousands of tasks may wait at once."""
 
 
-class Client:
+class Client(Queries):
     """Thread-safe. While the supervisor process is being replaced, its methods wait rather than raise."""
 
-    def __init__(self, locate: Locate, sender: str = "") -> None:
+    def __init__(self, locate: Locate, sender: str = "", seeker: Seeker | None = None) -> None:
+        self._name = sender
+        self.overfills = False
+        super().__init__(locate, seeker)
+
+    def _open(self) -> Link:
+        self._open_books()
         self._origin = new_origin()
-        self._sender = sender or self._origin
+        self._sender = self._name or self._origin
         self._ids = count_ids(self._origin)
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._outbox = Outbox()
-        self._waiters = Waiters()
         self._taps: dict[str, Tap] = {}
         self._has_dropped_tap = False
-        self._asks: dict[int, tuple[frames.Ask, Future[frames.Answer]]] = {}
-        self._numbers = itertools.count(1)
-        self._connected = False
-        self._refusal: str | None = None
-        self._refusals = 0
         self._resend_at: float | None = None
-        self._generation = sockets.generation
-        self.node_pid = 0
-        self.overfills = False
-        self.down: str | None = None
-        self._link = Link(self._origin, locate, self, self._lock)
-        self._link.thread.start()
+        return Link(self._origin, self.locate, self, self._lock)
 
     # Sending
 
     def send(self, envelope: Envelope, wait: bool = True) -> str:
         if self._generation != sockets.generation:
-            self._check_process()
+            self.check_process()
         with self._lock:
             if not self._take(envelope, wait):
                 return ""
@@ -64,7 +61,7 @@ class Client:
     def submit(
         self, envelope: Envelope, done: Listener, wait: bool = True, timeout_s: float | None = None
     ) -> str:
-        self._check_process()
+        self.check_process()
         envelope.reply_to = self._origin
         with self._lock:
             if not self._take(envelope, wait, timeout_s):
@@ -104,27 +101,51 @@ class Client:
     def client_for(self, envelope: Envelope) -> Client:
         return self
 
+    async def offer(self, envelope: Envelope, attempt: Callable[[], T], timeout_s: float | None = None) -> T:
+        """Wait for room on the event loop. `attempt` sends without waiting, and is false if it could not."""
+        look = self._look_for_room(envelope, timeout_s)
+        slice_s = _TASK_ROOM_SLICE_S if timeout_s is None else min(timeout_s, _TASK_ROOM_SLICE_S)
+        while True:
+            if await self._changed.until(look, max(slice_s, _ROOM_SLICE_S)) and (sent := attempt()):
+                return sent
+
     def tap(self, envelope: Envelope, tap: Tap, wait: bool, timeout_s: float | None) -> bool:
         """Submit a message whose items go to `tap`. False if that needs a wait."""
+        self.check_process()
         tap.tell = self._send_if_connected
         with self._lock:
-            if is_sent := bool(self.submit(envelope, tap.end, wait, timeout_s)):
-                self._taps.setdefault(envelope.id, tap)
-            return is_sent
+            if not self.submit(envelope, tap.end, wait, timeout_s):
+                return False
+            # A message has one reader. One that repeats its key waits only for the outcome.
+            self._age_forgotten()
+            first = self._taps.get(envelope.id)
+            if (first is None or first.has_ended) and envelope.id not in self._forgotten:
+                self._taps[envelope.id] = tap
+            return True
 
     def untap(self, message_id: str, tap: Tap) -> None:
-        if self._generation == sockets.generation:
-            with self._lock:
-                if self._taps.get(message_id) is tap:
-                    del self._taps[message_id]
-                self.forget(message_id, tap.end)
+        if self.is_inherited:
+            return
+        with self._lock:
+            is_reader = self._taps.get(message_id) is tap
+            if is_reader:
+                del self._taps[message_id]
+            self.forget(message_id, tap.end)
+            if is_reader and message_id in self._waiters.by_id:
+                self._leave_stream(message_id)
 
     def drop_tap(self, tap: Tap) -> None:
         """For a finalizer, which may run in the middle of any other method."""
         tap.dropped = self._has_dropped_tap = True
-        if self._generation == sockets.generation:
-            with self._lock:
-                self._link.wake()
+        with self._lock:
+            self._link.wake()
+
+    def _leave_stream(self, message_id: str) -> None:
+        """Say that nobody reads it, though others here may still wait for its outcome."""
+        if self._connected:
+            self._say_forget(message_id)
+            if message_id in self._waiters.by_id:
+                self._tell(frames.Await([message_id], resumed=True))
 
     def _send_if_connected(self, frame: frames.Frame) -> None:
         with self._lock:
@@ -137,12 +158,16 @@ class Client:
         name = frames.room_name(envelope) if envelope.terms else envelope.recipient
         account = outbox.accounts.get(name)
         if account is None or account.messages >= account.message_limit or account.size >= account.size_limit:
-            if (envelope.parent_id or self.overfills) and not self.down:
+            if self.down:
+                self.check_up()
+            if envelope.parent_id or self.overfills:
                 account = outbox.account(name)  # a handler's call is its output, and always accepted
             elif not wait:
                 return False
             else:
-                account = self._wait_for_room(envelope, name, timeout_s)
+                look = self._look_for_room(envelope, timeout_s)
+                while (account := look()) is None:
+                    self._changed.wait(_ROOM_SLICE_S)
         if self._refusal:
             raise self._storage_full()
         envelope.id = envelope.id or next(self._ids)
@@ -155,9 +180,13 @@ class Client:
         outbox.buffer_size += size
         return True
 
-    def _wait_for_room(self, envelope: Envelope, name: str, timeout_s: float | None) -> Account:
+    def _look_for_room(self, envelope: Envelope, timeout_s: float | None) -> Callable[[], Account | None]:
+        """What a wait for room tries, under the lock, until it gets an account or an error."""
+        name = frames.room_name(envelope)
         began = full_since = monotonic()
-        while True:
+
+        def look() -> Account | None:
+            nonlocal full_since
             account = self._outbox.account(name)
             if self.down:
                 raise NodeDown(self.down)
@@ -174,7 +203,7 @@ class Client:
             now = monotonic()
             if not (self._connected and account.starved):
                 full_since = now
-            late = timeout_s is not None and now - began >= max(timeout_s, 0.05)
+            late = timeout_s is not None and now - began >= max(timeout_s, SHORTEST_WAIT_S)
             if late and not account.starved:
                 raise CallTimeout(f"The node did not answer within {timeout_s:.3g} s. Nothing was sent.")
             if late or now - full_since >= MAILBOX_WAIT_S:
@@ -182,7 +211,9 @@ class Client:
                     f"{envelope.recipient!r} had no room for {now - began:.3g} s, so nothing was sent. "
                     "Send more slowly, add replicas, or raise mailbox_size or mailbox_mb."
                 )
-            self._changed.wait(0.05)
+            return None
+
+        return look
 
     def _post_if_due(self) -> None:
         outbox = self._outbox
@@ -229,110 +260,6 @@ class Client:
                 return None
         return heard.get()
 
-    def flush(self, timeout_s: float | None = None, *, patient: bool = False) -> None:
-        """Return once all that was sent before is stored. If `patient`, wait out a full disk too."""
-        self.check_may_wait()
-        with self._lock:
-            outbox, refusals = self._outbox, self._refusals
-            if outbox.buffer or (outbox.unconfirmed and outbox.awaited < outbox.number):
-                self._post()
-            target = outbox.taken
-
-            def is_over() -> bool:
-                refused = self._refusals != refusals and not patient
-                return outbox.confirmed >= target or bool(self.down) or refused
-
-            if not self._changed.wait_for(is_over, timeout_s):
-                raise CallTimeout(f"The node did not store what was sent within {timeout_s:.3g} s.")
-            if outbox.confirmed < target:
-                raise NodeDown(self.down) if self.down else self._storage_full()
-
-    @property
-    def unconfirmed(self) -> int:
-        with self._lock:
-            return self._outbox.taken - self._outbox.confirmed + len(self._outbox.buffer)
-
-    # Waiting for outcomes and answers
-
-    def outcome(self, message_id: str, timeout_s: float | None) -> Outcome:
-        self.check_may_wait()
-        heard: Heard = SimpleQueue()
-        with self._lock:
-            self._tell(frames.Await([message_id]))
-            self._waiters.add(message_id, heard.put)
-        outcome = wait_for(heard, None if timeout_s is None else monotonic() + max(timeout_s, 0.05))
-        if outcome is None:
-            self.forget(message_id, heard.put)
-            raise CallTimeout(f"The message {message_id} did not end within {timeout_s:.3g} s.")
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def forget(self, message_id: str, done: Listener) -> bool:
-        with self._lock:
-            was_waiting = self._waiters.remove(message_id, done)
-            if was_waiting and self._connected and message_id not in self._waiters.by_id:
-                self._tell(frames.Forget(message_id))
-            return was_waiting
-
-    def ask(self, request: frames.Request, timeout_s: float | None = None) -> frames.Answer:
-        self.check_may_wait()
-        answer: Future[frames.Answer] = Future()
-        with self._lock:
-            ask = frames.Ask(next(self._numbers), request)
-            self._tell(ask)
-            ask.repeat = self._connected
-            self._asks[ask.number] = ask, answer
-        try:
-            return answer.result(timeout_s)
-        finally:
-            with self._lock:
-                self._asks.pop(ask.number, None)
-
-    def _tell(self, frame: frames.Frame) -> None:
-        """Send a frame after all the mail that came before it."""
-        if self.down:
-            raise NodeDown(self.down)
-        if self._outbox.buffer:
-            self._post()
-        if self._connected:
-            self._link.send(frame)
-
-    def wait_until_connected(self, timeout_s: float) -> bool:
-        with self._lock:
-            self._changed.wait_for(lambda: self._connected or self.down, timeout_s)
-            if self.down:
-                raise NodeDown(self.down)
-            return self._connected
-
-    def wait_until_down(self, timeout_s: float | None) -> bool:
-        with self._lock:
-            return bool(self._changed.wait_for(lambda: self.down, timeout_s))
-
-    def close(self, why: str = "This handle is closed.") -> None:
-        if self._generation != sockets.generation:
-            return
-        with self._lock:
-            if self._connected and not self.down:
-                self._link.send(frames.Bye())
-        self.on_down(why)
-        self._link.close()
-
-    def _check_process(self) -> None:
-        if self._generation != sockets.generation:
-            raise NodeDown("This handle was made before a fork. In the new process, call connect(state_dir).")
-
-    def check_may_wait(self) -> None:
-        self._check_process()
-        if threading.get_ident() == self._link.thread.ident and not self.down:
-            raise BulkheadsError("A future's callback cannot wait for the node. Use send or submit there.")
-
-    def _storage_full(self) -> StorageFull:
-        return StorageFull(
-            f"The node cannot write its journal ({self._refusal}), so it accepts nothing for now. "
-            "Make room on its disk. Sends that did not raise are kept, and stored once there is."
-        )
-
     # On the link's thread
 
     def on_frame(self, frame: frames.ToHandle) -> None:
@@ -340,12 +267,7 @@ class Client:
             case frames.Replies():
                 self._hear(frame.outcomes)
             case frames.Item():
-                with self._lock:
-                    tap = self._taps.get(frame.id)
-                if tap:
-                    tap.hear(frame)
-                else:  # it was closed while no supervisor process could be told
-                    self._send_if_connected(frames.Forget(frame.id))
+                self._hear_item(frame)
             case frames.Stored():
                 with self._lock:
                     self._outbox.confirm(frame.number)
@@ -365,7 +287,16 @@ class Client:
             case frames.Refused():
                 self._refuse(frame)
             case frames.Goodbye():
-                raise NodeDown(frame.why)
+                raise Farewell(frame.why)
+
+    def _hear_item(self, item: frames.Item) -> None:
+        with self._lock:
+            if not self._connected:
+                return  # it comes again after the greeting, when it can be acknowledged
+            if (tap := self._taps.get(item.id)) is None or tap.has_ended:
+                self._leave_stream(item.id)  # it ended while no supervisor process could be told
+                return
+        tap.hear(item)
 
     def _hear(self, outcomes: list[Outcome]) -> None:
         with self._lock:
@@ -376,9 +307,11 @@ class Client:
 
     def _resume(self, welcome: frames.Welcome) -> None:
         if welcome.protocol != frames.PROTOCOL:
-            raise NodeDown("The node runs another version of bulkheads. Restart it with this one.")
+            raise Farewell("The node runs another version of bulkheads. Restart it with this one.")
         with self._lock:
-            self._connected, self.node_pid = True, welcome.pid
+            if self.down:
+                return  # it was closed a moment ago
+            self._connected, self.node_pid, self.ended = True, welcome.pid, None
             for name, account in self._outbox.accounts.items():
                 if account.wanted or account.starved:
                     self._outbox.wants.append(name)
@@ -418,8 +351,10 @@ class Client:
                 self._send_again()
             if self._has_dropped_tap:
                 self._has_dropped_tap = False
-                for message_id, tap in [entry for entry in self._taps.items() if entry[1].dropped]:
-                    self.untap(message_id, tap)
+                # A copy, since a finalizer that runs meanwhile may close a stream.
+                for message_id, tap in self._taps.copy().items():
+                    if tap.dropped:
+                        self.untap(message_id, tap)
             late = [entry for entry in self._waiters.overdue(now) if self.forget(entry[0].id, entry[2])]
             times = [self._resend_at, self._waiters.next_deadline]
         for envelope, timeout_s, done in late:
@@ -429,14 +364,5 @@ class Client:
     def on_lost(self) -> None:
         with self._lock:
             self._connected, self._resend_at = False, None
-
-    def on_down(self, why: str) -> None:
-        with self._lock:
-            self.down, self._connected = self.down or why, False
-            waiting: list[Callable[[Any], None]] = [*self._waiters.take_all()]
-            waiting += [answer.set_exception for _, answer in self._asks.values()]
-            self._asks = {}
-            self._outbox.abandon()  # with no credit, the next send takes the slow path and raises
-            self._changed.notify_all()
-        for done in waiting:
-            done(NodeDown(self.down))
+            for tap in self._taps.copy().values():
+                tap.cut_off()

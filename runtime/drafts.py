@@ -32,6 +32,19 @@ class CallOptions(TypedDict, total=False):
     """The schema version of a payload given as plain data. By default, the one that is running."""
 
 
+class WaitOptions(CallOptions, total=False):
+    timeout_s: float | None
+
+
+class StreamOptions(WaitOptions, total=False):
+    detach: bool
+
+
+class TimerOptions(TypedDict, total=False):
+    name: str
+    priority: Priority
+
+
 class SendOptions(CallOptions, total=False):
     reply_to: str | Named | tuple[str | Named, Any] | None
     """The actor that gets a `Result`, and the handler for it if that is not "result"."""
@@ -116,17 +129,26 @@ def draft_timer(
     return envelope
 
 
-def draft_call(recipient: str, kind: Any, payload: Any, options: CallOptions, timeout_s: Any) -> Envelope:
-    if options and "reply_to" in options:
-        raise TypeError("reply_to is an option of send. A call's reply comes to its caller.")
+def check_timeout(timeout_s: Any) -> float | None:
+    """As a wait can take it: None for one that is too long to end."""
     if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s >= 0):
         raise InvalidMessage(f"timeout_s={timeout_s!r:.80} must be None, or seconds: 0 or more.")
+    return None if timeout_s is None or timeout_s > 1e8 else float(timeout_s)
+
+
+def draft_call(recipient: str, kind: Any, payload: Any, options: Any, timeout_s: Any) -> Envelope:
+    if options and "reply_to" in options:
+        raise TypeError("reply_to is an option of send. A call's reply comes to its caller.")
+    if timeout_s is not None:
+        check_timeout(timeout_s)
     return draft(recipient, kind, payload, options)
 
 
 def draft_stream(
     recipient: str, kind: Any, payload: Any, options: CallOptions, timeout_s: Any, detach: bool
 ) -> Envelope:
+    if not isinstance(detach, bool):
+        raise InvalidMessage(f"detach={detach!r:.80} must be True or False.")
     envelope = draft_call(recipient, kind, payload, options, timeout_s)
     _terms(envelope).stream = "detached" if detach else "attached"
     return envelope

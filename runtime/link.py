@@ -19,12 +19,22 @@ Locate = Callable[[], bytes | None]
 """The endpoint as it is now, or None while there is none. It raises `NodeDown` to give up."""
 
 _SEARCH_MS = 10
+_SEARCH_WHILE_DOWN_MS = 250
+
+
+class Farewell(NodeDown):
+    """The node itself has said that this connection is over."""
 
 
 class Listener(Protocol):
+    down: str | None
+
     def on_frame(self, frame: frames.ToHandle) -> None: ...
     def on_lost(self) -> None: ...
     def on_down(self, why: str) -> None: ...
+    def on_absent(self, error: NodeDown) -> bool:
+        """There is no node. True to go on looking for one."""
+
     def on_time(self) -> float | None:
         """Do what is due, and return the seconds until more is."""
 
@@ -42,7 +52,7 @@ class Link:
         self._lock = lock
         self._context: zmq.Context[Any] = zmq.Context()
         self._wakeup = Wakeup()
-        self._endpoint = b""
+        self.endpoint = b""
         self._sending: Socket | None = None
         self._closing = False
         self.direct_lock = threading.Lock()
@@ -87,20 +97,18 @@ class Link:
 
     def _connect(self, suffix: str) -> Socket:
         socket = sockets.dealer(self._context, self._origin + suffix)
-        socket.connect(os.fsdecode(self._endpoint))
+        socket.connect(os.fsdecode(self.endpoint))
         return socket
 
     def _run(self) -> None:
         why = "This handle is closed."
         try:
             while not self._closing:
-                if endpoint := self._locate():
-                    self._listen(endpoint)
-                    self._listener.on_lost()
-                else:
-                    self._listener.on_time()
-                    sockets.poll([(self._wakeup.fd, READ)], _SEARCH_MS)
-                    self._wakeup.clear()
+                try:
+                    self._follow()
+                except NodeDown as error:
+                    if not self._listener.on_absent(error):
+                        raise
         except NodeDown as error:
             why = str(error)
         except Exception as error:
@@ -111,6 +119,19 @@ class Link:
             self._context.destroy()
             self._wakeup.close()
 
+    def _follow(self) -> None:
+        if endpoint := self._locate():
+            try:
+                self._listen(endpoint)
+            finally:
+                self._listener.on_lost()
+        else:
+            self._listener.on_time()
+            sockets.poll(
+                [(self._wakeup.fd, READ)], _SEARCH_WHILE_DOWN_MS if self._listener.down else _SEARCH_MS
+            )
+            self._wakeup.clear()
+
     def _listen(self, endpoint: bytes) -> None:
         """Serve one connection, until it breaks or the node moves."""
         listening = sockets.dealer(self._context, self._origin)
@@ -118,7 +139,7 @@ class Link:
         try:
             listening.connect(os.fsdecode(endpoint))
             with self._lock:
-                self._endpoint = endpoint
+                self.endpoint = endpoint
                 self._sending = self._connect(frames.SENDING)
                 if self._next_direct:
                     self._next_direct.close()

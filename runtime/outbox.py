@@ -46,6 +46,9 @@ class Outbox:
         self.unconfirmed: deque[tuple[Post, dict[str, tuple[int, int]]]] = deque()
         self.taken = self.confirmed = 0
         """Counts of messages, which unlike the numbers of posts stay true through a refusal."""
+        self.dropped = 0
+        """Calls that were taken back, and are not yet counted as confirmed."""
+        self._dropped_until = 0
 
     @property
     def idle(self) -> bool:
@@ -77,6 +80,8 @@ class Outbox:
             post, totals = self.unconfirmed.popleft()
             self.settled = post.number
             self.confirmed += len(post.mail)
+            if self.dropped and post.number >= self._dropped_until:
+                self.confirmed, self.dropped = self.confirmed + self.dropped, 0
             for name, total in totals.items():
                 if account := self.accounts.get(name):
                     account.confirmed = total
@@ -105,9 +110,27 @@ class Outbox:
                 self.number -= 1
                 self.unconfirmed[-1][0].wants += post.wants
                 self.unconfirmed[-1][1].update(totals)
-        self.confirmed += len(calls)
+        self._write_off(len(calls))
         self.awaited = self.number
         return calls
+
+    def _write_off(self, calls: int) -> None:
+        """Count these only with the sends around them, or a flush could take a later call for its send."""
+        self.dropped, self._dropped_until = self.dropped + calls, self.number
+        if not any(post.mail for post, _ in self.unconfirmed):
+            self.confirmed, self.dropped = self.confirmed + self.dropped, 0
+
+    def suspend(self) -> None:
+        """Keep the sends for the next node. Drop all credit, and the calls, which have raised."""
+        if self.buffer:
+            self.make_post()
+        calls = 0
+        for post, _ in self.unconfirmed:
+            sends = [envelope for envelope in post.mail if not envelope.reply_to]
+            calls, post.mail = calls + len(post.mail) - len(sends), sends
+        self._write_off(calls)
+        for account in self.accounts.values():
+            account.message_limit = 0
 
     def abandon(self) -> None:
         """Let go of all mail, while still counting it as unconfirmed."""

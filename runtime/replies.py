@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -16,13 +17,16 @@ R = TypeVar("R")
 class Reply(Future[R]):
     """The reply to come. It cannot be cancelled: `node.cancel(reply.message_id)` cancels the work.
 
-    Callbacks run on the handle's own thread, so they must not wait for the node.
+    Callbacks run on the handle's own thread, so they must not wait for the node. It can be awaited.
     """
 
     message_id: str = ""
 
     def cancel(self) -> bool:
         return False
+
+    def __await__(self) -> Generator[Any, None, R]:
+        return asyncio.wrap_future(self).__await__()
 
 
 def read_outcome(outcome: Outcome, kind: Any = None) -> Any:

@@ -14,11 +14,16 @@ from ..protocols.errors import CallTimeout
 Listener = Callable[[Outcome | Exception], None]
 Heard = SimpleQueue[Outcome | Exception]
 
+SHORTEST_WAIT_S = 0.05
+"""Even a timeout of 0 gives the node time to answer what it knows already."""
+
 
 def timed_out(envelope: Envelope, timeout_s: float | None) -> CallTimeout:
+    is_attached = envelope.terms and envelope.terms.stream == "attached"
+    fate = "is cancelled with its stream" if is_attached else "was not cancelled, and may yet be handled"
     return CallTimeout(
         f"{envelope.recipient!r} gave no reply to {envelope.kind!r} within {timeout_s:.3g} s. "
-        f"The message{f' ({envelope.id})' if envelope.id else ''} was not cancelled, and may yet be handled."
+        f"The message{f' ({envelope.id})' if envelope.id else ''} {fate}."
     )
 
 

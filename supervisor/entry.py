@@ -21,7 +21,9 @@ from ..protocols.sealed import seal
 from ..protocols.specs import Child, Settings, Supervisor
 from ..runtime import loading, statedir
 from ..runtime.actor import Actor
+from ..runtime.changes import in_own_thread
 from ..runtime.client import Client
+from ..runtime.presence import Seeker
 from ..runtime.schema import check_arguments, check_class
 from .configfile import read_config
 from .host import Host
@@ -117,7 +119,7 @@ def start(
         if host.temporary:
             shutil.rmtree(host.state_dir, ignore_errors=True)
         raise
-    client = Client(host.locate)
+    client = Client(host.locate, seeker=Seeker(host.state_dir))
     with contextlib.suppress(NodeDown):  # a tree may end as soon as it is up, and its handle then says so
         client.wait_until_connected(1)
     return Node(client, host.state_dir, host)
@@ -128,28 +130,24 @@ def _is_in(folder: bytes, module: str) -> bool:
     return module != "__main__" and (path.with_suffix(".py").is_file() or (path / "__init__.py").is_file())
 
 
-def connect(state_dir: StrPath, *, wait_s: float = 10) -> Node:
-    """Attach to the node that runs in `state_dir`, waiting up to `wait_s` for there to be one."""
+def connect(state_dir: StrPath, *, wait_s: float = 10, patient: bool = False) -> Node:
+    """Attach to the node that runs in `state_dir`, waiting up to `wait_s` for there to be one.
+
+    The handle follows each later node in that directory. Between two, its calls raise `NodeDown` at once,
+    or if it is `patient`, wait up to `wait_s` for the next.
+    """
+    if isinstance(wait_s, bool) or not (isinstance(wait_s, int | float) and wait_s >= 0):
+        raise ValueError(f"wait_s={wait_s!r:.80} must be a number of seconds, 0 or more.")
     directory = Path(state_dir).absolute()
-    missing_since: float | None = None
-
-    def locate() -> bytes | None:
-        nonlocal missing_since
-        if (address := statedir.read_address(directory)) and address.host_is_alive:
-            missing_since = None
-            return address.endpoint
-        missing_since = missing_since or time.monotonic()
-        if time.monotonic() - missing_since >= wait_s:
-            raise NodeDown(f"No node is running in {directory}. Start one, or check the state directory.")
-        return None
-
-    client = Client(locate)
+    seeker = Seeker(directory, wait_s, patient=patient)
+    client = Client(seeker.locate, seeker=seeker)
     try:
         if not client.wait_until_connected(min(wait_s, 1e8) + 10):
             raise NodeDown(f"The node in {directory} does not answer. Its supervisor process may be stopped.")
     except BaseException:
         client.close()
         raise
+    client.rejoins = True
     return Node(client, directory)
 
 
@@ -184,27 +182,19 @@ async def astart(
     return await _in_thread(lambda: start(tree, state_dir=state_dir, **settings))
 
 
-async def aconnect(state_dir: StrPath, *, wait_s: float = 10) -> Node:
+async def aconnect(state_dir: StrPath, *, wait_s: float = 10, patient: bool = False) -> Node:
     """`connect`, without blocking the event loop."""
-    return await _in_thread(lambda: connect(state_dir, wait_s=wait_s))
+    return await _in_thread(lambda: connect(state_dir, wait_s=wait_s, patient=patient))
 
 
 async def _in_thread(make: Callable[[], Node]) -> Node:
     """If the caller is cancelled, nobody could ever close the node, so that is done here."""
-    made: Future[Node] = Future()
-
-    def run() -> None:
-        try:
-            made.set_result(make())
-        except BaseException as error:
-            made.set_exception(error)
+    made = in_own_thread(make, "bulkheads-start", daemon=True)
 
     def close(done: Future[Node]) -> None:
         if done.exception() is None:
             threading.Thread(target=done.result().close, name="bulkheads-close").start()
 
-    made.set_running_or_notify_cancel()
-    threading.Thread(target=run, name="bulkheads-start", daemon=True).start()
     try:
         return await asyncio.wrap_future(made)
     except asyncio.CancelledError:

@@ -9,62 +9,33 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
-from ..protocols import addresses, codec, frames
-from ..protocols.envelope import Failure
-from ..protocols.errors import (
-    BulkheadsError,
-    CallTimeout,
-    ChildError,
-    InvalidSpec,
-    NodeDown,
-    ReloadFailed,
-    StorageFull,
-    UnknownMessage,
-    suggest,
-)
-from ..protocols.pipes import wire_text
-from ..protocols.records import DeadLetter, Event, Replay, Span, Stats, Status
-from ..protocols.sealed import seal
-from ..protocols.specs import Child, Spec, Supervisor
+from ..protocols import frames
+from ..protocols.envelope import Outcome
+from ..protocols.errors import BulkheadsError, CallTimeout, NodeDown, StorageFull, UnknownMessage
+from ..protocols.records import DeadLetter, Event, Replay, Span, Status
 from ..runtime import procs
+from ..runtime.changes import in_own_thread
 from ..runtime.client import Client
-from ..runtime.drafts import SAME, CallOptions, check_name, draft_publication, version_of
+from ..runtime.drafts import SAME, CallOptions, check_timeout, draft_publication
 from ..runtime.ref import Ref, send_async
 from ..runtime.replies import read_outcome
+from ..runtime.waiters import SHORTEST_WAIT_S
+from .controls import Controls, as_text
 from .host import Host, log
 from .journal.history import History
-from .journal.spans import plain
-from .replay import draft_replay
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from .replay import describe_replay, draft_replay
 
 TEMPORARY_DRAIN_S = 5.0
 _STOP_FLUSH_S = 10.0
-_ERRORS: dict[str, type[BulkheadsError]] = {
-    "invalid_spec": InvalidSpec,
-    "unknown_message": UnknownMessage,
-    "storage_full": StorageFull,
-    "reload_failed": ReloadFailed,
-}
+_POLL_S = 0.05
 
 
-def twin(method: Callable[Concatenate[Node, P], R]) -> Callable[Concatenate[Node, P], Coroutine[Any, Any, R]]:
-    async def run(node: Node, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await asyncio.to_thread(method, node, *args, **kwargs)
-
-    run.__name__, run.__doc__ = (
-        f"a{method.__name__}",
-        f"`{method.__name__}`, without blocking the event loop.",
-    )
-    return run
-
-
-class Node:
+class Node(Controls):
     """Made by `start` or `connect`, and safe to share between threads.
 
     Leaving a `with` block stops a node that this process started, and only lets go of one that it joined.
@@ -72,9 +43,10 @@ class Node:
 
     def __init__(self, client: Client, state_dir: Path, host: Host | None = None) -> None:
         self._client = client
-        self._host = host
+        self._started = host
         self._owner_pid = os.getpid()
-        self._stop_lock = threading.RLock()
+        self._stop_locks: dict[int, threading.RLock] = {}
+        """One for each process, since a fork may inherit one that is held."""
         self.state_dir = state_dir
         self.history = History(state_dir)
         atexit.register(self._leave)
@@ -89,7 +61,12 @@ class Node:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await asyncio.to_thread(self.__exit__, kind)
+        await _to_the_end(partial(self.__exit__, kind))
+
+    @property
+    def _host(self) -> Host | None:
+        """A fork of the host does not own the node, and is a guest like any other."""
+        return self._started if os.getpid() == self._owner_pid else None
 
     @property
     def pid(self) -> int:
@@ -98,8 +75,8 @@ class Node:
 
     @property
     def alive(self) -> bool:
-        """False once the root has stopped or given up."""
-        return not (self._client.down or (self._host and self._host.gone.is_set()))
+        """False once the root has stopped or given up. From `connect`, true again when another node runs."""
+        return self._client.alive and not (self._host and self._host.gone.is_set())
 
     # Messages
 
@@ -120,38 +97,40 @@ class Node:
 
     def flush(self, timeout_s: float | None = None) -> None:
         """Return once all that this handle has sent is stored."""
-        if self._client.down:
-            raise NodeDown(self._client.down)
-        self._client.flush(timeout_s)
+        self._client.check_up()
+        self._client.flush(check_timeout(timeout_s))
+
+    async def aflush(self, timeout_s: float | None = None) -> None:
+        self._client.check_up()
+        await self._client.aflush(check_timeout(timeout_s))
 
     def drain(self, timeout_s: float | None = None) -> None:
         """Flush, then wait for ready, running and retrying messages and for restarts."""
-        timeout_s, began = self._client.limit(timeout_s), time.monotonic()
-        try:
-            self.flush(None if timeout_s is None else max(timeout_s, 0.05))
-            left_s = None if timeout_s is None else max(0.05, float(began + timeout_s - time.monotonic()))
-            self._ask(frames.Drain(left_s) if left_s else frames.Drain(), left_s)
-        except TimeoutError:
-            raise CallTimeout(f"The node was still at work after {timeout_s:g} s. See its status.") from None
+        with _draining(timeout_s) as left_s:
+            self.flush(left_s())
+            self._ask(_drain(left_s()), left_s())
+
+    async def adrain(self, timeout_s: float | None = None) -> None:
+        with _draining(timeout_s) as left_s:
+            await self.aflush(left_s())
+            await self._aask(_drain(left_s()), left_s())
 
     def result(self, message_id: str, timeout_s: float | None = None) -> Any:
         """Wait for a message to end, as `call` would have. Raises `UnknownMessage` if none has this id."""
-        outcome = self._client.outcome(_text(message_id), self._client.limit(timeout_s))
-        if outcome.failure and outcome.failure.reason == "unknown_message":
-            self.history.message(message_id)
-            raise UnknownMessage(f"The outcome of {message_id} has been pruned from the journal.")
+        outcome = self._client.outcome(as_text(message_id), check_timeout(timeout_s))
+        if _is_unknown(outcome):
+            raise self._why_unknown(message_id)
         return read_outcome(outcome)
 
-    def cancel(self, message_id: str) -> bool:
-        """Withdraw a waiting message, stop a running one and its nested calls, or end a timer.
+    async def aresult(self, message_id: str, timeout_s: float | None = None) -> Any:
+        outcome = await self._client.aoutcome(as_text(message_id), check_timeout(timeout_s))
+        if _is_unknown(outcome):
+            raise await asyncio.to_thread(self._why_unknown, message_id)
+        return read_outcome(outcome)
 
-        False if nothing with this id is unfinished. A handler that finishes first keeps its result.
-        """
-        return bool(self._ask(frames.Cancel(_text(message_id))))
-
-    def wake(self, signal: str) -> int:
-        """Return the messages that are parked until this signal to their lanes, and count them."""
-        return int(self._ask(frames.Wake(check_name(signal, "a signal"))))
+    def _why_unknown(self, message_id: str) -> UnknownMessage:
+        self.history.message(message_id)  # this raises if there never was such a message
+        return UnknownMessage(f"The outcome of {message_id} has been pruned from the journal.")
 
     def replay(
         self, message_id: str, *, to: str | None = None, payload: Any = SAME, dry_run: bool = False
@@ -159,16 +138,22 @@ class Node:
         """Deliver a stored message again, as a new trace that is linked to the old. Nothing upstream runs."""
         self.flush()
         old = self.history._envelope(message_id)
-        new = draft_replay(old, to, payload)
-        recipient = new.recipient
-        actors = [name for name, status in self.status().items() if status.kind == "actor"]
-        if not (new.terms and new.terms.published) and addresses.child_of(recipient) not in actors:
-            text = f"no actor is named {recipient!r}. {suggest(recipient, actors)}"
-            raise Failure("unknown_actor", text).as_error(old.id)
+        new = draft_replay(old, to, payload, self.status())
         if not dry_run:
             self._client.send(new)
             self.flush()
-        return Replay(new.id or None, old.id, recipient, new.kind, plain(new.payload))
+        return describe_replay(old, new)
+
+    async def areplay(
+        self, message_id: str, *, to: str | None = None, payload: Any = SAME, dry_run: bool = False
+    ) -> Replay:
+        await self.aflush()
+        old = await asyncio.to_thread(self.history._envelope, message_id)
+        new = draft_replay(old, to, payload, await self.astatus())
+        if not dry_run:
+            await send_async(self._client, new)
+            await self.aflush()
+        return describe_replay(old, new)
 
     # Dead letters, traces and events
 
@@ -186,24 +171,26 @@ class Node:
         filters = {"recipient": recipient, "reason": reason, "kind": kind, "trace_id": trace_id}
         return self._caught_up().dead_letters(after=after, limit=limit, **filters)
 
-    def retry_dead_letter(self, id: str, *, payload: Any = SAME) -> None:
-        """Queue it again, with its id and its steps, and with new attempts."""
-        request = frames.RetryDeadLetter(_text(id))
-        if payload is not SAME:
-            request.payload, request.version = codec.encode(payload), version_of(payload)
-        self._ask(request)
-
-    def purge_dead_letters(self, ids: Iterable[str]) -> int:
-        """Delete these for good, and return how many there were."""
-        return int(
-            self._ask(
-                frames.PurgeDeadLetters([_text(found) for found in ([ids] if isinstance(ids, str) else ids)])
-            )
-        )
+    async def adead_letters(
+        self,
+        *,
+        recipient: str | None = None,
+        after: DeadLetter | str | int | None = None,
+        limit: int | None = 1000,
+        reason: str | None = None,
+        kind: str | None = None,
+        trace_id: str | None = None,
+    ) -> list[DeadLetter]:
+        filters = {"recipient": recipient, "reason": reason, "kind": kind, "trace_id": trace_id}
+        history = await self._acaught_up()
+        return await asyncio.to_thread(history.dead_letters, after=after, limit=limit, **filters)
 
     def trace(self, id: str) -> list[Span]:
         """The causal tree that a message or trace id belongs to. It has one root, unless part is missing."""
         return self._caught_up().trace(id)
+
+    async def atrace(self, id: str) -> list[Span]:
+        return await asyncio.to_thread((await self._acaught_up()).trace, id)
 
     def events(
         self,
@@ -216,137 +203,127 @@ class Node:
         """Oldest first: those that follow `after`, or else the latest."""
         return self._caught_up().events(after=after, limit=limit, kind=kind, name=name)
 
+    async def aevents(
+        self,
+        *,
+        after: Event | int | None = None,
+        limit: int | None = 1000,
+        kind: str | None = None,
+        name: str | None = None,
+    ) -> list[Event]:
+        history = await self._acaught_up()
+        return await asyncio.to_thread(history.events, after=after, limit=limit, kind=kind, name=name)
+
     def follow_events(self, after: Event | int | None = None) -> Iterator[Event]:
         """Each event from now, or after `after`, as it happens. It ends when the node does."""
         first = next(iter(self.events(limit=1)), 0) if after is None else after
         return self.history.follow_events(first, lambda: self.alive)
 
+    async def afollow_events(self, after: Event | int | None = None) -> AsyncIterator[Event]:
+        """`follow_events`, for `async for`. Without `after`, it starts from its first read."""
+        last = next(iter(await self.aevents(limit=1)), 0) if after is None else after
+        while self.state_dir.exists():
+            was_alive = self.alive
+            try:
+                events = await asyncio.to_thread(self.history.events, after=last)
+            except BulkheadsError:
+                if was_alive and self.alive:
+                    raise
+                return  # a temporary journal goes with its node
+            for last in events:
+                yield last
+            if not events:
+                if not was_alive:
+                    return
+                await asyncio.sleep(_POLL_S)
+
     def _caught_up(self) -> History:
         """The journal, once it shows what this handle has sent."""
-        if self._client.down and not self.state_dir.exists():
-            raise NodeDown(self._client.down)
-        if self.alive and self._client.unconfirmed:
+        if self._is_behind():
             with contextlib.suppress(NodeDown, StorageFull):
                 self._client.flush()
         return self.history
 
-    # The tree
+    async def _acaught_up(self) -> History:
+        if self._is_behind():
+            with contextlib.suppress(NodeDown, StorageFull):
+                await self._client.aflush()
+        return self.history
 
-    def status(self) -> dict[str, Status]:
-        """Every listed child and supervisor, in the order of the tree."""
-        return {fields["name"]: Status(**fields) for fields in self._ask(frames.GetStatus())}
-
-    def stats(self) -> Stats:
-        return Stats(**self._ask(frames.GetStats()))
-
-    def start_child(self, supervisor: str, spec: Spec) -> None:
-        """Add a child, last in this supervisor's list, and return once it is up."""
-        if not isinstance(spec, Child | Supervisor):
-            raise InvalidSpec(f"start_child takes Child(name, actor), not {spec!r:.80}.")
-        self._ask(frames.StartChild(_text(supervisor), seal(spec)))
-
-    def terminate_child(self, name: str) -> None:
-        """Stop a child. It keeps its mailbox and state, unless it is temporary."""
-        self._ask(frames.ChangeChild("terminate", _name(name)))
-
-    def restart_child(self, name: str) -> None:
-        """Start a child that is stopped."""
-        self._ask(frames.ChangeChild("restart", _name(name)))
-
-    def delete_child(self, name: str) -> None:
-        """Take a stopped child off its list. Its mail is dead-lettered."""
-        self._ask(frames.ChangeChild("delete", _name(name)))
-
-    def restart(self, name: str, *, reset_state: bool = False) -> None:
-        """Stop a child if it runs, and start it again. `reset_state` discards its stored state."""
-        self._ask(frames.ChangeChild("reset_state" if reset_state else "recycle", _name(name)))
-
-    def reload(self, tree: Supervisor | None = None) -> None:
-        """Move every actor to the code as it is now, between messages, and return once the new ones serve.
-
-        A node that was started from a TOML file reads it again, unless `tree` is given.
-        Raises `ReloadFailed` if the code cannot be imported or started. The old code then still serves.
-        """
-        if not isinstance(tree, Supervisor | None):
-            raise InvalidSpec(f"reload takes Supervisor(name, children) or nothing, not {tree!r:.80}.")
-        self._ask(frames.Reload(seal(tree) if tree else None))
-
-    def pause(self, name: str) -> None:
-        """Give an actor no more mail until `resume`. Its mailbox still takes sends and calls."""
-        self._ask(frames.ChangeChild("pause", _name(name)))
-
-    def resume(self, name: str) -> None:
-        self._ask(frames.ChangeChild("resume", _name(name)))
-
-    def inject_fault(
-        self,
-        fault: Literal["kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor"],
-        name: str = "",
-        replica: int = 0,
-    ) -> int | None:
-        """Have the node harm one of its own processes. Returns the actor's pid, if one was struck."""
-        if fault not in (faults := ("kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor")):
-            raise ValueError(f"{fault!r} is not a fault. {suggest(fault, faults)}")
-        return self._ask(frames.InjectFault(fault, _name(name), abs(replica)))  # type: ignore[no-any-return]
-
-    def _ask(self, request: frames.Request, timeout_s: float | None = None) -> Any:
-        answer = self._client.ask(request, timeout_s)
-        if (error := answer.error) is None:
-            return answer.value
-        raise (
-            _ERRORS[error.reason](error.text)
-            if error.reason in _ERRORS
-            else ChildError(error.text, error.reason)
-        )
+    def _is_behind(self) -> bool:
+        if self._client.down and not self.state_dir.exists():
+            raise NodeDown(self._client.down)
+        return self.alive and self._client.unconfirmed > 0
 
     # Ending
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Wait for the node to end. False if it has not, and `NodeDown` if it gave up."""
-        if not self._host:
-            return self._client.wait_until_down(timeout_s)
-        if self._host.gone.wait(timeout_s) and self._host.ending and not self._host.ending.clean:
-            raise NodeDown(self._host.ending.why)
-        return self._host.gone.is_set()
+        timeout_s = check_timeout(timeout_s)
+        if not (host := self._host):
+            return self._client.wait_until_ended(timeout_s)
+        if host.gone.wait(timeout_s) and host.ending and not host.ending.clean:
+            raise NodeDown(host.ending.why)
+        return host.gone.is_set()
+
+    async def await_(self, timeout_s: float | None = None) -> bool:
+        """The twin of `wait`. Its name would otherwise be a keyword."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(check_timeout(timeout_s)):
+                await self._client.await_until_ended(None)
+                if not (host := self._host):
+                    return True
+                while not host.gone.is_set():  # its processes outlast its goodbye by a moment
+                    await asyncio.sleep(_POLL_S)
+        return self.wait(0)
 
     def stop(self) -> None:
         """Flush, give running handlers their `shutdown_s`, and return once the node is gone."""
-        if self._host:
+        if self._started:
             self._leave()
             return
         with contextlib.suppress(NodeDown):
+            self._client.stay_with_this_node()
             self._flush_or_warn()
             while self.alive:  # again and again, in case the supervisor process is replaced meanwhile
                 self._ask(frames.Shutdown())
-                self._client.wait_until_down(1)
+                self._client.wait_until_ended(1)
         pid, started = self.pid, procs.start_time(self.pid)
         deadline = time.monotonic() + _STOP_FLUSH_S
         while started and procs.start_time(pid) == started and time.monotonic() < deadline:
             time.sleep(0.002)
         self._leave()
 
+    async def astop(self) -> None:
+        await _to_the_end(self.stop)
+
     def close(self) -> None:
         """What leaving a `with` block does."""
         self._leave()
 
+    async def aclose(self) -> None:
+        await _to_the_end(self.close)
+
     def _leave(self, *, hurried: bool = False) -> None:
-        if os.getpid() != self._owner_pid:
-            return  # a fork of the host, which owns neither the node nor these sockets
-        with self._stop_lock:
+        if self._client.is_inherited:
+            self._client.close()  # there is nothing of this process's own to flush
+            return
+        host = self._host
+        with self._stop_locks.setdefault(os.getpid(), threading.RLock()):
             atexit.unregister(self._leave)
             try:
                 self._flush_or_warn()
-                if self._host and self._host.temporary and self.alive:
+                if host and host.temporary and self.alive:
                     self._drain_or_warn(0 if hurried else TEMPORARY_DRAIN_S)
             finally:
-                if self._host:
-                    self._host.stop()
-                self._client.close("The node has stopped." if self._host else "This handle is closed.")
-                if self._host and self._host.temporary:
+                if host:
+                    host.stop()
+                self._client.close("The node has stopped." if host else "This handle is closed.")
+                if host and host.temporary:
                     shutil.rmtree(self.state_dir, ignore_errors=True)
 
     def _flush_or_warn(self) -> None:
-        if self.alive:
+        if self.alive or self._client.rejoins:
             try:
                 self._client.flush(_STOP_FLUSH_S)
             except BulkheadsError as error:
@@ -370,34 +347,25 @@ class Node:
                     ", ".join(f"{count} for {name!r}" for name, count in left.items() if count),
                 )
 
-    aflush = twin(flush)
-    adrain = twin(drain)
-    aresult = twin(result)
-    acancel = twin(cancel)
-    awake = twin(wake)
-    areplay = twin(replay)
-    adead_letters = twin(dead_letters)
-    aretry_dead_letter = twin(retry_dead_letter)
-    apurge_dead_letters = twin(purge_dead_letters)
-    atrace = twin(trace)
-    aevents = twin(events)
-    astatus = twin(status)
-    astats = twin(stats)
-    astart_child = twin(start_child)
-    aterminate_child = twin(terminate_child)
-    arestart_child = twin(restart_child)
-    adelete_child = twin(delete_child)
-    arestart = twin(restart)
-    areload = twin(reload)
-    apause = twin(pause)
-    aresume = twin(resume)
-    astop = twin(stop)
-    aclose = twin(close)
+
+async def _to_the_end(leave: Callable[[], None]) -> None:
+    """A stop cannot be left half done, so it goes on even if its task is cancelled."""
+    await asyncio.wrap_future(in_own_thread(leave, "bulkheads-close", daemon=False))
 
 
-def _text(value: object) -> str:
-    return wire_text(str(value))
+@contextlib.contextmanager
+def _draining(timeout_s: float | None) -> Iterator[Callable[[], float | None]]:
+    """Gives a function that says how much of the time is left."""
+    limit_s, began = check_timeout(timeout_s), time.monotonic()
+    try:
+        yield lambda: None if limit_s is None else max(SHORTEST_WAIT_S, began + limit_s - time.monotonic())
+    except TimeoutError:
+        raise CallTimeout(f"The node was still at work after {limit_s:g} s. See its status.") from None
 
 
-def _name(value: object) -> str:
-    return addresses.normal(str(value)) if addresses.SLASH in str(value) else _text(value)
+def _drain(left_s: float | None) -> frames.Drain:
+    return frames.Drain(left_s) if left_s else frames.Drain()
+
+
+def _is_unknown(outcome: Outcome) -> bool:
+    return bool(outcome.failure and outcome.failure.reason == "unknown_message")
