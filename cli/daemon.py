@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
-import traceback
+import time
 from pathlib import Path
 from typing import NoReturn
 
 from bulkheads import BulkheadsError, Node, StartFailed
 
-from .hosting import STOP_SIGNALS, host, is_under_nohup, without_entries
-from .nodelog import NodeLog
+from .hosting import STOP_SIGNALS, host, is_under_nohup, log
+from .nodelog import said_since
 
 _UP = b"\0"
 
@@ -55,7 +54,8 @@ def _be_daemon(file: Path, state_dir: Path, fsync: bool, watch: bool, report_fd:
     code = 1
     try:
         os.setsid()
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        for standard in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), standard)
         # Whoever reads any pipe that we inherited would wait for as long as the node runs.
         os.closerange(3, report_fd)
         os.closerange(report_fd + 1, max(os.sysconf("SC_OPEN_MAX"), report_fd + 1))
@@ -65,7 +65,7 @@ def _be_daemon(file: Path, state_dir: Path, fsync: bool, watch: bool, report_fd:
 
 
 def _serve(file: Path, state_dir: Path, fsync: bool, watch: bool, report_fd: int) -> int:
-    output, is_up, why = NodeLog(state_dir), False, ""
+    began_at, is_up, why = time.time(), False, ""
 
     def report(data: bytes) -> None:
         with contextlib.suppress(BrokenPipeError), open(report_fd, "wb") as pipe:
@@ -74,7 +74,6 @@ def _serve(file: Path, state_dir: Path, fsync: bool, watch: bool, report_fd: int
     def on_up(_: Node) -> None:
         nonlocal is_up
         is_up = True
-        output.open()
         report(_UP)
 
     try:
@@ -83,9 +82,9 @@ def _serve(file: Path, state_dir: Path, fsync: bool, watch: bool, report_fd: int
         why = str(error)  # if the root gave up, the log has said so
     except Exception as error:
         why = f"The host failed: {error!r}"
-        traceback.print_exc(file=sys.stderr)
-    said = without_entries(output.close())  # the log would only repeat the cause
+        log.exception("The host failed.")
     if why and not is_up:
+        said = "" if why.startswith("A node is already running") else said_since(state_dir, began_at)
         text = f"{why}\n\nThe node's output:\n{said}" if said.strip() else why
         report(text.encode(errors="backslashreplace"))
     return int(bool(why))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import re
 import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import bulkheads
 from bulkheads import Node, NodeDown, ReloadFailed
 
-from .text import safe
+from .nodelog import keep_own_records
 from .watch import Watcher
 
 log = logging.getLogger("bulkheads")
@@ -24,17 +23,6 @@ _LOOK_S = 0.1
 
 class _Signalled(BaseException):
     """Raised in the main thread, since nothing else can cut `start` short."""
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        # Further lines are indented, so that an error's text cannot pass for an entry of its own.
-        return safe(super().format(record), multiline=True).replace("\n", "\n    ")
-
-
-def without_entries(output: str) -> str:
-    """What was printed, without what was logged."""
-    return re.sub(r"(?m)^\d{4}-\d\d-\d\d [\d:,]+ [A-Z]+ .*\n(?:    .*\n)*", "", output)
 
 
 def is_under_nohup() -> bool:
@@ -89,10 +77,6 @@ def host(
     file: Path, state_dir: Path, fsync: bool, watch: bool, on_up: Callable[[Node], None] | None = None
 ) -> None:
     """Return once the node has stopped. Raises `StartFailed`, or `NodeDown` if the root gives up."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
     hangups: set[str] = set()
     with _until_signalled(lambda: hangups.add("SIGHUP")) as was_signalled:
         watcher = Watcher(file, state_dir) if watch else None  # first, so an edit during the start counts
@@ -103,6 +87,7 @@ def host(
             else bulkheads.start(file, state_dir=state_dir)
         )
         with node:
+            keep_own_records(node.state_dir)
             log.info("The tree is up, with its state in %s.", node.state_dir)
             if on_up:
                 on_up(node)

@@ -1,74 +1,92 @@
-"""A detached node's output, kept in `node.log` and bounded in size."""
+"""The logging of `bulkheads run`: text or JSON on standard error, and its own records in the node's log."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import os
-import sys
-import threading
+import datetime
+import logging
 from pathlib import Path
 
+import click
+
+from bulkheads import BulkheadsError, History, LogHandler
+
+from .jsonio import to_json
 from .text import safe
 
-FILE_NAME = "node.log"
-MAX_BYTES = 5 * 2**20
-"""Of the log, and of the one before it."""
-_CHUNK_BYTES = 2**16
+DIRECTORY = "node.logs"
+
+_OUTPUT_LOGGER = "bulkheads.output"
+_LAST_LINES = 200
+_LAST_CHARS = 2**16
+_NOT_EXTRA = {*vars(logging.makeLogRecord({})), "message", "asctime", "actor", "trace_id", "message_id"}
+
+level_option = click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False),
+    default="info",
+    help="The lowest level that is logged.  [default: info]",
+)
+format_option = click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="With json, each record and each line that an actor prints is an object.  [default: text]",
+)
 
 
-class NodeLog:
-    """Takes over the standard output and error of this process, and so of all that it starts.
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        actor = getattr(record, "actor", None)
+        source = (
+            "" if record.name == "bulkheads" else f"{actor} {record.name}: " if actor else f"{record.name}: "
+        )
+        return f"{self.formatTime(record)} {record.levelname} {source}{record.message}"
 
-    Output is held in memory until `open`. Only a node that is up is known to own its state directory,
-    and one that is refused must leave the owner's log alone.
-    """
-
-    def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir / FILE_NAME
-        self._held: str | None = ""
-        self._lock = threading.Lock()
-        reading, writing = os.pipe()
-        _redirect_output(writing)
-        self._thread = threading.Thread(target=self._pump, args=[reading], name="bulkheads-log", daemon=True)
-        self._thread.start()
-
-    def open(self) -> None:
-        with self._lock:
-            held, self._held = self._held, None
-            self._append(held or "")
-
-    def close(self) -> str:
-        """Returns the output that never reached the file."""
-        for stream in (sys.stdout, sys.stderr):
-            if stream:
-                stream.flush()
-        _redirect_output(os.open(os.devnull, os.O_WRONLY))
-        self._thread.join(2)
-        return self._held or ""
-
-    def _pump(self, reading: int) -> None:
-        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        while data := os.read(reading, _CHUNK_BYTES):
-            text = safe(decoder.decode(data), multiline=True)
-            with self._lock:
-                if self._held is None:
-                    self._append(text)
-                else:
-                    self._held = (self._held + text)[-_CHUNK_BYTES:]
-
-    def _append(self, text: str) -> None:
-        """A log that cannot be written loses text, since a pipe left unread would block every actor."""
-        data = text.encode()
-        with contextlib.suppress(OSError):
-            if self._path.stat().st_size + len(data) > MAX_BYTES:
-                self._path.replace(self._path.with_name(f"{FILE_NAME}.1"))
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
-        with contextlib.suppress(OSError), open(os.open(self._path, flags, 0o600), "ab") as file:
-            file.write(data)
+    def format(self, record: logging.LogRecord) -> str:
+        # Further lines are indented, so that an error's text cannot pass for an entry of its own.
+        return safe(super().format(record), multiline=True).replace("\n", "\n    ")
 
 
-def _redirect_output(fd: int) -> None:
-    os.dup2(fd, 1)
-    os.dup2(fd, 2)
-    os.close(fd)
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        traceback = self.formatException(record.exc_info) if record.exc_info else record.exc_text
+        return to_json(
+            {
+                "time": time.isoformat(timespec="milliseconds"),
+                "level": record.levelname,
+                "logger": record.name,
+                "message": record.getMessage(),
+                **{key: getattr(record, key, None) or None for key in ("actor", "trace_id", "message_id")},
+                "pid": record.process,
+                "traceback": traceback or record.stack_info,
+                "extra": {key: value for key, value in vars(record).items() if key not in _NOT_EXTRA},
+            }
+        )
+
+
+def configure(level: str, log_format: str, *, detach: bool) -> None:
+    """Call it before the node starts, which is when actors learn the levels."""
+    if detach and log_format == "json":
+        raise click.UsageError("A detached node prints nothing. Read its log with `bulkheads logs --json`.")
+    handler = logging.NullHandler() if detach else logging.StreamHandler()
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+    if detach or log_format == "json":
+        printed = logging.getLogger(_OUTPUT_LOGGER)
+        printed.addHandler(logging.NullHandler())
+        printed.setLevel(logging.CRITICAL if detach else logging.INFO)
+
+
+def keep_own_records(state_dir: Path) -> None:
+    """Only once the node is up, since one that is refused must leave the owner's log alone."""
+    logging.root.addHandler(LogHandler(state_dir))
+
+
+def said_since(state_dir: Path, began_at: float) -> str:
+    """What a node that failed to start printed and its actors logged. Its own records repeat the cause."""
+    with contextlib.suppress(BulkheadsError, OSError):
+        entries = History(state_dir).logs(lines=_LAST_LINES)
+        return "\n".join(e.text for e in entries if e.at >= began_at and e.stream != "node")[-_LAST_CHARS:]
+    return ""

@@ -29,6 +29,8 @@ _file_argument = click.argument("file", type=click.Path(path_type=Path), default
 )
 @click.option("--fsync", is_flag=True, help="Keep accepted messages through a power loss too.")
 @click.option("--watch", is_flag=True, help="Reload when FILE, or a .py file under its folder, changes.")
+@nodelog.level_option
+@nodelog.format_option
 @json_option
 @click.pass_context
 def run(
@@ -38,6 +40,8 @@ def run(
     state_dir: Path | None,
     fsync: bool,
     watch: bool,
+    log_level: str,
+    log_format: str,
     as_json: bool,
 ) -> None:
     """Start the tree in FILE (default: bulkheads.toml).
@@ -45,16 +49,17 @@ def run(
     SIGTERM, Ctrl-C and `bulkheads stop` stop it in order. SIGHUP reloads it.
     """
     state_dir = (state_dir or inherited_state_dir(ctx) or file.parent / DEFAULT_STATE_DIR).absolute()
+    nodelog.configure(log_level, log_format, detach=detach)
     if not detach:
         if as_json:
             raise click.UsageError("--json needs --detach, since a node in the foreground prints only logs.")
         hosting.host(file, state_dir, fsync, watch)
         return
-    pid, log = daemon.detach(file, state_dir, fsync, watch), state_dir / nodelog.FILE_NAME
+    pid, log = daemon.detach(file, state_dir, fsync, watch), state_dir / nodelog.DIRECTORY
     if as_json:
         print_json({"pid": pid, "state_dir": state_dir, "log": log})
     else:
-        say(f"The tree is up (host pid {pid}). Its log is {log}")
+        say(f"The tree is up (host pid {pid}). Read its log with `bulkheads logs`.")
 
 
 @click.command()

@@ -26,6 +26,7 @@ FILES_KEPT = {"main": 5, "flood": 3}
 
 _BURST_BYTES = 256 * 1024
 _BYTES_PER_S = 4096
+_DEBT_BYTES = 10 * _BYTES_PER_S
 _KEYS_SHARE = 8
 """All the keys of one child together get this many allowances."""
 _MAX_ACCOUNTS = 4096
@@ -77,8 +78,10 @@ class Logbook:
         self._directory = os.path.join(os.fsdecode(state_dir), DIRECTORY)
         self._numbers = dict.fromkeys(FILES_KEPT, 0)
         # A flood stays in debt, so none of it trickles into the main series.
-        self._writers = Allowances(_BURST_BYTES, _BYTES_PER_S, debt=10 * _BYTES_PER_S)
-        self._children = Allowances(_KEYS_SHARE * _BURST_BYTES, _KEYS_SHARE * _BYTES_PER_S)
+        self._writers = Allowances(_BURST_BYTES, _BYTES_PER_S, _DEBT_BYTES)
+        self._children = Allowances(
+            *(_KEYS_SHARE * size for size in (_BURST_BYTES, _BYTES_PER_S, _DEBT_BYTES))
+        )
         self._lost_bytes = 0
         self._error = ""
 

@@ -12,7 +12,6 @@ from support import is_alive, kill, until
 from test_cli_rig import ACTORS, TREE, Project, family, read_until
 
 import bulkheads
-from bulkheads.cli import nodelog
 
 GATED = TREE + '\n[[children]]\nname = "late"\nactor = "actors:Worker"\nargs = { gate = "gate" }\n'
 
@@ -96,18 +95,15 @@ def test_a_daemon_lets_go_of_every_pipe_and_keeps_its_files_private(tmp_path):
 
 def test_the_log_is_bounded_and_a_second_node_leaves_it_alone(cli):
     cli.detach()
-    log = cli.state_dir / "node.log"
-    before = until(lambda: "The tree is up" in (text := log.read_text()) and text)
+    before = until(lambda: "The tree is up" in (text := cli("logs").stdout) and text)
     assert "connect" in cli.refusal("run", "--detach")
     assert "connect" in cli.refusal("run")
-    assert log.read_text() == before
-    cli("call", "worker", "shout", 12)
+    assert cli("logs").stdout == before
+    cli("call", "worker", "shout", 24)
     cli("call", "worker", "fail", '"\\u001b[2J"', code=1)
     cli("stop")
-    sizes = {path.name: path.stat().st_size for path in cli.state_dir.glob("node.log*")}
-    assert sizes.keys() == {"node.log", "node.log.1"}
-    assert max(sizes.values()) <= nodelog.MAX_BYTES
-    assert "ValueError: \\x1b[2J" in log.read_text()
+    assert 8 < sum(path.stat().st_size for path in (cli.state_dir / "node.logs").iterdir()) / 2**20 < 14
+    assert "ValueError: \\x1b[2J" in cli("logs", "-n", 100).stdout
 
 
 def test_a_failed_detached_start_gives_the_cause_and_the_output(cli):

@@ -35,7 +35,7 @@ def test_a_detached_node_reloads_on_the_command_and_on_sighup(cli):
     assert cli.json("call", "worker", "double", 1) == 3
     multiply(cli, 4)
     kill(host, signal.SIGHUP)
-    until(lambda: (cli.state_dir / "node.log").read_text().count("runs the new code") == 2)
+    until(lambda: cli("logs").stdout.count("runs the new code") == 2)
     assert cli.json("call", "worker", "double", 1) == 4
     assert cli.json("call", "chat/Ann%20Lee", "add", 2) == 4
 
