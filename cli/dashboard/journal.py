@@ -25,7 +25,8 @@ _PAGE_LETTERS = 50
 
 def crashes(history: History, query: Query) -> Json:
     """Newest first. A keyed child's name stands for its keys too, as far back as the whole list goes."""
-    name, found = query.get("name"), {}
+    name = query.get("name")
+    found: dict[int, Event] = {}
     for kind in _INCIDENTS.split():
         events = history.events(kind=kind, limit=_MAX_INCIDENTS + 1)
         if name:
@@ -93,6 +94,7 @@ def trace(history: History, query: Query) -> Json:
         "dead": sum(span.state == "dead" for span in spans),
         "pending": sum(span.state == "pending" for span in spans),
         "usage": usage_fields(total),
+        "now": time.time(),
     }
 
 
@@ -101,9 +103,7 @@ def _began(entry: Span | Activity) -> float:
 
 
 def _span(span: Span) -> Json:
-    if span.state == "pending":
-        ended = time.time()
-    elif span.wait_s is None or span.duration_s is None:
+    if span.wait_s is None or span.duration_s is None:
         ended = max([span.sent_at, *(item.at for item in span.failures), *(r.at for r in span.activities)])
     else:
         ended = span.sent_at + span.wait_s + span.duration_s

@@ -46,8 +46,5 @@ class Link:
 
     def _join(self) -> Node:
         with self._joining:
-            if not (self._node and self._node.alive):
-                self.close()
-                self._node = None
-                self._node = attach(self._state_dir)
+            self._node = self._node or attach(self._state_dir)  # from then on it follows each later node
             return self._node

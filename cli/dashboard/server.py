@@ -36,9 +36,9 @@ _ACTION_S = 30.0
 
 
 def serve(listener: socket.socket, token: str, state_dir: Path, stuck_s: float) -> None:
-    link = Link(state_dir)
+    link, history = Link(state_dir), History(state_dir)
     config = uvicorn.Config(
-        _application(token, History(state_dir), link, Tree(link, stuck_s)),
+        _application(token, history, link, Tree(link, history, stuck_s)),
         log_level="error",
         lifespan="off",
         ws="none",
@@ -61,6 +61,10 @@ def _application(token: str, history: History, link: Link, tree: Tree) -> ASGIAp
 
     def summary(_: Request) -> Response:
         return _json(shared.get("node", lambda: json.loads(live()) | {"rows": [], "pulse": []}))
+
+    def actor(request: Request) -> Response:
+        name = request.query_params.get("name", "")
+        return _json(shared.get(("actor", name), lambda: tree.actor(name)))
 
     def reading(read: Callable[[History, journal.Query], object], request: Request) -> Response:
         query = dict(request.query_params)
@@ -85,7 +89,7 @@ def _application(token: str, history: History, link: Link, tree: Tree) -> ASGIAp
         *assets,
         Route("/api/tree", lambda _: _json(live())),
         Route("/api/node", summary),
-        Route("/api/actor", lambda request: _json(encode(tree.actor(request.query_params.get("name", ""))))),
+        Route("/api/actor", actor),
         Route("/api/usage", lambda _: _json(encode(spending.read()))),
         *(Route(f"/api/{read.__name__}", partial(reading, read)) for read in readings),
         *(Route(f"/api/{name}", partial(act, name), methods=["POST"]) for name in ACTIONS),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import deque
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from bulkheads import BulkheadsError, Node, Stats, Status
+from bulkheads import BulkheadsError, History, JournalError, Node, Stats, Status
 
 from .excerpts import line, report
 from .link import Link
@@ -20,6 +21,8 @@ _PULSE_READINGS = 60
 _GAP_S = 15.0  # readings further apart than this were not one watch, and give no present rate
 _RECENT_CRASH_S = 60.0
 _MAX_HANDLING = 50
+_MAX_COUNTED_LETTERS = 100  # counting them reads their payloads
+_OUTPUT_LINES = 30
 
 
 class _Reading(NamedTuple):
@@ -27,6 +30,10 @@ class _Reading(NamedTuple):
     monotonic: float
     statuses: dict[str, Status]
     stats: Stats
+
+    @property
+    def restarts(self) -> int:
+        return sum(status.restarts for status in self.statuses.values())
 
     @classmethod
     def of(cls, node: Node) -> _Reading:
@@ -37,8 +44,9 @@ class _Reading(NamedTuple):
 class Tree:
     """It asks the node only when a page asks it, and has at most one question outstanding."""
 
-    def __init__(self, link: Link, stuck_s: float) -> None:
+    def __init__(self, link: Link, history: History, stuck_s: float) -> None:
         self._link = link
+        self._history = history
         self._stuck_s = stuck_s
         self._lock = threading.Lock()
         self._pending: Future[_Reading] | None = None
@@ -62,12 +70,26 @@ class Tree:
             finally:
                 if state != "silent":
                     self._pending = None
-            return self._latest | {"state": state, "why": why}
+            dead = 0
+            with contextlib.suppress(
+                JournalError
+            ):  # the journal's own views say so, and the tree still helps
+                dead = len(self._history.dead_letters(limit=_MAX_COUNTED_LETTERS))
+            letters = {"dead": dead, "dead_is_more": dead == _MAX_COUNTED_LETTERS}
+            return self._latest | letters | {"state": state, "why": why}
 
     def actor(self, name: str) -> dict[str, Any]:
         """What is too long to send for every row."""
         status = self._readings[-1].statuses.get(name) if self._readings else None
-        return {"last_error": report(status.last_error if status else None)}
+        entries = self._history.logs(name, lines=_OUTPUT_LINES) if status and status.kind == "actor" else ()
+        error = (status and status.last_error) or ""
+        for crash in self._history.events(kind="crashed", name=name, limit=1):
+            if error and crash.text.endswith(error):
+                error += f"\n\n{crash.details.get('traceback', '')}"
+        return {
+            "last_error": report(error.strip()),
+            "output": [{"at": e.at, "text": report(e.text, 1000)} for e in entries if e.stream != "node"],
+        }
 
     def _take(self, reading: _Reading) -> None:
         before = self._readings[-1] if self._readings else reading
@@ -77,12 +99,10 @@ class Tree:
             before = reading
             self._readings = deque([reading], _RATE_READINGS)
             self._pulse.clear()
-        self._crashed_at = {
-            name: at for name, at in self._crashed_at.items() if reading.monotonic - at < _RECENT_CRASH_S
-        }
-        for name, status in reading.statuses.items():
-            if status.last_error and status.restarts > before.statuses.get(name, status).restarts:
-                self._crashed_at[name] = reading.monotonic
+        if before is reading or reading.restarts != before.restarts:
+            with contextlib.suppress(JournalError):
+                crashes = self._history.events(kind="crashed")
+                self._crashed_at = {event.name.partition("/")[0]: event.at for event in crashes}
         sizes = self._memory.measure({pid for status in reading.statuses.values() for pid in status.pids})
         rows = [self._row(status, reading, sizes) for status in reading.statuses.values()]
         if before is not reading:
@@ -92,7 +112,6 @@ class Tree:
             "rows": rows,
             "pulse": list(self._pulse),
             "name": next(iter(reading.statuses), None),
-            "dead": reading.stats.dead,
             "storage_error": line(reading.stats.storage_error),
         }
 
@@ -110,10 +129,10 @@ class Tree:
             "rate": rate,
             "memory_bytes": sum(sizes.get(pid, 0) for pid in status.pids) or None,
             "behind": (status.oldest_wait_s or 0) >= self._stuck_s,
-            "concern": self._concern(status),
+            "concern": self._concern(status, reading.at),
         }
 
-    def _concern(self, status: Status) -> str | None:
+    def _concern(self, status: Status, now: float) -> str | None:
         """The gravest reason to look at it."""
         if status.state in ("failing", "restarting"):
             return status.state
@@ -125,4 +144,4 @@ class Tree:
             return "paused"
         if (status.oldest_wait_s or 0) >= self._stuck_s:
             return "behind"
-        return "restarted" if status.name in self._crashed_at else None
+        return "restarted" if now - self._crashed_at.get(status.name, 0) < _RECENT_CRASH_S else None

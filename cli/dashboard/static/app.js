@@ -5,7 +5,7 @@
 
 import { get, takeToken } from "./api.js";
 import { h, patch } from "./dom.js";
-import { clock, compact } from "./format.js";
+import { clock } from "./format.js";
 import { href, notify, page, route } from "./page.js";
 import { empty } from "./parts.js";
 import crashes from "./views/crashes.js";
@@ -44,9 +44,10 @@ async function poll() {
   failure = result.reason;
   if (!failure) shown = { view, data: result.value };
   draw();
+  const drawn = JSON.stringify({ ...node, at: 0, rows: 0 });
   await answered;
   if (mine !== round) return;
-  if (!view.nodeOf || page.nodeIsUp !== (node.state === "up") || failure) draw();
+  if (JSON.stringify({ ...node, at: 0, rows: 0 }) !== drawn) draw();
   if (failure?.status !== 401) timer = setTimeout(poll, (!failure && view.everyMs?.(shown.data)) || 1000);
 }
 
@@ -74,7 +75,7 @@ function header(current) {
   const tab = ([name, view]) => {
     const figure = node && view.badge?.(node);
     const attributes = { href: href(name), "aria-current": view === current && "page" };
-    return h("a", attributes, view.title, figure > 0 && h("span.count", compact(figure)));
+    return h("a", attributes, view.title, Boolean(figure) && h("span.count", figure));
   };
   const [tone, text] = LINK_STATES[node?.state] ?? [null, "Connecting"];
   return h(

@@ -8,7 +8,7 @@ const TONES = {
   good: "running handled forwarded published done recovered",
   warn: "starting restarting stopping paused behind restarted fork_server_lost",
   bad: "failing stuck dead failed crashed escalated start_failed spawn_failed reload_failed",
-  info: "pending",
+  info: "pending parked",
 };
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].split(" ").includes(state));
@@ -18,7 +18,8 @@ export const none = () => h("span.none", "–");
 export const note = (...text) => h("p.note", text);
 export const empty = (title, ...text) => h("div.empty", h("h2", title), h("p", text));
 export const section = (title, ...body) => h("section.part", { key: title }, h("h3", title), body);
-export const code = (text) => h("pre", { tabindex: 0 }, text);
+export const report = (text) => h("pre", { class: text.includes('  File "') && "traceback", tabindex: 0 }, text);
+export const deadCount = (node) => (node.dead_is_more ? `${node.dead - 1}+` : node.dead);
 export const toolbar = (title, ...controls) => h("div.toolbar", h("h2", title), controls);
 
 export function tile(label, value, { detail, tone, to, chart } = {}) {
@@ -66,7 +67,7 @@ export function facts(pairs) {
 
 export function excerpt(title, { text, cut }, command) {
   const rest = ["This is cut short. For all of it, run ", h("code", command), "."];
-  return section(title, code(text), cut && note(rest));
+  return section(title, h("pre", { tabindex: 0 }, text), cut && note(rest));
 }
 
 let typing;

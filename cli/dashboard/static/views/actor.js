@@ -1,9 +1,9 @@
 // One actor or supervisor: what is wrong with it, and the means to put that right.
 
 import { h } from "../dom.js";
-import { bytes, count, duration, number, rate } from "../format.js";
+import { bytes, clock, count, duration, number, rate } from "../format.js";
 import { href } from "../page.js";
-import { action, badge, code, facts, link, note, panel, section } from "../parts.js";
+import { action, badge, facts, link, note, panel, report, section } from "../parts.js";
 
 export function stateBadge(entry) {
   if (entry.concern === "stopped") return badge("stopped", "bad");
@@ -46,10 +46,13 @@ export function actorPanel(name, entry, details) {
       isActor && link(href("letters", { recipient: name }), "Dead letters"),
     ),
     entry.handling.length > 0 && section("Handling", entry.handling.map((item) => handling(item, entry))),
-    entry.last_error && section("Last error", code(details?.last_error || entry.last_error)),
     section("Details", facts(isActor ? actorFacts(entry) : supervisorFacts(entry))),
+    entry.last_error && section("Last error", report(details?.last_error || entry.last_error)),
+    details?.output?.length > 0 && section("Latest output, newest first", report(output(details.output))),
   );
 }
+
+const output = (lines) => lines.map(({ at, text }) => `${clock(at)} ${text}`).reverse().join("\n");
 
 function handling(item, entry) {
   const confirm = `Cancel this ${item.kind} message? Its handler is stopped, and it does not run again.`;
@@ -78,7 +81,7 @@ function actorFacts(entry) {
     [entry.keyed ? "Live keys" : "Pids"]: entry.keyed ? number(entry.pids.length) : entry.pids.join(", "),
     Waiting: waiting.filter(Boolean).join(", "),
     Handled: `${number(entry.handled)}${entry.rate ? `, at ${rate(entry.rate)} a second` : ""}`,
-    "Dead letters": number(entry.dead),
+    "Given up on": number(entry.dead),
     Restarts: `${number(entry.restarts)} (${entry.restart})`,
     Memory: entry.memory_bytes && bytes(entry.memory_bytes),
   };

@@ -4,7 +4,7 @@ import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
 import { ago, clock, number, words } from "../format.js";
 import { href, hrefWith } from "../page.js";
-import { badge, code, empty, facts, field, link, note, opener, panel, row, section, table, toneOf, toolbar } from "../parts.js";
+import { badge, empty, facts, field, link, note, opener, panel, report, row, section, table, toneOf, toolbar } from "../parts.js";
 
 const MAX_LANES = 6;
 const MIN_SPAN_S = 60;
@@ -91,8 +91,8 @@ function details(crash) {
       crash.name && link(href("tree", { name: owner(crash) }), "Show in the tree"),
       crash.message_id && link(href("traces", { id: crash.message_id, row: crash.message_id }), "Trace its message"),
     ),
-    section("Report", code(crash.text)),
-    crash.traceback && section("Traceback", code(crash.traceback)),
+    section("Report", report(crash.text)),
+    crash.traceback && section("Traceback", report(crash.traceback)),
     section(
       "Details",
       facts({

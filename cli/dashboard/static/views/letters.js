@@ -4,7 +4,7 @@ import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
 import { ago, clock, count, number, words } from "../format.js";
 import { href, hrefWith, redraw, setParams } from "../page.js";
-import { action, badge, code, empty, excerpt, facts, field, link, note, opener, panel, row, section, table, toolbar } from "../parts.js";
+import { action, badge, deadCount, empty, excerpt, facts, field, link, note, opener, panel, report, row, section, table, toolbar } from "../parts.js";
 
 const FILTERS = { recipient: "Recipient", kind: "Kind", reason: "Reason", trace_id: "Trace id" };
 
@@ -12,7 +12,7 @@ let draft = null; // {id, text}, while a payload is being mended
 
 export default {
   title: "Dead letters",
-  badge: (node) => node.dead,
+  badge: deadCount,
   everyMs: () => 2000,
 
   async load({ id, pages = "", ...filters }) {
@@ -100,7 +100,7 @@ function details(letter) {
       link(href("traces", { id, row: id }), "Trace"),
     ),
     isEditing ? section("Payload", editor()) : excerpt("Payload", payload, `bulkheads dlq show ${id}`),
-    section("Error", code(letter.error)),
+    section("Error", report(letter.error)),
     section(
       "Details",
       facts({

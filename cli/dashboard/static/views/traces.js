@@ -8,13 +8,19 @@ import { badge, choice, empty, link, note, opener, row, table, toolbar } from ".
 import { waterfall } from "./waterfall.js";
 
 let typed = "";
+let latest = null;
 
 export default {
   title: "Traces",
   everyMs: (data) => (data.trace && !data.trace.pending ? 5000 : 2000),
 
   async load({ id, row: chosen, failed }) {
-    if (!id) return get("traces", { failed });
+    if (!id) {
+      // On a busy node the rows would change under the pointer.
+      const isHeld = latest?.failed === failed && document.querySelector(".traces tbody:is(:hover, :focus-within)");
+      if (!isHeld) latest = { ...(await get("traces", { failed })), failed };
+      return { ...latest, isHeld: Boolean(isHeld) };
+    }
     const trace = await getOrError("trace", { id });
     const isMessage = trace.rows?.some((item) => item.id === chosen && item.type === "message");
     return { id, trace, chosen, message: isMessage && (await getOrError("message", { id: chosen })) };
@@ -30,7 +36,7 @@ export default {
   },
 };
 
-function list({ traces, limit }, { failed }) {
+function list({ traces, limit, isHeld }, { failed }) {
   const columns = ["Sent.time", "First message", "State.state", "Failed at", "Messages.number.wide", "Trace.id"];
   const nothing = failed
     ? empty("No failed traces", "No trace has a dead letter in the queue.")
@@ -38,7 +44,7 @@ function list({ traces, limit }, { failed }) {
   const more = traces.length === limit && note(`These are the latest ${limit}. Open an older one by its id.`);
   return h(
     "div.card",
-    toolbar("Traces", finder(), choice("failed", [["", "Latest"], ["1", "Failed"]])),
+    toolbar(["Traces", isHeld && h("span.about", "held still while you choose")], finder(), choice("failed", [["", "Latest"], ["1", "Failed"]])),
     traces.length ? h("div.scroll", table("traces", columns, traces.map(line)), more) : nothing,
   );
 }

@@ -4,7 +4,7 @@ import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
 import { bytes, compact, count, duration, number, rate, sum } from "../format.js";
 import { href, hrefWith, redraw } from "../page.js";
-import { badge, choice, empty, field, none, opener, row, table, tile, toneOf, toolbar } from "../parts.js";
+import { badge, choice, deadCount, empty, field, none, opener, row, table, tile, toneOf, toolbar } from "../parts.js";
 import { actorPanel, explain, stateBadge } from "./actor.js";
 
 const ROW_PX = 36; // as in the style sheet
@@ -72,6 +72,7 @@ function arrange(rows) {
     for (const figure of ["queued", "parked", "rate", "handled", "dead", "memory_bytes"]) {
       entry[figure] = sum(entry.children, (child) => child[figure]);
     }
+    entry.oldest_wait_s = entry.children.reduce((most, child) => Math.max(most, child.oldest_wait_s ?? 0), 0);
   }
   return entries;
 }
@@ -91,8 +92,8 @@ function tiles(live, actors) {
       chart: sparkline(live.pulse),
     }),
     tile("Waiting", compact(total("queued")), { detail: oldest ? `oldest ${duration(oldest)}` : "none is due" }),
-    tile("Restarts", compact(total("restarts")), { detail: `of ${count(crashed, "actor")}`, to: href("crashes") }),
-    tile("Dead letters", compact(live.dead), {
+    tile("Restarts", compact(total("restarts")), { detail: crashed ? `of ${count(crashed, "actor")}` : "none", to: href("crashes") }),
+    tile("Dead letters", deadCount(live), {
       detail: live.dead ? "inspect and retry" : "none",
       tone: live.dead > 0 && "bad",
       to: href("letters"),

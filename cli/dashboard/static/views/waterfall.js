@@ -3,7 +3,7 @@
 import { h } from "../dom.js";
 import { clock, compact, cost, count, duration, number, words } from "../format.js";
 import { href, hrefWith } from "../page.js";
-import { badge, code, excerpt, facts, link, note, opener, panel, row, section, table, tile, toolbar } from "../parts.js";
+import { badge, excerpt, facts, link, note, opener, panel, report, row, section, table, tile, toolbar } from "../parts.js";
 
 const MAX_INDENTS = 12;
 const LEGEND = { wait: "waiting", run: "handler", model: "model", tool: "tool", failure: "failed attempt" };
@@ -11,16 +11,19 @@ const LEGEND = { wait: "waiting", run: "handler", model: "model", tool: "tool", 
 export function waterfall(trace, chosen, message) {
   const { rows } = trace;
   const began = Math.min(...rows.map((item) => item.began));
-  const span = Math.max(...rows.map((item) => item.ended)) - began;
+  const known = Math.max(...rows.map((item) => item.ended)) - began;
+  const age = trace.pending ? Math.max(known, trace.now - began) : known;
+  // What is unfinished runs off the edge. An axis that reached the present would squeeze all else to a line.
+  const span = known ? Math.min(age, known * 1.2) : age;
   const place = (at) => (100 * (at - began)) / (span || 1);
   const ticks = [0, 1, 2, 3, 4].map((step) => h("span", step ? duration((span * step) / 4) : "0"));
-  const grid = table("waterfall", ["Step.step", "Took.number.wide", ".chart"], rows.map((item) => line(item, place, chosen)));
+  const grid = table("waterfall", ["Step.step", "Took.number.wide", ".chart"], rows.map((item) => line(item, place, chosen, trace.now)));
   grid.querySelector("th.chart").append(h("div.axis", ticks));
   const legend = Object.entries(LEGEND).map(([kind, text]) => h("span", h("i", { class: kind }), text));
   const selected = rows.find((item) => item.id === chosen);
   const rest = [`${count(trace.left_out, "more row")} are not drawn. For all, run `, h("code", `bulkheads trace ${trace.id}`)];
   return [
-    tiles(trace, began, span),
+    tiles(trace, began, age),
     h(
       "div.split",
       h(
@@ -51,7 +54,7 @@ function tiles({ id, dead, pending, messages, usage }, began, span) {
   );
 }
 
-function line(item, place, chosen) {
+function line(item, place, chosen, now) {
   const bar = (kind, from, to) =>
     h("i", { class: kind, style: { left: `${place(from)}%`, width: `${place(to) - place(from)}%` } });
   const isMessage = item.type === "message";
@@ -59,14 +62,22 @@ function line(item, place, chosen) {
   const sort = ["model", "tool"].includes(item.kind) ? item.kind : "record";
   const failure = (attempt) =>
     h("i.failure", { class: attempt.free && "free", title: attempt.error, style: { left: `${place(attempt.at)}%` } });
+  const isPending = item.state === "pending";
   const bars = isMessage
-    ? [bar("wait", item.began, started), item.duration_s !== null && bar("run", started, item.ended), item.failures.map(failure)]
+    ? [
+        isPending ? h("i.wait.open", { style: { left: `${place(item.began)}%` } }) : bar("wait", item.began, started),
+        item.duration_s !== null && bar("run", started, item.ended),
+        item.failures.map(failure),
+        item.state === "dead" && !item.failures.length && failure({ at: item.ended, error: item.reason }),
+      ]
     : bar(item.failed ? "broken" : sort, item.began, item.ended);
+  let took = duration(item.ended - started);
+  if (isMessage && item.duration_s === null) took = h("span.none", isPending ? `${duration(now - item.began)}…` : "–");
   const to = hrefWith({ row: item.id });
   const label = isMessage
     ? [
         opener(to, item.name, h("span.kind", `.${item.kind}`)),
-        item.state !== "handled" && badge(item.state),
+        item.state !== "handled" && badge(isPending && item.failures.at(-1)?.reason === "parked" ? "parked" : item.state),
         item.attempts > 1 && h("span.about.warn", count(item.attempts, "attempt")),
       ]
     : [
@@ -78,7 +89,7 @@ function line(item, place, chosen) {
   return row(
     { key: item.id, class: item.type, "aria-current": item.id === chosen && "true" },
     h("td.step", h("div", { style: { "--depth": Math.min(item.depth, MAX_INDENTS) } }, label)),
-    h("td.number", isMessage && item.duration_s === null ? h("span.none", "–") : duration(item.ended - started)),
+    h("td.number", took),
     h("td.chart", h("div.track", bars)),
   );
 }
@@ -113,7 +124,7 @@ function messagePanel(item, message) {
     message?.failure && note(message.failure),
     message?.payload && excerpt("Payload", message.payload, command),
     message?.reply && excerpt("Reply", message.reply, command),
-    message?.error && section("Last error", code(message.error)),
+    message?.error && section("Last error", report(message.error)),
   );
 }
 
