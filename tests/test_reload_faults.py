@@ -126,3 +126,13 @@ def test_a_death_in_any_phase_loses_nothing(tmp_path, point, victim):
         assert site.versions("keeper", "other") == [2, 2]
         assert node.dead_letters() == []
         until(lambda: len(psutil.Process(node.pid).children(recursive=True)) == 3)
+
+
+def test_a_start_that_fails_only_after_the_change_over_is_reported(tmp_path):
+    with contextlib.closing(Site(tmp_path)) as site:
+        node = site.start(child("tidy", "Tidy"), max_restarts="unlimited")
+        site.code('(HERE / "left").read_text()', '(HERE / "mended").read_text()')
+        with pytest.raises(ReloadFailed, match=r"(?s)new code is in place.*tidy.*mended"):
+            node.reload()
+        (tmp_path / "mended").touch()
+        assert site.versions("tidy") == [2]

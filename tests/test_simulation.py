@@ -18,6 +18,7 @@ from bulkheads.supervisor.core import callers, crew
 from bulkheads.supervisor.core.core import Core
 from bulkheads.supervisor.core.intake import Intake
 from bulkheads.supervisor.core.mailbox import Mailbox
+from bulkheads.supervisor.core.reloader import Reloader
 from bulkheads.supervisor.journal.writer import Journal
 
 QUICK_SEEDS = range(40)
@@ -135,6 +136,14 @@ def write_no_dead_letter(patch):
     patch(Journal, "bury", lambda *args: None)
 
 
+def answer_a_reload_before_the_old_code_has_gone(patch):
+    def change_over(reloader, reload, fair=Reloader._change_over):
+        fair(reloader, reload)
+        reload.respond(None)
+
+    patch(Reloader, "_change_over", change_over)
+
+
 def lose_count_of_delayed_mail(patch):
     patch(
         Mailbox,
@@ -157,6 +166,7 @@ def lose_count_of_delayed_mail(patch):
         (redeliver_without_waiting_for_the_death, "old_incarnation"),
         (ignore_callers_after_a_restart, "calls_end"),
         (leave_steps_behind, "nothing_left"),
+        (answer_a_reload_before_the_old_code_has_gone, "reloaded"),
         (lose_count_of_delayed_mail, "accounts"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
