@@ -28,7 +28,8 @@ class Shared:
     def get(self, question: Hashable, read: Callable[[], object]) -> bytes:
         """The JSON of what `read` returns, or of what it returned a moment ago."""
         with self._lock:
-            answer = self._answers[question] = self._answers.pop(question, None) or _Answer()
+            answer = self._answers.pop(question, _Answer())
+            self._answers[question] = answer  # now the last to be dropped
             if len(self._answers) > _MAX_ANSWERS:
                 del self._answers[next(iter(self._answers))]
         with answer.lock:

@@ -112,6 +112,7 @@ class Tree:
             "rows": rows,
             "pulse": list(self._pulse),
             "name": next(iter(reading.statuses), None),
+            "measured": len(sizes),
             "storage_error": line(reading.stats.storage_error),
         }
 

@@ -12,7 +12,8 @@ export const get = (route, params = {}) => request(`${route}?${queryOf(params)}`
 export const post = (route, body) => request(route, { method: "POST", body: JSON.stringify(body) });
 
 /** For a panel: its failure must not take the list beside it away. */
-export const getOrError = (route, params) => get(route, params).catch((error) => ({ failure: error.message }));
+export const getOrError = (route, params) =>
+  get(route, params).catch((error) => ({ failure: error.message }));
 
 export const queryOf = (params) => new URLSearchParams(Object.entries(params).filter(([, value]) => value));
 
@@ -22,7 +23,9 @@ async function request(path, options) {
   try {
     response = await fetch(`/api/${path}`, { ...options, headers, signal: AbortSignal.timeout(60_000) });
   } catch {
-    throw new Error("The dashboard's server does not answer. Run `bulkheads dashboard` again if it has ended.");
+    throw new Error(
+      "The dashboard's server does not answer. Run `bulkheads dashboard` again if it has ended.",
+    );
   }
   const body = await response.json().catch(() => ({}));
   if (response.ok) return body;

@@ -59,7 +59,10 @@ function draw() {
   const selected = root.querySelector(".row[aria-current] .opener");
   page.nodeIsUp = node?.state === "up";
   document.title = [view.title, node?.name, "bulkheads"].filter(Boolean).join(" · ");
-  patch(root, h("div", { id: "app" }, header(view), banner(), h("main", { key: view.title }, body(view)), toast()));
+  patch(
+    root,
+    h("div", { id: "app" }, header(view), banner(), h("main", { key: view.title }, body(view)), toast()),
+  );
   const after = root.querySelector(".panel");
   if (after && after !== before && document.activeElement.matches("a, body")) after.focus();
   if (!after && wasInPanel) selected?.focus();
@@ -88,15 +91,24 @@ function header(current) {
 }
 
 function banner() {
-  const say = (tone, title, text) => h("p.banner", { class: tone, role: "alert" }, h("strong", title), " ", text);
+  const say = (tone, title, text) =>
+    h("p.banner", { class: tone, role: "alert" }, h("strong", title), " ", text);
   const old = node?.at ? ` The tree is as it was at ${clock(node.at)}.` : "";
   if (failure?.status === 401) return null;
   if (failure && shown.view === currentView()) return say("bad", "This is out of date.", failure.message);
   if (node?.state === "down") {
-    return say("bad", "The node is down.", `The journal can still be read, and the page will reconnect.${old}`);
+    return say(
+      "bad",
+      "The node is down.",
+      `The journal can still be read, and the page will reconnect.${old}`,
+    );
   }
   if (node?.state === "silent") {
-    return say("warn", "The node does not answer.", `Its supervisor process is restarting, busy or frozen.${old}`);
+    return say(
+      "warn",
+      "The node does not answer.",
+      `Its supervisor process is restarting, busy or frozen.${old}`,
+    );
   }
   return node?.storage_error && say("bad", "The journal cannot be written.", node.storage_error);
 }
@@ -110,7 +122,9 @@ function toast() {
 
 function switchTheme() {
   const root = document.documentElement;
-  const isDark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const isDark = root.dataset.theme
+    ? root.dataset.theme === "dark"
+    : matchMedia("(prefers-color-scheme: dark)").matches;
   root.dataset.theme = isDark ? "light" : "dark";
   localStorage.setItem("theme", root.dataset.theme);
 }

@@ -18,7 +18,9 @@ export function h(selector, ...children) {
     else element.setAttribute(name, value === true ? "" : value);
   }
   if (classes.length) element.setAttribute("class", classes.join(" "));
-  element.append(...children.flat(Infinity).filter((child) => child !== false && child != null && child !== ""));
+  element.append(
+    ...children.flat(Infinity).filter((child) => child !== false && child != null && child !== ""),
+  );
   return element;
 }
 
@@ -31,7 +33,8 @@ export function patch(old, fresh) {
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) === value) continue;
-    if (name === "style") old.style.cssText = value; // the content security policy refuses the attribute
+    if (name === "style")
+      old.style.cssText = value; // the content security policy refuses the attribute
     else old.setAttribute(name, value);
   }
   for (const name of HANDLERS) old[name] = fresh[name];

@@ -18,7 +18,8 @@ export const none = () => h("span.none", "–");
 export const note = (...text) => h("p.note", text);
 export const empty = (title, ...text) => h("div.empty", h("h2", title), h("p", text));
 export const section = (title, ...body) => h("section.part", { key: title }, h("h3", title), body);
-export const report = (text) => h("pre", { class: text.includes('  File "') && "traceback", tabindex: 0 }, text);
+export const report = (text) =>
+  h("pre", { class: text.includes('  File "') && "traceback", tabindex: 0 }, text);
 export const deadCount = (node) => (node.dead_is_more ? `${node.dead - 1}+` : node.dead);
 export const toolbar = (title, ...controls) => h("div.toolbar", h("h2", title), controls);
 
@@ -54,7 +55,11 @@ function step(event) {
 
 /** The details of what the parameter `param` selects. */
 export function panel(param, title, ...body) {
-  const close = h("a.close", { href: hrefWith({ [param]: null }), "aria-label": "Close", title: "Close (Esc)" }, "×");
+  const close = h(
+    "a.close",
+    { href: hrefWith({ [param]: null }), "aria-label": "Close", title: "Close (Esc)" },
+    "×",
+  );
   const attributes = { key: route().params[param], "aria-label": "Details", tabindex: -1 };
   return h("aside.panel", attributes, h("header", h("h2", title), close), h("div.body", body));
 }
@@ -62,7 +67,10 @@ export function panel(param, title, ...body) {
 /** Pairs of a label and a value. Those without a value are left out. */
 export function facts(pairs) {
   const given = Object.entries(pairs).filter(([, value]) => value != null && value !== false && value !== "");
-  return h("dl", given.map(([label, value]) => [h("dt", label), h("dd", value)]));
+  return h(
+    "dl",
+    given.map(([label, value]) => [h("dt", label), h("dd", value)]),
+  );
 }
 
 export function excerpt(title, { text, cut }, command) {
@@ -80,7 +88,14 @@ export function field(param, label, resets = {}) {
     typing = setTimeout(refresh, 200);
   };
   const value = route().params[param] ?? "";
-  return h("input", { type: "search", placeholder: label, "aria-label": label, spellcheck: "false", value, oninput });
+  return h("input", {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    spellcheck: "false",
+    value,
+    oninput,
+  });
 }
 
 export function choice(param, options) {

@@ -13,9 +13,10 @@ export function stateBadge(entry) {
 /** Why it needs attention, in a sentence. */
 export function explain(entry) {
   const waiting = `${count(entry.queued, "message")} waiting`;
+  const [longest] = entry.handling;
   switch (entry.concern) {
     case "stuck":
-      return `Handling ${entry.handling[0].kind} for ${duration(entry.handling[0].for_s)}, with ${waiting}`;
+      return `Handling ${longest.kind} for ${duration(longest.for_s)}${entry.queued ? `, with ${waiting}` : ""}`;
     case "behind":
       return `${waiting}, the oldest for ${duration(entry.oldest_wait_s)}`;
     case "paused":
@@ -45,14 +46,22 @@ export function actorPanel(name, entry, details) {
       link(href("crashes", { name }), "Crashes"),
       isActor && link(href("letters", { recipient: name }), "Dead letters"),
     ),
-    entry.handling.length > 0 && section("Handling", entry.handling.map((item) => handling(item, entry))),
+    entry.handling.length > 0 &&
+      section(
+        "Handling",
+        entry.handling.map((item) => handling(item, entry)),
+      ),
     section("Details", facts(isActor ? actorFacts(entry) : supervisorFacts(entry))),
     entry.last_error && section("Last error", report(details?.last_error || entry.last_error)),
     details?.output?.length > 0 && section("Latest output, newest first", report(output(details.output))),
   );
 }
 
-const output = (lines) => lines.map(({ at, text }) => `${clock(at)} ${text}`).reverse().join("\n");
+const output = (lines) =>
+  lines
+    .map(({ at, text }) => `${clock(at)} ${text}`)
+    .reverse()
+    .join("\n");
 
 function handling(item, entry) {
   const confirm = `Cancel this ${item.kind} message? Its handler is stopped, and it does not run again.`;
@@ -90,7 +99,10 @@ function actorFacts(entry) {
 function supervisorFacts(entry) {
   return {
     Strategy: h("code", entry.strategy),
-    "Gives up": entry.max_restarts === null ? "never" : `past ${count(entry.max_restarts, "restart")} in ${entry.period_s} s`,
+    "Gives up":
+      entry.max_restarts === null
+        ? "never"
+        : `past ${count(entry.max_restarts, "restart")} in ${entry.period_s} s`,
     Actors: number(entry.actors),
     Restarts: `${number(entry.restarts)} (${entry.restart})`,
     Memory: bytes(entry.memory_bytes),

@@ -4,7 +4,22 @@ import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
 import { ago, clock, number, words } from "../format.js";
 import { href, hrefWith } from "../page.js";
-import { badge, empty, facts, field, link, note, opener, panel, report, row, section, table, toneOf, toolbar } from "../parts.js";
+import {
+  badge,
+  empty,
+  facts,
+  field,
+  link,
+  note,
+  opener,
+  panel,
+  report,
+  row,
+  section,
+  table,
+  toneOf,
+  toolbar,
+} from "../parts.js";
 
 const MAX_LANES = 6;
 const MIN_SPAN_S = 60;
@@ -30,7 +45,17 @@ export default {
         "div.card",
         toolbar(title, field("name", "Actor")),
         events.length
-          ? [lanes(events, params), h("div.scroll", table("crashes", columns, events.map((event) => line(event, params))))]
+          ? [
+              lanes(events, params),
+              h(
+                "div.scroll",
+                table(
+                  "crashes",
+                  columns,
+                  events.map((event) => line(event, params)),
+                ),
+              ),
+            ]
           : nothing,
       ),
       params.id && params.id === id && details(crash),
@@ -59,9 +84,20 @@ function lanes(events, params) {
       style: { left: `${100 - (100 * (now - event.at)) / span}%` },
     });
   const lane = ([name, items]) =>
-    h("div.lane", { key: name }, h("span.who", name), h("div.track", items.map(mark)), h("span.quiet", number(items.length)));
+    h(
+      "div.lane",
+      { key: name },
+      h("span.who", name),
+      h("div.track", items.map(mark)),
+      h("span.quiet", number(items.length)),
+    );
   const ticks = [4, 3, 2, 1].map((step) => h("span", clock(now - (span * step) / 4)));
-  return h("div.lanes", { "aria-hidden": "true" }, groups.map(lane), h("div.lane", h("span"), h("div.axis", ticks, h("span", "now"))));
+  return h(
+    "div.lanes",
+    { "aria-hidden": "true" },
+    groups.map(lane),
+    h("div.lane", h("span"), h("div.axis", ticks, h("span", "now"))),
+  );
 }
 
 function line(event, params) {
@@ -78,7 +114,16 @@ function line(event, params) {
 function gist({ kind, text, message_id: id }) {
   const colon = text.indexOf(": ");
   if (kind !== "crashed" || colon < 0) return text;
-  return [text.slice(colon + 2), h("span.about", text.slice(0, colon).replace(` ${id}`, "").replace(/^crashed ?/, ""))];
+  return [
+    text.slice(colon + 2),
+    h(
+      "span.about",
+      text
+        .slice(0, colon)
+        .replace(` ${id}`, "")
+        .replace(/^crashed ?/, ""),
+    ),
+  ];
 }
 
 function details(crash) {
@@ -89,7 +134,8 @@ function details(crash) {
     h(
       "div.actions",
       crash.name && link(href("tree", { name: owner(crash) }), "Show in the tree"),
-      crash.message_id && link(href("traces", { id: crash.message_id, row: crash.message_id }), "Trace its message"),
+      crash.message_id &&
+        link(href("traces", { id: crash.message_id, row: crash.message_id }), "Trace its message"),
     ),
     section("Report", report(crash.text)),
     crash.traceback && section("Traceback", report(crash.traceback)),

@@ -4,7 +4,24 @@ import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
 import { ago, clock, count, number, words } from "../format.js";
 import { href, hrefWith, redraw, setParams } from "../page.js";
-import { action, badge, deadCount, empty, excerpt, facts, field, link, note, opener, panel, report, row, section, table, toolbar } from "../parts.js";
+import {
+  action,
+  badge,
+  deadCount,
+  empty,
+  excerpt,
+  facts,
+  field,
+  link,
+  note,
+  opener,
+  panel,
+  report,
+  row,
+  section,
+  table,
+  toolbar,
+} from "../parts.js";
 
 const FILTERS = { recipient: "Recipient", kind: "Kind", reason: "Reason", trace_id: "Trace id" };
 
@@ -17,7 +34,10 @@ export default {
 
   async load({ id, pages = "", ...filters }) {
     const after = pages.split(".").at(-1);
-    const [list, letter] = await Promise.all([get("letters", { ...filters, after }), id && getOrError("letter", { id })]);
+    const [list, letter] = await Promise.all([
+      get("letters", { ...filters, after }),
+      id && getOrError("letter", { id }),
+    ]);
     return { ...list, id, letter };
   },
 
@@ -33,9 +53,19 @@ export default {
         toolbar(
           "Dead letters",
           h("div.filters", fields),
-          ids.length > 1 && action(`Retry these ${ids.length}`, "retry-many", { ids }, { confirm, then: close }),
+          ids.length > 1 &&
+            action(`Retry these ${ids.length}`, "retry-many", { ids }, { confirm, then: close }),
         ),
-        letters.length ? h("div.scroll", table("letters", columns, letters.map((item) => line(item, params)))) : nothing(params),
+        letters.length
+          ? h(
+              "div.scroll",
+              table(
+                "letters",
+                columns,
+                letters.map((item) => line(item, params)),
+              ),
+            )
+          : nothing(params),
         pager(params.pages?.split(".") ?? [], next),
       ),
       params.id && params.id === id && details(letter),
@@ -72,7 +102,14 @@ function line(letter, params) {
     { key: letter.id, "aria-current": letter.id === params.id && "true" },
     h("td", clock(letter.dead_at), h("span.about", ago(letter.dead_at))),
     h("td", opener(hrefWith({ id: letter.id }), letter.recipient, h("span.kind", `.${letter.kind}`))),
-    h("td", h("a", { href: hrefWith({ reason: letter.reason, pages: null }), tabindex: -1 }, h("span.badge.bad", letter.reason))),
+    h(
+      "td",
+      h(
+        "a",
+        { href: hrefWith({ reason: letter.reason, pages: null }), tabindex: -1 },
+        h("span.badge.bad", letter.reason),
+      ),
+    ),
     h("td", { title: letter.error }, letter.error),
     h("td.number.minor", number(letter.attempts)),
   );
@@ -87,7 +124,13 @@ function details(letter) {
     redraw();
   };
   const editor = () =>
-    h("textarea", { "aria-label": "Payload", spellcheck: "false", rows: 10, value: draft.text, oninput: (event) => edit(event.target.value) });
+    h("textarea", {
+      "aria-label": "Payload",
+      spellcheck: "false",
+      rows: 10,
+      value: draft.text,
+      oninput: (event) => edit(event.target.value),
+    });
   const body = isEditing ? { id, payload: draft.text } : { id };
   return panel(
     "id",
@@ -96,7 +139,12 @@ function details(letter) {
       "div.actions",
       action(isEditing ? "Retry with this payload" : "Retry", "retry", body, { primary: true, then: close }),
       // Bytes, sets and the like would come back from an editor as something else.
-      payload.exact && h("button", { onclick: () => edit(isEditing ? null : payload.text) }, isEditing ? "Discard" : "Edit payload"),
+      payload.exact &&
+        h(
+          "button",
+          { onclick: () => edit(isEditing ? null : payload.text) },
+          isEditing ? "Discard" : "Edit payload",
+        ),
       link(href("traces", { id, row: id }), "Trace"),
     ),
     isEditing ? section("Payload", editor()) : excerpt("Payload", payload, `bulkheads dlq show ${id}`),

@@ -17,7 +17,8 @@ export default {
   async load({ id, row: chosen, failed }) {
     if (!id) {
       // On a busy node the rows would change under the pointer.
-      const isHeld = latest?.failed === failed && document.querySelector(".traces tbody:is(:hover, :focus-within)");
+      const isHeld =
+        latest?.failed === failed && document.querySelector(".traces tbody:is(:hover, :focus-within)");
       if (!isHeld) latest = { ...(await get("traces", { failed })), failed };
       return { ...latest, isHeld: Boolean(isHeld) };
     }
@@ -30,21 +31,38 @@ export default {
     if (data.id !== params.id) return h("div.card", empty("Loading…"));
     if (!data.trace) return list(data, params);
     if (data.trace.failure) {
-      return h("div.card", empty("This trace cannot be shown", data.trace.failure, " ", link(href("traces"), "All traces")));
+      return h(
+        "div.card",
+        empty("This trace cannot be shown", data.trace.failure, " ", link(href("traces"), "All traces")),
+      );
     }
     return waterfall(data.trace, params.row, data.chosen === params.row && data.message);
   },
 };
 
 function list({ traces, limit, isHeld }, { failed }) {
-  const columns = ["Sent.time", "First message", "State.state", "Failed at", "Messages.number.wide", "Trace.id"];
+  const columns = [
+    "Sent.time",
+    "First message",
+    "State.state",
+    "Failed at",
+    "Messages.number.wide",
+    "Trace.id",
+  ];
   const nothing = failed
     ? empty("No failed traces", "No trace has a dead letter in the queue.")
     : empty("No traces", "A message from outside begins one, unless its recipient is not durable.");
   const more = traces.length === limit && note(`These are the latest ${limit}. Open an older one by its id.`);
   return h(
     "div.card",
-    toolbar(["Traces", isHeld && h("span.about", "held still while you choose")], finder(), choice("failed", [["", "Latest"], ["1", "Failed"]])),
+    toolbar(
+      ["Traces", isHeld && h("span.about", "held still while you choose")],
+      finder(),
+      choice("failed", [
+        ["", "Latest"],
+        ["1", "Failed"],
+      ]),
+    ),
     traces.length ? h("div.scroll", table("traces", columns, traces.map(line)), more) : nothing,
   );
 }
@@ -57,7 +75,11 @@ function finder() {
   };
   const label = "Open a message or trace id";
   const oninput = (event) => (typed = event.target.value);
-  return h("form", { onsubmit }, h("input", { type: "search", placeholder: label, "aria-label": label, value: typed, oninput }));
+  return h(
+    "form",
+    { onsubmit },
+    h("input", { type: "search", placeholder: label, "aria-label": label, value: typed, oninput }),
+  );
 }
 
 function line(trace) {

@@ -4,7 +4,20 @@ import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
 import { bytes, compact, count, duration, number, rate, sum } from "../format.js";
 import { href, hrefWith, redraw } from "../page.js";
-import { badge, choice, deadCount, empty, field, none, opener, row, table, tile, toneOf, toolbar } from "../parts.js";
+import {
+  badge,
+  choice,
+  deadCount,
+  empty,
+  field,
+  none,
+  opener,
+  row,
+  table,
+  tile,
+  toneOf,
+  toolbar,
+} from "../parts.js";
 import { actorPanel, explain, stateBadge } from "./actor.js";
 
 const ROW_PX = 36; // as in the style sheet
@@ -42,15 +55,26 @@ export default {
     const chosen = entries.find((entry) => entry.name === params.name);
     const controls = [
       field("filter", "Filter by name, class or state"),
-      choice("only", [["", "All"], ["concerns", "Needs attention"]]),
+      choice("only", [
+        ["", "All"],
+        ["concerns", "Needs attention"],
+      ]),
       foldAll(entries),
     ];
     return [
-      tiles(live, entries.filter((entry) => entry.kind === "actor")),
+      tiles(
+        live,
+        entries.filter((entry) => entry.kind === "actor"),
+      ),
       live.state === "up" && concerns(entries),
       h(
         "div.split",
-        h("div.card", { class: live.state !== "up" && "stale" }, toolbar("Supervision tree", controls), list(entries, params)),
+        h(
+          "div.card",
+          { class: live.state !== "up" && "stale" },
+          toolbar("Supervision tree", controls),
+          list(entries, params),
+        ),
         params.name && actorPanel(params.name, chosen, name === params.name ? actor : null),
       ),
     ];
@@ -83,6 +107,8 @@ function tiles(live, actors) {
   const running = actors.filter((actor) => actor.state === "running").length;
   const crashed = actors.filter((actor) => actor.restarts).length;
   const processes = sum(actors, (actor) => actor.pids.length);
+  const measured = live.measured < processes ? `so far ${number(live.measured)} of ` : "";
+  const noun = processes === 1 ? "process" : "processes";
   return h(
     "div.tiles",
     { class: live.state !== "up" && "stale" },
@@ -91,21 +117,28 @@ function tiles(live, actors) {
       detail: `${compact(total("handled"))} handled`,
       chart: sparkline(live.pulse),
     }),
-    tile("Waiting", compact(total("queued")), { detail: oldest ? `oldest ${duration(oldest)}` : "none is due" }),
-    tile("Restarts", compact(total("restarts")), { detail: crashed ? `of ${count(crashed, "actor")}` : "none", to: href("crashes") }),
+    tile("Waiting", compact(total("queued")), {
+      detail: oldest ? `oldest ${duration(oldest)}` : "none is due",
+    }),
+    tile("Restarts", compact(total("restarts")), {
+      detail: crashed ? `of ${count(crashed, "actor")}` : "none",
+      to: href("crashes"),
+    }),
     tile("Dead letters", deadCount(live), {
       detail: live.dead ? "inspect and retry" : "none",
       tone: live.dead > 0 && "bad",
       to: href("letters"),
     }),
-    tile("Memory", bytes(total("memory_bytes")), { detail: `${number(processes)} process${processes === 1 ? "" : "es"}` }),
+    tile("Memory", bytes(total("memory_bytes")), { detail: `${measured}${number(processes)} ${noun}` }),
   );
 }
 
 function sparkline(values) {
   if (values.length < 2) return null;
   const top = Math.max(...values) * 1.1 || 1;
-  const points = values.map((value, place) => `${(100 * place) / (values.length - 1)} ${29 - (28 * value) / top}`);
+  const points = values.map(
+    (value, place) => `${(100 * place) / (values.length - 1)} ${29 - (28 * value) / top}`,
+  );
   return h(
     "svg.sparkline",
     { viewBox: "0 0 100 30", preserveAspectRatio: "none", "aria-hidden": "true" },
@@ -175,22 +208,31 @@ function list(entries, params) {
   const scrolled = Math.floor((document.querySelector(".tree-scroll")?.scrollTop ?? 0) / ROW_PX);
   const first = Math.max(0, Math.min(scrolled, rows.length - inSight) - SPARE_ROWS);
   const drawn = rows.slice(first, first + inSight + 2 * SPARE_ROWS);
-  const gap = (key, size) => h("tr.gap", { key, "aria-hidden": "true", style: { height: `${size * ROW_PX}px` } });
+  const gap = (key, size) =>
+    h("tr.gap", { key, "aria-hidden": "true", style: { height: `${size * ROW_PX}px` } });
   const body = [
     gap("gap/above", first),
     drawn.map((item) => line(item, params.name)),
     gap("gap/below", rows.length - first - drawn.length),
   ];
-  return h("div.scroll.tree-scroll", { onscroll: redraw }, table("tree", COLUMNS, body));
+  const onscroll = ({ target }) => {
+    if (Math.abs(target.scrollTop / ROW_PX - scrolled) > SPARE_ROWS / 2) redraw();
+  };
+  return h("div.scroll.tree-scroll", { onscroll }, table("tree", COLUMNS, body));
 }
 
 function line({ entry, guides, isOpen }, chosen) {
-  const figure = (selector, value, format, tone) => h(selector, { class: tone }, value ? format(value) : none());
+  const figure = (selector, value, format, tone) =>
+    h(selector, { class: tone }, value ? format(value) : none());
   const guide = (goesOn, level) =>
     h("span.guide", { class: level < guides.length - 1 ? goesOn && "bar" : goesOn ? "fork" : "corner" });
   const tone = entry.concern && (toneOf(entry.concern) ?? "bad");
   return row(
-    { key: entry.name, class: `${entry.kind} ${tone ?? ""}`, "aria-current": entry.name === chosen && "true" },
+    {
+      key: entry.name,
+      class: `${entry.kind} ${tone ?? ""}`,
+      "aria-current": entry.name === chosen && "true",
+    },
     h(
       "td.name",
       h(
@@ -218,7 +260,11 @@ function folder({ name }, isOpen) {
     if (!collapsed.delete(name)) collapsed.add(name);
     redraw();
   };
-  return h("button.folder", { onclick, "aria-expanded": String(isOpen), "aria-label": `Children of ${name}` });
+  return h("button.folder", {
+    onclick,
+    "aria-expanded": String(isOpen),
+    "aria-label": `Children of ${name}`,
+  });
 }
 
 function about(entry) {

@@ -4,11 +4,35 @@ import { get } from "../api.js";
 import { h } from "../dom.js";
 import { clock, compact, cost, count, number, percent } from "../format.js";
 import { hrefWith } from "../page.js";
-import { choice, empty, facts, none, note, opener, panel, row, section, table, tile, toolbar } from "../parts.js";
+import {
+  choice,
+  empty,
+  facts,
+  none,
+  note,
+  opener,
+  panel,
+  row,
+  section,
+  table,
+  tile,
+  toolbar,
+} from "../parts.js";
 
-const PARTS = new Map([["system", "System prompt"], ["tools", "Tool definitions"], ["messages", "Messages"]]);
+const PARTS = new Map([
+  ["system", "System prompt"],
+  ["tools", "Tool definitions"],
+  ["messages", "Messages"],
+]);
 const LEGEND = { cached: "cached prompt", run: "other prompt", model: "output" };
-const FIGURES = ["Requests.number", "Failed.number.minor", "Prompt.number", "Output.number", "Cached.number.minor", "Cost.number.wide"];
+const FIGURES = [
+  "Requests.number",
+  "Failed.number.minor",
+  "Prompt.number",
+  "Output.number",
+  "Cached.number.minor",
+  "Cost.number.wide",
+];
 
 const tokens = (used) => used.prompt_tokens + used.output_tokens;
 
@@ -18,9 +42,16 @@ export default {
   load: () => get("usage"),
 
   render({ complete, since, total, agents, models }, { by, name }) {
-    const progress = !complete && h("p.banner.info", "Still adding up the journal. These figures are not final.");
+    const progress =
+      !complete && h("p.banner.info", "Still adding up the journal. These figures are not final.");
     if (!total.requests) {
-      return [progress, h("div.card", empty("No model calls", "When an agent asks a model, its tokens and cost appear here."))];
+      return [
+        progress,
+        h(
+          "div.card",
+          empty("No model calls", "When an agent asks a model, its tokens and cost appear here."),
+        ),
+      ];
     }
     const { rows, left_out: leftOut } = by ? models : agents;
     const chosen = rows.find((used) => used.name === name);
@@ -29,9 +60,13 @@ export default {
       progress,
       h(
         "div.tiles",
-        tile("Cost", cost(total), { detail: total.cost_usd === null ? "some calls had no price" : `since ${clock(since)}` }),
+        tile("Cost", cost(total), {
+          detail: total.cost_usd === null ? "some calls had no price" : `since ${clock(since)}`,
+        }),
         tile("Requests", compact(total.requests), { detail: `${number(total.failed_requests)} failed` }),
-        tile("Prompt tokens", compact(total.prompt_tokens), { detail: `${percent(total.cache_hit_rate)} from the cache` }),
+        tile("Prompt tokens", compact(total.prompt_tokens), {
+          detail: `${percent(total.cache_hit_rate)} from the cache`,
+        }),
         tile("Output tokens", compact(total.output_tokens)),
         tile("Peak context", compact(total.peak_context_tokens), { detail: "the largest prompt" }),
       ),
@@ -41,12 +76,22 @@ export default {
           "div.card",
           toolbar(
             "Tokens and cost",
-            h("div.legend", Object.entries(LEGEND).map(([kind, text]) => h("span", h("i", { class: kind }), text))),
-            choice("by", [["", "By agent"], ["model", "By model"]]),
+            h(
+              "div.legend",
+              Object.entries(LEGEND).map(([kind, text]) => h("span", h("i", { class: kind }), text)),
+            ),
+            choice("by", [
+              ["", "By agent"],
+              ["model", "By model"],
+            ]),
           ),
           h(
             "div.scroll",
-            table("usage", columns, rows.map((used) => line(used, tokens(rows[0]), name))),
+            table(
+              "usage",
+              columns,
+              rows.map((used) => line(used, tokens(rows[0]), name)),
+            ),
             leftOut > 0 && note(`The totals include ${count(leftOut, "smaller row")}.`),
           ),
         ),
@@ -57,12 +102,21 @@ export default {
 };
 
 function line(used, most, chosen) {
-  const piece = (kind, size) => size > 0 && h("i", { class: kind, style: { width: `${(100 * size) / most}%` } });
+  const piece = (kind, size) =>
+    size > 0 && h("i", { class: kind, style: { width: `${(100 * size) / most}%` } });
   const fresh = used.prompt_tokens - used.cache_read_tokens;
   return row(
     { key: used.name, "aria-current": used.name === chosen && "true" },
     h("td", { title: used.name }, opener(hrefWith({ name: used.name }), used.name)),
-    h("td", h("div.stack", piece("cached", used.cache_read_tokens), piece("run", fresh), piece("model", used.output_tokens))),
+    h(
+      "td",
+      h(
+        "div.stack",
+        piece("cached", used.cache_read_tokens),
+        piece("run", fresh),
+        piece("model", used.output_tokens),
+      ),
+    ),
     h("td.number", compact(used.requests)),
     h("td.number.minor", used.failed_requests ? h("span.bad", compact(used.failed_requests)) : none()),
     h("td.number", compact(used.prompt_tokens)),

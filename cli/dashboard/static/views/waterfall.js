@@ -3,7 +3,21 @@
 import { h } from "../dom.js";
 import { clock, compact, cost, count, duration, number, words } from "../format.js";
 import { href, hrefWith } from "../page.js";
-import { badge, excerpt, facts, link, note, opener, panel, report, row, section, table, tile, toolbar } from "../parts.js";
+import {
+  badge,
+  excerpt,
+  facts,
+  link,
+  note,
+  opener,
+  panel,
+  report,
+  row,
+  section,
+  table,
+  tile,
+  toolbar,
+} from "../parts.js";
 
 const MAX_INDENTS = 12;
 const LEGEND = { wait: "waiting", run: "handler", model: "model", tool: "tool", failure: "failed attempt" };
@@ -17,21 +31,32 @@ export function waterfall(trace, chosen, message) {
   const span = known ? Math.min(age, known * 1.2) : age;
   const place = (at) => (100 * (at - began)) / (span || 1);
   const ticks = [0, 1, 2, 3, 4].map((step) => h("span", step ? duration((span * step) / 4) : "0"));
-  const grid = table("waterfall", ["Step.step", "Took.number.wide", ".chart"], rows.map((item) => line(item, place, chosen, trace.now)));
+  const grid = table(
+    "waterfall",
+    ["Step.step", "Took.number.wide", ".chart"],
+    rows.map((item) => line(item, place, chosen, trace.now)),
+  );
   grid.querySelector("th.chart").append(h("div.axis", ticks));
   const legend = Object.entries(LEGEND).map(([kind, text]) => h("span", h("i", { class: kind }), text));
   const selected = rows.find((item) => item.id === chosen);
-  const rest = [`${count(trace.left_out, "more row")} are not drawn. For all, run `, h("code", `bulkheads trace ${trace.id}`)];
+  const rest = [
+    `${count(trace.left_out, "more row")} are not drawn. For all, run `,
+    h("code", `bulkheads trace ${trace.id}`),
+  ];
   return [
     tiles(trace, began, age),
     h(
       "div.split",
       h(
         "div.card",
-        toolbar([link(href("traces"), "Traces"), h("span.none", " / "), h("code", trace.id)], h("div.legend", legend)),
+        toolbar(
+          [link(href("traces"), "Traces"), h("span.none", " / "), h("code", trace.id)],
+          h("div.legend", legend),
+        ),
         h("div.scroll", grid, trace.left_out > 0 && note(rest)),
       ),
-      selected && (selected.type === "message" ? messagePanel(selected, message) : recordPanel(selected, trace)),
+      selected &&
+        (selected.type === "message" ? messagePanel(selected, message) : recordPanel(selected, trace)),
     ),
   ];
 }
@@ -48,7 +73,9 @@ function tiles({ id, dead, pending, messages, usage }, began, span) {
     tile("Duration", duration(span), { detail: `from ${clock(began)}` }),
     tile("Messages", number(messages)),
     usage.requests > 0 && [
-      tile("Tokens", compact(usage.prompt_tokens + usage.output_tokens), { detail: count(usage.requests, "model call") }),
+      tile("Tokens", compact(usage.prompt_tokens + usage.output_tokens), {
+        detail: count(usage.requests, "model call"),
+      }),
       tile("Cost", cost(usage)),
     ],
   );
@@ -61,30 +88,39 @@ function line(item, place, chosen, now) {
   const started = isMessage ? item.ended - (item.duration_s ?? 0) : item.began;
   const sort = ["model", "tool"].includes(item.kind) ? item.kind : "record";
   const failure = (attempt) =>
-    h("i.failure", { class: attempt.free && "free", title: attempt.error, style: { left: `${place(attempt.at)}%` } });
+    h("i.failure", {
+      class: attempt.free && "free",
+      title: attempt.error,
+      style: { left: `${place(attempt.at)}%` },
+    });
   const isPending = item.state === "pending";
   const bars = isMessage
     ? [
-        isPending ? h("i.wait.open", { style: { left: `${place(item.began)}%` } }) : bar("wait", item.began, started),
+        isPending
+          ? h("i.wait.open", { style: { left: `${place(item.began)}%` } })
+          : bar("wait", item.began, started),
         item.duration_s !== null && bar("run", started, item.ended),
         item.failures.map(failure),
         item.state === "dead" && !item.failures.length && failure({ at: item.ended, error: item.reason }),
       ]
     : bar(item.failed ? "broken" : sort, item.began, item.ended);
   let took = duration(item.ended - started);
-  if (isMessage && item.duration_s === null) took = h("span.none", isPending ? `${duration(now - item.began)}…` : "–");
+  if (isMessage && item.duration_s === null)
+    took = h("span.none", isPending ? `${duration(now - item.began)}…` : "–");
   const to = hrefWith({ row: item.id });
   const label = isMessage
     ? [
         opener(to, item.name, h("span.kind", `.${item.kind}`)),
-        item.state !== "handled" && badge(isPending && item.failures.at(-1)?.reason === "parked" ? "parked" : item.state),
+        item.state !== "handled" &&
+          badge(isPending && item.failures.at(-1)?.reason === "parked" ? "parked" : item.state),
         item.attempts > 1 && h("span.about.warn", count(item.attempts, "attempt")),
       ]
     : [
         h("span.tag", { class: sort }, item.kind),
         opener(to, item.name),
         item.failed && badge("failed"),
-        item.usage?.prompt_tokens > 0 && h("span.about", `${compact(item.usage.prompt_tokens)} → ${compact(item.usage.output_tokens)}`),
+        item.usage?.prompt_tokens > 0 &&
+          h("span.about", `${compact(item.usage.prompt_tokens)} → ${compact(item.usage.output_tokens)}`),
       ];
   return row(
     { key: item.id, class: item.type, "aria-current": item.id === chosen && "true" },
