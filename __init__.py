@@ -51,12 +51,14 @@ if TYPE_CHECKING:
     from .supervisor.entry import aconnect, astart, check, connect, reset_state, start
     from .supervisor.hostlog import LogHandler
     from .supervisor.journal.history import History
+    from .supervisor.journal.tail import Bookmark, Finished, FinishedPage
     from .supervisor.node import Node
 
 __all__ = [
     "Activity",
     "Actor",
     "Attempt",
+    "Bookmark",
     "BulkheadsError",
     "CallFailed",
     "CallTimeout",
@@ -66,6 +68,8 @@ __all__ = [
     "DeadLetter",
     "Down",
     "Event",
+    "Finished",
+    "FinishedPage",
     "Handling",
     "History",
     "InvalidMessage",
@@ -115,6 +119,7 @@ _HOMES = (
     "protocols.specs",
     "runtime.actor",
     "supervisor.journal.history",
+    "supervisor.journal.tail",
     "runtime.ref",
     "runtime.context",
     "runtime.router",

@@ -21,6 +21,8 @@ _COMMANDS = {
     "run": ("serve:run", "Start a node from a TOML file."),
     "check": ("serve:check", "Check a TOML file and its actors, and start nothing."),
     "status": ("control:status", "Show the tree."),
+    "health": ("health:command", "Exit with 0 if the node is healthy, or say why it is not."),
+    "metrics": ("metrics:command", "Print or serve metrics for Prometheus."),
     "send": ("messages:send", "Store a message for an actor, and print its id."),
     "call": ("messages:call", "Send a message, and print the reply."),
     "publish": ("messages:publish", "Send a copy to each subscriber of a topic."),

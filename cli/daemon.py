@@ -13,11 +13,12 @@ from bulkheads import BulkheadsError, Node, StartFailed
 
 from .hosting import STOP_SIGNALS, host, is_under_nohup, log
 from .nodelog import said_since
+from .reporting import Reporting
 
 _UP = b"\0"
 
 
-def detach(file: Path, state_dir: Path, fsync: bool, watch: bool) -> int:
+def detach(file: Path, state_dir: Path, fsync: bool, watch: bool, reporting: Reporting) -> int:
     """Return the host's pid once the tree is up, or raise `StartFailed` once all of it is gone."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # a standard stream was closed, and the pipe must not take its number
@@ -27,7 +28,7 @@ def detach(file: Path, state_dir: Path, fsync: bool, watch: bool) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # until each side has its handlers
     # Forking is safe here: the command has started no thread and opened no socket.
     if (pid := os.fork()) == 0:
-        _be_daemon(file, state_dir, fsync, watch, writing)
+        _be_daemon(file, state_dir, fsync, watch, reporting, writing)
     os.close(writing)
     was_signalled = False
 
@@ -50,7 +51,9 @@ def detach(file: Path, state_dir: Path, fsync: bool, watch: bool) -> int:
     raise StartFailed(why or "The node was stopped while it was starting.")
 
 
-def _be_daemon(file: Path, state_dir: Path, fsync: bool, watch: bool, report_fd: int) -> NoReturn:
+def _be_daemon(
+    file: Path, state_dir: Path, fsync: bool, watch: bool, reporting: Reporting, report_fd: int
+) -> NoReturn:
     code = 1
     try:
         os.setsid()
@@ -59,12 +62,14 @@ def _be_daemon(file: Path, state_dir: Path, fsync: bool, watch: bool, report_fd:
         # Whoever reads any pipe that we inherited would wait for as long as the node runs.
         os.closerange(3, report_fd)
         os.closerange(report_fd + 1, max(os.sysconf("SC_OPEN_MAX"), report_fd + 1))
-        code = _serve(file, state_dir, fsync, watch, report_fd)
+        code = _serve(file, state_dir, fsync, watch, reporting, report_fd)
     finally:
         os._exit(code)  # never return into the command's own stack
 
 
-def _serve(file: Path, state_dir: Path, fsync: bool, watch: bool, report_fd: int) -> int:
+def _serve(
+    file: Path, state_dir: Path, fsync: bool, watch: bool, reporting: Reporting, report_fd: int
+) -> int:
     began_at, is_up, why = time.time(), False, ""
 
     def report(data: bytes) -> None:
@@ -77,7 +82,7 @@ def _serve(file: Path, state_dir: Path, fsync: bool, watch: bool, report_fd: int
         report(_UP)
 
     try:
-        host(file, state_dir, fsync, watch, on_up)
+        host(file, state_dir, fsync, watch, reporting, on_up)
     except BulkheadsError as error:
         why = str(error)  # if the root gave up, the log has said so
     except Exception as error:

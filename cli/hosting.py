@@ -13,6 +13,8 @@ import bulkheads
 from bulkheads import Node, NodeDown, ReloadFailed
 
 from .nodelog import keep_own_records
+from .reporting import Reporting
+from .systemd import Notifier
 from .watch import Watcher
 
 log = logging.getLogger("bulkheads")
@@ -74,11 +76,20 @@ def _until_signalled(on_hangup: Callable[[], None]) -> Iterator[Callable[[], boo
 
 
 def host(
-    file: Path, state_dir: Path, fsync: bool, watch: bool, on_up: Callable[[Node], None] | None = None
+    file: Path,
+    state_dir: Path,
+    fsync: bool,
+    watch: bool,
+    reporting: Reporting,
+    on_up: Callable[[Node], None] | None = None,
 ) -> None:
     """Return once the node has stopped. Raises `StartFailed`, or `NodeDown` if the root gives up."""
     hangups: set[str] = set()
-    with _until_signalled(lambda: hangups.add("SIGHUP")) as was_signalled:
+    systemd = Notifier()
+    with (
+        _until_signalled(lambda: hangups.add("SIGHUP")) as was_signalled,
+        reporting.serving_metrics(state_dir) as url,
+    ):
         watcher = Watcher(file, state_dir) if watch else None  # first, so an edit during the start counts
         # Without the flag, the file's own setting stands.
         node = (
@@ -86,20 +97,22 @@ def host(
             if fsync
             else bulkheads.start(file, state_dir=state_dir)
         )
-        with node:
+        with reporting.hosting(node), systemd.serving(node):
             keep_own_records(node.state_dir)
+            if url:
+                log.info("Serving %s/metrics and %s/healthz", url, url)
             log.info("The tree is up, with its state in %s.", node.state_dir)
             if on_up:
                 on_up(node)
             while not (was_signalled() or node.wait(_LOOK_S)):
                 if hangups:
-                    _reload(node, hangups.pop())
+                    _reload(node, systemd, hangups.pop())
                 elif watcher and (changed := watcher.changed()):
-                    _reload(node, f"a change to {changed}")
+                    _reload(node, systemd, f"a change to {changed}")
         log.info("Stopped.")
 
 
-def _reload(node: Node, cause: str) -> None:
+def _reload(node: Node, systemd: Notifier, cause: str) -> None:
     log.info("Reloading after %s.", cause)
-    with contextlib.suppress(ReloadFailed, NodeDown):  # the node logs why
+    with contextlib.suppress(ReloadFailed, NodeDown), systemd.reloading():  # the node logs why
         node.reload()

@@ -38,6 +38,7 @@ def _message_options(command: F) -> F:
     for decorate in (
         json_option,
         state_dir_option,
+        click.option("--traceparent", envvar="TRACEPARENT", show_envvar=True, help="The caller's W3C span."),
         click.option("--ttl", "ttl_s", type=seconds, help="Dead-letter it if it waits for longer."),
         click.option("--delay", "delay_s", type=seconds, default=0, help="Deliver it after this long."),
         click.option("--key", "idempotency_key", help="A repeat with this key is the same message."),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,6 +15,7 @@ from bulkheads import Child
 from . import daemon, hosting, nodelog
 from .common import DEFAULT_STATE_DIR, inherited_state_dir, json_option, print_json
 from .display import count, say
+from .reporting import Reporting, reporting_options
 
 _file_argument = click.argument("file", type=click.Path(path_type=Path), default="bulkheads.toml")
 
@@ -31,10 +33,12 @@ _file_argument = click.argument("file", type=click.Path(path_type=Path), default
 @click.option("--watch", is_flag=True, help="Reload when FILE, or a .py file under its folder, changes.")
 @nodelog.level_option
 @nodelog.format_option
+@reporting_options
 @json_option
 @click.pass_context
 def run(
     ctx: click.Context,
+    /,
     file: Path,
     detach: bool,
     state_dir: Path | None,
@@ -43,6 +47,7 @@ def run(
     log_level: str,
     log_format: str,
     as_json: bool,
+    **reported: Any,
 ) -> None:
     """Start the tree in FILE (default: bulkheads.toml).
 
@@ -50,12 +55,13 @@ def run(
     """
     state_dir = (state_dir or inherited_state_dir(ctx) or file.parent / DEFAULT_STATE_DIR).absolute()
     nodelog.configure(log_level, log_format, detach=detach)
+    reporting = Reporting(**reported)
     if not detach:
         if as_json:
             raise click.UsageError("--json needs --detach, since a node in the foreground prints only logs.")
-        hosting.host(file, state_dir, fsync, watch)
+        hosting.host(file, state_dir, fsync, watch, reporting)
         return
-    pid, log = daemon.detach(file, state_dir, fsync, watch), state_dir / nodelog.DIRECTORY
+    pid, log = daemon.detach(file, state_dir, fsync, watch, reporting), state_dir / nodelog.DIRECTORY
     if as_json:
         print_json({"pid": pid, "state_dir": state_dir, "log": log})
     else:

@@ -64,6 +64,8 @@ class Terms(Struct, gc=False, omit_defaults=True):
     """The timer that this is a tick of."""
     stream: Literal["", "attached", "detached"] = ""
     """Its caller reads what the handler emits. If that caller goes away, attached work is cancelled."""
+    traceparent: Annotated[str, Meta(max_length=55)] = ""
+    """The W3C context of the span that this message's span hangs from."""
 
 
 class Envelope(Struct, array_like=True, gc=False):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from .tracecontext import traceparent_of
+
 T = TypeVar("T")
 
 
@@ -24,6 +26,12 @@ class Message:
     attempt: int
     last_error: str | None
     topic: str | None
+    _carried: str = field(default="", repr=False)
+
+    @property
+    def traceparent(self) -> str:
+        """The W3C context of this message's span, under which a handler can put spans of its own."""
+        return traceparent_of(self.id, self.trace_id, self._carried)
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,8 @@ class Status:
     handling: list[Handling] = field(default_factory=list)
     oldest_wait_s: float | None = None
     """The age of the oldest message that is due and that no process holds."""
+    helper: bool = False
+    """It was spawned with `now`, and ends with the message that asked for it."""
 
     def __post_init__(self) -> None:
         self.handling[:] = [Handling(**item) if isinstance(item, dict) else item for item in self.handling]

@@ -344,4 +344,5 @@ def _describe(envelope: Envelope, past: frames.Past | None) -> Message:
         attempt=envelope.attempt,
         last_error=past.last_error if past else None,
         topic=(envelope.terms.topic or None) if envelope.terms else None,
+        _carried=envelope.terms.traceparent if envelope.terms else "",
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from sys import modules
 from time import time
 from typing import Any, Protocol, TypedDict
 
@@ -11,7 +12,9 @@ from ..protocols import addresses, topics
 from ..protocols.codec import encode
 from ..protocols.envelope import PRIORITIES, UNSTATED, Envelope, Priority, Terms, keyed_id
 from ..protocols.errors import InvalidMessage, suggest
+from ..protocols.tracecontext import is_traceparent
 from .actor import MARK, UPGRADES
+from .callerspan import TRACE_MODULE, current_traceparent
 
 MAX_NAME = 255
 SAME: Any = object()
@@ -30,6 +33,8 @@ class CallOptions(TypedDict, total=False):
     ttl_s: float | None
     version: int
     """The schema version of a payload given as plain data. By default, the one that is running."""
+    traceparent: str | None
+    """The W3C context of the caller's span. By default, that of the OpenTelemetry span that is current."""
 
 
 class WaitOptions(CallOptions, total=False):
@@ -100,6 +105,8 @@ def draft(recipient: str, kind: Any, payload: Any, options: SendOptions | CallOp
     envelope = Envelope("", "", recipient, kind, encode(payload), "", "", time(), 1, version)
     if "/" in recipient:
         envelope.terms = Terms()  # a handle looks closer at these, and so finds the room that keys share
+    if TRACE_MODULE in modules and (traceparent := current_traceparent()):
+        _terms(envelope).traceparent = traceparent
     if options:
         apply_options(envelope, **options)
     return envelope
@@ -124,7 +131,7 @@ def draft_timer(
     envelope = draft(recipient, kind, payload, {"priority": priority})
     if seconds(every_s, "every_s") < 0.001:
         raise InvalidMessage(f"every_s={every_s!r} must be 0.001 or more.")
-    _terms(envelope).every_s = float(every_s)
+    envelope.terms = Terms(every_s=float(every_s))  # with no caller's span, since each tick is a new trace
     envelope.id = keyed_id("timer", recipient, envelope.kind, str(name))
     return envelope
 
@@ -162,6 +169,7 @@ def apply_options(
     ttl_s: Any = None,
     version: Any = None,
     reply_to: Any = None,
+    traceparent: Any = None,
     **unknown: Any,
 ) -> None:
     for key in unknown:
@@ -185,6 +193,13 @@ def apply_options(
     if reply_to is not None:
         actor, kind = reply_to if isinstance(reply_to, tuple) else (reply_to, "result")
         _terms(envelope).notify = check_address(actor), kind_of(kind)
+    if traceparent is not None:
+        if not is_traceparent(traceparent):
+            raise InvalidMessage(
+                f"traceparent={traceparent!r:.80} must be 00-TRACE-SPAN-FLAGS, "
+                "with 32, 16 and 2 hex digits in lower case."
+            )
+        _terms(envelope).traceparent = str.__str__(traceparent)
 
 
 def _terms(envelope: Envelope) -> Terms:

@@ -13,6 +13,7 @@ from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin
 from ..protocols.errors import InvalidMessage
 from ..protocols.records import Message
 from ..protocols.specs import Child
+from ..protocols.tracecontext import inherit
 from .client import Client
 from .line import Line
 from .waiters import Listener
@@ -69,6 +70,8 @@ class ActorPort:
         envelope.id = envelope.id or next(self._ids)
         envelope.sender = self.name
         envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
+        if work.envelope.terms:
+            inherit(envelope, work.envelope)
         if work.output is None:
             work.output, work.has_effects = [envelope], True
         else:
@@ -108,6 +111,7 @@ class ActorPort:
                     "succeeds, so this call would overtake it. Call first, or make both calls or both sends."
                 )
             envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
+            inherit(envelope, work.envelope)
         return self._connect()
 
     def _connect(self) -> Client:

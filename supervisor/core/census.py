@@ -12,10 +12,10 @@ from .mailbox import Mailbox
 from .office import Office
 
 
-def statuses(office: Office, tree: Tree, name: str | None) -> list[dict[str, Any]]:
+def statuses(office: Office, tree: Tree, name: str | None, helpers: set[str]) -> list[dict[str, Any]]:
     """The fields of each `Status`, or of the one with this name."""
     views = tree.views() if name is None else filter(None, [tree.view(name)])
-    return [_status(office, view) for view in views]
+    return [_status(office, view) | {"helper": view.spec.name in helpers} for view in views]
 
 
 def _status(office: Office, view: View) -> dict[str, Any]:

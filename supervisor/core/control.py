@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ...protocols import frames, pipes
+from ...protocols import frames, pipes, tracecontext
 from ...protocols.envelope import Envelope, Failure, Terms, is_keyed_id
 from ...protocols.errors import suggest
 from ...protocols.sealed import unseal
@@ -80,7 +80,7 @@ class Control:
             case frames.Watch() | frames.Wake():
                 self._roster.apply_effect(process.box, request)
             case frames.GetStatus():
-                respond(None, statuses(self._office, self._tree, request.name))
+                respond(None, statuses(self._office, self._tree, request.name, self._roster.helpers))
                 return True
             case frames.Emit():
                 office.streams.emit(office.pending.get(request.message_id), request.data, respond)
@@ -102,7 +102,7 @@ class Control:
         respond = partial(self._answer, origin, ask)
         match request := ask.request:
             case frames.GetStatus():
-                respond(None, statuses(self._office, self._tree, request.name))
+                respond(None, statuses(self._office, self._tree, request.name, self._roster.helpers))
             case frames.Wake():
                 respond(None, self._office.parking.wake(request.signal))
             case frames.GetStats():
@@ -257,6 +257,7 @@ class Control:
             new.payload, new.version = request.payload, request.version
         elif not old.version:
             new.terms = msgspec.structs.replace(terms or Terms(), born_at=old.born_at)
+        tracecontext.hang(new, old)
         self._journal.unbury(old.id)
         office.dead_letters -= 1
         if is_keyed_id(old.asked_id):

@@ -13,7 +13,7 @@ from functools import partial
 
 import msgspec
 
-from ...protocols import topics
+from ...protocols import topics, tracecontext
 from ...protocols.addresses import child_of
 from ...protocols.envelope import (
     NO_REPLY,
@@ -276,6 +276,7 @@ class Office:
             copy.version = publication.version
             copy.terms = Terms(due_at=terms.due_at, expires_at=terms.expires_at, topic=publication.recipient)
             copy.terms.place, copy.terms.born_at = publication.serial, publication.born_at
+            tracecontext.inherit(copy, publication)
             copies.append(copy)
         self.finish(publication, "handled", counted=False)
         self.post(copies)

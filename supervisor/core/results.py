@@ -8,6 +8,7 @@ import msgspec
 
 from ...protocols.envelope import Envelope, Outcome, Terms, is_keyed_id, keyed_id
 from ...protocols.frames import pack
+from ...protocols.tracecontext import inherit
 
 if TYPE_CHECKING:
     from .office import Office
@@ -25,6 +26,7 @@ def send_result(office: Office, to: tuple[str, str], outcome: Outcome, cause: En
     message = office.compose(*to, pack(result), cause)
     if is_keyed_id(outcome.id):  # however often the send is repeated, each asker gets one
         message.id, message.terms = keyed_id("result", outcome.id, *to), Terms(keyed=True)
+    inherit(message, cause)
     office.post([message])
 
 

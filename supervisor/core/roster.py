@@ -259,6 +259,10 @@ class Roster:
             self._owners.pop(spec.name, None)
         return respond(next(iter(errors), None))
 
+    @property
+    def helpers(self) -> set[str]:
+        return set(self._owners)
+
     def lend(self, helper: str, message_id: str) -> None:
         """Keep a helper until this message ends."""
         owners = self._owners.setdefault(helper, set())

@@ -23,6 +23,7 @@ from .finder import Finder
 from .ledger import Ledger
 from .logs import LogReader
 from .spans import SpanReader, plain, read_activities
+from .tail import Bookmark, FinishedPage, read_page
 
 _RECENT_ROWS = 2000
 _PAGE_ROWS = 2000
@@ -171,6 +172,21 @@ class History:
             format.open_to_read(self._path).close()  # raises, and names the mend
         goes_on = follow if callable(follow) else lambda: follow
         return LogReader(self._path.parent, name, trace_id).read(lines, goes_on)
+
+    def last_activity_id(self) -> int:
+        """Pass it to `activities` as `after`, to read only what is recorded from now on."""
+        with self._reading() as db:
+            return max((last.id for last in read_activities(db, "1 ORDER BY id DESC LIMIT 1")), default=0)
+
+    def finished(self, after: Bookmark | None = None, *, max_lag: int | None = None) -> FinishedPage:
+        """A page of the messages that ended after a bookmark, in that order, and the next bookmark.
+
+        If over `max_lag` have, all but the newest half of that are skipped.
+        """
+        if max_lag is not None and (type(max_lag) is not int or max_lag < 1):
+            raise ValueError(f"max_lag={max_lag!r:.80} must be a whole number, 1 or more, or None.")
+        with self._reading() as db:
+            return read_page(db, Bookmark(*after or ()), max_lag)
 
     def timers(self) -> list[Timer]:
         with self._reading() as db:

@@ -1,0 +1,87 @@
+"""Whether a node is fit to serve, and if not, why."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bulkheads import BulkheadsError, Stats, Status
+
+from .probe import Target, check_seconds, reach, run
+
+STUCK_S = 3.0
+"""A child is stuck if no look in this long finds it up. One that is replaced after a crash is not."""
+_LOOK_S = 0.1
+_DOWN = ("restarting", "starting", "stopping")
+
+
+@dataclass(frozen=True)
+class Health:
+    """True if the node is healthy. The reasons hold no payload and no handler's error."""
+
+    healthy: bool
+    reasons: list[str]
+
+    def __bool__(self) -> bool:
+        return self.healthy
+
+
+def check_health(
+    node: Target, *, timeout_s: float = 5, max_wait_s: float | None = None, stuck_s: float = STUCK_S
+) -> Health:
+    """Check a handle's node, or the one in a state directory. It returns within `timeout_s + stuck_s`.
+
+    It takes `stuck_s` only while a child is down. With `max_wait_s`, no mail may have waited for longer.
+    """
+    return run(acheck_health(node, timeout_s=timeout_s, max_wait_s=max_wait_s, stuck_s=stuck_s))
+
+
+async def acheck_health(
+    node: Target, *, timeout_s: float = 5, max_wait_s: float | None = None, stuck_s: float = STUCK_S
+) -> Health:
+    """`check_health`, without blocking the event loop."""
+    clock = asyncio.get_running_loop().time
+    check_seconds(timeout_s, "timeout_s")
+    check_seconds(stuck_s, "stuck_s")
+    if max_wait_s is not None:
+        check_seconds(max_wait_s, "max_wait_s")
+    try:
+        stats, tree = await _look(node, timeout_s)
+        stuck, deadline = _down(tree), clock() + stuck_s
+        while stuck and clock() + _LOOK_S < deadline:
+            await asyncio.sleep(_LOOK_S)
+            stats, tree = await _look(node, timeout_s)
+            stuck &= _down(tree)
+    except (BulkheadsError, OSError) as error:
+        return Health(False, [str(error)])
+    reasons = list(_reasons(stats, tree, stuck, max_wait_s))
+    return Health(not reasons, reasons)
+
+
+async def _look(target: Target, timeout_s: float) -> tuple[Stats, dict[str, Status]]:
+    async with reach(target, timeout_s) as node:
+        return await node.astats(), await node.astatus()
+
+
+def _down(tree: dict[str, Status]) -> set[str]:
+    """A child's first start, or its stop, is no fault of the node's. The root's is."""
+    return {
+        name
+        for name, status in tree.items()
+        if status.state == "restarting" or (status.parent is None and status.state in _DOWN)
+    }
+
+
+def _reasons(
+    stats: Stats, tree: dict[str, Status], stuck: set[str], max_wait_s: float | None
+) -> Iterator[str]:
+    if stats.storage_error:
+        yield f"The journal cannot be written: {stats.storage_error}."
+    for name, status in tree.items():
+        if status.state == "failing":
+            yield f"{name!r} is failing: its messages keep ending as dead letters."
+        elif name in stuck:
+            yield f"{name!r} is still {status.state}."
+        if max_wait_s is not None and (wait_s := status.oldest_wait_s or 0) > max_wait_s:
+            yield f"Mail for {name!r} has waited {wait_s:.1f} s, which is over {max_wait_s:g} s."

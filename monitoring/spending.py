@@ -1,0 +1,66 @@
+"""Agents' requests, tokens and cost as counters. Each scrape reads only the records that are new."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+
+from prometheus_client.core import CounterMetricFamily, Metric
+
+from bulkheads import History, JournalError
+from bulkheads.agents import Usage
+
+MAX_SERIES = 1000
+"""Pairs of agent and model. Any more are added up as one."""
+OTHER = "(other)"
+
+_TOKEN_TYPES = ("input", "output", "cache_read", "cache_write")
+_COUNTERS = {
+    "requests": "Requests to a model.",
+    "failed_requests": "Requests that ended in an error status or a broken connection.",
+    "unpriced_requests": "Requests that had no price, and so add nothing to the cost.",
+    "cost_usd": "Cost in US dollars.",
+}
+
+
+class Spending:
+    def __init__(self, history: History, *, past: bool) -> None:
+        self._history = history
+        self._lock = threading.Lock()
+        self._sums: dict[tuple[str, str], Usage] = {}
+        self._unpriced: dict[tuple[str, str], int] = {}
+        self._after = 0
+        # Retention makes a sum of the past shrink, and Prometheus would take all of that sum for new.
+        if not past:
+            with contextlib.suppress(JournalError):  # no node has run there yet
+                self._after = history.last_activity_id()
+
+    def collect(self) -> list[Metric]:
+        labels = ["agent", "model"]
+        tokens = CounterMetricFamily("bulkheads_agent_tokens", "Tokens used.", labels=[*labels, "type"])
+        others = [CounterMetricFamily(f"bulkheads_agent_{n}", t, labels=labels) for n, t in _COUNTERS.items()]
+        with self._lock:
+            with contextlib.suppress(JournalError):
+                self._read_on()
+            for key, used in self._sums.items():
+                values = used.requests, used.failed_requests, self._unpriced[key], used.known_cost_usd
+                for family, value in zip(others, values, strict=True):
+                    family.add_metric(key, value)
+                for name in _TOKEN_TYPES:
+                    tokens.add_metric([*key, name], getattr(used, f"{name}_tokens"))
+        return [*others, tokens]
+
+    def _read_on(self) -> None:
+        last = self._history.last_activity_id()
+        if last < self._after:  # the journal has been replaced
+            self._after = 0
+        for call in self._history.activities(after=self._after, kind="model"):
+            self._after = call.id
+            if used := Usage.of(call):
+                key = call.details["agent"], call.name
+                if key not in self._sums and len(self._sums) >= MAX_SERIES:
+                    key = OTHER, OTHER
+                used.shares = {}
+                self._sums.setdefault(key, Usage()).add(used)
+                self._unpriced[key] = self._unpriced.get(key, 0) + (used.cost_usd is None)
+        self._after = max(self._after, last)
