@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from time import monotonic
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from ..protocols import frames
 from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin
@@ -25,8 +28,6 @@ MAILBOX_WAIT_S = 10.0
 _RESEND_S = 0.25
 _DIRECT_SLICE_S = 0.05
 _ROOM_SLICE_S = 0.05
-_TASK_ROOM_SLICE_S = 0.5
-"""Longer than a thread's, since thousands of tasks may wait at once."""
 
 
 class Client(Queries):
@@ -43,6 +44,7 @@ class Client(Queries):
         self._sender = self._name or self._origin
         self._ids = count_ids(self._origin)
         self._taps: dict[str, Tap] = {}
+        self._lines: WeakValueDictionary[tuple[object, str], asyncio.Lock] = WeakValueDictionary()
         self._has_dropped_tap = False
         self._resend_at: float | None = None
         return Link(self._origin, self.locate, self, self._lock)
@@ -104,9 +106,18 @@ class Client(Queries):
     async def offer(self, envelope: Envelope, attempt: Callable[[], T], timeout_s: float | None = None) -> T:
         """Wait for room on the event loop. `attempt` sends without waiting, and is false if it could not."""
         look = self._look_for_room(envelope, timeout_s)
-        slice_s = _TASK_ROOM_SLICE_S if timeout_s is None else min(timeout_s, _TASK_ROOM_SLICE_S)
+        # Tasks stand in line, since thousands may wait, and each grant of room would wake them all.
+        with self._lock:
+            place = asyncio.get_running_loop(), frames.room_name(envelope)
+            line = self._lines.setdefault(place, asyncio.Lock())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if timeout_s is None else max(timeout_s, SHORTEST_WAIT_S)), line:
+                return await self._offer_first(look, attempt)
+        return await self._offer_first(look, attempt)  # `look` now says why it is late
+
+    async def _offer_first(self, look: Callable[[], object], attempt: Callable[[], T]) -> T:
         while True:
-            if await self._changed.until(look, max(slice_s, _ROOM_SLICE_S)) and (sent := attempt()):
+            if await self._changed.until(look, _ROOM_SLICE_S) and (sent := attempt()):
                 return sent
 
     def tap(self, envelope: Envelope, tap: Tap, wait: bool, timeout_s: float | None) -> bool:
@@ -183,10 +194,9 @@ class Client(Queries):
     def _look_for_room(self, envelope: Envelope, timeout_s: float | None) -> Callable[[], Account | None]:
         """What a wait for room tries, under the lock, until it gets an account or an error."""
         name = frames.room_name(envelope)
-        began = full_since = monotonic()
+        began = monotonic()
 
         def look() -> Account | None:
-            nonlocal full_since
             account = self._outbox.account(name)
             if self.down:
                 raise NodeDown(self.down)
@@ -202,11 +212,11 @@ class Client(Queries):
                 self._post()
             now = monotonic()
             if not (self._connected and account.starved):
-                full_since = now
+                account.hopeful_at = now
             late = timeout_s is not None and now - began >= max(timeout_s, SHORTEST_WAIT_S)
             if late and not account.starved:
                 raise CallTimeout(f"The node did not answer within {timeout_s:.3g} s. Nothing was sent.")
-            if late or now - full_since >= MAILBOX_WAIT_S:
+            if late or now - max(began, account.hopeful_at) >= MAILBOX_WAIT_S:
                 raise MailboxFull(
                     f"{envelope.recipient!r} had no room for {now - began:.3g} s, so nothing was sent. "
                     "Send more slowly, add replicas, or raise mailbox_size or mailbox_mb."

@@ -29,6 +29,8 @@ class Account:
     """The node has been asked for room, and has not yet answered."""
     starved: bool = False
     """The node has said that there is no room, and will say when there is."""
+    hopeful_at: float = 0.0
+    """When a sender that waits last found it other than starved."""
 
 
 class Outbox:
