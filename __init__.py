@@ -41,7 +41,7 @@ if TYPE_CHECKING:
         Timer,
         TraceSummary,
     )
-    from .protocols.specs import Child, Supervisor
+    from .protocols.specs import Child, Sandbox, Supervisor
     from .runtime.actor import Actor, handler, handlers, upgrades
     from .runtime.context import Context
     from .runtime.ref import Ref
@@ -91,6 +91,7 @@ __all__ = [
     "Retried",
     "Retry",
     "Router",
+    "Sandbox",
     "Span",
     "StartFailed",
     "Stats",

@@ -100,6 +100,28 @@ def path(value: Any) -> str:
     return text
 
 
+def each(check: Check, example: str) -> Check:
+    def check_all(value: Any) -> tuple[Any, ...]:
+        if not isinstance(value, list | tuple):
+            raise Wrong(f"must be a list, such as [{example!r}].")
+        for item in value:
+            try:
+                check(item)
+            except Wrong as wrong:
+                raise Wrong(f"has an entry that {wrong}") from None
+        return tuple(map(check, value))
+
+    return check_all
+
+
+def variable_pattern(value: Any) -> str:
+    if not (isinstance(value, str) and re.fullmatch(r"[\w*.-]+", value)):
+        raise Wrong(
+            "must be the name of a variable, in which * stands for any text. Values go in the child's env."
+        )
+    return value
+
+
 def patterns(value: Any) -> tuple[str, ...]:
     found = (value,) if isinstance(value, str) else value
     if not isinstance(found, list | tuple | set | frozenset):

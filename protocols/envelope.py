@@ -23,6 +23,9 @@ PRIORITY_NAMES = tuple(PRIORITIES)
 SYSTEM = "$system"
 """The sender of events, results and notices. No child can have this name."""
 
+SANDBOXED = "s"
+"""Begins a sandboxed process's origins. It is not hex, so the node never takes one for a trusted handle's."""
+
 MAX_HOPS = 32
 _KEYED_ID_BYTES = 14
 _HEX_PAIRS = tuple(f"{byte:02x}" for byte in range(256))
@@ -66,6 +69,10 @@ class Terms(Struct, gc=False, omit_defaults=True):
     """Its caller reads what the handler emits. If that caller goes away, attached work is cancelled."""
     traceparent: Annotated[str, Meta(max_length=55)] = ""
     """The W3C context of the span that this message's span hangs from."""
+    seed: str = ""
+    """From a sandbox: what its `private_id` was made from."""
+    forbidden: str = ""
+    """The name that its sender's sandbox does not allow."""
 
 
 class Envelope(Struct, array_like=True, gc=False):
@@ -147,6 +154,10 @@ def new_origin() -> str:
     return os.urandom(6).hex()
 
 
+def new_sandbox_origin() -> str:
+    return SANDBOXED + new_origin()[1:]
+
+
 def count_ids(origin: str) -> Iterator[str]:
     """One sender's message ids. Threads may share it, as it runs no Python code."""
     # Joining pairs of digits takes a third of the time of formatting a number.
@@ -162,3 +173,8 @@ def is_keyed_id(message_id: str) -> bool:
 def keyed_id(*parts: str) -> str:
     """An id that is the same for every sender, so a repeat has the first id without asking for it."""
     return hashlib.blake2b(repr(parts).encode(), digest_size=_KEYED_ID_BYTES).hexdigest()
+
+
+def private_id(sender: str, seed: str) -> str:
+    """A sandboxed sender's keyed id. It can neither take nor join anybody else's."""
+    return keyed_id("private", sender, seed)

@@ -251,7 +251,8 @@ class Goodbye(Frame):
 
 
 class Born(Frame):
-    pass
+    origins: tuple[str, ...] = ()
+    """Of a sandboxed process: that of its handle, and that of its output."""
 
 
 class Batching(Struct, array_like=True, gc=False):

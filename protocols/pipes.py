@@ -144,6 +144,7 @@ class Fork(Note):
     spec: bytes
     actor: str = ""
     """Its address, which labels what it prints and logs."""
+    state_dir: bytes = b""
 
 
 class Kill(Note):

@@ -48,7 +48,9 @@ class _Checked:
             try:
                 object.__setattr__(self, key, rule(value))
             except checks.Wrong as wrong:
-                shown = key if key == "env" else f"{key} = {value!r:.80}"  # variables may be secret
+                shown = (
+                    key if key in ("env", "sandbox") else f"{key} = {value!r:.80}"
+                )  # variables may be secret
                 raise self._refusal(f"{shown} {wrong}") from None
         if getattr(self, "significant", False) and getattr(self, "restart", None) == "permanent":
             raise self._refusal("significant = True needs restart = 'transient' or 'temporary'.")
@@ -75,6 +77,38 @@ def _actor(value: Any) -> type | str:
     if not source_file(value.__module__) and value.__module__ in sys.modules:
         raise checks.Wrong("is defined in a REPL or a notebook. Move it to a .py file and import it.")
     return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sandbox(_Checked):
+    """What a confined actor may do, beside running Python and using its own workspace."""
+
+    env: Sequence[str] = ()
+    read: Sequence[str | os.PathLike[str]] = ()
+    write: Sequence[str | os.PathLike[str]] = ()
+    network: bool = False
+    signals: bool = False
+    recipients: Sequence[str] | None = None
+    topics: Sequence[str] = ()
+
+    _RULES: ClassVar[dict[str, checks.Check]] = {
+        "env": checks.each(checks.variable_pattern, "ANTHROPIC_API_KEY"),
+        "read": checks.each(checks.path, "data"),
+        "write": checks.each(checks.path, "out"),
+        "network": checks.flag,
+        "signals": checks.flag,
+        "recipients": checks.optional(checks.each(checks.name, "reviewer")),
+        "topics": checks.patterns,
+    }
+
+
+def _sandbox(value: Any) -> Sandbox:
+    if not isinstance(value, Sandbox | Mapping):
+        raise checks.Wrong("must be Sandbox(...), or in TOML a table such as { network = true }.")
+    try:
+        return value if isinstance(value, Sandbox) else Sandbox(**{str(key): value[key] for key in value})
+    except InvalidSpec as error:
+        raise checks.Wrong(f"is not valid: {str(error).removeprefix('sandbox: ')}") from None
 
 
 @dataclass(frozen=True)
@@ -108,6 +142,7 @@ class Child(_Checked):
     keyed: bool = False
     max_live: int = 32
     idle_s: float = 60
+    sandbox: Sandbox | None = None
 
     _RULES: ClassVar[dict[str, checks.Check]] = {
         "name": checks.name,
@@ -136,10 +171,13 @@ class Child(_Checked):
         "keyed": checks.flag,
         "max_live": checks.whole(1, 10_000),
         "idle_s": _SECONDS_OR_ZERO,
+        "sandbox": checks.optional(_sandbox),
     }
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.sandbox and self.start_method == "fork":
+            raise self._refusal("a fork has its parent's secrets in memory, so a sandbox cannot use one.")
         if self.keyed and (self.replicas > 1 or self.subscribe):
             raise self._refusal("each key has one process and its own mail, so no replicas or subscribe.")
         if not self.keyed and (self.max_live, self.idle_s) != (Child.max_live, Child.idle_s):

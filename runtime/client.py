@@ -33,14 +33,16 @@ _ROOM_SLICE_S = 0.05
 class Client(Queries):
     """Thread-safe. While the supervisor process is being replaced, its methods wait rather than raise."""
 
-    def __init__(self, locate: Locate, sender: str = "", seeker: Seeker | None = None) -> None:
-        self._name = sender
+    def __init__(
+        self, locate: Locate, sender: str = "", seeker: Seeker | None = None, origin: str = ""
+    ) -> None:
+        self._name, self._given_origin = sender, origin
         self.overfills = False
         super().__init__(locate, seeker)
 
     def _open(self) -> Link:
         self._open_books()
-        self._origin = new_origin()
+        self._origin = self._given_origin or new_origin()
         self._sender = self._name or self._origin
         self._ids = count_ids(self._origin)
         self._taps: dict[str, Tap] = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import os
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ from time import monotonic, sleep, time
 from typing import Any, TypeVar, Unpack
 
 from ..protocols import addresses, codec, frames
-from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms, keyed_id
+from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms
 from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage, Retry
 from ..protocols.records import Message, Status
 from ..protocols.sealed import seal
@@ -22,6 +21,7 @@ from .drafts import SAME, CallOptions, check_address, check_name, draft, draft_p
 from .line import Line
 from .port import ActorPort, Work, inside, open_work
 from .ref import Ref
+from .statedir import workspace_of
 
 T = TypeVar("T")
 
@@ -73,9 +73,7 @@ class Context:
     @property
     def workspace(self) -> Path:
         """A folder of this actor's own in the state directory, made on first use. Replicas share it."""
-        folder = Path(os.fsdecode(self._state_dir), "workspaces", addresses.child_of(self.name))
-        if self.key is not None:
-            folder /= keyed_id(self.name)
+        folder = workspace_of(self._state_dir, self.name)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder
 

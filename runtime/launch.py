@@ -94,7 +94,7 @@ def needs_exec(child: Child) -> bool:
     Variables and the working directory must be in place before the actor's module is imported.
     """
     method = child.start_method or ("exec" if sys.platform == "darwin" else "fork")
-    return method == "exec" or bool(child.env) or child.cwd is not None
+    return method == "exec" or bool(child.env) or child.cwd is not None or child.sandbox is not None
 
 
 def python_command(title: str, function: Callable[..., object], *args: str | int) -> list[str]:

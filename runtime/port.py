@@ -9,7 +9,7 @@ from time import perf_counter
 from msgspec import Struct
 
 from ..protocols import frames
-from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin
+from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin, private_id
 from ..protocols.errors import InvalidMessage
 from ..protocols.records import Message
 from ..protocols.specs import Child
@@ -53,17 +53,23 @@ def open_work() -> Work | None:
 
 
 class ActorPort:
-    def __init__(self, spec: Child, name: str, line: Line, endpoint: bytes) -> None:
+    def __init__(
+        self, spec: Child, name: str, line: Line, endpoint: bytes, origins: tuple[str, ...] = ()
+    ) -> None:
+        """A sandboxed actor is given the `origins` of its client and of its output."""
         self.name = name
         self._spec = spec
         self._line = line
         self._endpoint = endpoint
-        self._ids = count_ids(new_origin())
+        self._client_origin, origin = origins or ("", new_origin())
+        self._ids = count_ids(origin)
         self.serving = False
         self.client: Client | None = None
         """Made on first use, since it costs three threads."""
 
     def send(self, envelope: Envelope, wait: bool = True) -> str:
+        if envelope.id and self._client_origin:
+            self._make_private(envelope)
         work = inside.get()
         if work is None or not work.open:
             return self._connect().send(envelope, wait)
@@ -104,6 +110,8 @@ class ActorPort:
             self.client.flush(patient=True)
 
     def client_for(self, envelope: Envelope) -> Client:
+        if envelope.id and self._client_origin:
+            self._make_private(envelope)
         if work := open_work():
             if any(_is_to(sent, envelope.recipient) for sent in work.output or ()):
                 raise InvalidMessage(
@@ -114,13 +122,23 @@ class ActorPort:
             inherit(envelope, work.envelope)
         return self._connect()
 
+    def _make_private(self, envelope: Envelope) -> None:
+        terms = envelope.terms
+        if terms and (terms.keyed or terms.every_s) and not terms.seed:
+            terms.seed, envelope.id = envelope.id, private_id(self.name, envelope.id)
+
+    def connect_now(self) -> None:
+        """Return once each of the client's sockets is connected, for a process that can then make no more."""
+        client = self._connect()
+        client.wait_until_connected(self._spec.start_timeout_s)
+
     def _connect(self) -> Client:
         """The client, once nothing that it sends can overtake the output of finished handlers."""
         with self._line.lock:
             if self._line.unsynced or self._line.results.output or self._line.results.effects:
                 self._line.ask(frames.Sync())
             if self.client is None:
-                self.client = Client(lambda: self._endpoint, self.name)
+                self.client = Client(lambda: self._endpoint, self.name, origin=self._client_origin)
             # While it starts or stops, the room that it would wait for may be room that only it can make.
             self.client.overfills = not self.serving
             return self.client

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from ..protocols import addresses
+from ..protocols.envelope import keyed_id
 from . import procs
 
 ADDRESS_FILE = "node.json"
@@ -26,6 +28,11 @@ class Address(msgspec.Struct):
     def host_is_alive(self) -> bool:
         started = procs.start_time(self.host_pid)
         return started is not None and started == self.host_started
+
+
+def workspace_of(state_dir: bytes, name: str) -> Path:
+    folder = Path(os.fsdecode(state_dir), "workspaces", addresses.child_of(name))
+    return folder if addresses.key_of(name) is None else folder / keyed_id(name)
 
 
 def read_address(state_dir: Path) -> Address | None:

@@ -9,11 +9,11 @@ from time import perf_counter
 from typing import Any
 
 from ..protocols import codec, frames
-from ..protocols.envelope import Failure
+from ..protocols.envelope import Failure, new_sandbox_origin
 from ..protocols.errors import StartFailed
 from ..protocols.sealed import unseal_child
-from ..protocols.specs import Child
-from . import loading, procs, sockets
+from ..protocols.specs import Child, Sandbox
+from . import loading, procs, sandbox, sockets
 from .actor import Actor
 from .context import Context
 from .line import Line
@@ -39,14 +39,19 @@ def preload_class(path: str) -> None:
     getattr(cls, "__preload__", lambda: None)()
 
 
-def run(process: str, endpoint: bytes, cursor_fd: int) -> int:
+def run(process: str, endpoint: bytes, cursor_fd: int, rules: Sandbox | None = None) -> int:
     line = Line(process, endpoint)
-    line.send(frames.Born())
+    origins = (new_sandbox_origin(), new_sandbox_origin()) if rules else ()
+    line.send(frames.Born(origins))
     while not isinstance(begin := line.receive(), frames.Begin):
         pass
     spec = unseal_child(begin.spec)
     procs.set_name(spec.name)
-    worker = Worker(spec, line, ActorPort(spec, begin.name, line, endpoint), begin.state_dir)
+    port = ActorPort(spec, begin.name, line, endpoint, origins)
+    if rules:
+        port.connect_now()
+        sandbox.seal_sockets(rules)
+    worker = Worker(spec, line, port, begin.state_dir)
     try:
         if spec.keyed and begin.name == spec.name:
             worker.probe()

@@ -13,7 +13,7 @@ from ..protocols.specs import Settings, Supervisor
 
 
 def read_config(path: str | os.PathLike[str]) -> tuple[Supervisor, Settings]:
-    """Read and check a TOML file. A relative `cwd` in it is taken from the file's folder."""
+    """Read and check a TOML file. Relative paths in it are taken from the file's folder."""
     file = Path(path)
     try:
         tree, settings = parse_config(file.read_bytes())
@@ -27,4 +27,7 @@ def read_config(path: str | os.PathLike[str]) -> tuple[Supervisor, Settings]:
 def _anchor(spec: Any, folder: Path) -> Any:
     if isinstance(spec, Supervisor):
         return dataclasses.replace(spec, children=[_anchor(child, folder) for child in spec.children])
+    if sandbox := spec.sandbox:
+        paths = {key: [folder / path for path in getattr(sandbox, key)] for key in ("read", "write")}
+        spec = dataclasses.replace(spec, sandbox=dataclasses.replace(sandbox, **paths))
     return spec if spec.cwd is None else dataclasses.replace(spec, cwd=folder / spec.cwd)

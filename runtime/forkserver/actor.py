@@ -12,14 +12,17 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple, NoReturn, Self
 
 import msgspec
 
-from ...protocols.pipes import Imports, Preload
-from ...protocols.specs import Child
-from .. import launch, loading, logsender, procs
+from ...protocols.pipes import Fork, Imports, Preload
+from ...protocols.sealed import unseal_child
+from ...protocols.specs import Child, Sandbox
+from .. import launch, loading, logsender, procs, sandbox
 from .. import worker as worker
+from ..statedir import workspace_of
 from . import signals, strays, witness
 from .files import ActorEnds, scratch_file
 
@@ -51,9 +54,10 @@ def prepare(imports: Imports) -> None:
 
 
 def become(
-    process: str, name: str, spec: Child, origin: Origin, ends: ActorEnds, leave: Callable[[], None]
+    order: Fork, name: str, spec: Child, origin: Origin, ends: ActorEnds, leave: Callable[[], None]
 ) -> NoReturn:
     """Turn a fresh fork into an actor. `leave` lets go of what belongs to the fork server."""
+    process = order.process
 
     def run() -> int:
         gc.freeze()  # The fork server's objects are never collected here, so their pages stay shared.
@@ -68,7 +72,7 @@ def become(
             os.close(fd)
         _apply(spec, origin)
         if launch.needs_exec(spec):
-            _exec(process, name, spec, origin, ends)
+            _exec(order, name, spec, origin, ends)
         os.environ[strays.MARKER] = process
         _reseed()
         return _work(process, name, origin.preload.endpoint, ends.log, ends.cursor, ends.stack)
@@ -81,13 +85,20 @@ def resume(process: str, preload_fd: int, log_fd: int, cursor_fd: int, stack_fd:
 
     def run() -> int:
         with open(preload_fd, "rb") as file:
-            preload, name = msgspec.msgpack.decode(file.read(), type=tuple[Preload, str])
+            preload, order, name = msgspec.msgpack.decode(file.read(), type=tuple[Preload, Fork, str])
         for fd in (log_fd, cursor_fd, stack_fd):
             os.set_inheritable(fd, False)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         logsender.adopt(preload.logs)
         prepare(preload.imports)
-        return _work(process, name, preload.endpoint, log_fd, cursor_fd, stack_fd)
+        if rules := unseal_child(order.spec).sandbox:
+            state_dir, files = (
+                Path(os.fsdecode(order.state_dir)),
+                map(os.fsdecode, preload.imports.files.values()),
+            )
+            code = [file for file in files if os.path.isfile(file)]
+            sandbox.confine(rules, state_dir, workspace_of(order.state_dir, order.actor), code)
+        return _work(process, name, preload.endpoint, log_fd, cursor_fd, stack_fd, rules)
 
     _exit_after(process, run)
 
@@ -103,7 +114,7 @@ def _exit_after(process: str, run: Callable[[], int]) -> NoReturn:
     code = 1
     try:
         code = run()
-    except _Refused as refusal:
+    except (_Refused, sandbox.CannotConfine) as refusal:
         os.write(2, f"bulkheads: {process} cannot start: {refusal}\n".encode(errors="backslashreplace"))
     except SystemExit as error:
         if isinstance(error.code, int | None):
@@ -138,10 +149,14 @@ def _apply(spec: Child, origin: Origin) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, soft if spec.max_open_files else hard))
 
 
-def _exec(process: str, name: str, spec: Child, origin: Origin, ends: ActorEnds) -> NoReturn:
+def _exec(order: Fork, name: str, spec: Child, origin: Origin, ends: ActorEnds) -> NoReturn:
+    process, inherited = order.process, origin.environment
+    if spec.sandbox:
+        inherited = sandbox.environment(spec.sandbox, inherited)
+        sandbox.keep_no_files()
     preload_fd = scratch_file("preload")
     with open(preload_fd, "wb", closefd=False) as file:
-        file.write(msgspec.msgpack.encode((origin.preload, name)))
+        file.write(msgspec.msgpack.encode((origin.preload, order, name)))
         file.seek(0)
     fds = (preload_fd, ends.log, ends.cursor, ends.stack)
     for fd in fds:
@@ -149,7 +164,7 @@ def _exec(process: str, name: str, spec: Child, origin: Origin, ends: ActorEnds)
     command = launch.python_command(f"bulkheads actor {process}", resume, process, *fds)
     signals.release_for_exec()
     try:
-        os.execve(command[0], command, {**origin.environment, **spec.env, strays.MARKER: process})
+        os.execve(command[0], command, {**inherited, **spec.env, strays.MARKER: process})
     except OSError as error:
         raise _Refused(f"{command[0]} could not be run: {error.strerror}.") from None
 
@@ -160,7 +175,15 @@ def _reseed() -> None:
         numpy_random.seed()
 
 
-def _work(process: str, name: str, endpoint: bytes, log_fd: int, cursor_fd: int, stack_fd: int) -> int:
+def _work(
+    process: str,
+    name: str,
+    endpoint: bytes,
+    log_fd: int,
+    cursor_fd: int,
+    stack_fd: int,
+    rules: Sandbox | None = None,
+) -> int:
     procs.set_name(process)
     faulthandler.enable(stack_fd)
     # It dies of these once it has dumped. Going on, it could take an interrupted system call for success.
@@ -170,4 +193,4 @@ def _work(process: str, name: str, endpoint: bytes, log_fd: int, cursor_fd: int,
     logsender.begin(log_fd, name)
     witness.start(log_fd)  # The first thread, so whatever confines the process must come before it.
     signals.release()
-    return worker.run(process, endpoint, cursor_fd)
+    return worker.run(process, endpoint, cursor_fd, rules)

@@ -183,7 +183,7 @@ class Server:
         try:
             spec = sealed.unseal_child(note.spec)
             name = short_name(note.actor or spec.name)
-            pid, evidence = self._split(note.process, name, spec)
+            pid, evidence = self._split(note, name, spec)
         except Exception as error:
             text = wire_text(f"its process could not be made: {error}")
             self._channel.send(Exited(note.process, 1, cause=Failure(reason="crashed", text=text)))
@@ -197,12 +197,12 @@ class Server:
         if spec.max_memory_mb is not None:
             self._memory.watch(pid, spec.max_memory_mb, forked=not launch.needs_exec(spec))
 
-    def _split(self, process: str, name: str, spec: Child) -> tuple[int, Evidence]:
+    def _split(self, order: Fork, name: str, spec: Child) -> tuple[int, Evidence]:
         evidence = Evidence(self._shelf)
         try:
             with signals.held():
                 if (pid := os.fork()) == 0:
-                    actor.become(process, name, spec, self._origin, evidence.actor_ends, self._leave)
+                    actor.become(order, name, spec, self._origin, evidence.actor_ends, self._leave)
         except Exception:
             evidence.close()
             raise

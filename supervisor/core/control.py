@@ -28,6 +28,7 @@ from .timers import Timers
 CANCEL_GRACE_S = 0.05
 
 _SIGNALS = {"kill": "SIGKILL", "freeze": "SIGSTOP", "segfault": "SIGSEGV"}
+_NOT_FOR_SANDBOXES: dict[str, Any] = {"last_error": None, "handling": [], "pids": []}
 _DONE_ALREADY = {"already_started", "running", "not_found", "unknown_message"}
 """What a request meets if the supervisor process that died had carried it out."""
 
@@ -80,7 +81,9 @@ class Control:
             case frames.Watch() | frames.Wake():
                 self._roster.apply_effect(process.box, request)
             case frames.GetStatus():
-                respond(None, statuses(self._office, self._tree, request.name, self._roster.helpers))
+                found = statuses(office, self._tree, request.name, self._roster.helpers)
+                hidden = _NOT_FOR_SANDBOXES if process.spec.sandbox else {}
+                respond(None, [fields | hidden for fields in found])
                 return True
             case frames.Emit():
                 office.streams.emit(office.pending.get(request.message_id), request.data, respond)

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...protocols import frames, pipes
-from ...protocols.envelope import Envelope, Failure
+from ...protocols.envelope import SANDBOXED, Envelope, Failure
 from ...protocols.errors import StartFailed
 from ...protocols.sealed import unseal
 from ...protocols.specs import Settings, Supervisor
@@ -74,6 +74,7 @@ class Core:
         self.roster = roster = Roster(office, self.intake, crew, seats, timers, tree, open_files)
         self.reloader = reloader = Reloader(office, crew, seats, roster, tree)
         self.control = control = Control(office, crew, roster, reloader, timers, tree)
+        self._guard = crew.guard
         self._dispatch = Dispatch(office, attempts)
         office.set_timer = timers.set
         office.streams.cancel = control.cancel
@@ -177,7 +178,8 @@ class Core:
         for identity, frame in heard:
             if frame is None or not self._hear(identity, frame):
                 self.malformed_frames += 1
-                if process := self.crew.processes.get(identity):
+                origin = identity.rstrip(frames.DIRECT + frames.SENDING)
+                if process := self.crew.processes.get(identity) or self._guard.owner_of(origin):
                     self.crew.kill(process, "garbled")  # we no longer agree on what it holds
         for note in notes:
             self.crew.hear(note)
@@ -211,6 +213,8 @@ class Core:
     def _hear(self, identity: str, frame: frames.ToNode) -> bool:
         """False if the frame makes no sense from this sender."""
         if process := self.crew.processes.get(identity):
+            if process.spec.sandbox and not (is_admitted := self._guard.admit(process, identity, frame)):
+                return is_admitted is None
             process.heard_at, process.idle_probes = self.turn.now, 0
             match frame:
                 case frames.Results():
@@ -230,8 +234,11 @@ class Core:
                     return False
             return True
         origin = identity.rstrip(frames.DIRECT + frames.SENDING)
-        if not frames.is_origin(origin):
-            return identity.startswith("p")  # the last words of a process that we have buried
+        if process := self._guard.owner_of(origin):
+            if not (is_admitted := self._guard.admit(process, identity, frame)):
+                return is_admitted is None
+        elif not frames.is_origin(origin):
+            return identity.startswith(("p", SANDBOXED))  # the last words of a process that we have buried
         match frame:
             case frames.Post():
                 self.intake.stage(origin, frame)

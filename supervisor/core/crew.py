@@ -15,6 +15,7 @@ from .attempts import Attempts
 from .blame import Verdict, judge
 from .family import Family, KeyBox
 from .feed import stems_from_event
+from .guard import Guard
 from .mailbox import Mailbox
 from .office import Office
 from .process import EXIT_GRACE_S, Order, Process, diagnose, needs_probe
@@ -39,6 +40,7 @@ class Crew:
         self._turn = office.turn
         self._attempts = attempts
         self._tree = tree
+        self.guard = Guard(office)
         self.processes: dict[str, Process] = {}
         self.on_down: Callable[[str, str, str | None], None]
         self.on_ready: Callable[[Process], None]
@@ -73,7 +75,7 @@ class Crew:
         self.processes[process.id] = process
         if not aside:
             box.processes.append(process)
-        self._turn.orders.append(pipes.Fork(process.id, _sealed(process), box.name))
+        self._turn.orders.append(pipes.Fork(process.id, _sealed(process), box.name, self.state_dir))
         return process
 
     def promote(self, process: Process) -> None:
@@ -198,6 +200,7 @@ class Crew:
     def _bury(self, process: Process, verdict: Verdict, code: int | None) -> None:
         box, failure = process.box, verdict.failure
         del self.processes[process.id]
+        self.guard.forget(process)
         if process.aside:
             self.on_exit(process, verdict)
             return

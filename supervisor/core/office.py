@@ -198,6 +198,9 @@ class Office:
 
     def route_with_care(self, envelope: Envelope, box: Mailbox | None) -> None:
         terms = envelope.terms or _NO_TERMS
+        if terms.forbidden:
+            text = f"the sandbox of {envelope.sender!r} does not list {terms.forbidden!r}. Add it there."
+            return self._turn_away(envelope, Failure("forbidden", text))
         if terms.published:
             return self._fan_out(envelope, terms)
         if box is None or isinstance(box, Family):

@@ -35,6 +35,8 @@ class Process:
     quit: bool = False
     """It has ended of its own accord, with `ctx.stop`."""
     began_with: bytes | None = None
+    origins: tuple[str, ...] = ()
+    """If it is sandboxed."""
     report: Ready | None = None
     pid: int | None = None
     ready: bool = False
