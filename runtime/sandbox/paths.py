@@ -49,8 +49,8 @@ def grants(
     sandbox: Sandbox, state_dir: Path, workspace: Path, code_files: list[str]
 ) -> list[tuple[str, int]]:
     state_dir, workspace = state_dir.resolve(), workspace.resolve()
-    writable = [_given("write", path, state_dir) for path in _outermost(sandbox.write, ())]
-    readable = [_given("read", path, state_dir) for path in _outermost(sandbox.read, sandbox.write)]
+    writable = [_given("write", path, state_dir) for path in _outside(sandbox.write, sandbox.write)]
+    readable = [_given("read", path, state_dir) for path in _outside(sandbox.read, sandbox.write)]
     for path in writable:
         if state_dir.is_relative_to(path):
             raise CannotConfine(
@@ -67,12 +67,10 @@ def grants(
     return [*allowed, (str(workspace), WRITE)]
 
 
-def _outermost(given: Iterable[StrPath], others: Iterable[StrPath]) -> list[str]:
+def _outside(given: Iterable[StrPath], writable: Iterable[StrPath]) -> list[str]:
     """Under a writable path the actor can plant a link, which would then be followed at its next start."""
-    paths, outer = [os.path.abspath(path) for path in given], [os.path.abspath(path) for path in others]
-    return [
-        path for path in paths if not any(path.startswith(top.rstrip("/") + "/") for top in outer or paths)
-    ]
+    tops = {Path(os.path.abspath(path)) for path in writable}
+    return [path for path in map(os.path.abspath, given) if tops.isdisjoint(Path(path).parents)]
 
 
 def _given(key: str, text: str, state_dir: Path) -> Path:
