@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     )
     from .protocols.records import (
         Activity,
+        Approval,
         Attempt,
         DeadLetter,
+        Decision,
         Down,
         Event,
         Handling,
@@ -57,6 +59,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Activity",
     "Actor",
+    "Approval",
     "Attempt",
     "Bookmark",
     "BulkheadsError",
@@ -66,6 +69,7 @@ __all__ = [
     "ChildError",
     "Context",
     "DeadLetter",
+    "Decision",
     "Down",
     "Event",
     "Finished",

@@ -113,6 +113,14 @@ class Emit(Frame):
     data: bytes
 
 
+class Decide(Frame):
+    """Answers an approval, unless it has an answer. Either way, the reply is the one that stands."""
+
+    message_id: str
+    approval_id: str
+    answer: bytes
+
+
 class IsParked(Frame):
     message_id: str
 
@@ -140,6 +148,7 @@ Request = (
     | Watch
     | Wake
     | IsParked
+    | Decide
     | Emit
     | Reload
     | Dying

@@ -267,6 +267,32 @@ class LogEntry:
 
 
 @dataclass(frozen=True)
+class Approval:
+    """A question that a parked message has for a person."""
+
+    id: str
+    message_id: str
+    actor: str
+    question: str
+    details: Any
+    asked_at: float
+    expires_at: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How an approval was answered. One that `timed_out` is not `approved`."""
+
+    approved: bool
+    note: str = ""
+    by: str = ""
+    timed_out: bool = False
+
+    def __bool__(self) -> bool:
+        return self.approved
+
+
+@dataclass(frozen=True)
 class Timer:
     """A repeating timer. `node.cancel(id)` ends it."""
 

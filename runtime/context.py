@@ -13,10 +13,10 @@ from typing import Any, TypeVar, Unpack
 from ..protocols import addresses, codec, frames
 from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms
 from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage, Retry
-from ..protocols.records import Message, Status
+from ..protocols.records import Decision, Message, Status
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
-from . import loading
+from . import asking, loading
 from .drafts import SAME, CallOptions, check_address, check_name, draft, draft_publication, kind_of, seconds
 from .line import Line
 from .port import ActorPort, Work, inside, open_work
@@ -94,9 +94,9 @@ class Context:
         work, left_s = self._single_work("sleep"), self.time_left_s
         if not (duration_s := seconds(duration_s, "duration_s")):
             return
-        work.sleeps = work.sleeps or Counter()
-        work.sleeps[duration_s] += 1
-        step = f"sleep:{duration_s}:{work.sleeps[duration_s]}"
+        work.counts = work.counts or Counter()
+        work.counts[duration_s] += 1
+        step = f"sleep:{duration_s}:{work.counts[duration_s]}"
         if self.has_step(step):
             duration_s = min(duration_s, self.step(step, self.now) - self.now())
         until = self._monotonic() + duration_s
@@ -110,6 +110,23 @@ class Context:
 
     def _nap(self, rest_s: float) -> None:
         sleep(min(rest_s, _STOP_CHECK_S))
+
+    def approval(
+        self, question: str, details: Any = None, *, name: str | None = None, timeout_s: float = 7 * 86_400
+    ) -> Decision:
+        """Ask a person. The message is parked until they answer, and its handler then runs again.
+
+        The answer is stored under the question and its details. If those differ from run to run, give a
+        `name`, which stands for one question.
+        """
+        work = self._single_work("approval")
+        if not (isinstance(question, str) and question.strip()):
+            raise InvalidMessage(f"An approval needs a question, as text, not {question!r:.80}.")
+        if name is None:
+            work.counts = work.counts or Counter()
+            work.counts[name := repr((question, codec.encode(details, "details")))] += 1
+            name = f"{name}{work.counts[name]}"
+        return asking.ask(self, name, question, details, seconds(timeout_s, "timeout_s"))
 
     def is_parked(self, message_id: str) -> bool:
         """Whether that message is parked. If so, `Park(until=message_id)` waits for its end."""

@@ -28,7 +28,8 @@ class Work(Struct, gc=False):
     batch: list[Envelope] | None = None
     past: frames.Past | None = None
     message: Message | None = None
-    sleeps: Counter[float] | None = None
+    counts: Counter[object] | None = None
+    """How often this run has asked for each sleep and approval."""
     unheard: bool = False
     """The caller that streamed it has detached."""
     has_effects: bool = False

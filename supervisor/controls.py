@@ -5,6 +5,7 @@ A twin that is cancelled stops waiting. What it has asked for may still be done.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
@@ -19,11 +20,12 @@ from ..protocols.errors import (
     suggest,
 )
 from ..protocols.pipes import wire_text
-from ..protocols.records import Stats, Status
+from ..protocols.records import Approval, Decision, Stats, Status
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
 from ..runtime.client import Client
 from ..runtime.drafts import SAME, check_name, version_of
+from .journal.history import History
 
 Fault = Literal["kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor"]
 
@@ -37,6 +39,7 @@ _ERRORS: dict[str, type[BulkheadsError]] = {
 
 class Controls:
     _client: Client
+    history: History
 
     def _ask(self, request: frames.Request, timeout_s: float | None = None) -> Any:
         return _value(self._client.ask(request, timeout_s))
@@ -76,6 +79,36 @@ class Controls:
 
     async def apurge_dead_letters(self, ids: Iterable[str]) -> int:
         return int(await self._aask(_purge(ids)))
+
+    # Approvals
+
+    def approvals(self, *, limit: int | None = 1000) -> list[Approval]:
+        """The questions that wait for a person, oldest first."""
+        return self.history.approvals(limit=limit)
+
+    async def aapprovals(self, *, limit: int | None = 1000) -> list[Approval]:
+        return await asyncio.to_thread(self.approvals, limit=limit)
+
+    def approve(self, id: str, note: str = "", *, by: str = "") -> None:
+        """The first answer stands. Raises `UnknownMessage` if no such approval is open."""
+        request = self._decision(id, True, note, by)
+        _check_it_stands(request, self._ask(request))
+
+    async def aapprove(self, id: str, note: str = "", *, by: str = "") -> None:
+        request = await asyncio.to_thread(self._decision, id, True, note, by)
+        _check_it_stands(request, await self._aask(request))
+
+    def reject(self, id: str, note: str = "", *, by: str = "") -> None:
+        request = self._decision(id, False, note, by)
+        _check_it_stands(request, self._ask(request))
+
+    async def areject(self, id: str, note: str = "", *, by: str = "") -> None:
+        request = await asyncio.to_thread(self._decision, id, False, note, by)
+        _check_it_stands(request, await self._aask(request))
+
+    def _decision(self, approval_id: str, approved: bool, note: str, by: str) -> frames.Decide:
+        asked, decision = self.history.approval(approval_id), Decision(approved, as_text(note), as_text(by))
+        return frames.Decide(asked.message_id, asked.id, codec.encode(vars(decision)))
 
     # The tree
 
@@ -202,3 +235,8 @@ def as_text(value: object) -> str:
 
 def _name(value: object) -> str:
     return addresses.normal(str(value)) if addresses.SLASH in str(value) else as_text(value)
+
+
+def _check_it_stands(request: frames.Decide, standing: bytes | None) -> None:
+    if standing != request.answer:
+        raise UnknownMessage(f"The approval {request.approval_id} has just been answered, or has ended.")

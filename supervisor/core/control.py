@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ...protocols import frames, pipes, tracecontext
+from ...protocols import approvals, frames, pipes, tracecontext
 from ...protocols.envelope import Envelope, Failure, Terms, is_keyed_id
 from ...protocols.errors import suggest
 from ...protocols.sealed import unseal
@@ -72,6 +72,13 @@ class Control:
                 case.steps[request.name] = request.value
                 case.has_new_step = case.has_new_step or request.value is not None
                 self._journal.save_step(request.message_id, request.name, request.value)
+                if asked := approvals.ASKED.fullmatch(request.name):
+                    text = f"{process.box.name!r} waits for a person. See `bulkheads approvals {asked[1]}`."
+                    details: dict[str, object] = {"approval_id": asked[1]}
+                    office.feed.announce("approval", process.box.name, text, request.message_id, details)
+            case frames.Decide():
+                respond(None, self._decide(request))
+                return True
             case frames.DropStep() if request.message_id in office.pending:
                 office.case(request.message_id).steps.pop(request.name, None)
                 self._journal.drop_steps(request.message_id, request.name)
@@ -123,6 +130,8 @@ class Control:
                 self._change_child(request.operation, request.name, respond)
             case frames.Reload():
                 self._reloader.request(request.tree, respond)
+            case frames.Decide():
+                respond(None, self._decide(request))
             case frames.Cancel():
                 respond(None, self._timers.cancel(request.id) or self.cancel(request.id))
             case frames.RetryDeadLetter() | frames.PurgeDeadLetters() if not self._journal.commit(
@@ -225,6 +234,17 @@ class Control:
             stop = partial(self._stop_work, process, envelope, calls)
             self._turn.agenda.set(("cancel", envelope.id), self._turn.now + CANCEL_GRACE_S, stop)
         return True
+
+    def _decide(self, request: frames.Decide) -> bytes | None:
+        """The answer that stands, or None if nothing waits for one."""
+        case, step = self._office.cases.get(request.message_id), approvals.answer_step(request.approval_id)
+        if case is None or approvals.asked_step(request.approval_id) not in case.steps:
+            return None
+        if step not in case.steps:
+            case.steps[step] = request.answer
+            self._journal.save_step(request.message_id, step, request.answer)
+            self._office.parking.wake(step)
+        return case.steps[step]
 
     def _stop_work(self, process: Process, envelope: Envelope, calls: list[Envelope]) -> None:
         if process.id in self._crew.processes and any(held is envelope for held in process.held):

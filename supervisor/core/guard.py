@@ -68,7 +68,7 @@ class Guard:
         match request:
             case _ if identity != process.id:
                 is_allowed = False
-            case frames.SaveStep() | frames.DropStep() | frames.Emit():
+            case frames.SaveStep() | frames.DropStep() | frames.Emit() | frames.Decide():
                 is_allowed = _holds(process, request.message_id)
             case frames.Watch():
                 is_allowed = _may_reach(process, request.name)

@@ -12,11 +12,11 @@ from typing import Any
 
 import msgspec
 
-from ...protocols import addresses
+from ...protocols import addresses, approvals
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.errors import UnknownMessage
 from ...protocols.pipes import wire_text
-from ...protocols.records import Activity, DeadLetter, Event, LogEntry, Span, Timer, TraceSummary
+from ...protocols.records import Activity, Approval, DeadLetter, Event, LogEntry, Span, Timer, TraceSummary
 from . import format
 from .annex import Annex
 from .finder import Finder
@@ -187,6 +187,37 @@ class History:
             raise ValueError(f"max_lag={max_lag!r:.80} must be a whole number, 1 or more, or None.")
         with self._reading() as db:
             return read_page(db, Bookmark(*after or ()), max_lag)
+
+    def approvals(self, *, limit: int | None = 1000) -> list[Approval]:
+        """The questions that wait for a person, oldest first."""
+        return self._approvals("*", limit)
+
+    def approval(self, approval_id: str) -> Approval:
+        if approvals.ASKED.fullmatch(approvals.asked_step(wanted := _text(approval_id))):
+            for found in self._approvals(wanted, 1):
+                return found
+        raise UnknownMessage(
+            f"No approval with the id {approval_id!r:.80} is open. It may have been answered, or have timed "
+            "out. See `bulkheads approvals`."
+        )
+
+    def _approvals(self, pattern: str, limit: int | None) -> list[Approval]:
+        query = (
+            "SELECT rowid FROM steps AS asked WHERE name GLOB ? AND id NOT IN (SELECT id FROM dead) "
+            "AND NOT EXISTS "
+            "(SELECT 1 FROM steps WHERE id = asked.id AND name = replace(asked.name, ':asked', ':answer'))"
+        )
+        found = []
+        with self._reading() as db:
+            rows = f"SELECT id, name, value FROM steps WHERE rowid IN ({query}) ORDER BY rowid LIMIT ?"
+            for message_id, name, value in db.execute(rows, (approvals.asked_step(pattern), _bounded(limit))):
+                # A sandboxed actor can store anything.
+                with contextlib.suppress(TypeError, KeyError, ValueError):
+                    asked = plain(value)
+                    texts = str(asked["actor"]), str(asked["question"])
+                    times = float(asked["asked_at"]), float(asked["expires_at"])
+                    found.append(Approval(name.split(":")[1], message_id, *texts, asked["details"], *times))
+        return [approval for approval in found if approval.expires_at > time.time()]
 
     def timers(self) -> list[Timer]:
         with self._reading() as db:
