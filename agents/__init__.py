@@ -1,31 +1,53 @@
-"""LLM agents as supervised actors. The `anthropic` SDK is imported only where an agent runs."""
+"""LLM agents and teams, as supervised actors. The `anthropic` SDK is imported only where an agent runs."""
 
 from .agent import Agent
 from .budget import Budget
 from .conversation import Conversation
-from .delegation import Earlier, Task, subagent
-from .errors import AgentFailed, DelegationFailed, ProviderRefused
+from .delegation import Earlier, subagent
+from .errands import Task
+from .errors import AgentFailed, DelegationFailed, ProviderRefused, WorkflowFailed
 from .prices import Price
+from .programs import Output, Program, run_program
 from .simple import ChatAgent, SimpleAgent
+from .teams.drawing import mermaid
+from .teams.messages import Evidence, Verdict, Work
+from .teams.stages import END, Branch, Gate, Parallel, Review, SignOff, Stage
+from .teams.workflow import Workflow
 from .tools import ToolError, tool
 from .usage import Grouping, Usage, UsageReport, usage, usage_report
 
 __all__ = [
+    "END",
     "Agent",
     "AgentFailed",
+    "Branch",
     "Budget",
     "ChatAgent",
     "Conversation",
     "DelegationFailed",
     "Earlier",
+    "Evidence",
+    "Gate",
     "Grouping",
+    "Output",
+    "Parallel",
     "Price",
+    "Program",
     "ProviderRefused",
+    "Review",
+    "SignOff",
     "SimpleAgent",
+    "Stage",
     "Task",
     "ToolError",
     "Usage",
     "UsageReport",
+    "Verdict",
+    "Work",
+    "Workflow",
+    "WorkflowFailed",
+    "mermaid",
+    "run_program",
     "subagent",
     "tool",
     "usage",

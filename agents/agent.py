@@ -17,7 +17,8 @@ from bulkheads import Actor, InvalidSpec, Message, Reject, handlers
 from . import settings
 from .contract import contract_for
 from .conversation import Conversation
-from .delegation import Strategy, Task, run_group
+from .delegation import Strategy, run_group
+from .errands import Task
 from .text import digest, render
 from .toolbox import toolbox_of, within
 
@@ -129,10 +130,7 @@ class Agent(Actor, settings.AgentSettings):
         if strategy not in typing.get_args(Strategy):
             raise ValueError(f"strategy={strategy!r} must be one of {', '.join(typing.get_args(Strategy))}.")
         tasks = list(tasks)
-        work = [
-            (task.name, getattr(task.handler, "__name__", task.kind), callable(task.payload) or task.payload)
-            for task in tasks
-        ]
+        work = [(task.name, task.kind_name, callable(task.payload) or task.payload) for task in tasks]
         return run_group(self, self.__step("group", name or work), tasks, strategy, max_restarts)
 
     async def adelegate(

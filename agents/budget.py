@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,11 +55,11 @@ class Budget(Actor):
 
     @handler
     def reserve(self, claim: Claim) -> Grant:
-        return self.state.reserve(self._limits, claim, time.time())
+        return self.state.reserve(self._limits, claim, self.ctx.now())
 
     @handler
     def settle(self, receipt: Receipt) -> None:
-        self.state.settle(self._limits, receipt, time.time())
+        self.state.settle(self._limits, receipt, self.ctx.now())
 
     @handler
     def extend(self, extension: Extension) -> None:

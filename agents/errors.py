@@ -34,3 +34,14 @@ class DelegationFailed(Reject):
         """The task's place in its group."""
         self.cause = cause
         """The reason that the task ended with."""
+
+
+class WorkflowFailed(Reject):
+    """A run cannot finish. Its finished stages stay stored, so retrying its dead letter resumes it."""
+
+    reason = "workflow_failed"
+
+    def __init__(self, stage: str, cause: str, why: str) -> None:
+        super().__init__(f"stage {stage!r} failed ({cause}): {why}")
+        self.stage = stage
+        self.cause = cause

@@ -73,7 +73,7 @@ class Meter:
             ctx.emit(self.provider.scrub(text))
 
         while True:
-            ctx.sleep(max(0.0, self._resume_at - time.monotonic()), "the provider is unavailable")
+            ctx.sleep(max(0.0, self._resume_at - ctx.now()), "the provider is unavailable")
             price = self._reserve(step, transcript)
             # A stall must show before the handler's deadline does, which would cost an attempt.
             stall_s = min(agent.stall_s, max((ctx.time_left_s or agent.stall_s * 2) * 0.8, 0.1))
@@ -91,7 +91,7 @@ class Meter:
                 raise
             else:
                 self._record(transcript, turn.tokens, price, began, stop_reason=turn.stop_reason)
-                self._failures = 0
+                self._failures, self._resume_at = 0, 0.0
                 return self._fit_to_store(turn, transcript)
 
     def _need_time(self) -> None:
@@ -116,11 +116,11 @@ class Meter:
         ctx, limit_s = self._ctx, self._agent.max_outage_s
         self._failures += 1
         wait_s = backoff_s(self._failures, outage.retry_after_s)
-        self._resume_at = time.monotonic() + wait_s
+        self._resume_at = ctx.now() + wait_s
         self._settle(step, outage.tokens, outage.retry_after_s)
         # A dead letter that is retried has a new `sent_at`, and so a new allowance.
-        since = ctx.step(f"{step}/down/{ctx.message.sent_at}", time.time)
-        if time.time() - since >= limit_s and self._failures >= _FEWEST_FAILURES:
+        since = ctx.step(f"{step}/down/{ctx.message.sent_at}", ctx.now)
+        if ctx.now() - since >= limit_s and self._failures >= _FEWEST_FAILURES:
             text = f"{outage}. It has failed for over max_outage_s={limit_s:g}."
             raise ProviderRefused(text, reason="provider_down") from None
         log.warning("%s. Trying again in %.1f s.", str(outage).rstrip("."), wait_s)

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 from bulkheads import InvalidSpec, Reject, Retry
 
 from .conversation import Block
-from .delegation import Ending, Task, Wave, subagent
+from .delegation import send_all, subagent
+from .errands import Ending, Task
 from .text import count_tokens, render, shorten
-from .tools import MARK, MethodTool, ToolError
+from .tools import MARK, MethodTool, ToolError, ToolOptions
 from .workspace import Desk
 
 if TYPE_CHECKING:
@@ -85,16 +86,36 @@ class Hands:
                 except ToolError as error:
                     results[place] = str(error), True
         began = time.monotonic()
-        wave = Wave(self._agent, {f"{step}/{place}/task": task for place, task in tasks.items()})
+        wave = send_all(self._agent, {f"{step}/{place}/task": task for place, task in tasks.items()})
         for place, call in enumerate(calls):
             if call["name"] not in self._box.subagents:
-                repeat = call["name"] not in self._methods or self._methods[call["name"]].options.repeat
-                own = f"{step}/{place}"
-                results[place] = self._ctx.step(own, functools.partial(self._call, own, call), repeat=repeat)
+                results[place] = self._use(f"{step}/{place}", call)
         for place, ending in zip(tasks, wave.finish(), strict=True):
             report = functools.partial(self._report, calls[place], ending, began)
             results[place] = self._ctx.step(f"{step}/{place}", report)
         return [_result_block(call, results[place]) for place, call in enumerate(calls)]
+
+    def _use(self, step: str, call: Block) -> Result:
+        options = self._methods[call["name"]].options if call["name"] in self._methods else ToolOptions()
+        if options.approval and not self._ctx.has_step(step) and (refusal := self._refusal(step, call)):
+            return self._ctx.step(step, lambda: self._hand_in(call, (refusal, True), time.monotonic()))
+        return self._ctx.step(step, functools.partial(self._call, step, call), repeat=options.repeat)
+
+    def _refusal(self, step: str, call: Block) -> str | None:
+        """Parks the message until a person has decided."""
+        tool, ctx = self._methods[call["name"]], self._ctx
+        try:
+            arguments = tool.arguments.read(call["input"])
+        except ToolError as error:
+            return str(error)
+        needs = tool.options.approval
+        if callable(needs) and not ctx.step(f"{step}/needs", lambda: bool(needs(**arguments))):
+            return None
+        question = f"May {self._agent._usage_name} call {call['name']}?"
+        decision = ctx.approval(question, call["input"], name=step, timeout_s=tool.options.approval_timeout_s)
+        if decision.timed_out:
+            return "This call needs a person's approval, and nobody answered in time. It was not made."
+        return None if decision else f"A person refused this call. {decision.note}".strip()
 
     def run(self, step: str, code: Callable[[], Any]) -> Any:
         """The user's code, which may be async."""

@@ -18,6 +18,7 @@ from .text import problems, render
 F = TypeVar("F", bound=Callable[..., Any])
 
 MARK = "__bulkheads_tool__"
+_WEEK_S = 7 * 86_400
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
@@ -28,22 +29,28 @@ class ToolError(Exception):
 @dataclass(frozen=True)
 class ToolOptions:
     repeat: bool = True
+    approval: bool | Callable[..., bool] = False
+    approval_timeout_s: float = _WEEK_S
 
 
 @overload
 def tool(method: F, /) -> F: ...
 @overload
-def tool(*, repeat: bool = True) -> Callable[[F], F]: ...
-def tool(method: Any = None, /, *, repeat: bool = True) -> Any:
+def tool(
+    *, repeat: bool = True, approval: bool | Callable[..., bool] = False, approval_timeout_s: float = _WEEK_S
+) -> Callable[[F], F]: ...
+def tool(method: Any = None, /, **options: Any) -> Any:
     """Offer a method to the model. Its docstring is the description, and its annotations are the schema.
 
     A kill inside it runs it again. With `repeat=False` the message is dead-lettered as `interrupted`.
+    With `approval`, each call waits for a person. A function decides that from the call's arguments.
     """
+    chosen = ToolOptions(**options)
 
     def mark(function: F) -> F:
         if not inspect.isfunction(function):
             raise InvalidSpec(f"@tool goes on a method that takes self, not on {function!r}.")
-        setattr(function, MARK, ToolOptions(repeat))
+        setattr(function, MARK, chosen)
         return function
 
     return mark if method is None else mark(method)

@@ -1,0 +1,288 @@
+"""One run of a workflow.
+
+Each stage is a step, named by how often it has been visited, so a handler that runs again goes straight
+to where it was, however its tracks happened to interleave. A track is a generator that yields what it
+waits for: the step of a delegated task, or the `Park` of an approval.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from bulkheads import Child, Context, Park
+
+from ..errands import Ending, Errands, Task
+from ..errors import WorkflowFailed
+from ..text import problems, shorten
+from . import fit
+from .gates import Gatekeeper
+from .messages import StageReport, Verdict
+from .plan import Plan, exits, hints_of, place_of
+from .stages import END, Branch, Gate, Parallel, Review, SignOff, Stage, Step, case_key
+from .tuning import tuned
+
+T = TypeVar("T")
+Waits = list[str | Park]
+Steps = Generator[Waits, None, T]
+
+_FINDINGS_CHARS = 1_500
+_GATE_MARGIN_S = 60
+
+
+@dataclass
+class Return:
+    """Work on its way back to a stage."""
+
+    to: str
+    findings: list[str]
+
+
+class Run:
+    def __init__(self, ctx: Context, errands: Errands, plan: Plan, changes: Mapping[str, float]) -> None:
+        self._ctx = ctx
+        self._errands = errands
+        self._plan = plan
+        self._changes = changes
+        self._life = ctx.message.sent_at
+        """New when the run's dead letter is retried. Failures and loops from before then do not count."""
+        self._visits: Counter[str] = Counter()
+        self._inputs: dict[str, Any] = {}
+        self._results: dict[str, Any] = {}
+        self._tracks: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        self.reports: defaultdict[str, StageReport] = defaultdict(StageReport)
+
+    def finish(self, request: Any) -> Any:
+        steps = self._follow(self._plan.stages, request, None)
+        while True:
+            try:
+                waits = next(steps)
+            except StopIteration as end:
+                return end.value
+            self._errands.wait([wait for wait in waits if isinstance(wait, Park)])
+
+    def _follow(self, stages: Sequence[Step], value: Any, back: Return | None) -> Steps[Any]:
+        place = 0
+        while True:
+            if back:
+                place = place_of(stages, back.to) or 0
+                value = self._inputs[stages[place].name]
+            stage = tuned(stages[place], self._changes)
+            self._inputs[stage.name] = value
+            self._visits[stage.name] += 1
+            self.reports[stage.name].runs += 1
+            step, target = f"stage:{stage.name}:{self._visits[stage.name]}", exits(stages, place)[0]
+            if isinstance(stage, Review | Gate | SignOff):
+                findings = yield from self._judge(step, stage, value)
+                if back := self._send_back(step, stage, findings):
+                    continue
+            elif isinstance(stage, Branch):
+                target = self._choose(step, stage, value)
+            elif isinstance(stage, Parallel):
+                value = yield from self._join(step, stage, value, back)
+            elif isinstance(stage, Stage):
+                value = yield from self._work(step, stage, value, back)
+            self._results[stage.name], back = value, None
+            if target == END:
+                return value
+            if (onward := place_of(stages, target) or 0) <= place:
+                self._loop(step, stage, f"it leads to {target!r} again")
+            place = onward
+
+    # Stages that give a result
+
+    def _work(self, step: str, stage: Stage, value: Any, back: Return | None) -> Steps[Any]:
+        port, payload = self._plan.ports[stage.name], value
+        if port.takes_nothing:
+            payload = None
+        elif port.takes_work or back or stage.sees:
+            payload = {"input": value, "seen": {name: self._results.get(name) for name in stage.sees}}
+            if back:
+                payload |= {"findings": back.findings, "previous": self._results.get(stage.name)}
+        may_be_empty = stage.allow_empty or fit.choices_of(port.gives) == (type(None),)
+
+        def fault(result: Any) -> tuple[str, str] | None:
+            if isinstance(stage, Review):
+                return _verdict_fault(result)
+            return ("empty_result", f"it gave {result!r}") if _is_empty(result) and not may_be_empty else None
+
+        task = Task(stage.to, payload, kind=port.kind)
+        return (yield from self._delegate(step, stage.name, task, stage.timeout_s, fault))
+
+    def _delegate(
+        self,
+        step: str,
+        name: str,
+        task: Task,
+        timeout_s: float,
+        fault: Callable[[Any], tuple[str, str] | None],
+    ) -> Steps[Any]:
+        for number in itertools.count():
+            self._errands.send(own := f"{step}:{number}", task, key=own, timeout_s=timeout_s)
+            while not self._ctx.has_step(own):
+                yield [own]
+            ending = self._ctx.step(own, Ending)
+            failure = (ending.reason, ending.failure) if ending.reason else fault(ending.value)
+            if failure is None:
+                break
+            if ending.life == self._life:
+                raise self._failure(name, *failure)
+        self.reports[name].durations_s.append(ending.duration_s)
+        return ending.value
+
+    def _join(self, step: str, stage: Parallel, value: Any, back: Return | None) -> Steps[Any]:
+        """Work that is sent back into one track leaves the results of the others as they are."""
+        results = self._tracks[stage.name]
+        running = {
+            name: self._follow(track, value, back)
+            for name, track in stage.tracks.items()
+            if back is None or place_of(track, back.to) is not None
+        }
+        while running:
+            waits: Waits = []
+            for name, track in list(running.items()):
+                try:
+                    waits += next(track)
+                except StopIteration as end:
+                    results[name] = end.value
+                    del running[name]
+            if running:
+                yield waits
+        joined = {name: results[name] for name in stage.tracks}
+        if (reducer := stage.reducer) is None:
+            return joined
+
+        def reduce() -> Any:
+            result = _call(reducer, joined)
+            if _is_empty(result):
+                raise self._failure(stage.name, "empty_result", f"its reducer gave {result!r}")
+            return result
+
+        return self._own_code(step, stage, reduce)
+
+    # Stages that decide
+
+    def _judge(self, step: str, stage: Review | Gate | SignOff, value: Any) -> Steps[list[str]]:
+        """What is wrong with the work, if anything is."""
+        if isinstance(stage, SignOff):
+            return (yield from self._sign_off(step, stage, value))
+        if isinstance(stage, Review):
+            answer = yield from self._work(step, stage, value, None)
+        else:
+            timeout_s = 2 * stage.timeout_s + _GATE_MARGIN_S
+            task = Task(Child(stage.name, Gatekeeper, handler_timeout_s=timeout_s), _inspection(stage, value))
+            answer = yield from self._delegate(step, stage.name, task, timeout_s, _verdict_fault)
+        verdict = Verdict.model_validate(answer)
+        return [] if verdict.approved else verdict.findings
+
+    def _sign_off(self, step: str, stage: SignOff, value: Any) -> Steps[list[str]]:
+        """Stored, so that a rejection that the run went on from is not asked again after a retry."""
+        question = stage.question or f"May {self._ctx.name} go on past {stage.name}?"
+        while not self._ctx.has_step(step):
+            try:
+                decision = self._ctx.approval(question, value, name=step, timeout_s=stage.timeout_s)
+            except Park as park:
+                yield [park]
+                continue
+            if decision.timed_out:
+                raise self._failure(
+                    stage.name, "approval_timeout", f"nobody answered in {stage.timeout_s:g} s"
+                )
+            findings = [] if decision.approved else [decision.note or "A person rejected it."]
+            if findings and stage.back_to is None:
+                raise self._failure(stage.name, "rejected", findings[0])
+            self._ctx.step(step, findings.copy)
+        return self._ctx.step(step, list)
+
+    def _send_back(self, step: str, stage: Review | Gate | SignOff, findings: list[str]) -> Return | None:
+        if not findings:
+            return None
+        told = shorten(" ".join(findings), _FINDINGS_CHARS)
+        if stage.back_to is None or stage.back_to not in self._inputs:
+            if self._stamp(step) == self._life:
+                raise self._failure(stage.name, "blocked", told)
+            return Return(stage.name, [])  # the run has been retried, so the stage looks again
+        self._loop(step, stage, told)
+        return Return(stage.back_to, findings)
+
+    def _loop(self, step: str, stage: Step, why: str) -> None:
+        report = self.reports[stage.name]
+        if self._stamp(step, stage.name, why) == self._life:
+            if report.loops >= stage.max_loops:
+                text = (
+                    f"it has sent the work back as often as max_loops={stage.max_loops} allows. Last: {why}"
+                )
+                raise self._failure(stage.name, "loop_limit", text)
+            report.loops += 1
+
+    def _stamp(self, step: str, name: str = "", why: str = "") -> float:
+        """The life in which the work first got to be sent back from here."""
+
+        def first_time() -> float:
+            if name:
+                self._ctx.record("loop", name, why=shorten(why, 300))
+            return self._life
+
+        return self._ctx.step(f"{step}:back", first_time)
+
+    def _choose(self, step: str, stage: Branch, value: Any) -> str:
+        if callable(on := stage.on):
+            found = self._own_code(
+                step, stage, lambda: _call(on, dict.fromkeys([*hints_of(on)[0]][:1], value))
+            )
+        else:
+            found = value
+            for key in filter(None, on.split(".")):
+                found = found.get(key) if isinstance(found, dict) else None
+        cases = {case_key(case): target for case, target in stage.cases.items()}
+        if target := cases.get(case_key(found), stage.default):
+            return target
+        raise self._failure(stage.name, "no_branch", f"it has no case for {found!r:.200}, and no default")
+
+    def _own_code(self, step: str, stage: Step, code: Callable[[], Any]) -> Any:
+        def run() -> Any:
+            try:
+                return TypeAdapter(Any).dump_python(code())
+            except WorkflowFailed:
+                raise
+            except Exception as error:
+                cause = problems(error) if isinstance(error, ValidationError) else str(error)
+                raise self._failure(stage.name, "crashed", f"{type(error).__name__}: {cause}") from error
+
+        return self._ctx.step(step, run)
+
+    def _failure(self, stage: str, cause: str, why: str) -> WorkflowFailed:
+        self.reports[stage].failure = cause
+        return WorkflowFailed(stage, cause, why)
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str | bytes):
+        return not value.strip()
+    return value is None or (isinstance(value, list | tuple | set | dict) and not value)
+
+
+def _verdict_fault(answer: Any) -> tuple[str, str] | None:
+    try:
+        Verdict.model_validate(answer)
+    except ValidationError as error:
+        return "invalid_reply", f"it gave no Verdict: {problems(error)}"
+    return None
+
+
+def _call(function: Callable[..., Any], values: dict[str, Any]) -> Any:
+    """With plain data turned into the types that it takes."""
+    takes = hints_of(function)[0]
+    return function(**{key: TypeAdapter(takes.get(key, Any)).validate_python(values[key]) for key in values})
+
+
+def _inspection(gate: Gate, value: Any) -> dict[str, Any]:
+    rules = {key: getattr(gate, key) for key in ("command", "files", "tests", "min_tests", "timeout_s")}
+    evidence = value.get("evidence") if isinstance(value, dict) else None
+    return rules | {"evidence": evidence, "cwd": os.path.abspath(gate.cwd or ".")}

@@ -1,0 +1,143 @@
+"""`Workflow`: the actor that takes each message through a list of stages."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from bulkheads import Actor, CallFailed, CallTimeout, Child, InvalidSpec, Reject, handler
+
+from ..errands import Errands, Task
+from ..errors import WorkflowFailed
+from .messages import RunReport
+from .plan import ClassOf, Plan, subset_of
+from .run import Run
+from .stages import Stage, Step, walk
+from .tables import nearest, read_stages
+from .tuning import settings_of, tuned
+
+log = logging.getLogger("bulkheads.agents")
+
+WHOLE = "run"
+_OBSERVER_WAIT_S = 10
+
+
+class Workflow(Actor):
+    """Set `stages` in a subclass, or in the `args` of a TOML entry. Send it `run`, or a subset's name.
+
+    One process takes one run at a time, but for those that are parked. `replicas` gives more.
+    """
+
+    __settings__: ClassVar[tuple[str, ...]] = ("stages", "subsets", "observer")
+
+    stages: Sequence[Step | Mapping[str, Any]] = ()
+    subsets: Mapping[str, Sequence[str]] = {}
+    observer: str | None = None
+
+    @classmethod
+    def __preload__(cls) -> None:
+        """The stages' actors are forked from here too."""
+        with contextlib.suppress(Exception):  # what is wrong with them is said at the start
+            for stage in walk(read_stages(cls.stages)):
+                if isinstance(stage, Stage):
+                    getattr(Task(stage.to).helper_class, "__preload__", lambda: None)()
+
+    def __ready__(self) -> None:
+        self.__plans = plans_of(self.stages, self.subsets, self.__class_of)
+        self.__waited: dict[str, float] = {}
+        if self.observer is not None:
+            self.__class_of(self.observer)
+
+    def __class_of(self, name: str) -> type | None:
+        status = self.ctx.status(name.partition("/")[0])
+        if status is None or status.actor is None:
+            raise InvalidSpec(f"no actor is named {name!r}. List it in the tree.")
+        return importable(status.actor)
+
+    @handler(any_kind=True)
+    def run(self, request: Any) -> Any:
+        ctx, kind = self.ctx, self.ctx.message.kind
+        if (plan := self.__plans.get(kind)) is None:
+            raise Reject(
+                f"{ctx.name!r} has no subset {kind!r}. {nearest(kind, self.__plans)}", reason="no_handler"
+            )
+        # A dead letter that is retried has a new `sent_at`, and so takes up what has changed since.
+        life = ctx.message.sent_at
+        changes = ctx.step(f"settings:{life}", lambda: self.__tell("settings", self.__name) or {})
+        run = Run(ctx, Errands(ctx, waited=self.__waited), plan, changes)
+
+        def report() -> None:
+            settings = {
+                k: v for stage in walk(plan.stages) for k, v in settings_of(tuned(stage, changes)).items()
+            }
+            told = RunReport(
+                workflow=self.__name, message_id=ctx.message.id, stages=run.reports, settings=settings
+            )
+            self.__tell("observe", told, key=f"{ctx.message.id}/{life}")
+
+        try:
+            result = run.finish(request)
+        except WorkflowFailed:
+            report()
+            raise
+        report()
+        return result
+
+    @property
+    def __name(self) -> str:
+        return self.ctx.name.partition("/")[0]
+
+    def __tell(self, kind: str, payload: Any, key: str | None = None) -> Any:
+        """An observer only advises, so a run goes on without one that does not answer."""
+        if self.observer is None:
+            return None
+        try:
+            return self.ctx.ref(self.observer).call(
+                kind, payload, timeout_s=_OBSERVER_WAIT_S, idempotency_key=key
+            )
+        except (CallFailed, CallTimeout) as error:
+            log.warning("The observer %r did not take %r: %s", self.observer, kind, error)
+            return None
+
+
+def importable(path: str) -> type | None:
+    """A listed child may have its own `env` or `cwd`, without which it cannot be imported."""
+    try:
+        cls: type = pkgutil.resolve_name(path)
+    except Exception:
+        return None
+    return cls
+
+
+def plans_of(entries: Any, subsets: Any, class_of: ClassOf) -> dict[str, Plan]:
+    """The whole workflow and each of its subsets, by the kind of message that runs it."""
+    stages = read_stages(entries)
+    plans = {WHOLE: Plan(stages, class_of)}
+    if not isinstance(subsets, Mapping) or WHOLE in subsets:
+        raise InvalidSpec(
+            f"subsets must be a table of names, other than {WHOLE!r}, and their lists of stages."
+        )
+    for name, chosen in subsets.items():
+        try:
+            if not (isinstance(chosen, list | tuple) and chosen):
+                raise InvalidSpec("it must be a list of stages' names.")
+            for stage in chosen:
+                if stage not in plans[WHOLE].by_name:
+                    raise InvalidSpec(f"{stage!r} is no stage. {nearest(stage, plans[WHOLE].by_name)}")
+            plans[name] = Plan(subset_of(stages, chosen), class_of)
+        except InvalidSpec as error:
+            raise InvalidSpec(f"the subset {name!r}: {error}") from None
+    return plans
+
+
+def plans_of_child(workflow: type[Workflow] | Child) -> dict[str, Plan]:
+    """Without a node, so the types of listed children are not known."""
+    child = workflow if isinstance(workflow, Child) else None
+    cls = Task(workflow).helper_class
+    if not (cls and issubclass(cls, Workflow)):
+        raise InvalidSpec(f"{Task(workflow).name!r} is not a Workflow.")
+    args = child.args if child else {}
+    return plans_of(args.get("stages", cls.stages), args.get("subsets", cls.subsets), lambda _: None)
