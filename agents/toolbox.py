@@ -99,7 +99,8 @@ class Hands:
         options = self._methods[call["name"]].options if call["name"] in self._methods else ToolOptions()
         if options.approval and not self._ctx.has_step(step) and (refusal := self._refusal(step, call)):
             return self._ctx.step(step, lambda: self._hand_in(call, (refusal, True), time.monotonic()))
-        return self._ctx.step(step, functools.partial(self._call, step, call), repeat=options.repeat)
+        run = functools.partial(self._call, step, call)
+        return self._ctx.step(step, run, repeat=options.repeat, keep_state=True)
 
     def _refusal(self, step: str, call: Block) -> str | None:
         """Parks the message until a person has decided."""

@@ -3,41 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic, sleep, time
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from ..protocols import addresses, codec, frames
 from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms
-from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage, Retry
+from ..protocols.errors import BulkheadsError, InvalidMessage, Retry
 from ..protocols.records import Decision, Message, Status
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
-from . import asking, loading
+from . import asking
 from .drafts import SAME, CallOptions, check_address, check_name, draft, draft_publication, kind_of, seconds
 from .line import Line
-from .port import ActorPort, Work, inside, open_work
+from .port import ActorPort, open_work
 from .ref import Ref
 from .statedir import workspace_of
+from .steps import Abandon, Steps
 
-T = TypeVar("T")
-
-MAX_STEPS = 10_000
 MAX_DETAILS_BYTES = 16_384
 _STOP_CHECK_S = 0.05
 
 
-class Abandon(BaseException):
-    """Dead-letters the message. It is not an `Exception`, so a handler's own catch-all lets it by."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
-
-
-class Context:
+class Context(Steps):
     """What a handler sends, publishes, spawns and watches takes effect only if it succeeds, and then once.
 
     Outside a handler (in `__init__`, `on_stop` or a thread of the actor's own) it takes effect at once.
@@ -51,10 +41,8 @@ class Context:
         """Its address: the child's name, and for one key of a keyed child, a slash and the escaped key."""
         self.key = addresses.key_of(port.name)
         self._state_dir = state_dir
-        self._line = line
-        self._port = port
+        super().__init__(line, port)
         self._refs: dict[str, Ref] = {}
-        self._running: Work | None = None
         self._stops = False
 
     @property
@@ -127,6 +115,12 @@ class Context:
             work.counts[name := repr((question, codec.encode(details, "details")))] += 1
             name = f"{name}{work.counts[name]}"
         return asking.ask(self, name, question, details, seconds(timeout_s, "timeout_s"))
+
+    def retry_dead_letter(self, message_id: str) -> bool:
+        """Queue again a call that this message made and that is a dead letter. False if there is none."""
+        request = frames.RetryDeadLetter(check_name(message_id, "a message's id"))
+        self._single_work("retry_dead_letter")
+        return self._line.ask(request).error is None
 
     def is_parked(self, message_id: str) -> bool:
         """Whether that message is parked. If so, `Park(until=message_id)` waits for its end."""
@@ -259,90 +253,6 @@ class Context:
         else:
             self._stops = True
             self._line.wakeup.set()
-
-    def step(self, name: str, fn: Callable[[], T], *, repeat: bool = True) -> T:
-        """Run `fn` and store its result for this message. A later attempt gets that, and does not run `fn`.
-
-        A kill inside `fn` runs it again. With `repeat=False` the message is dead-lettered instead.
-        """
-        work, stored = self._begin_step(name, repeat)
-        if stored is None:
-            try:
-                value = fn()
-            except Exception:
-                self._drop_step(work, name, repeat)
-                raise
-            if inspect.iscoroutine(value):
-                value.close()
-                self._drop_step(work, name, repeat)
-                raise TypeError(f"The step {name!r} is async. Use `await self.ctx.astep(...)`.")
-            stored = self._end_step(work, name, value)
-        return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
-
-    async def astep(self, name: str, fn: Callable[[], Awaitable[T]], *, repeat: bool = True) -> T:
-        work, stored = self._begin_step(name, repeat)
-        if stored is None:
-            try:
-                value = await fn()
-            except Exception:
-                self._drop_step(work, name, repeat)
-                raise
-            stored = self._end_step(work, name, value)
-        return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
-
-    def has_step(self, name: str) -> bool:
-        """Whether this message has a stored result for that step."""
-        past = self._single_work("has_step").past
-        return past is not None and past.steps.get(name) is not None
-
-    def _begin_step(self, name: str, repeat: bool) -> tuple[Work, bytes | None]:
-        work = self._single_work("step")
-        with self._line.lock:
-            work.past = work.past or frames.Past(None, {})
-        steps = work.past.steps
-        if check_name(name, "a step's name") in steps:
-            if steps[name] is None and not repeat:
-                text = f"the step {name!r} was begun and never finished, so its outcome is unknown"
-                raise Abandon(Failure("interrupted", text))
-        elif len(steps) >= MAX_STEPS:
-            raise InvalidMessage(
-                f"A message may have {MAX_STEPS:,} steps. Split the work into more messages."
-            )
-        elif not repeat:
-            self._ask(frames.SaveStep(work.envelope.id, name, None))
-            steps[name] = None
-        return work, steps.get(name)
-
-    def _end_step(self, work: Work, name: str, value: Any) -> bytes:
-        # The caller gets this decoded, so the first attempt sees just what later ones will.
-        stored = codec.encode(value, f"the result of the step {name!r}", keep_classes=True)
-        self._ask(frames.SaveStep(work.envelope.id, name, stored))
-        assert work.past
-        work.past.steps[name] = stored
-        return stored
-
-    def _drop_step(self, work: Work, name: str, repeat: bool) -> None:
-        """`fn` raised, so its outcome is known, and it may be run again."""
-        if not repeat and work.past:
-            self._ask(frames.DropStep(work.envelope.id, name))
-            work.past.steps.pop(name, None)
-
-    def _ask(self, request: frames.Request) -> None:
-        if error := self._line.ask(request).error:
-            raise ChildError(error.text, error.reason)
-
-    def _work(self, what: str) -> Work:
-        # A task that outlives its handler must not take the next message for its own.
-        work = inside.get() or self._running
-        if work is None or not work.open:
-            raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.")
-        return work
-
-    def _single_work(self, what: str) -> Work:
-        work = self._work(what)
-        if work.batch is not None:
-            raise BulkheadsError(f"ctx.{what} belongs to one message, so a batch handler cannot use it.")
-        return work
 
 
 def _describe(envelope: Envelope, past: frames.Past | None) -> Message:

@@ -15,6 +15,7 @@ from ..protocols.records import Message
 from ..protocols.specs import Child
 from ..protocols.tracecontext import inherit
 from .client import Client
+from .deeds import under_way
 from .line import Line
 from .waiters import Listener
 
@@ -42,6 +43,8 @@ class Work(Struct, gc=False):
 
     def defer(self, effect: frames.Effect) -> None:
         self.effects, self.has_effects = [*(self.effects or ()), effect], True
+        for step in under_way.get():
+            step.effects.append(effect)
 
 
 inside: ContextVar[Work | None] = ContextVar("bulkheads_work", default=None)
@@ -83,7 +86,16 @@ class ActorPort:
             work.output, work.has_effects = [envelope], True
         else:
             work.output.append(envelope)
+        if work.past:
+            for step in under_way.get():
+                step.output.append(envelope)
         return envelope.id
+
+    def send_again(self, envelope: Envelope) -> None:
+        """What a step sent in an earlier attempt. It keeps its id, unless a sandbox may not use that."""
+        if self._client_origin and not (envelope.terms and envelope.terms.seed):
+            envelope.id = ""
+        self.send(envelope)
 
     def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome:
         return self.client_for(envelope).call(envelope, timeout_s)

@@ -8,7 +8,7 @@ from typing import Any
 from ..protocols.envelope import Failure
 from ..protocols.rules import parse_rules
 from .actor import Actor, handler
-from .context import Abandon
+from .steps import Abandon
 
 
 class Router(Actor):

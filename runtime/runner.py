@@ -22,11 +22,12 @@ from ..protocols.errors import InvalidMessage, Park, Reject, Retry, suggest
 from ..protocols.frames import Setback
 from ..protocols.pipes import wire_text
 from ..protocols.specs import Child
-from .context import Abandon, Context
+from .context import Context
 from .line import Line
 from .port import ActorPort, Work, inside
 from .schema import Blueprint, Mismatch, Signature
 from .state import StateKeeper
+from .steps import Abandon
 from .yields import Yields
 
 _GATHER_S = 0.006

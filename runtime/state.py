@@ -8,9 +8,17 @@ import msgspec
 
 from ..protocols import codec
 from ..protocols.errors import InvalidMessage, StartFailed
+from .deeds import StateChanges
 from .schema import Mismatch, Shape
 
+_ABSENT = b""
+_WHOLE = ""
+"""Stands for a state that has no fields, such as a list."""
 _unpack = msgspec.msgpack.Decoder(tuple[int, bytes]).decode
+
+
+class StateConflict(Exception):
+    """Its text is the name of the field."""
 
 
 class StateKeeper:
@@ -60,3 +68,45 @@ class StateKeeper:
 
     def restore(self) -> None:
         self._actor.state = self._shape.load(self._committed, 0)
+
+    # For steps
+
+    def fields(self) -> dict[str, bytes] | None:
+        """None if it cannot be encoded just now, which the handler may yet put right."""
+        try:
+            data = codec.encode(self._actor.state, "state")
+        except InvalidMessage:
+            return None
+        if isinstance(plain := codec.decode(data), dict) and all(type(key) is str and key for key in plain):
+            return {key: codec.encode(value) for key, value in plain.items()}
+        return {_WHOLE: data}
+
+    def changes_since(self, before: dict[str, bytes]) -> StateChanges:
+        if (after := self.fields()) is None:
+            return {}
+        pairs = {key: (before.get(key, _ABSENT), after.get(key, _ABSENT)) for key in before | after}
+        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+    def apply(self, changes: StateChanges) -> None:
+        """In place where it can be, since the handler may hold the state in a variable."""
+        fields = self.fields() or {}
+        for key, (before, after) in changes.items():
+            if not any(_is_same(fields.get(key, _ABSENT), known) for known in (before, after)):
+                raise StateConflict(key)
+            fields[key] = after
+        plain = {key: codec.decode(data) for key, data in fields.items() if data != _ABSENT}
+        old, new = self._actor.state, self._shape.load(codec.encode(plain.get(_WHOLE, plain)), 0)
+        try:
+            if isinstance(old, dict):
+                old.clear()
+                old.update(new)
+            else:
+                for key in changes:
+                    setattr(old, key, getattr(new, key))
+        except (AttributeError, TypeError, ValueError):  # it is frozen, or has no fields
+            self._actor.state = new
+
+
+def _is_same(first: bytes, second: bytes) -> bool:
+    """A set's order differs from one process to the next."""
+    return first == second or (_ABSENT not in (first, second) and codec.decode(first) == codec.decode(second))

@@ -89,7 +89,7 @@ class Worker:
             self._get_loop()  # so that __init__ can make tasks on it
         self._actor = actor = cls.__new__(cls)
         actor.ctx = self._ctx
-        state = StateKeeper(actor, blueprint.state) if blueprint.state else None
+        self._ctx._state = state = StateKeeper(actor, blueprint.state) if blueprint.state else None
         if state:
             state.load(self._ctx.name, stored_state, blueprint.new_state)
         args = self._configure(actor)

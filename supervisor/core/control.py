@@ -95,6 +95,15 @@ class Control:
             case frames.Emit():
                 office.streams.emit(office.pending.get(request.message_id), request.data, respond)
                 return True
+            case frames.RetryDeadLetter():
+                letter = (
+                    self._journal.dead_letter(request.id) if self._journal.commit(self._turn.wall) else None
+                )
+                if letter and any(held.id == letter.parent_id for held in process.held):
+                    respond(self._retry(frames.RetryDeadLetter(request.id)))
+                else:
+                    respond(Failure("unknown_message", "This message made no such dead letter."))
+                return True
             case frames.IsParked():
                 respond(None, office.parking.is_parked(request.message_id))
                 return True

@@ -1,0 +1,41 @@
+"""What a step asked for beside its result: sends, spawns, and changes to `state`.
+
+Those take effect only when the handler succeeds. A later attempt skips the step, so they are stored with
+it and asked for again.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+
+import msgspec
+from msgspec import Struct
+
+from ..protocols import frames
+from ..protocols.envelope import Envelope
+
+SUFFIX = "\tdeeds"
+"""Makes the name of the step that holds them. No user's step has a tab in its name."""
+
+StateChanges = dict[str, tuple[bytes, bytes]]
+"""Each field that changed, as it was before and after."""
+
+
+class Deeds(Struct, omit_defaults=True):
+    """The journal stores it, so fields are only added, and with a default."""
+
+    output: list[Envelope] = []
+    effects: list[frames.Effect] = []
+    state: StateChanges = {}
+    stops: bool = False
+    inner: list[str] = []
+    """The steps inside it, whose deeds are among its own."""
+
+    def __bool__(self) -> bool:
+        return bool(self.output or self.effects or self.state or self.stops)
+
+
+under_way: ContextVar[tuple[Deeds, ...]] = ContextVar("bulkheads_steps", default=())
+"""Of each step that is running here, outermost first."""
+
+unpack = msgspec.msgpack.Decoder(Deeds).decode

@@ -1,0 +1,172 @@
+"""The part of `Context` that runs steps: work that is done once for a message, however often it is tried."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+from ..protocols import codec, frames
+from ..protocols.envelope import Failure
+from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage
+from . import deeds, loading
+from .drafts import check_name
+from .line import Line
+from .port import ActorPort, Work, inside
+from .state import StateConflict, StateKeeper
+
+T = TypeVar("T")
+
+MAX_STEPS = 10_000
+
+
+class Abandon(BaseException):
+    """Dead-letters the message. It is not an `Exception`, so a handler's own catch-all lets it by."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Steps:
+    def __init__(self, line: Line, port: ActorPort) -> None:
+        self._line = line
+        self._port = port
+        self._running: Work | None = None
+        self._state: StateKeeper | None = None
+        self._handlers_thread = threading.get_ident()
+
+    def step(
+        self, name: str, fn: Callable[[], T], *, repeat: bool = True, keep_state: bool | None = None
+    ) -> T:
+        """Run `fn` and store its result for this message. A later attempt gets that, and does not run `fn`.
+
+        A kill inside `fn` runs it again. With `repeat=False` the message is dead-lettered instead.
+        What `fn` sends is stored too, and with `keep_state` so is how it changes `state`. That is the
+        default in the handler's own thread, where nothing else can change the state meanwhile.
+        """
+        work, stored = self._begin_step(name, repeat)
+        if stored is None:
+            if keep_state is None:
+                keep_state = threading.get_ident() == self._handlers_thread
+            with self._attending(work, name, repeat, keep_state):
+                if inspect.iscoroutine(value := fn()):
+                    value.close()
+                    raise TypeError(f"The step {name!r} is async. Use `await self.ctx.astep(...)`.")
+            stored = self._end_step(work, name, value)
+        return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
+
+    async def astep(
+        self, name: str, fn: Callable[[], Awaitable[T]], *, repeat: bool = True, keep_state: bool = False
+    ) -> T:
+        work, stored = self._begin_step(name, repeat)
+        if stored is None:
+            with self._attending(work, name, repeat, keep_state):
+                value = await fn()
+            stored = self._end_step(work, name, value)
+        return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
+
+    def has_step(self, name: str) -> bool:
+        """Whether this message has a stored result for that step."""
+        past = self._single_work("has_step").past
+        return past is not None and past.steps.get(name) is not None
+
+    def _begin_step(self, name: str, repeat: bool) -> tuple[Work, bytes | None]:
+        work = self._single_work("step")
+        with self._line.lock:
+            work.past = work.past or frames.Past(None, {})
+        steps = work.past.steps
+        if check_name(name, "a step's name") in steps:
+            if steps[name] is None and not repeat:
+                text = f"the step {name!r} was begun and never finished, so its outcome is unknown"
+                raise Abandon(Failure("interrupted", text))
+        elif len(steps) >= MAX_STEPS:
+            raise InvalidMessage(
+                f"A message may have {MAX_STEPS:,} steps. Split the work into more messages."
+            )
+        elif not repeat:
+            self._save(work, name, None)
+        # Taken out, so that they are asked for once in each run.
+        if steps.get(name) is not None and (stored := steps.pop(name + deeds.SUFFIX, None)):
+            self._ask_again(work, name, deeds.unpack(stored))
+        return work, steps.get(name)
+
+    @contextlib.contextmanager
+    def _attending(self, work: Work, name: str, repeat: bool, keep_state: bool) -> Iterator[None]:
+        """Store what is asked for meanwhile. It counts only if the step's result is stored after it."""
+        assert work.past
+        steps, own, state = work.past.steps, deeds.Deeds(), self._state if keep_state else None
+        before, was_stopping = state.fields() if state else None, work.stops
+        token = deeds.under_way.set((*deeds.under_way.get(), own))
+        try:
+            yield
+        except Exception:
+            if not repeat:  # its outcome is known, so it may be run again
+                self._ask(frames.DropStep(work.envelope.id, name))
+                steps.pop(name, None)
+            raise
+        finally:
+            deeds.under_way.reset(token)
+        own.stops = work.stops and not was_stopping
+        if state and before is not None:
+            own.state = state.changes_since(before)
+        if own or name + deeds.SUFFIX in steps:
+            self._ask(frames.SaveStep(work.envelope.id, name + deeds.SUFFIX, frames.pack(own)))
+            steps.pop(name + deeds.SUFFIX, None)
+            _note_inner([name])
+
+    def _ask_again(self, work: Work, name: str, done: deeds.Deeds) -> None:
+        assert work.past
+        for inner in done.inner:
+            work.past.steps.pop(inner + deeds.SUFFIX, None)
+        _note_inner([name, *done.inner])
+        for envelope in done.output:
+            self._port.send_again(envelope)
+            work.forwarded = work.forwarded or bool(envelope.terms and envelope.terms.answers)
+        for effect in done.effects:
+            work.defer(effect)
+        if done.stops:
+            work.stops = work.has_effects = True
+        try:
+            if self._state and done.state:
+                self._state.apply(done.state)
+        except StateConflict as conflict:
+            text = (
+                f"the step {name!r} changed state.{conflict}, which has since changed in another way. "
+                "Have the step return its result, or send to this actor, and change the state outside it."
+            )
+            raise Abandon(Failure("state_conflict", text)) from None
+
+    def _end_step(self, work: Work, name: str, value: Any) -> bytes:
+        # The caller gets this decoded, so the first attempt sees just what later ones will.
+        stored = codec.encode(value, f"the result of the step {name!r}", keep_classes=True)
+        self._save(work, name, stored)
+        return stored
+
+    def _save(self, work: Work, name: str, value: bytes | None) -> None:
+        assert work.past
+        self._ask(frames.SaveStep(work.envelope.id, name, value))
+        work.past.steps[name] = value
+
+    def _ask(self, request: frames.Request) -> None:
+        if error := self._line.ask(request).error:
+            raise ChildError(error.text, error.reason)
+
+    def _work(self, what: str) -> Work:
+        # A task that outlives its handler must not take the next message for its own.
+        work = inside.get() or self._running
+        if work is None or not work.open:
+            raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.")
+        return work
+
+    def _single_work(self, what: str) -> Work:
+        work = self._work(what)
+        if work.batch is not None:
+            raise BulkheadsError(f"ctx.{what} belongs to one message, so a batch handler cannot use it.")
+        return work
+
+
+def _note_inner(names: list[str]) -> None:
+    for outer in deeds.under_way.get():
+        outer.inner += names
