@@ -34,18 +34,24 @@ _OTHER_SIGNALS = tuple(int(number) for number in signal.valid_signals() if numbe
 _MAX_FRAMES = 100
 _MAX_TASKS = 100
 _MAX_BYTES = 60_000
-_start_thread = _thread.start_new_thread  # before the user's imports, since gevent replaces it
+_START_WAIT_S = 5
+# Taken before the user's imports, since gevent replaces them.
+_start_thread, _new_lock = _thread.start_new_thread, _thread.allocate_lock
 
 
 def start(fd: int) -> None:
     faulthandler.register(SIGNAL, fd)
+    ready = _new_lock()
+    ready.acquire()
     with contextlib.suppress(RuntimeError):  # no thread is to be had
-        _start_thread(_answer, (fd,))
+        _start_thread(_answer, (fd, ready))
+        ready.acquire(timeout=_START_WAIT_S)  # or the actor could take the GIL for good first
 
 
-def _answer(fd: int) -> None:
+def _answer(fd: int, ready: _thread.LockType) -> None:
     _signal.pthread_sigmask(signal.SIG_SETMASK, _OTHER_SIGNALS)  # the wrapper's enums would copy pages
     procs.set_name(THREAD_NAME)
+    ready.release()
     with contextlib.suppress(OSError):
         while os.read(fd, 1):
             with contextlib.suppress(Exception):
