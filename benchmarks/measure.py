@@ -40,6 +40,8 @@ OURS: dict[str, tuple[str, dict[str, Any]]] = {
     "metered-agent": ("agent:memory", {"budget": True}),
     "troubled-agent": ("agent:memory", {"budget": True, "failures": True}),
     "idle": ("scale:idle", {}),
+    "waking": ("scale:waking", {}),
+    "watched": ("watched:watched", {}),
     "alone": ("scale:crowd", {"actors": 1}),
     "crowd": ("scale:crowd", {"actors": 1000}),
     "short-backlog": ("scale:backlog", {"count": 100_000}),

@@ -4,15 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import signal
+import statistics
 import sys
 import time
 from pathlib import Path
 
 import psutil
 from on_bulkheads import Sink, chain, send_all, tree
+from pydantic import BaseModel
 from work import Figures, Setup, expect, item, rate, time_checked
 
-from bulkheads import Child, Node, start
+from bulkheads import Actor, Child, Node, handler, start
+
+
+class Visits(BaseModel):
+    count: int = 0
+
+
+class Keeper(Actor):
+    state: Visits
+
+    @handler
+    def visit(self) -> int:
+        self.state.count += 1
+        return os.getpid()
 
 
 def _start_sinks(state_dir: Path, count: int) -> Node:
@@ -64,6 +81,30 @@ def crowd(setup: Setup, actors: int) -> Figures:
     stop_s = time.perf_counter() - stopping
     expect("actors left after stop", sum(process.is_running() for process in processes), 0)
     return {"rate": pair, "start_s": started - began, "answer_s": answered - started, "stop_s": stop_s}
+
+
+def waking(setup: Setup) -> Figures:
+    """A call to a sleeping key, and one to a killed actor, in turns. Both load a stored state."""
+    children = [Child("keys", Keeper, keyed=True, idle_s=0), Child("plain", Keeper)]
+    times: dict[str, list[float]] = {"ms": [], "restart_ms": []}
+    with start(tree(children), state_dir=setup.scratch / "state") as node:
+        key, plain = node.ref("keys", "one"), node.ref("plain")
+        key_pid, plain_pid = key.call("visit"), plain.call("visit")
+        for _ in range(3 if setup.quick else 40):
+            while node.status()["keys"].pids:
+                time.sleep(0.005)
+            began, old = time.perf_counter(), key_pid
+            key_pid = key.call("visit")
+            times["ms"].append(time.perf_counter() - began)
+            expect("a new process for the key", key_pid != old, True)
+            time.sleep(0.05)
+            began, old = time.perf_counter(), plain_pid
+            os.kill(old, signal.SIGKILL)
+            while (plain_pid := plain.call("visit")) == old:
+                pass
+            times["restart_ms"].append(time.perf_counter() - began)
+            time.sleep(0.05)
+    return {name: statistics.median(found) * 1000 for name, found in times.items()}
 
 
 def backlog(setup: Setup, count: int) -> Figures:
