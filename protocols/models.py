@@ -20,6 +20,8 @@ _INSTANCE_ERRORS = frozenset({"is_instance_of", "dataclass_exact_type", "model_t
 simple_dumpers: dict[type, Callable[..., Any]] = {}
 """The serializers of the model classes that have been seen to need no trial."""
 
+_ADDRESS_TYPES = re.compile("url|ipv?[46a]", re.IGNORECASE)
+
 
 class Unfaithful(Exception):
     """The value cannot travel unchanged. `path` leads to the part at fault."""
@@ -102,7 +104,7 @@ def is_address(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _has_addresses(cls: Any) -> bool:
-    return re.search("url|ipv?[46a]", repr(cls.__pydantic_core_schema__), re.IGNORECASE) is not None
+    return _ADDRESS_TYPES.search(repr(cls.__pydantic_core_schema__)) is not None
 
 
 def _with_addresses_as_text(data: Any) -> Any:

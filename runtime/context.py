@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import monotonic, sleep, time
 from typing import Any, Unpack
@@ -79,6 +79,15 @@ class Context(Steps):
 
         The handler's next run then takes this sleep for done.
         """
+        for rest_s in self._naps(duration_s, why):
+            self._nap(rest_s)
+
+    async def asleep(self, duration_s: float, why: str = "it is waiting") -> None:
+        for rest_s in self._naps(duration_s, why):
+            await asyncio.sleep(min(rest_s, _STOP_CHECK_S))
+
+    def _naps(self, duration_s: float, why: str) -> Iterator[float]:
+        """The time that is left, for as long as there is any."""
         work, left_s = self._single_work("sleep"), self.time_left_s
         if not (duration_s := seconds(duration_s, "duration_s")):
             return
@@ -94,7 +103,7 @@ class Context(Steps):
             if self._line.stopping or not work.open or (left_s is not None and duration_s >= left_s):
                 self.step(step, lambda: self.now() + rest_s)
                 raise Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
-            self._nap(rest_s)
+            yield rest_s
 
     def _nap(self, rest_s: float) -> None:
         sleep(min(rest_s, _STOP_CHECK_S))
@@ -130,6 +139,9 @@ class Context(Steps):
         """A child or a supervisor as `node.status` shows it, or None if none has this name."""
         found = self._line.ask(frames.GetStatus(check_address(name))).value
         return Status(**found[0]) if found else None
+
+    async def astatus(self, name: str) -> Status | None:
+        return await asyncio.to_thread(self.status, name)
 
     def ref(self, name: str, key: str | None = None) -> Ref:
         if key is not None:
@@ -214,6 +226,9 @@ class Context(Steps):
         else:
             self._ask(request)
         return self.ref(child.name)
+
+    async def aspawn(self, child: Spec, *, supervisor: str | None = None, now: bool = False) -> Ref:
+        return await asyncio.to_thread(self.spawn, child, supervisor=supervisor, now=now)
 
     def watch(self, name: str | Ref, kind: str | Callable[..., Any] = "down") -> None:
         """Get a `Down` message of this kind each time that actor goes down, and at once if it is stopped."""

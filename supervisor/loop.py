@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import logging
 import os
@@ -105,6 +106,9 @@ class Loop:
         started = procs.start_time(boot.host_pid)
         address = statedir.Address(boot.node_id, self._endpoint, boot.host_pid, started, os.getpid())
         statedir.write_address(self._state_dir, address)
+        self._file_settings = boot.settings
+        with contextlib.suppress(BulkheadsError):  # `start` may have overridden the file's
+            self._file_settings = read_config(os.fsdecode(boot.config))[1] if boot.config else boot.settings
         self._core.reloader.read_tree = self._read_tree
         self._forks = Forks(self._core, boot, self._endpoint, actor_files, self._lock_fd)
         self._pipes_at = self._chores_at = self._roll_call_at = self._ending_told_at = 0.0
@@ -213,7 +217,7 @@ class Loop:
         if self._boot.config is None:
             return None
         tree, settings = read_config(os.fsdecode(self._boot.config))
-        if settings != self._boot.settings:
+        if settings != self._file_settings:
             text = (
                 "The node's own settings, such as fsync and retention, change only when it is started again."
             )

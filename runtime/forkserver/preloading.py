@@ -54,6 +54,8 @@ def _try_preload(path: str) -> bool:
 
 def _warn_of_slow_import(path: str) -> None:
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    if any(frame.name == "__preload__" for frame in stack):
+        return  # the module is imported, and its class is only warming up
     start = next((index for index, frame in enumerate(stack) if index and frame.name == "<module>"), 0)
     frames = [frame for frame in stack[start:] if not frame.filename.startswith("<frozen")]
     sys.stderr.write(
