@@ -18,9 +18,11 @@ from .common import STATE_DIR_HELP, complain
 
 # Name: where it lives, and its line in --help. Only the command that runs is imported.
 _COMMANDS = {
+    "init": ("starting:init", "Write a small working project."),
     "run": ("serve:run", "Start a node from a TOML file."),
     "check": ("serve:check", "Check a TOML file and its actors, and start nothing."),
-    "status": ("control:status", "Show the tree."),
+    "status": ("status:status", "Show the tree, and what each actor is handling."),
+    "stack": ("status:stack", "Print where a live actor is in its code."),
     "health": ("health:command", "Exit with 0 if the node is healthy, or say why it is not."),
     "metrics": ("metrics:command", "Print or serve metrics for Prometheus."),
     "send": ("messages:send", "Store a message for an actor, and print its id."),
@@ -36,7 +38,6 @@ _COMMANDS = {
     "timers": ("feeds:timers", "List the repeating timers."),
     "events": ("feeds:events", "List or follow starts, crashes and other events."),
     "logs": ("logs:logs", "Show or follow what actors print and log."),
-    "logs": ("logs:logs", "Show or follow what actors print and log."),
     "dlq": ("dlq:command", "List, show, retry or purge dead letters."),
     "trace": ("trace:command", "Draw a causal tree, or list recent and failed traces."),
     "usage": ("usage:command", "Show agents' tokens and cost, by agent and by trace."),
@@ -46,6 +47,7 @@ _COMMANDS = {
     "demo": ("demo:command", "Index a folder while its workers are killed, frozen and segfaulted."),
     "chaos": ("chaos:command", "Inject faults, and check that nothing is lost."),
     "bench": ("bench:command", "Measure bulkheads on this machine."),
+    "completion": ("starting:completion", "Print a shell's script for tab completion."),
 }
 
 

@@ -44,6 +44,18 @@ def state_dir_option(command: F) -> F:
     )(command)
 
 
+def name_argument(command: F) -> F:
+    """Add the argument NAME, which a shell can complete from the running node."""
+    return click.argument("name", shell_complete=complete_name)(command)
+
+
+def complete_name(ctx: click.Context, _: click.Parameter, begun: str) -> list[str]:
+    state_dir = ctx.params.get("state_dir") or inherited_state_dir(ctx) or DEFAULT_STATE_DIR
+    with contextlib.suppress(bulkheads.BulkheadsError), attach(state_dir) as node:
+        return [name for name in node.status() if name.startswith(begun)]
+    return []
+
+
 def inherited_state_dir(ctx: click.Context) -> Path | None:
     """The `--state-dir` that was given before this command's name."""
     return ctx.parent.params.get("state_dir") if ctx.parent else None

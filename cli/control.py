@@ -1,53 +1,25 @@
-"""Commands on the tree: `status`, `pause`, `resume`, `wake`, `restart`, `reload` and `stop`."""
+"""Commands on the tree: `pause`, `resume`, `wake`, `restart`, `reload` and `stop`."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import click
 import psutil
 
 import bulkheads
-from bulkheads import NodeDown, Status
+from bulkheads import NodeDown
 
-from .common import attach, json_option, print_json, state_dir_option
-from .display import count, headline, outline, say, table
+from .common import attach, json_option, name_argument, print_json, state_dir_option
+from .display import count, say
 
 _HOST_EXIT_S = 30.0
 
 
 @click.command()
-@state_dir_option
-@json_option
-def status(state_dir: Path, as_json: bool) -> None:
-    """Show every supervisor and actor, in the order of the tree."""
-    with attach(state_dir) as node:
-        found = node.status()
-    if as_json:
-        print_json(found)
-        return
-    under: defaultdict[str | None, list[Status]] = defaultdict(list)
-    for entry in found.values():
-        under[entry.parent if entry.parent in found else None].append(entry)
-    table(
-        ["NAME", "STATE", "PIDS", "RESTARTS", "QUEUED", "PARKED", "RUNNING", "HANDLED", "DEAD", "LAST ERROR"],
-        (_row(entry, guide) for entry, _, guide, _ in outline(under[None], lambda entry: under[entry.name])),
-    )
-
-
-def _row(entry: Status, guide: str) -> list[object]:
-    is_actor = entry.kind == "actor"
-    name = guide + (entry.name if is_actor else f"{entry.name} ({entry.strategy})")
-    mail = [entry.queued, entry.parked, entry.running, entry.handled, entry.dead] if is_actor else ["-"] * 5
-    pids = ",".join(map(str, entry.pids))
-    return [name, entry.state, pids, entry.restarts, *mail, headline(entry.last_error)]
-
-
-@click.command()
-@click.argument("name")
+@name_argument
 @state_dir_option
 def pause(name: str, state_dir: Path) -> None:
     """Give NAME no more mail until `resume`. Its mailbox still takes sends and calls."""
@@ -57,7 +29,7 @@ def pause(name: str, state_dir: Path) -> None:
 
 
 @click.command()
-@click.argument("name")
+@name_argument
 @state_dir_option
 def resume(name: str, state_dir: Path) -> None:
     """Give NAME its mail again."""
@@ -81,7 +53,7 @@ def wake(signal: str, state_dir: Path, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@name_argument
 @click.option("--reset-state", is_flag=True, help="Discard its stored state. Works while the node is down.")
 @state_dir_option
 def restart(name: str, reset_state: bool, state_dir: Path) -> None:

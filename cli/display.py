@@ -56,6 +56,11 @@ def block(text: str, indent: str = "") -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for line in table_lines(headings, rows):
+        click.echo(line)
+
+
+def table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     """One line a row. On a terminal, the last column is shortened to fit."""
     cells = [list(headings), *([safe("-" if cell in (None, "") else cell) for cell in row] for row in rows)]
     widths = [max(cell_len(row[column]) for row in cells) for column in range(len(headings) - 1)]
@@ -69,7 +74,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         if number and "STATE" in headings:
             column = headings.index("STATE")
             line[column] = state(line[column])
-        click.echo("  ".join(line) if number else _styled("  ".join(line), bold=True))
+        yield "  ".join(line) if number else _styled("  ".join(line), bold=True)
 
 
 def outline(roots: Sequence[T], children: Callable[[T], Sequence[T]]) -> Iterator[tuple[T, int, str, str]]:
@@ -102,6 +107,14 @@ def dollars(usd: float | None) -> str:
     if usd is None:
         return "unknown"
     return "<$0.0001" if 0 < usd < 0.0001 else f"${usd:,.{2 if usd >= 10 else 4}f}"
+
+
+def age(seconds: float) -> str:
+    """Short, for a column."""
+    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
 
 
 def count(number: int, noun: str) -> str:

@@ -9,14 +9,14 @@ import click
 
 from bulkheads import History, LogEntry
 
-from .common import json_option, state_dir_option
+from .common import complete_name, json_option, state_dir_option
 from .display import clock, remark
 from .jsonio import to_json
 from .text import safe
 
 
 @click.command()
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=complete_name)
 @click.option("--follow", "-f", is_flag=True, help="Go on until Ctrl-C, also across restarts of the node.")
 @click.option(
     "--lines", "-n", type=click.IntRange(0), default=1000, metavar="N", help="The latest N.  [default: 1000]"

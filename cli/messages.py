@@ -11,7 +11,7 @@ import click
 
 from bulkheads import History, NodeDown, Replay, UnknownActor, UnknownMessage
 
-from .common import F, attach, json_option, print_json, seconds, state_dir_option
+from .common import F, attach, json_option, name_argument, print_json, seconds, state_dir_option
 from .display import block, say
 from .jsonio import read_payload, to_json
 
@@ -70,7 +70,7 @@ def _print_reply(reply: Any, as_json: bool) -> None:
 
 
 @click.command(cls=_PayloadCommand, epilog=_PAYLOAD_HELP)
-@click.argument("name")
+@name_argument
 @_message_options
 @click.option("--reply-to", metavar="NAME", help="The actor whose `result` handler gets the outcome.")
 def send(name: str, kind: str, payload: str | None, state_dir: Path, as_json: bool, **options: Any) -> None:
@@ -86,7 +86,7 @@ def send(name: str, kind: str, payload: str | None, state_dir: Path, as_json: bo
 
 
 @click.command(cls=_PayloadCommand, epilog=_PAYLOAD_HELP)
-@click.argument("name")
+@name_argument
 @_message_options
 @_timeout_option
 def call(name: str, kind: str, payload: str | None, state_dir: Path, as_json: bool, **options: Any) -> None:

@@ -29,6 +29,10 @@ class GetStats(Frame):
     pass
 
 
+class GetStacks(Frame):
+    name: str
+
+
 class Drain(Frame):
     timeout_s: Seconds = 1e12
 
@@ -133,6 +137,7 @@ class Dying(Frame):
 Request = (
     GetStatus
     | GetStats
+    | GetStacks
     | Drain
     | Shutdown
     | StartChild

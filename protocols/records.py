@@ -91,6 +91,16 @@ class Status:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """Where the threads of one live process are. If `text` is empty, `problem` says why."""
+
+    actor: str
+    pid: int
+    text: str
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
 class Stats:
     """A node's totals. For stored messages, accepted = handled + dead + cancelled + queued."""
 

@@ -20,7 +20,7 @@ from ..protocols.errors import (
     suggest,
 )
 from ..protocols.pipes import wire_text
-from ..protocols.records import Approval, Decision, Stats, Status
+from ..protocols.records import Approval, Decision, Stack, Stats, Status
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
 from ..runtime.client import Client
@@ -124,6 +124,13 @@ class Controls:
 
     async def astats(self) -> Stats:
         return Stats(**await self._aask(frames.GetStats()))
+
+    def stack(self, name: str) -> list[Stack]:
+        """Where each process of this actor is now. None of them is disturbed."""
+        return [Stack(**fields) for fields in self._ask(frames.GetStacks(_name(name)))]
+
+    async def astack(self, name: str) -> list[Stack]:
+        return [Stack(**fields) for fields in await self._aask(frames.GetStacks(_name(name)))]
 
     def start_child(self, supervisor: str, spec: Spec) -> None:
         """Add a child, last in this supervisor's list, and return once it is up."""

@@ -59,7 +59,7 @@ class Control:
         if error and ask.repeat and error.reason in _DONE_ALREADY:
             error = None
         # A question changes nothing, so a full disk need not hold its answer up.
-        is_question = isinstance(ask.request, frames.GetStatus | frames.GetStats | frames.Shutdown)
+        is_question = isinstance(ask.request, frames.GetStatus | frames.GetStats | frames.GetStacks | frames.Shutdown)
         queue = self._turn.frames if is_question or error else self._turn.held
         queue.append((identity, frames.Answer(ask.number, value, error)))
 
@@ -126,6 +126,11 @@ class Control:
                 respond(None, self._office.parking.wake(request.signal))
             case frames.GetStats():
                 respond(None, self.describe_node())
+            case frames.GetStacks() if box := self._office.box_for(request.name):
+                self._crew.stacks.request([p for p in box.live if p.pid], partial(respond, None))
+            case frames.GetStacks():
+                mend = suggest(request.name, self._office.boxes)
+                respond(Failure("not_found", f"No actor is named {request.name!r}. {mend}"))
             case frames.Drain():
                 self._draining = [drain for drain in self._draining if drain[0] >= self._turn.now]
                 self._draining.append((self._turn.now + request.timeout_s + 1, respond))

@@ -19,6 +19,7 @@ from .guard import Guard
 from .mailbox import Mailbox
 from .office import Office
 from .process import EXIT_GRACE_S, Order, Process, diagnose, needs_probe
+from .stacks import Stacks
 
 SWEEP_S = 0.05
 IDLE_SWEEP_S = 0.2
@@ -41,6 +42,7 @@ class Crew:
         self._attempts = attempts
         self._tree = tree
         self.guard = Guard(office)
+        self.stacks = Stacks(office.turn)
         self.processes: dict[str, Process] = {}
         self.on_down: Callable[[str, str, str | None], None]
         self.on_ready: Callable[[Process], None]
@@ -178,6 +180,8 @@ class Crew:
                 case pipes.Idle():
                     is_silent = self._turn.now - process.heard_at >= process.spec.heartbeat_timeout_s
                     process.idle_probes += is_silent
+                case pipes.Dumped():
+                    self.stacks.hear(process, note.stack, note.problem)
                 case pipes.Exited():
                     self._bury(process, judge(process, note), note.code)
 
@@ -201,6 +205,7 @@ class Crew:
         box, failure = process.box, verdict.failure
         del self.processes[process.id]
         self.guard.forget(process)
+        self.stacks.hear(process)
         if process.aside:
             self.on_exit(process, verdict)
             return

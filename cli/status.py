@@ -1,0 +1,112 @@
+"""`status` and `stack`: what each actor is doing now."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from bulkheads import Node, NodeDown, Status
+
+from .common import attach, json_option, name_argument, print_json, seconds, state_dir_option
+from .display import age, block, clock, headline, is_terminal, outline, say, table_lines
+from .jsonio import to_json
+
+_LONG_S = 5.0
+_SHOWN_PIDS = 3
+_SHOWN_SLOW = 10
+_HEADINGS = "NAME STATE PIDS RESTARTS QUEUED PARKED RUNNING HANDLED DEAD OLDEST HANDLING".split()
+_OWN_SCREEN, _OLD_SCREEN = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
+
+
+@click.command()
+@click.option("--watch", "-w", is_flag=True, help="Show it again and again, until Ctrl-C.")
+@click.option("--every", type=seconds, default=1.0, metavar="SECONDS", help="For --watch.  [default: 1]")
+@state_dir_option
+@json_option
+def status(watch: bool, every: float, state_dir: Path, as_json: bool) -> None:
+    """Show every supervisor and actor, what each is handling, and how long its oldest mail has waited."""
+    with attach(state_dir) as node:
+        if watch:
+            _watch(node, max(every, 0.05), as_json)
+        elif as_json:
+            print_json(node.status())
+        else:
+            click.echo("\n".join(_lines(node.status())))
+
+
+def _lines(found: dict[str, Status]) -> Iterator[str]:
+    under: defaultdict[str | None, list[Status]] = defaultdict(list)
+    for entry in found.values():
+        under[entry.parent if entry.parent in found else None].append(entry)
+    tree = outline(under[None], lambda entry: under[entry.name])
+    yield from table_lines([*_HEADINGS, "LAST ERROR"], (_row(entry, guide) for entry, _, guide, _ in tree))
+    slow = [work for entry in found.values() for work in entry.handling if work.for_s >= _LONG_S]
+    if slow:
+        slow.sort(key=lambda work: -work.for_s)
+        yield ""
+        yield from table_lines(
+            ["SLOWEST", "KIND", "FOR", "MESSAGE"],
+            ([work.recipient, work.kind, age(work.for_s), work.message_id] for work in slow[:_SHOWN_SLOW]),
+        )
+
+
+def _row(entry: Status, guide: str) -> list[object]:
+    is_actor = entry.kind == "actor"
+    name = guide + (entry.name if is_actor else f"{entry.name} ({entry.strategy})")
+    mail = [entry.queued, entry.parked, entry.running, entry.handled, entry.dead] if is_actor else ["-"] * 5
+    pids = ",".join(map(str, entry.pids))
+    if len(entry.pids) > _SHOWN_PIDS and is_terminal():
+        pids = f"{entry.pids[0]} +{len(entry.pids) - 1}"
+    oldest = None if entry.oldest_wait_s is None else age(entry.oldest_wait_s)
+    doing = None
+    if longest := max(entry.handling, key=lambda work: work.for_s, default=None):
+        others = f" +{len(entry.handling) - 1}" if len(entry.handling) > 1 else ""
+        doing = f"{longest.kind} {age(longest.for_s)}{others}"
+    return [name, entry.state, pids, entry.restarts, *mail, oldest, doing, headline(entry.last_error)]
+
+
+def _watch(node: Node, every_s: float, as_json: bool) -> None:
+    """A terminal is redrawn. Anything else gets one view after another."""
+    is_redrawn = is_terminal() and not as_json
+    try:
+        click.echo(_OWN_SCREEN * is_redrawn, nl=False, color=True)
+        while True:
+            try:
+                found = node.status()
+                lines = [to_json(found)] if as_json else list(_lines(found))
+            except NodeDown:
+                lines = ["null" if as_json else "No node is running. Waiting for one."]
+            if is_redrawn:
+                room = shutil.get_terminal_size().lines - 2
+                if len(lines) > room:
+                    lines[room - 1 :] = [f"... and {len(lines) - room + 1} more lines"]
+                click.echo("\x1b[H" + "\x1b[K\n".join([clock(time.time()), *lines]) + "\x1b[J", nl=False)
+            else:
+                click.echo("\n".join(lines if as_json else [clock(time.time()), *lines, ""]))
+            time.sleep(every_s)
+    finally:
+        click.echo(_OLD_SCREEN * is_redrawn, nl=False, color=True)
+
+
+@click.command()
+@name_argument
+@state_dir_option
+@json_option
+def stack(name: str, state_dir: Path, as_json: bool) -> None:
+    """Print where each thread of NAME is now, without disturbing it. A pool has one for each replica."""
+    with attach(state_dir) as node:
+        stacks = node.stack(name)
+    if as_json:
+        print_json(stacks)
+    for number, found in enumerate(() if as_json else stacks):
+        click.echo("\n" * bool(number), nl=False)
+        say(f"{found.actor}, pid {found.pid}")
+        block(found.problem or found.text.rstrip(), "  ")
+    if not any(found.text for found in stacks):
+        why = "gave no stack" if stacks else "has no process now"
+        raise click.ClickException(f"{name!r} {why}. See `bulkheads status`.")
