@@ -125,6 +125,12 @@ class Context(Steps):
             name = f"{name}{work.counts[name]}"
         return asking.ask(self, name, question, details, seconds(timeout_s, "timeout_s"))
 
+    def cancel(self, message_id: str) -> bool:
+        """Cancel a call that this message made. False if there is none that has not ended."""
+        self._single_work("cancel")
+        self._port.flush()
+        return bool(self._line.ask(frames.Cancel(check_name(message_id, "a message's id"))).value)
+
     def retry_dead_letter(self, message_id: str) -> bool:
         """Queue again a call that this message made and that is a dead letter. False if there is none."""
         request = frames.RetryDeadLetter(check_name(message_id, "a message's id"))

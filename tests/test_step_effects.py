@@ -108,6 +108,16 @@ class Clerk(Actor):
         return self.state
 
     @handler
+    def ask_and_park(self):
+        self.ctx.ref("paused").submit("take", "late")
+        raise Park(until="never")
+
+    @handler
+    def withdraw(self, foreign: str):
+        reply = self.ctx.ref("paused").submit("take", "late")
+        return self.ctx.cancel(foreign), self.ctx.cancel(reply.message_id), reply.exception().reason
+
+    @handler
     def insist(self, job: list[str]):
         path, foreign = job
         reply = self.ctx.ref("sink").submit("moody", path, idempotency_key=path)
@@ -119,7 +129,9 @@ class Clerk(Actor):
 
 @pytest.fixture(scope="module")
 def node():
-    with start(Supervisor("root", [Child("sink", Sink), Child("clerk", Clerk, keyed=True)])) as node:
+    children = [Child("sink", Sink), Child("paused", Sink), Child("clerk", Clerk, keyed=True)]
+    with start(Supervisor("root", children)) as node:
+        node.pause("paused")
         yield node
 
 
@@ -157,3 +169,19 @@ def test_a_handler_can_retry_only_its_own_dead_calls(node, tmp_path):
     assert foreign.exception(30)
     job = [str(tmp_path / "gate"), foreign.message_id]
     assert node.ref("clerk", "insist").call("insist", job) == ([False, True], "done")
+
+
+@pytest.mark.parametrize("after_recovery", [False, True])
+def test_cancelling_a_parked_message_cancels_the_calls_of_its_earlier_runs(node, after_recovery):
+    parked = node.ref("clerk", "caller").send("ask_and_park")
+    until(lambda: node.status()["clerk"].parked and node.status()["paused"].queued)
+    if after_recovery:
+        node.inject_fault("kill_supervisor")
+    assert node.cancel(parked)
+    until(lambda: [span.state for span in node.trace(parked)[0].children] == ["cancelled"])
+
+
+def test_a_handler_can_cancel_only_its_own_calls(node):
+    foreign = node.ref("paused").send("take", "another's")
+    assert node.ref("clerk", "fickle").call("withdraw", foreign) == (False, True, "cancelled")
+    assert node.cancel(foreign)

@@ -59,7 +59,9 @@ class Control:
         if error and ask.repeat and error.reason in _DONE_ALREADY:
             error = None
         # A question changes nothing, so a full disk need not hold its answer up.
-        is_question = isinstance(ask.request, frames.GetStatus | frames.GetStats | frames.GetStacks | frames.Shutdown)
+        is_question = isinstance(
+            ask.request, frames.GetStatus | frames.GetStats | frames.GetStacks | frames.Shutdown
+        )
         queue = self._turn.frames if is_question or error else self._turn.held
         queue.append((identity, frames.Answer(ask.number, value, error)))
 
@@ -103,6 +105,11 @@ class Control:
                     respond(self._retry(frames.RetryDeadLetter(request.id)))
                 else:
                     respond(Failure("unknown_message", "This message made no such dead letter."))
+                return True
+            case frames.Cancel():
+                call = office.pending.get(request.id)
+                is_its_own = call is not None and any(held.id == call.parent_id for held in process.held)
+                respond(None, is_its_own and self.cancel(request.id))
                 return True
             case frames.IsParked():
                 respond(None, office.parking.is_parked(request.message_id))
@@ -237,10 +244,11 @@ class Control:
         envelope = office.find(message_id, finder)
         if envelope is None:
             return sum(map(self.cancel, finder.copies_of(message_id))) > 0
-        box, calls = office.boxes[envelope.recipient], waits.open_calls(office, envelope)
+        box, calls = office.boxes[envelope.recipient], office.case(envelope.id).made
         if (process := box.holder_of(envelope)) is None:
             box.withdraw(envelope)
             office.finish(envelope, "cancelled", CANCELLED)
+            self._cancel_soon(envelope.id, calls)
         elif not office.case(envelope.id).cancelled:
             # It may be about to finish, or be given back, and then nothing need be killed.
             office.progress(envelope).cancelled = True
@@ -260,12 +268,21 @@ class Control:
             self._office.parking.wake(step)
         return case.steps[step]
 
-    def _stop_work(self, process: Process, envelope: Envelope, calls: list[Envelope]) -> None:
+    def _stop_work(self, process: Process, envelope: Envelope, calls: set[str]) -> None:
         if process.id in self._crew.processes and any(held is envelope for held in process.held):
-            calls = calls + waits.open_calls(self._office, envelope)
             self._crew.kill(process, "cancel")
-        for call in calls:
-            self.cancel(call.id)
+        self._cancel_soon(envelope.id, calls)
+
+    def _cancel_soon(self, caller: str, calls: set[str]) -> None:
+        """From the agenda, so that a long chain of calls takes no stack."""
+        for call in sorted(calls):
+            self._turn.agenda.set(
+                ("cancel call", caller, call), self._turn.now, partial(self._cancel_call, call)
+            )
+
+    def _cancel_call(self, call: str) -> None:
+        if call in self._office.pending:
+            self.cancel(call)
 
     def _retry(self, request: frames.RetryDeadLetter) -> Failure | None:
         office, old = self._office, self._journal.dead_letter(request.id)

@@ -59,6 +59,8 @@ class Case:
     """Sockets that wait for it beside its caller's, each with the id that it asked about."""
     calls: dict[str, None] = field(default_factory=dict)
     """The calls that its handler has made in this attempt, and still waits for."""
+    made: set[str] = field(default_factory=set)
+    """The calls that it has made in any attempt, and that have not ended. They are cancelled with it."""
     afterwards: list[Callable[[], None]] = field(default_factory=list)
 
     @property
@@ -212,7 +214,10 @@ class Office:
             if box.halted:
                 return self._turn_away(envelope, stopped(box))
             if not terms.answers and envelope.parent_id in self.pending:
-                self.case(envelope.parent_id).calls[envelope.id] = None
+                caller = self.case(envelope.parent_id)
+                caller.calls[envelope.id] = None
+                if terms.stream != "detached":
+                    caller.made.add(envelope.id)
         self.pending[envelope.id] = self.pending[envelope.asked_id] = envelope
         if envelope.reply_to and envelope.parent_id and (ring := waits.deadlock(self, box)):
             return self._turn_away(envelope, ring)
@@ -320,6 +325,8 @@ class Office:
             return case
         if envelope.reply_to:
             self.turn.reply(envelope.reply_to, outcome)
+        if caller := self.cases.get(envelope.parent_id):
+            caller.made.discard(envelope.id)
         for identity, asked in case.waiters if case else ():
             self.turn.reply(identity, Outcome(asked, outcome.reply, outcome.failure))
         if terms:
