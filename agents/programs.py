@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
+import math
 import os
+import resource
 import selectors
 import shutil
 import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import psutil
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from bulkheads import Actor, InvalidSpec, Reject, Retry, handler
 
-from .text import problems, render
+from .orphans import adopting
+from .text import problems, render, sendable
 
 PLACEHOLDER = "{task}"
 _EXIT_CHECK_S = 0.05
+_TICK_S = 0.02
+"""The kernel rounds a CPU timer up by less than this."""
 _LAST_READS = 32
 _ERROR_CHARS = 1_000
+_PASSING = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.ETXTBSY)
 
 Command = Annotated[list[Annotated[str, Field(pattern=r"^[^\x00]*$")]], Field(min_length=1)]
 
@@ -71,12 +79,27 @@ def run_program(
     """Never through a shell. When it ends or its time is up, all in its process group is killed."""
     if isinstance(command, str):
         raise TypeError(f"A command is a list of words, such as {command.split()!r:.80}. No shell is used.")
+    if not command:
+        raise ValueError("The command is empty. Its first word is the program.")
+    return _run(command, stdin, cwd, timeout_s, max_output_bytes)
+
+
+def _run(
+    command: Sequence[str],
+    stdin: str | bytes,
+    cwd: str | os.PathLike[str] | None,
+    timeout_s: float | None,
+    max_output_bytes: int,
+    meanwhile: Callable[[int], None] = lambda pid: None,
+) -> Output:
     began, out, err = time.monotonic(), _Capture(max_output_bytes), _Capture(max_output_bytes)
     with tempfile.TemporaryFile() as source:  # unlike a pipe, it cannot hold us up if it is not read
-        source.write(stdin.encode() if isinstance(stdin, str) else stdin)
+        source.write(sendable(stdin).encode() if isinstance(stdin, str) else stdin)
         source.seek(0)
         pipe = subprocess.PIPE
-        process = subprocess.Popen(command, stdin=source, stdout=pipe, stderr=pipe, cwd=cwd, process_group=0)
+        process = subprocess.Popen(
+            command, stdin=source, stdout=pipe, stderr=pipe, cwd=cwd, process_group=0, preexec_fn=_cpu_limit()
+        )
     with process, selectors.DefaultSelector() as pipes:
         assert process.stdout and process.stderr
         pipes.register(process.stdout, selectors.EVENT_READ, out)
@@ -86,6 +109,7 @@ def run_program(
             while not (has_ended := _has_ended(process.pid)):
                 if timeout_s is not None and time.monotonic() - began >= timeout_s:
                     break
+                meanwhile(process.pid)
                 _read(pipes, _EXIT_CHECK_S if pipes.get_map() else 0.002)
         finally:
             with contextlib.suppress(OSError):  # it is not yet reaped, so the group's id is still its own
@@ -97,7 +121,26 @@ def run_program(
     return Output(process.returncode, out.text(), err.text(), duration_s, truncated, not has_ended)
 
 
+def _cpu_limit() -> Callable[[], None] | None:
+    """`max_cpu_s` is a timer, which no subprocess inherits. They do inherit a limit, in whole seconds."""
+    if not (left_s := signal.getitimer(signal.ITIMER_PROF)[0]):
+        return None
+    soft = max(1, math.ceil(left_s - _TICK_S))
+    if 0 <= resource.getrlimit(resource.RLIMIT_CPU)[0] <= soft:
+        return None
+    return functools.partial(_limit_cpu, soft)
+
+
+def _limit_cpu(soft: int) -> None:
+    """SIGXCPU tells the cause, but would dump core. SIGKILL follows for a program that ignores it."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (soft, soft + 1))
+
+
 def _has_ended(pid: int) -> bool:
+    """Without reaping it, and where possible without /proc, which a sandbox hides."""
+    if hasattr(os, "waitid"):
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
     return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
 
 
@@ -118,8 +161,9 @@ class _Options(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     command: Command
-    ok_codes: list[int] | None
-    max_output_bytes: Annotated[int, Field(ge=2, le=40 * 2**20)]
+    ok_codes: list[StrictInt]
+    # Both streams must fit in one reply, even if each byte is replaced by a character of three.
+    max_output_bytes: Annotated[StrictInt, Field(ge=2, le=16 * 2**20)]
 
 
 class Program(Actor):
@@ -146,27 +190,37 @@ class Program(Actor):
     def run(self, task: Any = "") -> Output:
         options, text = self._options, render(task)
         is_argument = any(PLACEHOLDER in word for word in options.command)
+        command = _with_task(options.command, text) if is_argument else options.command
+        stdin = b"" if is_argument else task if isinstance(task, bytes) else text
         try:
-            output = run_program(
-                _with_task(options.command, text) if is_argument else options.command,
-                stdin=b"" if is_argument else task if isinstance(task, bytes) else text,
-                timeout_s=self.ctx.time_left_s,
-                max_output_bytes=options.max_output_bytes,
-            )
-        except (OSError, ValueError) as error:
-            mend = " A long task, or one with NUL in it, must go on stdin." if is_argument else ""
-            raise Reject(f"{options.command[0]} cannot be run: {error}.{mend}", reason="cannot_run") from None
+            with adopting() as reap:
+                output = _run(command, stdin, None, self.ctx.time_left_s, options.max_output_bytes, reap)
+        except OSError as error:
+            why = f"{command[0]} cannot be run: {error}."
+            if error.errno == errno.E2BIG:
+                raise Reject(f"{why} A task this long must go on stdin.", reason="invalid_payload") from None
+            raise (Retry if error.errno in _PASSING else Reject)(why, reason="cannot_run") from None
         name = os.path.basename(options.command[0])
         self.ctx.record("program", name, duration_s=output.duration_s, exit_code=output.exit_code)
         if output.timed_out:
-            raise Retry(f"{name} ran past handler_timeout_s.\n{tail(output, _ERROR_CHARS)}", reason="timeout")
-        if options.ok_codes and output.exit_code not in options.ok_codes:
-            text = f"{name} exited with {output.exit_code}.\n{tail(output, _ERROR_CHARS)}"
-            raise Retry(text.strip(), reason="exit_code")
-        return output
+            reason, ending = "timeout", "ran past handler_timeout_s"
+        elif output.exit_code == -signal.SIGXCPU:
+            reason, ending = "timeout", "used more CPU time than max_cpu_s"
+        elif options.ok_codes and output.exit_code not in options.ok_codes:
+            reason, ending = "exit_code", _ending(output.exit_code)
+        else:
+            return output
+        raise Retry(f"{name} {ending}.\n{tail(output, _ERROR_CHARS)}".strip(), reason=reason)
+
+
+def _ending(exit_code: int) -> str:
+    names = {-number: number.name for number in signal.Signals}
+    return f"was killed by {names[exit_code]}" if exit_code in names else f"exited with {exit_code}"
 
 
 def _with_task(command: list[str], task: str) -> list[str]:
+    if "\0" in task:
+        raise Reject("an argument cannot hold NUL. Such a task must go on stdin.", reason="invalid_payload")
     for place, word in enumerate(command):
         if word.startswith(PLACEHOLDER) and task.startswith("-") and "--" not in command[:place]:
             text = 'a task that begins with "-" would be read as an option. Put "--" before "{task}".'
