@@ -11,6 +11,7 @@ from .programs import Output, Program, run_program
 from .simple import ChatAgent, SimpleAgent
 from .teams.drawing import mermaid
 from .teams.messages import Evidence, Verdict, Work
+from .teams.observer import Observer
 from .teams.stages import END, Branch, Gate, Parallel, Review, SignOff, Stage
 from .teams.workflow import Workflow
 from .tools import ToolError, tool
@@ -29,6 +30,7 @@ __all__ = [
     "Evidence",
     "Gate",
     "Grouping",
+    "Observer",
     "Output",
     "Parallel",
     "Price",
