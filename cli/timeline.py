@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -41,7 +41,7 @@ def draw(roots: list[Span], verbose: bool) -> None:
         for used in calls[1:]:
             total.add(used)
         say(f"{count(total.requests, 'model call')}: {_spent(total)}")
-    if not verbose and (folded := sum(_is_bookkeeping(child) for span in spans for child in span.children)):
+    if not verbose and (folded := sum(is_bookkeeping(child) for span in spans for child in span.children)):
         say(f"Not shown without -v: {count(folded, 'message')} to the budget")
 
 
@@ -49,7 +49,7 @@ def _entries(span: Entry, verbose: bool) -> list[Entry]:
     if isinstance(span, str):
         return []
     timed: list[tuple[float, Entry]] = [(record.at, _activity(record, verbose)) for record in span.activities]
-    timed += [(child.sent_at, child) for child in span.children if verbose or not _is_bookkeeping(child)]
+    timed += [(child.sent_at, child) for child in span.children if verbose or not is_bookkeeping(child)]
     timed += [(failure.at, _failure(failure)) for failure in span.failures]
     is_told = bool(span.failures) and headline(span.failures[-1].error) == headline(span.error)
     if span.error and (verbose or not is_told):
@@ -57,7 +57,7 @@ def _entries(span: Entry, verbose: bool) -> list[Entry]:
     return [entry for _, entry in sorted(timed, key=lambda pair: pair[0])]
 
 
-def _is_bookkeeping(span: Span) -> bool:
+def is_bookkeeping(span: Span) -> bool:
     """A budget can have any name, and users' handlers these kinds, so it is known by its tickets."""
     return (
         span.kind in ("reserve", "settle")
@@ -106,10 +106,36 @@ def _activity(record: Activity, verbose: bool) -> str:
     elif record.kind == "tool" and type(details.get("tokens")) is int and details["tokens"] < 2**40:
         figures.append(f"gave {count(details.pop('tokens'), 'token')}")
         figures += [f"for {details.pop('input')}"] if isinstance(details.get("input"), str) else []
+    elif (kind := _OWN_RECORDS.get(record.kind)) and details.keys() == set(kind[0].split()):
+        return safe(f"{record.kind} {record.name}  {kind[1](record, **details)}")
     figures += [to_json(details)] if details else []
     lines = [f"{record.kind} {record.name}  {', '.join(figures)}".rstrip()]
     lines += [] if error is None else [f"failed: {error}"]
     return "\n".join(map(safe, lines))
+
+
+def _approval(record: Activity, question: str, approved: bool, timed_out: bool, by: str, note: str) -> str:
+    outcome = "timed out" if timed_out else "approved" if approved else "rejected"
+    text = f"{outcome}{f' by {by}' if by else ''} after {duration(record.duration_s)}: {question}"
+    return f"{text} (note: {note})" if note else text
+
+
+def _loop(record: Activity, to: str, number: int, of: int, why: str) -> str:
+    return f"back to {to}, {number} of {of}: {' '.join(str(why).split())}"
+
+
+def _program(record: Activity, exit_code: int) -> str:
+    was_killed = isinstance(exit_code, int) and exit_code < 0
+    ending = f"killed by signal {-exit_code}" if was_killed else f"exited with {exit_code}"
+    return f"took {duration(record.duration_s)}, {ending}"
+
+
+# By kind: its details, since users may make records of the same kinds, and how it reads.
+_OWN_RECORDS: dict[str, tuple[str, Callable[..., str]]] = {
+    "approval": ("question approved timed_out by note", _approval),
+    "loop": ("to number of why", _loop),
+    "program": ("exit_code", _program),
+}
 
 
 def _usage_of(record: Activity) -> Usage | None:

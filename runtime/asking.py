@@ -6,7 +6,7 @@ import itertools
 from typing import TYPE_CHECKING, Any
 
 from ..protocols import codec, frames
-from ..protocols.approvals import answer_step, asked_step
+from ..protocols.approvals import answer_step, asked_step, signal
 from ..protocols.envelope import keyed_id
 from ..protocols.errors import InvalidMessage, Park
 from ..protocols.pipes import wire_text
@@ -16,42 +16,52 @@ if TYPE_CHECKING:
     from .context import Context
 
 MAX_DETAILS_BYTES = 2**20
+MAX_QUESTION_CHARS = 10_000
 
 
 def ask(ctx: Context, name: str, question: str, details: Any, timeout_s: float) -> Decision:
+    """A retried dead letter has a new `sent_at`. What was refused or ran out before that is asked again."""
     data, life = codec.encode(details, "details"), ctx.message.sent_at
-    if len(data) > MAX_DETAILS_BYTES:
-        raise InvalidMessage("An approval's details may take 1 MiB. Give a summary, or a file's path.")
-    about = {"question": wire_text(question), "details": codec.decode(data), "life": life}
+    if len(data) > MAX_DETAILS_BYTES or len(question) > MAX_QUESTION_CHARS:
+        raise InvalidMessage(
+            f"An approval's question may have {MAX_QUESTION_CHARS:,} characters, and its details 1 MiB. "
+            "Give a summary, or a file's path."
+        )
+    about = {"question": wire_text(question), "details": codec.decode(data), "actor": ctx.name}
     for number in itertools.count():
-        approval_id = keyed_id(ctx.message.id, name, str(number))[:12]
+        approval_id = keyed_id(ctx.message.id, str(name), str(number))[:12]
         asked = ctx.step(
             asked_step(approval_id),
-            lambda: about | {"actor": ctx.name, "asked_at": ctx.now(), "expires_at": ctx.now() + timeout_s},
+            lambda: about | {"asked_at": ctx.now(), "expires_at": ctx.now() + timeout_s, "life": life},
         )
         decision = _decision(ctx, approval_id, asked)
-        # A dead letter that is retried has a new `sent_at`. What was refused before that is asked again.
-        if decision.approved or asked["life"] == life:
+        heard_in = _record(ctx, approval_id, asked, decision)
+        ran_out_before = decision.timed_out and asked["life"] != life and asked["expires_at"] <= life
+        if decision.approved or (heard_in == life and not ran_out_before):
             break
     return decision
 
 
 def _decision(ctx: Context, approval_id: str, asked: dict[str, Any]) -> Decision:
-    step = answer_step(approval_id)
-    if not ctx.has_step(step) and (left_s := asked["expires_at"] - ctx.now()) > 0:
+    def fetch() -> Any:
+        """From the node, which may have had an answer since this run began, and lets the first one stand."""
+        left_s = asked["expires_at"] - ctx.now()
+        offer = b"" if left_s > 0 else codec.encode(vars(Decision(False, timed_out=True)))
+        if answer := ctx._line.ask(frames.Decide(ctx.message.id, approval_id, offer)).value:
+            return codec.decode(answer)
         why = f"it waits for `bulkheads approve {approval_id}`: {asked['question']:.200}"
-        raise Park(why, until=step, after_s=min(left_s, 1e8))
+        raise Park(why, until=signal(ctx.message.id), after_s=min(max(left_s, 0.001), 1e8))
 
-    def give_up() -> Any:
-        """An answer may have come since this run began, and then that stands."""
-        late = codec.encode(vars(Decision(False, timed_out=True)))
-        return codec.decode(ctx._line.ask(frames.Decide(ctx.message.id, approval_id, late)).value)
+    return Decision(**ctx.step(answer_step(approval_id), fetch, keep_state=False))
 
-    def record() -> None:
-        waited_s = max(0.0, ctx.now() - asked["asked_at"])
-        summary = vars(decision) | {"question": asked["question"][:300], "note": decision.note[:300]}
-        ctx.record("approval", approval_id, duration_s=waited_s, **summary)
 
-    decision = Decision(**ctx.step(step, give_up))
-    ctx.step(f"approval:{approval_id}:recorded", record)
-    return decision
+def _record(ctx: Context, approval_id: str, asked: dict[str, Any], decision: Decision) -> float:
+    """Once. Returns the `sent_at` that the message had then."""
+
+    def record() -> float:
+        texts = {"question": asked["question"], "note": decision.note, "by": decision.by}
+        summary = vars(decision) | {key: text[:300] for key, text in texts.items()}
+        ctx.record("approval", approval_id, duration_s=max(0.0, ctx.now() - asked["asked_at"]), **summary)
+        return ctx.message.sent_at
+
+    return ctx.step(f"approval:{approval_id}:recorded", record)

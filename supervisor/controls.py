@@ -10,9 +10,11 @@ from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
 from ..protocols import addresses, codec, frames
+from ..protocols.approvals import MAX_NOTE_CHARS
 from ..protocols.errors import (
     BulkheadsError,
     ChildError,
+    InvalidMessage,
     InvalidSpec,
     ReloadFailed,
     StorageFull,
@@ -107,7 +109,10 @@ class Controls:
         _check_it_stands(request, await self._aask(request))
 
     def _decision(self, approval_id: str, approved: bool, note: str, by: str) -> frames.Decide:
-        asked, decision = self.history.approval(approval_id), Decision(approved, as_text(note), as_text(by))
+        decision = Decision(approved, as_text(note or ""), as_text(by or ""))
+        if max(len(decision.note), len(decision.by)) > MAX_NOTE_CHARS:
+            raise InvalidMessage(f"An answer's note, and its `by`, may have {MAX_NOTE_CHARS:,} characters.")
+        asked = self.history.approval(approval_id)
         return frames.Decide(asked.message_id, asked.id, codec.encode(vars(decision)))
 
     # The tree

@@ -149,6 +149,26 @@ def test_html_stays_text_in_every_view(page, node, web):
     shows_it(".attempt")
 
 
+def test_approvals_are_counted_shown_as_text_and_answered(page, node):
+    replies = [node.ref("worker").submit("ask", text) for text in (HTML, "Pay 5?")]
+    tab = page.get_by_role("navigation").get_by_role("link", name="Approvals")
+    expect(tab.locator(".count")).to_have_text("2")
+    tab.click()
+    page.get_by_role("cell", name=HTML).click()
+    expect(page.locator(".panel .question")).to_have_text(HTML)
+    expect(page.locator(".panel pre")).to_contain_text("<script>window.pwned=1</script>")
+    page.get_by_label("Note").fill("not <b>this</b>")
+    page.get_by_role("button", name="Reject").click()
+    rejected = replies[0].result(60)
+    assert (rejected["approved"], rejected["note"]) == (False, "not <b>this</b>") and rejected["by"]
+    expect(tab.locator(".count")).to_have_text("1")
+    page.get_by_role("cell", name="Pay 5?").click()
+    page.get_by_role("button", name="Approve").click()
+    assert replies[1].result(60) == rejected | {"approved": True, "note": ""}
+    expect(page.get_by_text("Nothing waits for a person")).to_be_visible()
+    assert page.evaluate("window.pwned") is None
+
+
 def test_a_stuck_actor_is_found_and_freed_with_the_keyboard(page, node, tmp_path):
     held = node.ref("slow").submit("hold", str(tmp_path / "never"))
     expect(page.locator(".concern").first).to_contain_text("Handling hold for")

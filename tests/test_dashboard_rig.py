@@ -53,6 +53,10 @@ class Worker(Actor):
         raise Park(until="never")
 
     @handler
+    def ask(self, text: str) -> dict:
+        return vars(self.ctx.approval(text, {"diff": text}))
+
+    @handler
     def chain(self, left: int) -> None:
         if left:
             self.ctx.ref(self.ctx.name).send("chain", left - 1)

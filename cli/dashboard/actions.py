@@ -7,6 +7,7 @@ from typing import Any
 
 from bulkheads import Node, UnknownMessage
 
+from ..approvals import os_user
 from ..display import count
 from ..jsonio import parse_json
 
@@ -53,6 +54,16 @@ def _retry_many(node: Node, body: Body) -> str:
     return f"Queued {count(len(set(ids)) - gone, 'message')} again.{note}"
 
 
+def _approve(node: Node, body: Body) -> str:
+    node.approve(_text(body, "id"), _text({"note": ""} | body, "note"), by=os_user())
+    return "Approved."
+
+
+def _reject(node: Node, body: Body) -> str:
+    node.reject(_text(body, "id"), _text({"note": ""} | body, "note"), by=os_user())
+    return "Rejected."
+
+
 def _text(body: Body, key: str) -> str:
     if not isinstance(value := body.get(key), str):
         raise ValueError(f'The request needs "{key}", as text.')
@@ -66,4 +77,6 @@ ACTIONS: dict[str, Callable[[Node, Body], str]] = {
     "cancel": _cancel,
     "retry": _retry,
     "retry-many": _retry_many,
+    "approve": _approve,
+    "reject": _reject,
 }

@@ -1,4 +1,4 @@
-"""What the page shows of the journal: crashes, traces and dead letters. None of it needs a running node."""
+"""What the page shows of the journal: crashes, traces, letters and approvals. None needs a running node."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from bulkheads import Activity, DeadLetter, Event, History, Span, UnknownMessage
+from bulkheads import Activity, Approval, DeadLetter, Event, History, Span, UnknownMessage
 from bulkheads.agents import Usage
 
 from ..display import outline
-from ..timeline import _is_bookkeeping
-from .excerpts import excerpt, line, report
+from ..timeline import is_bookkeeping
+from .excerpts import MAX_CHARS, excerpt, line, report
 
 Query = Mapping[str, str]
 Json = dict[str, Any]
@@ -21,6 +21,7 @@ _MAX_INCIDENTS = 300
 _MAX_TRACES = 50
 _MAX_TRACE_ROWS = 2000
 _PAGE_LETTERS = 50
+_MAX_APPROVALS = 100
 
 
 def crashes(history: History, query: Query) -> Json:
@@ -74,7 +75,7 @@ def trace(history: History, query: Query) -> Json:
     def under(entry: Span | Activity) -> list[Span | Activity]:
         if isinstance(entry, Activity):
             return []
-        children = [child for child in entry.children if not _is_bookkeeping(child)]
+        children = [child for child in entry.children if not is_bookkeeping(child)]
         return sorted([*entry.activities, *children], key=_began)
 
     roots: list[Span | Activity] = [*history.trace(query.get("id", ""))]
@@ -166,6 +167,25 @@ def letter(history: History, query: Query) -> Json:
 def _letter(found: DeadLetter) -> Json:
     names = {key: line(getattr(found, key)) for key in ("recipient", "kind", "reason", "sender")}
     return _pick(found, "id attempts trace_id priority sent_at dead_at") | names
+
+
+def approvals(history: History, query: Query) -> Json:
+    found = history.approvals(limit=_MAX_APPROVALS + 1)
+    rows = [_approval(item) | {"question": line(item.question)} for item in found[:_MAX_APPROVALS]]
+    return {"approvals": rows, "more": len(found) > len(rows)}
+
+
+def approval(history: History, query: Query) -> Json:
+    found = history.approval(query.get("id", ""))
+    if isinstance(text := found.details, str):  # a diff or a draft reads better without JSON's escapes
+        details = {"text": report(text[:MAX_CHARS]), "cut": len(text) > MAX_CHARS}
+    else:
+        details = {} if found.details is None else excerpt(found.details)
+    return _approval(found) | {"question": report(found.question), "details": details or None}
+
+
+def _approval(found: Approval) -> Json:
+    return _pick(found, "id message_id asked_at expires_at") | {"actor": line(found.actor)}
 
 
 def _pick(record: object, fields: str) -> Json:

@@ -83,7 +83,7 @@ def _application(token: str, history: History, link: Link, tree: Tree) -> ASGIAp
             shared.forget()
 
     readings = [journal.crashes, journal.crash, journal.traces, journal.trace, journal.message]
-    readings += [journal.letters, journal.letter]
+    readings += [journal.letters, journal.letter, journal.approvals, journal.approval]
     assets = _assets()
     routes = [
         *assets,

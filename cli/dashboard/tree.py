@@ -70,13 +70,15 @@ class Tree:
             finally:
                 if state != "silent":
                     self._pending = None
-            dead = 0
+            dead = asking = 0
             with contextlib.suppress(
                 JournalError
             ):  # the journal's own views say so, and the tree still helps
                 dead = len(self._history.dead_letters(limit=_MAX_COUNTED_LETTERS))
-            letters = {"dead": dead, "dead_is_more": dead == _MAX_COUNTED_LETTERS}
-            return self._latest | letters | {"state": state, "why": why}
+                asking = len(self._history.approvals(limit=_MAX_COUNTED_LETTERS))
+            counts = {"dead": dead, "dead_is_more": dead == _MAX_COUNTED_LETTERS}
+            counts |= {"approvals": asking, "approvals_is_more": asking == _MAX_COUNTED_LETTERS}
+            return self._latest | counts | {"state": state, "why": why}
 
     def actor(self, name: str) -> dict[str, Any]:
         """What is too long to send for every row."""

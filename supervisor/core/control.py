@@ -262,11 +262,11 @@ class Control:
         case, step = self._office.cases.get(request.message_id), approvals.answer_step(request.approval_id)
         if case is None or approvals.asked_step(request.approval_id) not in case.steps:
             return None
-        if step not in case.steps:
+        if request.answer and step not in case.steps:  # without an answer, it only asks
             case.steps[step] = request.answer
             self._journal.save_step(request.message_id, step, request.answer)
-            self._office.parking.wake(step)
-        return case.steps[step]
+            self._office.parking.wake(approvals.signal(request.message_id))
+        return case.steps.get(step)
 
     def _stop_work(self, process: Process, envelope: Envelope, calls: set[str]) -> None:
         if process.id in self._crew.processes and any(held is envelope for held in process.held):
@@ -304,9 +304,9 @@ class Control:
             replay_of=old.terms.replay_of,
             answers=old.terms.answers,
         )
-        new = msgspec.structs.replace(
-            old, reply_to="", terms=terms, attempt=1, serial=0, sent_at=self._turn.wall
-        )
+        # Handlers know a retry by its new `sent_at`, and a harness's clock may not have moved.
+        sent_at = self._turn.wall if self._turn.wall > old.sent_at else old.sent_at + 1e-6
+        new = msgspec.structs.replace(old, reply_to="", terms=terms, attempt=1, serial=0, sent_at=sent_at)
         if request.payload is not None:
             new.payload, new.version = request.payload, request.version
         elif not old.version:

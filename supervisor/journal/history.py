@@ -207,17 +207,21 @@ class History:
             "AND NOT EXISTS "
             "(SELECT 1 FROM steps WHERE id = asked.id AND name = replace(asked.name, ':asked', ':answer'))"
         )
-        found = []
+        found: list[Approval] = []
         with self._reading() as db:
-            rows = f"SELECT id, name, value FROM steps WHERE rowid IN ({query}) ORDER BY rowid LIMIT ?"
-            for message_id, name, value in db.execute(rows, (approvals.asked_step(pattern), _bounded(limit))):
+            rows = f"SELECT id, name, value FROM steps WHERE rowid IN ({query}) ORDER BY rowid"
+            for message_id, name, value in db.execute(rows, (approvals.asked_step(pattern),)):
+                if len(found) == _bounded(limit):
+                    break
                 # A sandboxed actor can store anything.
                 with contextlib.suppress(TypeError, KeyError, ValueError):
                     asked = plain(value)
                     texts = str(asked["actor"]), str(asked["question"])
                     times = float(asked["asked_at"]), float(asked["expires_at"])
-                    found.append(Approval(name.split(":")[1], message_id, *texts, asked["details"], *times))
-        return [approval for approval in found if approval.expires_at > time.time()]
+                    one = Approval(name.split(":")[1], message_id, *texts, asked["details"], *times)
+                    if 0 <= one.asked_at < 1e11 and time.time() < one.expires_at < 1e11:
+                        found.append(one)
+        return found
 
     def timers(self) -> list[Timer]:
         with self._reading() as db:

@@ -1,20 +1,21 @@
 // The frame round the views, and the polling that feeds them.
 //
 // A view is {title, load(params), render(data, params, node)}. `render` builds all of it afresh, and `patch`
-// applies the difference. A view may also have `everyMs(data)`, `badge(node)` and `nodeOf(data)`.
+// applies the difference. A view may also have `everyMs(data)`, `nodeOf(data)`, and `badge(node)` with its `tone`.
 
 import { get, takeToken } from "./api.js";
 import { h, patch } from "./dom.js";
 import { clock } from "./format.js";
 import { href, notify, page, route } from "./page.js";
 import { empty } from "./parts.js";
+import approvals from "./views/approvals.js";
 import crashes from "./views/crashes.js";
 import letters from "./views/letters.js";
 import traces from "./views/traces.js";
 import tree from "./views/tree.js";
 import usage from "./views/usage.js";
 
-const VIEWS = new Map(Object.entries({ tree, crashes, traces, letters, usage }));
+const VIEWS = new Map(Object.entries({ tree, crashes, traces, letters, approvals, usage }));
 const LINK_STATES = {
   up: ["good", "Live"],
   down: ["bad", "Node down"],
@@ -78,7 +79,7 @@ function header(current) {
   const tab = ([name, view]) => {
     const figure = node && view.badge?.(node);
     const attributes = { href: href(name), "aria-current": view === current && "page" };
-    return h("a", attributes, view.title, Boolean(figure) && h("span.count", figure));
+    return h("a", attributes, view.title, Boolean(figure) && h("span.count", { class: view.tone }, figure));
   };
   const [tone, text] = LINK_STATES[node?.state] ?? [null, "Connecting"];
   return h(
