@@ -6,6 +6,7 @@ from .conversation import Conversation
 from .delegation import Earlier, subagent
 from .errands import Task
 from .errors import AgentFailed, DelegationFailed, ProviderRefused, WorkflowFailed
+from .mcp.server import McpServer
 from .prices import Price
 from .programs import Output, Program, run_program
 from .simple import ChatAgent, SimpleAgent
@@ -30,6 +31,7 @@ __all__ = [
     "Evidence",
     "Gate",
     "Grouping",
+    "McpServer",
     "Observer",
     "Output",
     "Parallel",

@@ -81,12 +81,14 @@ class Inquiry:
         folder = "conversation" if kept else agent.ctx.message.id
         desk = Desk(lambda: agent.workspace or agent.ctx.workspace, folder, agent.max_tool_result_tokens)
         hands, watch = Hands(agent, desk, self.loop), LoopWatch()
+        hands.catch_up(f"{step}/tools", None)
         transcript = Transcript(agent.model, sendable(agent.system.strip()), hands.definitions, kept)
         self._make_room(transcript, failures)
         todo, repairs = kept.todo if kept else "", 0
         task = agent._scrub(self.task)
         opening = [task, *_lessons(failures), self.contract.instructions(self.max_result_tokens)]
-        transcript.add_user([*map(text_block, opening), *self._recital(todo)])
+        transcript, news = self._catch_up(f"{step}/0", hands, transcript)
+        transcript.add_user([*news, *map(text_block, opening), *self._recital(todo)])
 
         for number in itertools.count(1):
             turn = self._next_turn(f"{step}/{number}", transcript)
@@ -111,7 +113,8 @@ class Inquiry:
                         raise _Ended("invalid_output", f"its reply was not valid: {invalid}") from None
                     repairs += 1
                     follow_up = [text_block(f"{REPAIR}{invalid}\nGive it again, corrected.")]
-            transcript.add_user([*follow_up, *self._recital(todo)])
+            transcript, news = self._catch_up(f"{step}/{number}", hands, transcript)
+            transcript.add_user([*follow_up, *news, *self._recital(todo)])
 
         complaint = self.check and agent.ctx.step(f"{step}/check", lambda: self._complaint(hands, result))
         if complaint:
@@ -119,6 +122,15 @@ class Inquiry:
         if kept:
             kept.messages, kept.todo, kept.binding = transcript.messages, todo, transcript.binding
         return result
+
+    def _catch_up(self, step: str, hands: Hands, transcript: Transcript) -> tuple[Transcript, list[Block]]:
+        """If the tools have changed, a new transcript goes on without the thinking that was bound to them."""
+        agent, before = self.agent, hands.definitions
+        news = hands.catch_up(step, transcript.messages)
+        if hands.definitions != before:
+            so_far = Conversation(messages=transcript.messages)
+            transcript = Transcript(agent.model, sendable(agent.system.strip()), hands.definitions, so_far)
+        return transcript, news
 
     def _make_room(self, transcript: Transcript, failures: list[Failed]) -> None:
         """Trim a kept conversation seldom and by much, since each trim costs its cache and its thinking."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import typing
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from bulkheads import InvalidSpec
+from bulkheads import Actor, InvalidSpec
 
+from .mcp.access import check_access
 from .prices import Price
 from .text import problems
 
@@ -29,6 +31,7 @@ class AgentSettings:
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     cache: bool = True
     todo: bool = False
+    mcp: Sequence[str | Mapping[str, Any]] = ()
 
     max_tokens: Count = 16_000
     max_turns: Annotated[int, Field(ge=1, le=500, strict=True)] = 30
@@ -75,3 +78,5 @@ def check_settings(agent: AgentSettings) -> None:
             raise InvalidSpec(f"{name} = {value!r:.80} is not valid: {problems(error)}.") from None
         if type(checked) is not type(value):
             setattr(agent, name, checked)
+    if agent.mcp and isinstance(agent, Actor):
+        check_access(agent.ctx, agent.mcp)

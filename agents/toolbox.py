@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from bulkheads import InvalidSpec, Reject, Retry
 
-from .conversation import Block
+from .conversation import Block, Message
 from .delegation import send_all, subagent
 from .errands import Ending, Task
+from .mcp.tools import McpTool, Servers
 from .text import count_tokens, render, shorten
 from .tools import MARK, MethodTool, ToolError, ToolOptions
 from .workspace import Desk
@@ -70,10 +71,19 @@ class Hands:
         self._loop = loop
         self._box = box = toolbox_of(type(agent))
         # Offered from the first turn, since a change of tools would cost the cache and the thinking.
-        wanted = {"read_result": box.definitions and agent.max_tool_result_tokens, "write_todo": agent.todo}
+        has_tools = box.definitions or agent.mcp
+        wanted = {"read_result": has_tools and agent.max_tool_result_tokens, "write_todo": agent.todo}
         built_in = {name: tool for name, tool in DESK_TOOLS.items() if wanted[name]}
-        self._methods = box.methods | built_in
+        self._methods: dict[str, MethodTool | McpTool] = {**box.methods, **built_in}
         self.definitions = box.definitions + [tool.definition for tool in built_in.values()]
+        self._servers, self._own = Servers(agent, desk), (self._methods, self.definitions)
+
+    def catch_up(self, step: str, history: list[Message] | None) -> list[Block]:
+        """Take up the tools that its MCP servers have now, and return the news for the model."""
+        notices, served = self._servers.catch_up(step, history), self._servers.tools
+        self._methods = self._own[0] | served
+        self.definitions = self._own[1] + [tool.definition for tool in served.values()]
+        return notices
 
     def answer(self, step: str, calls: list[Block]) -> list[Block]:
         """Sub-agents all run at once, and meanwhile methods run in the order asked."""
@@ -132,7 +142,8 @@ class Hands:
             if name not in self._methods:
                 names = ", ".join(definition["name"] for definition in self.definitions) or "none"
                 raise ToolError(f"There is no such tool. The tools are: {names}.")
-            method = getattr(self._desk if name in DESK_TOOLS else self._agent, name)
+            tool, owner = self._methods[name], self._desk if name in DESK_TOOLS else self._agent
+            method = tool.caller(step) if isinstance(tool, McpTool) else getattr(owner, name)
             arguments = self._methods[name].arguments.read(call["input"])
             result = render(self.run(step, lambda: method(**arguments))), False
         except (Reject, Retry):

@@ -1,0 +1,283 @@
+"""One connection to an MCP server, on the actor's event loop, which also runs while the actor idles.
+
+It is never mended: any sign that the server is gone crashes the actor, whose subprocesses die with it.
+A pushed update only marks a thing as stale, and it is fetched when an agent asks. So a flood costs nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import Awaitable, Iterator
+from typing import NoReturn
+
+import psutil
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.oauth import BearerAuth
+from mcp.client.subscriptions import Subscription, SubscriptionLost
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
+
+from bulkheads import StartFailed
+
+from ..text import digest, sendable, shorten
+from .content import offer_of, text_of_resource, text_of_result
+from .messages import Answer, Call, Known, News, Offer, Resource
+from .server import MAX_RESOURCES, UNKNOWN_OUTCOME, Options
+
+MAX_TOOLS = 500
+_MAX_PAGES = 100
+_MAX_URI_CHARS = 2_000
+_RELISTEN_S = 1.0
+_EXIT_CHECK_S = 0.2
+
+
+class ServerLost(SystemExit):
+    """A `SystemExit`, since asyncio lets no ordinary exception out of a background task or its loop."""
+
+
+class Connection:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._tools: dict[str, Offer] = {}
+        self._tools_version = ""
+        self._tools_are_stale = True
+        self._resources: dict[str, Resource | None] = dict.fromkeys(options.resources)
+        """None until it is read again. In order of their last update."""
+        self._floor = asyncio.Lock()
+        """One request at a time, since a server may be deaf to a check while it works on a call."""
+        self._opened, self._closing = asyncio.Event(), asyncio.Event()
+
+    async def open(self) -> None:
+        self._holder = asyncio.create_task(self._hold())
+        opened = asyncio.create_task(self._opened.wait())
+        await asyncio.wait([self._holder, opened], return_when=asyncio.FIRST_COMPLETED)
+        if not self._opened.is_set():
+            opened.cancel()
+            self._holder.result()
+
+    async def close(self) -> None:
+        self._closing.set()
+        await self._holder
+
+    def may_repeat(self, tool: str) -> bool:
+        return tool in self._tools and self._tools[tool].repeatable
+
+    async def call(self, call: Call, timeout_s: float) -> Answer:
+        async with self._floor:
+            try:
+                result = await self._client.call_tool(call.tool, call.arguments, timeout_s)
+            except ConnectionClosedError as error:
+                _lose(error)
+            except RequestTimeoutError:
+                return Answer(f"The server gave no answer in {timeout_s:.3g} s. {UNKNOWN_OUTCOME}", True)
+            except Exception as error:
+                return Answer(_describe(error), True)
+        return Answer(text_of_result(result), result.is_error)
+
+    async def check(self) -> None:
+        """Raises `ServerLost`. The round trip also brings in what the server had pushed before it."""
+        session = self._client.session
+        async with self._floor:
+            with self._or_lost(), _optional():
+                async with asyncio.timeout(self._options.check_timeout_s):
+                    ask: Awaitable[object] = (
+                        session.send_discover(self._client.protocol_version)
+                        if self._is_modern
+                        else session.send_ping()
+                    )
+                    await ask
+
+    async def news(self, known: Known) -> News:
+        await self.check()
+        async with self._floor:
+            with self._or_lost():
+                await self._list_tools()
+            wanted = [] if known.resources is None else list(self._resources.items())
+            resources = [held or await self._read(uri) for uri, held in wanted]
+        tools = None if known.tools == self._tools_version else list(self._tools.values())
+        unseen = [resource for resource in resources if resource.version not in (known.resources or ())]
+        return News(self._tools_version, tools, unseen)
+
+    # The life of the connection
+
+    async def _hold(self) -> None:
+        """The SDK's contexts must be entered and left in one task."""
+        others = _children()
+        try:
+            async with self._connect() as self._client, contextlib.AsyncExitStack() as listening:
+                self._is_modern = self._client.session.initialize_result is None
+                events = await self._subscribe(listening)
+                await self._list_tools()
+                self._opened.set()
+                started = [child for child in _children() if child not in others]
+                watches = [self._watch(), self._follow(events), *map(_watch_for_exit, started)]
+                tasks = [asyncio.create_task(watch) for watch in watches]
+                try:
+                    await self._closing.wait()
+                finally:
+                    for task in tasks:
+                        task.cancel()
+        except Exception as error:
+            if not self._opened.is_set():
+                raise self._failed_start(_innermost(error)) from None
+            if not self._closing.is_set():
+                _lose(error)
+
+    def _connect(self) -> Client:
+        options = self._options
+        token = os.environ[options.token_env] if options.token_env else None
+        if options.command:
+            env = {name: os.environ[name] for name in options.pass_env} | options.env
+            program = StdioServerParameters(command=options.command[0], args=options.command[1:], env=env)
+        return Client(
+            options.url or stdio_client(program, errlog=sys.__stderr__ or sys.stderr),
+            auth=BearerAuth(token) if token else None,
+            mode="legacy" if options.legacy else "auto",
+            message_handler=self._hear,
+            cache=None,
+            validate_tool_results=False,  # the tool has run by then, and only a model reads the result
+        )
+
+    def _failed_start(self, error: BaseException) -> StartFailed:
+        if isinstance(error, StartFailed):
+            return error
+        if not self._options.command:  # the url may hold a secret
+            return StartFailed(f"no MCP server could be used at its url: {_describe(error)}")
+        return StartFailed(
+            f"{self._options.command[0]!r} did not start as an MCP server: {_describe(error)}. "
+            "What it wrote to stderr is in the log."
+        )
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(self._options.check_every_s)
+            await self.check()
+
+    @contextlib.contextmanager
+    def _or_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise ServerLost("its MCP server hung: it gave no answer in time") from None
+        except Exception as error:
+            _lose(error)
+
+    # What the server pushes
+
+    async def _subscribe(self, listening: contextlib.AsyncExitStack) -> Subscription | None:
+        """Either way, the updates come to `_hear`. The older protocol needs no stream for them."""
+        uris, events, is_taken = self._options.resources, None, False
+        with _optional():
+            if self._is_modern:
+                stream = self._client.listen(tools_list_changed=True, resource_subscriptions=uris)
+                events = await listening.enter_async_context(stream)
+                is_taken = set(uris) <= set(events.honored.resource_subscriptions or ())
+            else:
+                for uri in uris:
+                    request = types.SubscribeRequest(params=types.SubscribeRequestParams(uri=uri))
+                    await self._client.session.send_request(request, types.EmptyResult)
+                is_taken = True
+        if uris and not is_taken:
+            raise StartFailed("its server takes no subscription to those resources. Remove `resources`.")
+        return events
+
+    async def _follow(self, events: Subscription | None) -> None:
+        """A stream may end while the server lives, and nothing that was missed is sent again."""
+        with self._or_lost():
+            async with contextlib.AsyncExitStack() as listening:
+                while events:
+                    with contextlib.suppress(SubscriptionLost):
+                        async for _ in events:
+                            pass
+                    await listening.aclose()
+                    await self.check()
+                    await asyncio.sleep(_RELISTEN_S)
+                    async with self._floor, asyncio.timeout(self._options.check_timeout_s):
+                        events = await self._subscribe(listening)
+                        self._tools_are_stale, self._resources = True, dict.fromkeys(self._resources)
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._tools_are_stale = True
+        elif isinstance(message, types.ResourceUpdatedNotification):
+            uri, own = message.params.uri, self._options.resources
+            if uri.startswith(tuple(own)) and len(uri) <= _MAX_URI_CHARS:  # it may be a part of one
+                self._resources.pop(uri, None)
+                self._resources[uri] = None
+                for oldest in [part for part in self._resources if part not in own][:-MAX_RESOURCES]:
+                    del self._resources[oldest]
+
+    async def _list_tools(self) -> None:
+        if not self._tools_are_stale:
+            return
+        self._tools_are_stale = False  # first, so that a change meanwhile is not missed
+        found: dict[str, Offer] = {}
+        cursor = None
+        for _ in range(_MAX_PAGES if self._client.server_capabilities.tools else 0):
+            async with asyncio.timeout(self._options.check_timeout_s):
+                page = await self._client.list_tools(cursor=cursor)
+            found |= {tool.name: offer_of(tool) for tool in page.tools}
+            if not (cursor := page.next_cursor) or len(found) > MAX_TOOLS:
+                break
+        if cursor or len(found) > MAX_TOOLS:
+            raise StartFailed(
+                f"its server lists more than {MAX_TOOLS} tools, or more than {_MAX_PAGES} pages."
+            )
+        self._tools = dict(sorted(found.items()))  # the cache and thinking blocks depend on their order
+        self._tools_version = digest(self._tools)
+
+    async def _read(self, uri: str) -> Resource:
+        resource = Resource(uri, "", "")
+        if uri in self._resources:
+            self._resources[uri] = resource  # first, so that an update meanwhile makes it stale again
+        try:
+            async with asyncio.timeout(self._options.check_timeout_s):
+                resource.text = text_of_resource(await self._client.read_resource(uri))
+        except ConnectionClosedError as error:
+            _lose(error)
+        except Exception as error:
+            resource.text = f"It cannot be read: {_describe(error)}"
+            if uri in self._resources:
+                self._resources[uri] = None
+        resource.version = digest(uri, resource.text)
+        return resource
+
+
+def _children() -> list[psutil.Process]:
+    try:
+        return psutil.Process().children()
+    except (OSError, psutil.Error):  # a sandbox hides them, which leaves it to the checks
+        return []
+
+
+async def _watch_for_exit(server: psutil.Process) -> None:
+    """The SDK waits for the pipe to close, which something that the server started may hold open."""
+    while server.is_running():
+        await asyncio.sleep(_EXIT_CHECK_S)
+    raise ServerLost("its MCP server was lost: its process ended")
+
+
+@contextlib.contextmanager
+def _optional() -> Iterator[None]:
+    """For a request that a sound server need not know."""
+    try:
+        yield
+    except MCPError as error:
+        if error.code != types.METHOD_NOT_FOUND:
+            raise
+
+
+def _lose(error: Exception) -> NoReturn:
+    raise ServerLost(f"its MCP server was lost: {_describe(error)}") from None
+
+
+def _innermost(error: BaseException) -> BaseException:
+    return _innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _describe(error: BaseException) -> str:
+    error = _innermost(error)
+    text = str(error) if isinstance(error, MCPError | StartFailed) else f"{type(error).__name__}: {error}"
+    return shorten(sendable(text.removesuffix(": ")), 2_000)

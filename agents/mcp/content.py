@@ -1,0 +1,77 @@
+"""What an MCP server sends, as a model is given it. No I/O."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from mcp import types
+
+from ..text import render, sendable, shorten
+from .messages import Offer
+
+MAX_RESULT_CHARS = 16_000_000
+MAX_RESOURCE_CHARS = 500_000
+_DESCRIPTION_CHARS = 4_000
+_REFUSED_AT_THE_TOP = ("oneOf", "anyOf", "allOf")
+"""One such schema could fail every request. The server still checks the arguments."""
+
+
+def offer_of(tool: types.Tool) -> Offer:
+    schema = {key: value for key, value in tool.input_schema.items() if key not in _REFUSED_AT_THE_TOP}
+    description = shorten((tool.description or "").strip() or tool.title or tool.name, _DESCRIPTION_CHARS)
+    hints = tool.annotations
+    repeatable = bool(hints and (hints.read_only_hint or hints.idempotent_hint))
+    return Offer(tool.name, description, schema | {"type": "object"}, repeatable)
+
+
+def text_of_result(result: types.CallToolResult) -> str:
+    parts = [_text_of(block) for block in result.content]
+    if result.structured_content is not None and not _is_repeated(result.structured_content, parts):
+        parts.append(render(result.structured_content))
+    return _joined(parts, MAX_RESULT_CHARS)
+
+
+def text_of_resource(result: types.ReadResourceResult) -> str:
+    return _joined([_text_of(part) for part in result.contents], MAX_RESOURCE_CHARS)
+
+
+def _text_of(part: object) -> str:
+    match part:
+        case types.TextContent() | types.TextResourceContents():
+            return part.text
+        case types.EmbeddedResource():
+            return f"[resource {part.resource.uri}]\n{_text_of(part.resource)}"
+        case types.ResourceLink():
+            return f"[link to the resource {part.uri}: {part.description or part.name}]"
+        case types.ImageContent() | types.AudioContent():
+            return _not_shown(part.mime_type, part.data)
+        case types.BlobResourceContents():
+            return _not_shown(part.mime_type, part.blob)
+    return "[content of an unknown kind, not shown]"
+
+
+def _not_shown(mime_type: str | None, encoded: str) -> str:
+    return f"[{mime_type or 'binary data'}, {len(encoded.rstrip('=')) * 3 // 4:,} bytes, not shown]"
+
+
+def _is_repeated(structured: Any, parts: list[str]) -> bool:
+    """Most servers give it as text too. The Python SDK wraps what is no object in `result`."""
+    if parts and isinstance(structured, dict) and list(structured) == ["result"]:
+        inner = structured["result"]
+        if [inner] == parts or inner == parts or inner == [_parsed(part) for part in parts]:
+            return True
+        return any(_parsed(part) in (inner, structured) for part in parts)
+    return any(_parsed(part) == structured for part in parts)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _joined(parts: list[str], limit: int) -> str:
+    text = sendable("\n".join(parts))
+    return text if len(text) <= limit else f"{text[:limit]}\n[{len(text) - limit:,} characters left out]"

@@ -1,0 +1,53 @@
+"""What an agent and an `McpServer` say to each other. The journal stores it, so new fields have defaults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Call:
+    tool: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Answer:
+    text: str
+    is_error: bool = False
+
+
+@dataclass
+class Offer:
+    """A tool as its server describes it. `repeatable` is the server's word that a second call is harmless."""
+
+    name: str
+    description: str
+    schema: dict[str, Any]
+    repeatable: bool = False
+
+
+@dataclass
+class Resource:
+    uri: str
+    version: str
+    text: str
+
+
+@dataclass
+class Known:
+    """The versions that a conversation has seen. They are digests, so they hold across restarts."""
+
+    tools: str = ""
+    resources: list[str] | None = field(default_factory=list)
+    """None asks for the tools alone."""
+
+
+@dataclass
+class News:
+    """What differs from `Known`. `tools` is None if they are the same."""
+
+    tools_version: str
+    tools: list[Offer] | None = None
+    resources: list[Resource] = field(default_factory=list)

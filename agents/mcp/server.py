@@ -1,0 +1,127 @@
+"""`McpServer`: the actor that owns one MCP server, and lives and dies with it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from bulkheads import Actor, InvalidSpec, StartFailed, handler
+
+from ..programs import Command
+from ..text import problems
+from .messages import Answer, Call, Known, News
+
+MAX_RESOURCES = 20
+UNKNOWN_OUTCOME = "It may or may not have taken effect. Find out before you call it again."
+
+_Seconds = Annotated[float, Field(gt=0, lt=1e9, strict=True)]
+_Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class Options(BaseModel):
+    command: Command | None
+    env: dict[_Variable, Annotated[str, Field(pattern=r"^[^\x00]*$")]]
+    pass_env: list[_Variable]
+    url: Annotated[str, Field(pattern=r"^https?://[^\s/]\S*$")] | None
+    token_env: _Variable | None
+    resources: Annotated[list[Annotated[str, Field(pattern=r"^\S+$")]], Field(max_length=MAX_RESOURCES)]
+    legacy: bool
+    call_timeout_s: _Seconds
+    check_every_s: _Seconds
+    check_timeout_s: _Seconds
+
+
+class McpServer(Actor):
+    """Starts `command`, or connects to `url`. If the server dies or hangs, this actor crashes.
+
+    An agent gets its tools, and the `resources` that it subscribes to, with `mcp = ["its name"]`.
+    """
+
+    @classmethod
+    def __preload__(cls) -> None:
+        with contextlib.suppress(ImportError):  # `__init__` says so
+            from . import connection  # noqa: F401
+
+    def __init__(
+        self,
+        command: Sequence[str] | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        pass_env: Sequence[str] = (),
+        url: str | None = None,
+        token_env: str | None = None,
+        resources: Sequence[str] = (),
+        legacy: bool = False,
+        call_timeout_s: float = 120,
+        check_every_s: float = 5,
+        check_timeout_s: float = 10,
+    ) -> None:
+        options = _checked(
+            command=command,
+            env=env or {},
+            pass_env=pass_env,
+            url=url,
+            token_env=token_env,
+            resources=resources,
+            legacy=legacy,
+            call_timeout_s=call_timeout_s,
+            check_every_s=check_every_s,
+            check_timeout_s=check_timeout_s,
+        )
+        try:
+            from .connection import Connection
+        except ImportError as error:
+            raise StartFailed(f"it needs the MCP SDK ({error}). Run: pip install 'bulkheads[mcp]'") from None
+        self._call_timeout_s = options.call_timeout_s
+        self._connection = Connection(options)
+        asyncio.get_event_loop().run_until_complete(self._connection.open())
+
+    @handler
+    async def news(self, known: Known | None = None) -> News:
+        """The tools and the subscribed resources, less what the asker has seen."""
+        return await self._connection.news(known or Known())
+
+    @handler
+    async def call(self, call: Call) -> Answer:
+        """Use a tool. A call that a crash cut short is sent again only if the server says that it may be."""
+        ctx, connection = self.ctx, self._connection
+        if ctx.has_step("sent") and not ctx.has_step("answer") and not connection.may_repeat(call.tool):
+            return Answer(f"The server was lost during this call. {UNKNOWN_OUTCOME}", True)
+        await connection.check()  # a call that never reached a server is simply tried again
+        ctx.step("sent", lambda: True)
+        # Short of the handler's deadline, so that the answer can still be stored.
+        timeout_s = min(self._call_timeout_s, (ctx.time_left_s or float("inf")) * 0.9)
+        answer = await ctx.astep("answer", lambda: connection.call(call, timeout_s))
+        if answer.is_error:
+            await connection.check()  # it may have hung, and the next call must not wait on it too
+        return answer
+
+    async def on_stop(self) -> None:
+        await self._connection.close()
+
+
+def _checked(**given: object) -> Options:
+    if isinstance(command := given["command"], str):
+        raise InvalidSpec(f"command must be a list, such as {command.split()!r:.80}. No shell is used.")
+    try:
+        options = Options.model_validate(given)
+    except ValidationError as error:
+        raise InvalidSpec(f"its args are not valid: {problems(error)}.") from None
+    if bool(options.command) == bool(options.url):
+        raise InvalidSpec("its args need either a command, which starts the server, or a url.")
+    if (options.env or options.pass_env) if options.url else options.token_env:
+        raise InvalidSpec("env and pass_env go with a command, and token_env goes with a url.")
+    if options.command and not shutil.which(options.command[0], path=options.env.get("PATH")):
+        raise InvalidSpec(f"the program {options.command[0]!r} was not found. Install it, or give its path.")
+    for name in options.pass_env:
+        if name not in os.environ:
+            raise StartFailed(f"the variable {name}, which pass_env names, is not set.")
+    if options.token_env and not os.environ.get(options.token_env):  # it may be the token itself
+        raise StartFailed("the variable that token_env names is not set.")
+    return options
