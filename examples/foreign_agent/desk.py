@@ -1,0 +1,28 @@
+"""The actors around `support_agent`, which knows nothing of them."""
+
+from pydantic import BaseModel
+from support_agent import Triage, agent
+
+from bulkheads import Actor, handler
+
+
+class Desk(Actor):
+    @handler
+    def triage(self, ticket: str) -> str:
+        # As a step, a run that has finished is not paid for again when this handler is retried.
+        triage = self.ctx.step("agent", lambda: agent.run_sync(ticket).output)
+        place = self.ctx.ref("queues").call(Queues.file, triage, idempotency_key=self.ctx.message.id)
+        return f"{triage.reply} You are number {place} for {triage.team}."
+
+
+class Filed(BaseModel):
+    counts: dict[str, int] = {}
+
+
+class Queues(Actor):
+    state: Filed
+
+    @handler
+    def file(self, triage: Triage) -> int:
+        self.state.counts[triage.team] = self.state.counts.get(triage.team, 0) + 1
+        return self.state.counts[triage.team]
