@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,6 +25,7 @@ __all__ = ["attach", "complain", "json_option", "parse_json", "print_json", "saf
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_COMPLETION_S = 3.0
 DEFAULT_STATE_DIR = Path(".bulkheads")
 STATE_DIR_HELP = "The node's state directory.  [default: .bulkheads]"
 
@@ -51,9 +53,17 @@ def name_argument(command: F) -> F:
 
 def complete_name(ctx: click.Context, _: click.Parameter, begun: str) -> list[str]:
     state_dir = ctx.params.get("state_dir") or inherited_state_dir(ctx) or DEFAULT_STATE_DIR
-    with contextlib.suppress(bulkheads.BulkheadsError), attach(state_dir) as node:
-        return [name for name in node.status() if name.startswith(begun)]
-    return []
+    names: list[str] = []
+
+    def ask() -> None:
+        with contextlib.suppress(bulkheads.BulkheadsError), attach(state_dir) as node:
+            names.extend(node.status())
+
+    # A node that does not answer must not freeze the shell.
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(_COMPLETION_S)
+    return [name for name in names if name.startswith(begun)]
 
 
 def inherited_state_dir(ctx: click.Context) -> Path | None:

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import click
 
-from bulkheads import Node, NodeDown, Status
+from bulkheads import NodeDown, Status
 
-from .common import attach, json_option, name_argument, print_json, seconds, state_dir_option
+from .common import attach, json_option, name_argument, print_json, safe, seconds, state_dir_option
 from .display import age, block, clock, headline, is_terminal, outline, say, table_lines
 from .jsonio import to_json
 
 _LONG_S = 5.0
+_PATIENCE_S = 2.0
 _SHOWN_PIDS = 3
 _SHOWN_SLOW = 10
 _HEADINGS = "NAME STATE PIDS RESTARTS QUEUED PARKED RUNNING HANDLED DEAD OLDEST HANDLING".split()
@@ -30,13 +31,15 @@ _OWN_SCREEN, _OLD_SCREEN = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1
 @json_option
 def status(watch: bool, every: float, state_dir: Path, as_json: bool) -> None:
     """Show every supervisor and actor, what each is handling, and how long its oldest mail has waited."""
+    if watch:
+        _watch(state_dir, max(every, 0.05), as_json)
+        return
     with attach(state_dir) as node:
-        if watch:
-            _watch(node, max(every, 0.05), as_json)
-        elif as_json:
-            print_json(node.status())
-        else:
-            click.echo("\n".join(_lines(node.status())))
+        found = node.status()
+    if as_json:
+        print_json(found)
+    else:
+        click.echo("\n".join(_lines(found)))
 
 
 def _lines(found: dict[str, Status]) -> Iterator[str]:
@@ -70,17 +73,30 @@ def _row(entry: Status, guide: str) -> list[object]:
     return [name, entry.state, pids, entry.restarts, *mail, oldest, doing, headline(entry.last_error)]
 
 
-def _watch(node: Node, every_s: float, as_json: bool) -> None:
+def _looks(state_dir: Path) -> Iterator[dict[str, Status] | str]:
+    """The status each time that it is asked for, or why there is none."""
+    while True:
+        try:
+            with attach(state_dir) as node:
+                while True:
+                    try:
+                        yield node.status(_PATIENCE_S)
+                    except TimeoutError:
+                        yield f"The supervisor process (pid {node.pid}) does not answer."
+        except NodeDown as error:
+            yield safe(str(error))
+
+
+def _watch(state_dir: Path, every_s: float, as_json: bool) -> None:
     """A terminal is redrawn. Anything else gets one view after another."""
     is_redrawn = is_terminal() and not as_json
     try:
         click.echo(_OWN_SCREEN * is_redrawn, nl=False, color=True)
-        while True:
-            try:
-                found = node.status()
+        for found in _looks(state_dir):
+            if isinstance(found, str):
+                lines = ["null" if as_json else found]
+            else:
                 lines = [to_json(found)] if as_json else list(_lines(found))
-            except NodeDown:
-                lines = ["null" if as_json else "No node is running. Waiting for one."]
             if is_redrawn:
                 room = shutil.get_terminal_size().lines - 2
                 if len(lines) > room:

@@ -83,5 +83,6 @@ def _reasons(
             yield f"{name!r} is failing: its messages keep ending as dead letters."
         elif name in stuck:
             yield f"{name!r} is still {status.state}."
-        if max_wait_s is not None and (wait_s := status.oldest_wait_s or 0) > max_wait_s:
+        wait_s = 0 if status.state == "paused" else status.oldest_wait_s or 0
+        if max_wait_s is not None and wait_s > max_wait_s:
             yield f"Mail for {name!r} has waited {wait_s:.1f} s, which is over {max_wait_s:g} s."

@@ -231,6 +231,7 @@ class Span:
     failures: list[Attempt] = field(default_factory=list)
     children: list[Span] = field(default_factory=list, repr=False)
     activities: list[Activity] = field(default_factory=list, repr=False)
+    ended_at: float | None = None
 
 
 @dataclass(frozen=True)

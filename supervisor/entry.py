@@ -143,7 +143,11 @@ def connect(state_dir: StrPath, *, wait_s: float = 10, patient: bool = False) ->
     client = Client(seeker.locate, seeker=seeker)
     try:
         if not client.wait_until_connected(min(wait_s, 1e8) + 10):
-            raise NodeDown(f"The node in {directory} does not answer. Its supervisor process may be stopped.")
+            pid = address.supervisor_pid if (address := statedir.read_address(directory)) else "PID"
+            raise NodeDown(
+                f"The node in {directory} does not answer. If its supervisor process is stopped, "
+                f"`kill -CONT {pid}` resumes it, and `kill -KILL {pid}` has it replaced from the journal."
+            )
     except BaseException:
         client.close()
         raise

@@ -14,8 +14,23 @@ from pathlib import Path
 from bulkheads import Actor, BulkheadsError, Child, connect, handler
 from bulkheads.protocols import frames
 from bulkheads.protocols.envelope import Envelope, Terms
+from bulkheads.runtime.sandbox import kernel
 
-TOOLS = (asyncio, os, resource, socket, subprocess, sys, tempfile, threading, Path, Child, connect, frames)
+TOOLS = (
+    asyncio,
+    os,
+    resource,
+    socket,
+    subprocess,
+    sys,
+    tempfile,
+    threading,
+    Path,
+    Child,
+    connect,
+    frames,
+    kernel,
+)
 
 
 class Trier(Actor):

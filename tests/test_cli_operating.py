@@ -66,6 +66,8 @@ def test_status_and_stack_show_what_is_stuck_and_leave_it_be(cli):
     assert re.search(r"[\d.]+s +wait_at_gate [\d.]+s", row)
     assert re.search("in wait_at_gate", cli("stack", "stuck").stdout)
     until(lambda: held in cli("status").stdout)
+    doomed = cli("send", "worker", "reject", '"no"').stdout.strip()
+    until(lambda: "ended after" in cli("trace", doomed).stdout)
     (cli.folder / "gate").touch()
     assert cli("result", behind).stdout == "through\n"
     after = cli.json("status")["stuck"]
@@ -102,6 +104,22 @@ def test_watch_redraws_a_terminal_and_gives_it_back(cli):
     assert command.wait() == 130 and seen.count(b"\x1b[H") >= 2
     os.close(ours)
     os.close(theirs)
+
+
+def test_watch_says_when_there_is_no_node_or_it_does_not_answer(tmp_path):
+    project = Project(tmp_path).write()
+    try:
+        watch = project.spawn("status", "--watch", "--every", "0.05")
+        read_until(watch.stdout, "No node is running")
+        project.detach()
+        read_until(watch.stdout, "keeper")
+        pid = json.loads((project.state_dir / "node.json").read_text())["supervisor_pid"]
+        kill(pid, signal.SIGSTOP)
+        read_until(watch.stdout, f"(pid {pid}) does not answer")
+        kill(pid, signal.SIGCONT)
+        read_until(watch.stdout, "keeper")
+    finally:
+        project.close()
 
 
 def test_names_are_completed_from_the_node(cli):

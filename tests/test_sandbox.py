@@ -10,7 +10,17 @@ import pytest
 from sandbox_actors import Listener, Trier
 from support import is_alive, kill, pid_of, until
 
-from bulkheads import CallFailed, Child, InvalidSpec, Node, Sandbox, StartFailed, Supervisor, start
+from bulkheads import (
+    CallFailed,
+    Child,
+    ChildError,
+    InvalidSpec,
+    Node,
+    Sandbox,
+    StartFailed,
+    Supervisor,
+    start,
+)
 from bulkheads.runtime.sandbox import landlock
 
 can_confine = pytest.mark.skipif(
@@ -205,6 +215,59 @@ def test_it_reaches_only_its_recipients(scene):
 
 
 @can_confine
+def test_a_retry_delivers_what_was_forbidden_only_once_the_sandbox_allows_it(run):
+    def tree(**rules):
+        return Supervisor(
+            "root", [Child("other", Listener, subscribe=["news"]), Child("box", Trier, sandbox=rules)]
+        )
+
+    def retry_all():
+        for letter in node.dead_letters():
+            node.retry_dead_letter(letter.id)
+        node.drain(60)
+        return node.ref("other").call("take"), len(node.history.timers()), len(node.dead_letters())
+
+    node = run(tree(recipients=[]))
+    for code in (
+        "ref('other').send('hear', 1)",
+        "publish('news', 'hear', 2)",
+        "ref('other').every(999, 'who')",
+    ):
+        node.ref("box").call("attempt", f"self.ctx.{code}")
+    assert retry_all() == ([], 0, 3)
+    assert len(node.events(kind="forbidden", name="box")) == 3
+    node.reload(tree(recipients=["other"], topics=["news"]))
+    assert retry_all() == ([["box", 1], ["box", 2]], 1, 0)
+
+
+@can_confine
+def test_it_cannot_slow_a_neighbour_down(scene):
+    """The neighbour is confined too, since a process with more privileges is safe anyway."""
+    pid = pid_of(scene.node, "loose")
+    assert scene.tries("strict", f"os.sched_setaffinity({pid}, os.sched_getaffinity(0))") == DENIED
+    assert (
+        scene.tries("strict", f"kernel.syscall(kernel.numbers()['ioprio_set'], 1, {pid}, 3 << 13)") == DENIED
+    )
+    scene.tries("strict", f"os.sched_setscheduler({pid}, os.SCHED_IDLE, os.sched_param(0))")
+    assert os.sched_getscheduler(pid) != os.SCHED_IDLE
+    assert scene.tries("strict", "os.sched_setaffinity(0, os.sched_getaffinity(0))") is None
+
+
+@can_confine
+def test_an_agent_keeps_its_base_url_and_is_told_if_it_has_no_network(run, tmp_path):
+    def agent(**rules):
+        return Child("agent", "bulkheads.agents:SimpleAgent", sandbox={"env": ["ANTHROPIC_API_KEY"], **rules})
+
+    with ModelServer(["confined"]) as server, server.sealed():
+        node = run(Child("box", Trier, sandbox={"network": True}))
+        assert node.ref("box").call("attempt", "os.environ.get('ANTHROPIC_BASE_URL')") == server.url
+        with pytest.raises(ChildError, match="network = true"):
+            node.start_child("root", agent())
+        node.start_child("root", agent(network=True))
+        assert node.ref("agent").call("run", "Are you?") == "confined"
+
+
+@can_confine
 def test_it_publishes_only_its_topics(scene):
     scene.tries("loose", "[self.ctx.publish(topic, 'hear', topic) for topic in ('orders', 'news.today')]")
     assert scene.heard("friend") == [["loose", "news.today"]]
@@ -278,7 +341,7 @@ def test_it_is_still_confined_after_a_reload_and_a_new_supervisor_process(run, t
 )
 def test_rules_that_would_not_confine_fail_the_start(run, tmp_path, rules, words):
     sandbox = {key: [tmp_path / path for path in paths] for key, paths in rules.items()}
-    with pytest.raises(StartFailed, match=words):
+    with pytest.raises(StartFailed, match=f"^confined failed to start: (read|write) = .*{words}"):
         run(Child("confined", Trier, sandbox=sandbox))
 
 

@@ -26,10 +26,12 @@ _HARMLESS = (
     *("PATH", "LANG", "LANGUAGE", "LC_*", "TZ", "TERM", "NO_COLOR", "LD_LIBRARY_PATH", "BULKHEADS_RUN"),
     *("PYTHONHOME", "PYTHONPATH", "PYTHONUTF8", "PYTHONDONTWRITEBYTECODE", "SSL_CERT_FILE", "SSL_CERT_DIR"),
 )
+_WITH_NETWORK = ("ANTHROPIC_BASE_URL",)
+"""Without it, an agent would take a gateway's key and its prompts to the hosted API."""
 
 
 def environment(sandbox: Sandbox, inherited: Mapping[str, str]) -> dict[str, str]:
-    allowed = (*_HARMLESS, *sandbox.env)
+    allowed = (*_HARMLESS, *sandbox.env, *(_WITH_NETWORK if sandbox.network else ()))
     return {
         key: value for key, value in inherited.items() if any(fnmatch.fnmatchcase(key, p) for p in allowed)
     }
@@ -57,6 +59,7 @@ def confine(sandbox: Sandbox, state_dir: Path, workspace: Path, code_files: list
     # Only now, since the actor may have left a link with this name.
     with contextlib.suppress(OSError):
         (workspace / "tmp").mkdir(exist_ok=True)
+    os.environ.setdefault("GIT_CONFIG_NOSYSTEM", "1")  # git gives up if it may not read that file
     os.environ.setdefault("HOME", str(workspace))
     os.environ["TMPDIR"], tempfile.tempdir = str(workspace / "tmp"), None
 

@@ -11,64 +11,41 @@ import struct
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION = 0x20080522
 
-NUMBERS = {
-    "x86_64": {
-        "socket": 41,
-        "socketpair": 53,
-        "prctl": 157,
-        "capset": 126,
-        "seccomp": 317,
-        "prlimit": 302,
-        "setpriority": 141,
-        "add_key": 248,
-        "request_key": 249,
-        "keyctl": 250,
-        "bpf": 321,
-        "shmget": 29,
-        "shmat": 30,
-        "shmctl": 31,
-        "semget": 64,
-        "semop": 65,
-        "semctl": 66,
-        "msgget": 68,
-        "msgsnd": 69,
-        "msgrcv": 70,
-        "msgctl": 71,
-        "semtimedop": 220,
-        "mq_open": 240,
-        "mq_unlink": 241,
-        "perf_event_open": 298,
-        "io_uring_setup": 425,
-    },
-    "aarch64": {
-        "socket": 198,
-        "socketpair": 199,
-        "prctl": 167,
-        "capset": 91,
-        "seccomp": 277,
-        "prlimit": 261,
-        "setpriority": 140,
-        "add_key": 217,
-        "request_key": 218,
-        "keyctl": 219,
-        "bpf": 280,
-        "shmget": 194,
-        "shmat": 196,
-        "shmctl": 195,
-        "semget": 190,
-        "semop": 193,
-        "semctl": 191,
-        "msgget": 186,
-        "msgsnd": 189,
-        "msgrcv": 188,
-        "msgctl": 187,
-        "semtimedop": 192,
-        "mq_open": 180,
-        "mq_unlink": 181,
-        "perf_event_open": 241,
-        "io_uring_setup": 425,
-    },
+_MACHINES = ("x86_64", "aarch64")
+_CALLS = {
+    "add_key": (248, 217),
+    "bpf": (321, 280),
+    "capset": (126, 91),
+    "io_uring_setup": (425, 425),
+    "ioprio_set": (251, 30),
+    "keyctl": (250, 219),
+    "mq_open": (240, 180),
+    "mq_unlink": (241, 181),
+    "msgctl": (71, 187),
+    "msgget": (68, 186),
+    "msgrcv": (70, 188),
+    "msgsnd": (69, 189),
+    "perf_event_open": (298, 241),
+    "prctl": (157, 167),
+    "prlimit": (302, 261),
+    "request_key": (249, 218),
+    "sched_setaffinity": (203, 122),
+    "sched_setattr": (314, 274),
+    "sched_setparam": (142, 118),
+    "sched_setscheduler": (144, 119),
+    "seccomp": (317, 277),
+    "semctl": (66, 191),
+    "semget": (64, 190),
+    "semop": (65, 193),
+    "semtimedop": (220, 192),
+    "setpriority": (141, 140),
+    "shmat": (30, 196),
+    "shmctl": (31, 195),
+    "shmget": (29, 194),
+    "socket": (41, 198),
+    "socketpair": (53, 199),
 }
+"""Each system call's number on each of those machines."""
 
 
 class CannotConfine(Exception):
@@ -91,9 +68,9 @@ def syscall(number: int, *arguments: int | bytes | None) -> int:
 
 
 def numbers() -> dict[str, int]:
-    if platform.machine() not in NUMBERS or struct.calcsize("P") != 8:
-        raise CannotConfine(f"a sandbox needs a 64-bit Python on {' or '.join(NUMBERS)}.")
-    return NUMBERS[platform.machine()]
+    if platform.machine() not in _MACHINES or struct.calcsize("P") != 8:
+        raise CannotConfine(f"a sandbox needs a 64-bit Python on {' or '.join(_MACHINES)}.")
+    return {name: each[_MACHINES.index(platform.machine())] for name, each in _CALLS.items()}
 
 
 def drop_privileges() -> None:

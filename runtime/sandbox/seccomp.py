@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import os
 import platform
 import socket
 import struct
@@ -17,6 +18,7 @@ _NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16
 _ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
 _X32 = 0x40000000
 _SOCKET_TYPE = 0xF
+_IO_OF_PROCESS = 1
 _DENIED = (
     *("add_key", "request_key", "keyctl", "bpf", "perf_event_open", "mq_open", "mq_unlink"),
     *("shmget", "shmat", "shmctl", "semget", "semop", "semctl", "semtimedop"),
@@ -29,6 +31,7 @@ Program = list[tuple[int, int, int, int]]
 
 _YES: Program = [(_RETURN, 0, 0, _ALLOW)]
 _NO: Program = [(_RETURN, 0, 0, _ERRNO | errno.EPERM)]
+_IGNORE: Program = [(_RETURN, 0, 0, _ERRNO)]
 
 
 def check() -> None:
@@ -58,7 +61,13 @@ def _program(network: bool) -> Program:
         "socketpair": _only(1, [socket.SOCK_STREAM, socket.SOCK_SEQPACKET], _SOCKET_TYPE),
         # A CPU limit of 0 is as good as a SIGKILL.
         "prlimit": _only(0, [0]),
-        "setpriority": [_argument(0), (_IF_EQUAL, 1, 0, 0), *_NO, *_only(1, [0])],
+        "sched_setaffinity": _only(0, [0]),
+        "sched_setattr": _only(0, [0]),
+        # Libraries set these for each of their threads, by its id, and some abort at an error.
+        "sched_setscheduler": _only(0, [0], otherwise=_IGNORE),
+        "sched_setparam": _only(0, [0], otherwise=_IGNORE),
+        "setpriority": [_argument(0), (_IF_EQUAL, 1, 0, os.PRIO_PROCESS), *_NO, *_only(1, [0])],
+        "ioprio_set": [_argument(0), (_IF_EQUAL, 1, 0, _IO_OF_PROCESS), *_NO, *_only(1, [0])],
     }
     program = [
         *((_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, _ARCHITECTURES[platform.machine()]), *_NO),
@@ -74,6 +83,6 @@ def _argument(place: int) -> tuple[int, int, int, int]:
     return _LOAD, 0, 0, _FIRST_ARGUMENT + 8 * place
 
 
-def _only(place: int, values: list[int], mask: int = 0xFFFFFFFF) -> Program:
+def _only(place: int, values: list[int], mask: int = 0xFFFFFFFF, otherwise: Program = _NO) -> Program:
     tests = [(_IF_EQUAL, len(values) - done, 0, int(value)) for done, value in enumerate(values)]
-    return [_argument(place), (_AND, 0, 0, mask), *tests, *_NO, *_YES]
+    return [_argument(place), (_AND, 0, 0, mask), *tests, *otherwise, *_YES]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from ...runtime.procs import describe_exit
 from ..tree import Exit
 from .process import Process
 
+_REFUSAL = re.compile(r"^bulkheads: \S+ cannot start: (.+)\n\Z", re.MULTILINE)
+"""How a process that could not be set up says why, having no socket yet."""
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
 
 
@@ -61,6 +64,8 @@ def _explain(process: Process, exited: Exited) -> Failure:
     if said := process.last_words:
         evidence[0] = said.traceback.strip()
         return Failure("crashed", said.text, said.type, _join(evidence))
+    if not process.ready and exited.code == 1 and (refusal := _REFUSAL.search(exited.stderr)):
+        return Failure("crashed", wire_text(refusal[1]))
     reason, why = _cause(process, exited)
     ending = describe_exit(exited.code)
     text = f"{why}, so it was killed ({ending})" if why else f"its process ended with {ending}"

@@ -6,6 +6,8 @@ that actor may do. A frame that an honest process would never send is malformed,
 
 from __future__ import annotations
 
+import logging
+
 from ...protocols import addresses, frames, topics
 from ...protocols.envelope import Envelope, Failure, Terms, private_id
 from ...protocols.specs import Sandbox
@@ -71,9 +73,11 @@ class Guard:
             case frames.SaveStep() | frames.DropStep() | frames.Emit() | frames.Decide():
                 is_allowed = _holds(process, request.message_id)
             case frames.Watch():
-                is_allowed = _may_reach(process, request.name)
+                is_allowed = _may_reach(_sandbox(process), process.box.name, request.name)
             case frames.GetStatus():
                 is_allowed = request.name is not None
+            case frames.Cancel() | frames.RetryDeadLetter():
+                is_allowed = True  # any actor may ask these only of its own calls
             case _:
                 is_allowed = isinstance(request, frames.Sync | frames.Dying | frames.IsParked)
         text = f"{process.box.name!r} is sandboxed, so it may not do that ({type(request).__name__})."
@@ -81,7 +85,7 @@ class Guard:
 
     def _allows_effect(self, process: Process, effect: frames.Effect) -> bool:
         if refusal := self._refusal(process, process.id, effect):
-            self._office.feed.announce("forbidden", process.box.name, refusal.text)
+            self._office.feed.announce("forbidden", process.box.name, refusal.text, level=logging.WARNING)
         return refusal is None
 
     def _is_its_own(self, process: Process, message_id: str) -> bool:
@@ -107,13 +111,19 @@ class Guard:
             is_honest, inherited = not terms.answers and envelope.reply_to in own_sockets, False
         if not (is_own_id and is_honest) or terms.topic or terms.timer or terms.replay_of or terms.place:
             return False
+        terms.forbidden = ""
         envelope.sender, envelope.attempt, envelope.serial = name, 1, 0
         envelope.parent_id, envelope.trace_id = (parent.id, parent.trace_id) if parent else ("", envelope.id)
-        if terms.notify and not (inherited or _may_reach(process, terms.notify[0])):
+        if terms.notify and not (inherited or _may_reach(_sandbox(process), name, terms.notify[0])):
             terms.forbidden, terms.notify = terms.notify[0], None
-        if not (_may_publish if terms.published else _may_reach)(process, envelope.recipient):
+        if not _may_send(_sandbox(process), envelope):
             envelope.terms = envelope.terms or Terms()
             envelope.terms.forbidden = envelope.recipient or "?"
+        if envelope.terms and envelope.terms.forbidden:
+            text = (
+                f"{name!r} tried to reach {envelope.terms.forbidden!r:.200}, which its sandbox does not list."
+            )
+            self._office.feed.announce("forbidden", name, text, level=logging.WARNING, publish=False)
         return True
 
 
@@ -126,15 +136,24 @@ def _sandbox(process: Process) -> Sandbox:
     return process.spec.sandbox
 
 
-def _may_reach(process: Process, name: str) -> bool:
-    """Itself, and the named children with all their keys. Another key of its own child is another actor."""
-    named = _sandbox(process).recipients
-    return named is None or name == process.box.name or addresses.child_of(name) in named
+def is_still_forbidden(office: Office, letter: Envelope) -> bool:
+    """Whether the sandbox that turned this dead letter away would do so now."""
+    if not (letter.terms and letter.terms.forbidden):
+        return False
+    child = office.boxes.get(addresses.child_of(letter.sender))
+    return child is None or bool(child.spec.sandbox and not _may_send(child.spec.sandbox, letter))
 
 
-def _may_publish(process: Process, topic: str) -> bool:
-    sandbox = _sandbox(process)
-    if not topics.is_topic(topic) or topic.startswith(topics.SYSTEM_PREFIX):
+def _may_send(sandbox: Sandbox, envelope: Envelope) -> bool:
+    if not (envelope.terms and envelope.terms.published):
+        return _may_reach(sandbox, envelope.sender, envelope.recipient)
+    if not topics.is_topic(topic := envelope.recipient) or topic.startswith(topics.SYSTEM_PREFIX):
         return False
     is_free = sandbox.recipients is None and not sandbox.topics
     return is_free or any(topics.matches(pattern, topic) for pattern in sandbox.topics)
+
+
+def _may_reach(sandbox: Sandbox, sender: str, name: str) -> bool:
+    """Itself, and the named children with all their keys. Another key of its own child is another actor."""
+    named = sandbox.recipients
+    return named is None or name == sender or addresses.child_of(name) in named

@@ -98,12 +98,13 @@ class SpanReader:
             return {"state": "pending", "attempts": failed}
         found = self._finder.ending(envelope.serial) if envelope.serial else None
         if found is None or found[0].state == "dead":
-            query = "SELECT attempts, failure FROM dead WHERE id = ?"
+            query = "SELECT attempts, failure, at FROM dead WHERE id = ?"
             if buried := self._db.execute(query, (envelope.id,)).fetchone():
                 failure = unpack_failure(buried[1])
                 return {
                     "state": "dead",
                     "attempts": buried[0],
+                    "ended_at": buried[2],
                     "reason": failure.reason,
                     "error": failure.report,
                 }
@@ -112,7 +113,7 @@ class SpanReader:
         ending, place = found
         if ending.failure:
             why = {"reason": ending.failure.reason, "error": ending.failure.report}
-            return {"state": ending.state, "attempts": failed, **why}
+            return {"state": ending.state, "attempts": failed, "ended_at": ending.started_at, **why}
         if not ending.durations_s:
             return {
                 "state": "published" if envelope.terms and envelope.terms.published else "handled",
@@ -123,5 +124,6 @@ class SpanReader:
             "attempts": failed + 1,
             "wait_s": max(0.0, ending.started_at + sum(ending.durations_s[:place]) - envelope.sent_at),
             "duration_s": ending.durations_s[place],
+            "ended_at": ending.started_at + sum(ending.durations_s[: place + 1]),
             "reply": plain(self._finder.reply(ending, place)),
         }
