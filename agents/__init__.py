@@ -3,7 +3,7 @@
 from .agent import Agent
 from .budget import Budget
 from .conversation import Conversation
-from .delegation import Earlier, subagent
+from .delegation import Earlier, delegate, subagent
 from .errands import Task
 from .errors import AgentFailed, DelegationFailed, ProviderRefused, WorkflowFailed
 from .mcp.server import McpServer
@@ -50,6 +50,7 @@ __all__ = [
     "Work",
     "Workflow",
     "WorkflowFailed",
+    "delegate",
     "mermaid",
     "run_program",
     "subagent",

@@ -6,6 +6,7 @@ and holds back the most that its reply could cost. Its receipt puts both right.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -19,6 +20,8 @@ MAX_TICKETS = 2_000
 HOLD_S = 900
 _HELD_WAIT_S = 0.25
 
+Holder = tuple[int, float]
+"""The pid and the start time of an agent's process."""
 PerMinute = Annotated[int, Field(ge=1, strict=True)]
 
 
@@ -38,6 +41,7 @@ class Claim:
     prompt_tokens: int
     max_tokens: int
     price: Price | None = None
+    holder: Holder | None = None
 
 
 @dataclass
@@ -50,6 +54,8 @@ class Grant:
     capped_trace: str = ""
     """The trace's id, if the cap is its own and not the node's."""
     refused: str = ""
+    held: bool = False
+    """The wait is for requests in flight, which may yet reach a cap."""
 
 
 @dataclass
@@ -67,6 +73,9 @@ class Ticket:
     tokens: int
     charged_usd: float
     held_usd: float
+    holder: Holder | None = None
+    is_orphan: bool = False
+    """Its holder is dead, so it holds nothing. The reply may be stored, so a receipt can still come."""
 
 
 class Accounts(BaseModel):
@@ -94,7 +103,9 @@ class Accounts(BaseModel):
             return Grant(wait_s=wait_s)
         charged = price.cost_usd(Tokens(claim.prompt_tokens)) if price else 0.0
         held = price.cost_usd(Tokens(0, claim.max_tokens)) if price else 0.0
-        self.tickets[claim.ticket] = Ticket(now, claim.trace_id, price, claim.prompt_tokens, charged, held)
+        self.tickets[claim.ticket] = Ticket(
+            now, claim.trace_id, price, claim.prompt_tokens, charged, held, claim.holder
+        )
         if len(self.tickets) > MAX_TICKETS:
             del self.tickets[next(iter(self.tickets))]
         self.requests += 1
@@ -122,8 +133,18 @@ class Accounts(BaseModel):
         else:
             self._add_to_trace(limits, trace_id, -usd)
 
+    def holds(self, now: float) -> list[Ticket]:
+        return [held for held in self.tickets.values() if abs(now - held.at) < HOLD_S and not held.is_orphan]
+
+    def drop_orphans(self, is_dead: Callable[[Holder], bool], now: float) -> bool:
+        """False if there were none."""
+        orphans = [ticket for ticket in self.holds(now) if ticket.holder and is_dead(ticket.holder)]
+        for ticket in orphans:
+            ticket.is_orphan = True
+        return bool(orphans)
+
     def _over_cap(self, limits: Limits, trace_id: str, now: float) -> Grant | None:
-        holds = [ticket for ticket in self.tickets.values() if abs(now - ticket.at) < HOLD_S]
+        holds = self.holds(now)
         caps = []
         if limits.max_spend_usd is not None:
             caps.append(("", limits.max_spend_usd + self.credit_usd, self.spent_usd, holds))
@@ -137,7 +158,7 @@ class Accounts(BaseModel):
                 who = f"the trace {trace}" if trace else "the node"
                 return Grant(capped=f"{who} has reached its spend cap of ${cap:g}", capped_trace=trace)
         if any(spent + sum(ticket.held_usd for ticket in tickets) >= cap for _, cap, spent, tickets in caps):
-            return Grant(wait_s=_HELD_WAIT_S)
+            return Grant(wait_s=_HELD_WAIT_S, held=True)
         return None
 
     def _wait_s(self, limits: Limits, tokens: int, now: float) -> float:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import threading
-import typing
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar, overload
 
-from bulkheads import Actor, InvalidSpec, Message, Reject, handlers
+from bulkheads import Actor, InvalidSpec, Reject, Retry, handlers
 
-from . import settings
+from . import cancelling, settings
 from .contract import contract_for
 from .conversation import Conversation
-from .delegation import Strategy, run_group
+from .delegation import Sender, Strategy, run_group
 from .errands import Task
-from .text import digest, render
-from .toolbox import toolbox_of, within
+from .errors import drop_own_frames
+from .pace import pace_of, within
+from .text import render, steady
+from .toolbox import toolbox_of
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ class Agent(Actor, settings.AgentSettings):
     Each setting is a class attribute, which `__init__` or the child's `args` can replace.
     """
 
-    __settings__: ClassVar[tuple[str, ...]] = settings.NAMES
+    __settings__: ClassVar[tuple[str, ...]] = (*settings.NAMES, "_inherited")
 
     @classmethod
     def __preload__(cls) -> None:
@@ -49,11 +48,17 @@ class Agent(Actor, settings.AgentSettings):
                 f"{type(self).__name__} has no @handler. For an agent in TOML alone, "
                 "use actor = 'bulkheads.agents:SimpleAgent'."
             )
+        # Only now, since `__init__` may have chosen another provider or model.
+        inherited = dict(vars(self).pop("_inherited", {}))
+        max_depth = inherited.pop("max_depth", None)
+        own = {name for name, value in vars(self).items() if value is not None}
+        vars(self).update(settings.inheritable(inherited, own))
         settings.check_settings(self)
+        if max_depth is not None:
+            self.max_depth = min(self.max_depth, max_depth)
         toolbox_of(type(self))
         self.__meter = Meter(self)
-        self.__run: tuple[Message | None, Counter[str]] = None, Counter()
-        self.__naming, self.__talking = threading.Lock(), threading.Lock()
+        self.__talking = threading.Lock()
         self.__threads = ThreadPoolExecutor(self.max_parallel, "bulkheads-ask")
         self.__under_way: set[asyncio.Future[Any]] = set()
 
@@ -86,7 +91,11 @@ class Agent(Actor, settings.AgentSettings):
         With `stream`, the model's text is emitted as it comes, if the caller is streaming.
         Raises `AgentFailed`, `ProviderRefused`, or a `Retry` that waits: let those leave the handler.
         """
-        return self.__inquire(task, None, **terms)
+        try:
+            return self.__inquire(task, None, **terms)
+        except (Reject, Retry) as error:
+            drop_own_frames(error)
+            raise
 
     @overload
     async def aask(
@@ -110,9 +119,16 @@ class Agent(Actor, settings.AgentSettings):
         stream: bool = False,
     ) -> T: ...
     async def aask(self, task: Any, **terms: Any) -> Any:
-        """`ask`, without blocking the event loop. Async tools run on that loop."""
+        """`ask`, without blocking the event loop. Async tools run on that loop.
+
+        If it is cancelled, it hangs up, and accounts for what was used before it raises.
+        """
         loop = asyncio.get_running_loop()
-        return await self.__in_thread(lambda: self.__inquire(task, loop, **terms))
+        try:
+            return await self.__in_thread(lambda: self.__inquire(task, loop, **terms))
+        except (Reject, Retry) as error:
+            drop_own_frames(error)
+            raise
 
     def delegate(
         self,
@@ -127,11 +143,11 @@ class Agent(Actor, settings.AgentSettings):
         When one fails, `strategy` says what is done again: that task, all of them, or it and those after
         it. After `max_restarts` such rounds this raises `DelegationFailed`.
         """
-        if strategy not in typing.get_args(Strategy):
-            raise ValueError(f"strategy={strategy!r} must be one of {', '.join(typing.get_args(Strategy))}.")
-        tasks = list(tasks)
-        work = [(task.name, task.kind_name, callable(task.payload) or task.payload) for task in tasks]
-        return run_group(self, self.__step("group", name or work), tasks, strategy, max_restarts)
+        try:
+            return run_group(self._sender, list(tasks), strategy, max_restarts, name)
+        except (Reject, Retry) as error:
+            drop_own_frames(error)
+            raise
 
     async def adelegate(
         self,
@@ -141,19 +157,20 @@ class Agent(Actor, settings.AgentSettings):
         max_restarts: int = 2,
         name: str | None = None,
     ) -> list[Any]:
-        return await self.__in_thread(
-            lambda: self.delegate(tasks, strategy=strategy, max_restarts=max_restarts, name=name)
-        )
+        try:
+            return await self.__in_thread(
+                lambda: self.delegate(tasks, strategy=strategy, max_restarts=max_restarts, name=name)
+            )
+        except (Reject, Retry) as error:
+            drop_own_frames(error)
+            raise
 
     async def __in_thread(self, work: Callable[[], T]) -> T:
+        pace_of(self.ctx)  # now, as the wait for a thread uses the deadline too
         if within.get():  # what called this tool holds one of the threads, and waits for it
-            return await asyncio.to_thread(work)
-        loop = asyncio.get_running_loop()
-        future = loop.run_in_executor(self.__threads, contextvars.copy_context().run, work)
-        self.__under_way.add(future)
-        future.add_done_callback(self.__under_way.discard)
+            return await cancelling.in_thread(None, work, set())
         try:
-            return await future
+            return await cancelling.in_thread(self.__threads, work, self.__under_way)
         except Exception:
             # This ends the handler, and the replies that the others wait for would be paid for twice.
             while self.__under_way:
@@ -164,6 +181,10 @@ class Agent(Actor, settings.AgentSettings):
     def _usage_name(self) -> str:
         """All the keys of a keyed child count as one agent."""
         return self.label or self.ctx.name.partition("/")[0]
+
+    @property
+    def _sender(self) -> Sender:
+        return Sender(self.ctx, self, self.max_parallel)
 
     def _scrub(self, text: str) -> str:
         return self.__meter.provider.scrub(text)
@@ -183,7 +204,7 @@ class Agent(Actor, settings.AgentSettings):
         from .inquiry import Inquiry
 
         text, contract = render(task), contract_for(output)
-        step = self.__step("ask", name or (_steady(task), contract.schema))
+        step = pace_of(self.ctx).name("ask", name or (steady(task), contract.schema))
         if not text.strip():
             raise Reject("the task is empty, so there is nothing to ask", reason="invalid_payload")
         state = getattr(self, "state", None)
@@ -193,24 +214,3 @@ class Agent(Actor, settings.AgentSettings):
             raise ValueError(f"max_result_tokens={limit!r:.80} must be a whole number, 1 or more.")
         with self.__talking if kept else contextlib.nullcontext():
             return Inquiry(self, self.__meter, step, text, contract, limit, check, kept, loop, stream).run()
-
-    def __step(self, kind: str, about: Any) -> str:
-        """By content and not by place, so that an `ask` that a later run skips leaves the others theirs."""
-        message, name = self.ctx.message, f"{kind}:{digest(within.get(), _steady(about))}"
-        with self.__naming:
-            if self.__run[0] is not message:
-                self.__run = message, Counter()
-            self.__run[1][name] += 1
-            return f"{name}:{self.__run[1][name]}"
-
-
-def _steady(value: Any) -> Any:
-    """With its sets in order, since theirs differs from one process to the next."""
-    if isinstance(value, set | frozenset):
-        return sorted(render(_steady(item)) for item in value)
-    if isinstance(value, list | tuple):
-        return [_steady(item) for item in value]
-    if isinstance(value, dict):
-        return [(_steady(key), _steady(item)) for key, item in value.items()]
-    fields = getattr(type(value), "model_fields", None) or getattr(value, "__dataclass_fields__", None)
-    return {name: _steady(getattr(value, name, None)) for name in fields} if fields else value

@@ -5,18 +5,40 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import psutil
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from bulkheads import Actor, InvalidSpec, handler
 
-from .accounts import Accounts, Claim, Grant, Limits, Receipt
+from .accounts import Accounts, Claim, Grant, Holder, Limits, Receipt
 from .prices import Dollars, Price
 from .text import problems
+
+_START_DRIFT_S = 2.0
+"""A start time is reckoned from the time of the boot, which moves a little with the clock."""
 
 
 def signal_of(budget: str) -> str:
     """What work that is parked at a cap of this budget waits for."""
     return f"budget:{budget}"
+
+
+def this_holder() -> Holder | None:
+    """None where a sandbox hides it."""
+    try:
+        process = psutil.Process()
+        return process.pid, process.create_time()
+    except (psutil.Error, OSError):
+        return None
+
+
+def is_dead(holder: Holder) -> bool:
+    try:
+        process = psutil.Process(holder[0])
+        is_another = abs(process.create_time() - holder[1]) > _START_DRIFT_S
+        return is_another or process.status() == psutil.STATUS_ZOMBIE
+    except (psutil.Error, OSError) as error:
+        return isinstance(error, psutil.NoSuchProcess)
 
 
 class Extension(BaseModel):
@@ -55,7 +77,11 @@ class Budget(Actor):
 
     @handler
     def reserve(self, claim: Claim) -> Grant:
-        return self.state.reserve(self._limits, claim, self.ctx.now())
+        state, now = self.state, self.ctx.now()
+        grant = state.reserve(self._limits, claim, now)
+        if grant.held and state.drop_orphans(is_dead, now):
+            return state.reserve(self._limits, claim, now)
+        return grant
 
     @handler
     def settle(self, receipt: Receipt) -> None:
@@ -70,9 +96,11 @@ class Budget(Actor):
     @handler
     def report(self) -> dict[str, Any]:
         """What has been spent since this budget's state began. Requests without a price are not in it."""
-        state, cap = self.state, self._limits.max_spend_usd
+        state, cap, now = self.state, self._limits.max_spend_usd, self.ctx.now()
+        state.drop_orphans(is_dead, now)
         return {
             "spent_usd": round(state.spent_usd, 9),
+            "held_usd": round(sum((ticket.held_usd for ticket in state.holds(now)), 0.0), 9),
             "cap_usd": None if cap is None else cap + state.credit_usd,
             "requests": state.requests,
             "unpriced_requests": state.unpriced_requests,

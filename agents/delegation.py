@@ -5,14 +5,18 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import TypeAdapter
 
-from .errands import Ending, Errands, Kind, Target, Task
-from .errors import DelegationFailed
+from bulkheads import Context, Reject, Retry
+
+from .errands import STEPS_PER_TASK, Ending, Errands, Kind, Target, Task
+from .errors import HALTS, DelegationFailed, drop_own_frames
+from .pace import pace_of
+from .settings import AgentSettings
 from .tools import Arguments, definition
 
 if TYPE_CHECKING:
@@ -20,10 +24,7 @@ if TYPE_CHECKING:
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
 
-_HOPELESS = {
-    *("provider_error", "provider_spend_limit", "provider_down", "no_price", "no_budget"),
-    *("unknown_actor", "no_handler", "too_deep"),
-}
+_HOPELESS = HALTS | {"unknown_actor", "no_handler", "too_deep"}
 """A task that ends so would end so again, until somebody mends the cause."""
 
 
@@ -70,10 +71,50 @@ def to_redo(strategy: Strategy, failed: list[int], count: int) -> Sequence[int]:
             return range(min(failed), count)
 
 
+def delegate(
+    ctx: Context,
+    tasks: Sequence[Task],
+    *,
+    strategy: Strategy = "one_for_one",
+    max_restarts: int = 2,
+    name: str | None = None,
+    max_parallel: int = AgentSettings.max_parallel,
+) -> list[Any]:
+    """`Agent.delegate` for any actor, which needs no key for it and has no settings to hand down."""
+    if not isinstance(ctx, Context):
+        raise TypeError(f"delegate takes self.ctx first, not {ctx!r:.80}.")
+    if not (isinstance(max_parallel, int) and 1 <= max_parallel <= 256):
+        raise ValueError(f"max_parallel={max_parallel!r:.80} must be a whole number from 1 to 256.")
+    try:
+        return run_group(Sender(ctx, None, max_parallel), list(tasks), strategy, max_restarts, name)
+    except (Reject, Retry) as error:
+        drop_own_frames(error)
+        raise
+
+
+@dataclass
+class Sender:
+    ctx: Context
+    agent: Agent | None
+    max_parallel: int
+
+    def send_all(self, jobs: dict[str, Task], halts: Collection[str]) -> Errands:
+        errands = Errands(self.ctx, self.agent, max_parallel=self.max_parallel)
+        for place, (step, task) in enumerate(jobs.items()):
+            errands.send(step, task, key=str(place % self.max_parallel), halts=halts)
+        return errands
+
+
 def run_group(
-    agent: Agent, step: str, tasks: Sequence[Task], strategy: Strategy, max_restarts: int
+    sender: Sender, tasks: list[Task], strategy: Strategy, max_restarts: int, name: str | None
 ) -> list[Any]:
     """In rounds, each of which ends before the strategy is applied, so that a replay decides the same."""
+    if strategy not in typing.get_args(Strategy):
+        raise ValueError(f"strategy={strategy!r} must be one of {', '.join(typing.get_args(Strategy))}.")
+    pace = pace_of(sender.ctx)
+    pace.take_steps(len(tasks) * STEPS_PER_TASK, f"a group of {len(tasks):,} tasks")
+    work = [(task.name, task.kind_name, callable(task.payload) or task.payload) for task in tasks]
+    step = pace.name("group", name or work)
     results: dict[int, Any] = {}
     runs, restarts, failure = [0] * len(tasks), 0, None
     while True:
@@ -87,7 +128,7 @@ def run_group(
                     task = dataclasses.replace(task, payload=task.payload(earlier))
                 jobs[f"{step}/{place}/{runs[place]}"] = task
                 runs[place] += 1
-            for place, ending in zip(ready, send_all(agent, jobs).finish(), strict=True):
+            for place, ending in zip(ready, sender.send_all(jobs, HALTS).finish(), strict=True):
                 if ending.reason:
                     failed[place] = ending
                 else:
@@ -95,7 +136,7 @@ def run_group(
         if not failed:
             return [results[place] for place in range(len(tasks))]
         # Failures from before the parent's dead letter was retried are redone, and count for nothing.
-        recent = [place for place in failed if failed[place].life == agent.ctx.message.sent_at]
+        recent = [place for place in failed if failed[place].life == sender.ctx.message.sent_at]
         hopeless = [place for place in recent if failed[place].reason in _HOPELESS]
         first = min(hopeless or recent or failed)
         failure = f"{tasks[first].name} failed ({failed[first].reason}): {failed[first].failure}"
@@ -104,6 +145,7 @@ def run_group(
             raise DelegationFailed(failure, index=first, cause=failed[first].reason)
         for place in to_redo(strategy, sorted(failed), len(tasks)):
             results.pop(place, None)
+        pace.take_steps((len(tasks) - len(results)) * STEPS_PER_TASK, f"another round, after {failure!r},")
 
 
 def _ready(tasks: Sequence[Task], results: dict[int, Any], failed: dict[int, Ending]) -> list[int]:
@@ -122,10 +164,3 @@ def _typed(task: Task, value: Any) -> Any:
         return value
     gives = typing.get_type_hints(handler, include_extras=True).get("return", Any)
     return TypeAdapter(gives).validate_python(value, by_alias=True, by_name=True, strict=False)
-
-
-def send_all(agent: Agent, jobs: dict[str, Task]) -> Errands:
-    errands = Errands(agent.ctx, agent)
-    for place, (step, task) in enumerate(jobs.items()):
-        errands.send(step, task, key=str(place % agent.max_parallel))
-    return errands

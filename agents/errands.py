@@ -6,8 +6,9 @@ import concurrent.futures
 import dataclasses
 import inspect
 import pkgutil
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -26,8 +27,11 @@ from bulkheads import (
     handlers,
 )
 
-from .settings import AgentSettings
-from .text import digest, shorten
+from . import cancelling
+from .errors import reason_of
+from .pace import pace_of
+from .settings import AgentSettings, inheritable
+from .text import digest, shorten, steady
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -35,6 +39,9 @@ if TYPE_CHECKING:
 Target = type[Actor] | Child | str
 Kind = Callable[..., Any] | str | None
 
+STEPS_PER_TASK = 2
+
+_INHERITED = ("base_url", "api_key_env", "model", "price", "budget")
 _WAITING = "it is waiting for work that it delegated"
 _FAILURE_CHARS = 300
 _CHECK_S = 0.5
@@ -114,41 +121,70 @@ class Ending:
     duration_s: float = 0.0
 
 
+@dataclass
+class _Errand:
+    step: str
+    to: Ref
+    task: Task
+    timeout_s: float | None
+    halts: Collection[str]
+    sends: int = 0
+    is_stale: bool = False
+    """It was sent in an earlier life, and had no dead letter to retry."""
+
+
 class Errands:
     """A task's step is also its idempotency key, so after a kill the handler rejoins what it had sent.
+
+    A task that is halted has ended only for this life of the message. When the message's dead letter is
+    retried, so is that of each task that has no ending, which then goes on from where it was.
 
     `agent` is the parent whose settings helpers take. `waited` holds how long each task has been waited
     for, across runs of the handler: a stopped node and a parked task use none of its time.
     """
 
     def __init__(
-        self, ctx: Context, agent: Agent | None = None, waited: dict[str, float] | None = None
+        self,
+        ctx: Context,
+        agent: Agent | None = None,
+        waited: dict[str, float] | None = None,
+        max_parallel: int = 1,
     ) -> None:
         self._ctx = ctx
         self._agent = agent
         self._waited = {} if waited is None else waited
+        self._max_parallel = max_parallel
+        self._life = ctx.message.sent_at
         self._steps: list[str] = []
-        self._waiting: dict[Reply[Any], tuple[str, float | None]] = {}
+        self._waiting: dict[Reply[Any], _Errand] = {}
 
-    def send(self, step: str, task: Task, *, key: str, timeout_s: float | None = None) -> None:
-        """Tasks for one kind of helper run side by side if their keys differ."""
+    def send(
+        self, step: str, task: Task, *, key: str, timeout_s: float | None = None, halts: Collection[str] = ()
+    ) -> None:
+        """Tasks for one kind of helper run side by side if their keys differ. `halts` are reasons."""
         ctx = self._ctx
         self._steps.append(step)
-        if ctx.has_step(step):
+        if ctx.has_step(step) or ctx.has_step(self._halt(step)):
             return
-        kind = task.kind_name
         try:
             to = ctx.ref(task.to) if isinstance(task.to, str) else self._helper(task, key)
         except ChildError as error:
             self._store(step, Ending(reason=error.reason, failure=str(error)))
             return
-        reply = to.submit(kind, task.payload, idempotency_key=f"{ctx.message.id}/{step}")
-        self._waiting[reply] = step, timeout_s
+        errand = _Errand(step, to, task, timeout_s, halts)
+        while ctx.has_step(f"{step}/sent/{errand.sends + 1}"):
+            errand.sends += 1
+        self._submit(errand)
+
+    def ending(self, step: str) -> Ending | None:
+        """None while the task is under way."""
+        stored = next(filter(self._ctx.has_step, (step, self._halt(step))), None)
+        return self._ctx.step(stored, Ending) if stored else None
 
     def finish(self) -> list[Ending]:
         while self._waiting:
             self.wait()
-        return [self._ctx.step(step, Ending) for step in self._steps]
+        return [ending for step in self._steps if (ending := self.ending(step))]
 
     def wait(self, parks: Sequence[Park] = ()) -> None:
         """Until a task ends. If all that it waits for is parked, `parks` included, the message parks too."""
@@ -156,6 +192,7 @@ class Errands:
         if parks and not count:
             raise _together(parks)
         while self._waiting and len(self._waiting) == count:
+            cancelling.check()
             began = time.monotonic()
             done, _ = concurrent.futures.wait(self._waiting, _CHECK_S, "FIRST_COMPLETED")
             parked = [] if done else [reply for reply in self._waiting if ctx.is_parked(reply.message_id)]
@@ -167,8 +204,22 @@ class Errands:
             if not done:
                 ctx.sleep(0.001, _WAITING)  # notices a stop
 
+    def _halt(self, step: str) -> str:
+        return f"{step}/halted/{self._life}"
+
+    def _submit(self, errand: _Errand) -> None:
+        ctx, task, sent = self._ctx, errand.task, f"{errand.step}/sent/{errand.sends}"
+        life, message_id = ctx.step(sent, lambda: (0.0, "")) if ctx.has_step(sent) else (self._life, "")
+        errand.is_stale = life != self._life and not ctx.step(
+            f"{sent}/{self._life}", lambda: ctx.retry_dead_letter(message_id), keep_state=False
+        )
+        reply = errand.to.submit(task.kind_name, task.payload, idempotency_key=f"{ctx.message.id}/{sent}")
+        ctx.step(sent, lambda: (self._life, reply.message_id), keep_state=False)
+        self._waiting[reply] = errand
+
     def _review(self, reply: Reply[Any], is_done: bool, more_s: float) -> None:
-        step, timeout_s = self._waiting[reply]
+        errand = self._waiting[reply]
+        timeout_s = errand.timeout_s
         waited_s = self._waited[reply.message_id] = self._waited.get(reply.message_id, 0.0) + more_s
         if len(self._waited) > _MAX_TIMED:
             del self._waited[next(iter(self._waited))]
@@ -180,31 +231,57 @@ class Errands:
             return
         del self._waiting[reply]
         ending.duration_s = self._waited.pop(reply.message_id, waited_s)
-        self._store(step, ending)
+        if ending.reason not in errand.halts:
+            self._store(errand.step, ending)
+        elif errand.is_stale:  # its letter was purged, and its key would only ever give the old failure
+            errand.sends += 1
+            self._submit(errand)
+        else:
+            self._store(self._halt(errand.step), ending)
 
     def _store(self, step: str, ending: Ending) -> None:
-        ending.failure, ending.life = shorten(ending.failure, _FAILURE_CHARS), self._ctx.message.sent_at
+        ending.failure, ending.life = shorten(ending.failure, _FAILURE_CHARS), self._life
         self._ctx.step(step, lambda: ending)
+        pace_of(self._ctx).is_fresh = False
 
     def _helper(self, task: Task, key: str) -> Ref:
         """It is listed until the message ends. It is keyed, so it has a process only while it works."""
-        agent, to = self._agent, task.to
-        child = to if isinstance(to, Child) else Child(task.name, to)
+        child = task.to if isinstance(task.to, Child) else Child(task.name, task.to)
+        # Not named for what it inherits, which may be just what is mended before a halted task goes on.
+        own = digest(self._ctx.message.id, steady(dataclasses.replace(child, actor=child.actor_path)))[:12]
+        name, args = f"{child.name:.100}-{own}", dict(child.args)
         if (cls := task.helper_class) and issubclass(cls, AgentSettings):
-            args = {"label": f"{self._ctx.name.partition('/')[0]}/{child.name}"} | dict(child.args)
-            if agent:
-                if not agent.max_depth:
-                    raise ChildError("sub-agents are nested as deep as max_depth allows", "too_deep")
-                depth = min(agent.max_depth - 1, child.args.get("max_depth", cls.max_depth))
-                args = _inherited(agent, child, cls) | dict(child.args) | {"max_depth": depth}
-            child = dataclasses.replace(child, args=args)
-        own = digest(self._ctx.message.id, child.actor_path, child.args, child.max_attempts)[:12]
-        name, live = f"{child.name:.100}-{own}", agent.max_parallel if agent else 1
+            args["_inherited"] = self._inherited(child, cls)
         child = dataclasses.replace(
-            child, name=name, replicas=1, keyed=True, max_live=live, idle_s=_HELPER_IDLE_S
+            child,
+            name=name,
+            args=args,
+            replicas=1,
+            keyed=True,
+            max_live=self._max_parallel,
+            idle_s=_HELPER_IDLE_S,
         )
-        self._ctx.spawn(child, now=True)
+        try:
+            self._ctx.spawn(child, now=True)
+        except ChildError as error:
+            if error.reason != "already_started":  # the parent's settings have changed since it began
+                raise
         return self._ctx.ref(name, key)
+
+    def _inherited(self, child: Child, cls: type) -> dict[str, Any]:
+        """What a sub-agent does not set is its parent's, so that it goes to no other provider unasked."""
+        offered: dict[str, Any] = {}
+        if (parent := self._agent) is None:
+            label = re.sub(r"-[0-9a-f]{12}$", "", self._ctx.name.partition("/")[0])
+        elif not parent.max_depth:
+            raise ChildError("sub-agents are nested as deep as max_depth allows", "too_deep")
+        else:
+            label, offered = parent._usage_name, {name: getattr(parent, name) for name in _INHERITED}
+            offered["workspace"] = str(parent.workspace or parent.ctx.workspace)
+        bases = [base for base in cls.__mro__ if base is not AgentSettings]
+        own = {*child.args, *(name for base in bases for name in vars(base))}
+        inherited = inheritable(offered | {"label": f"{label}/{child.name}"}, own)
+        return inherited | {"max_depth": parent.max_depth - 1} if parent else inherited
 
 
 def _together(parks: Sequence[Park]) -> Park:
@@ -213,25 +290,11 @@ def _together(parks: Sequence[Park]) -> Park:
     return Park(str(parks[0]), until=parks[0].until, after_s=min(waits_s))
 
 
-def _inherited(parent: Agent, child: Child, cls: type) -> dict[str, Any]:
-    """What a sub-agent does not set is its parent's, so that its task goes to no other provider unasked."""
-    bases = [base for base in cls.__mro__ if base is not AgentSettings]
-    own = {*child.args, *(name for base in bases for name in vars(base))}
-    args: dict[str, Any] = {"label": f"{parent._usage_name}/{child.name}"}
-    args["workspace"] = str(parent.workspace or parent.ctx.workspace)
-    for together in (("base_url", "api_key_env"), ("model", "price"), ("budget",)):
-        if own.isdisjoint(together):
-            args |= {name: getattr(parent, name) for name in together}
-    if "base_url" not in own:
-        args["base_url"] = parent.base_url
-    return {name: value for name, value in args.items() if name not in own}
-
-
 def _ending_of(reply: Reply[Any]) -> Ending:
     try:
         return Ending(reply.result())
     except CallFailed as error:
-        return Ending(reason=error.reason, failure=error.remote_text or str(error))
+        return Ending(reason=reason_of(error), failure=error.remote_text or str(error))
     except CallTimeout:
         # The parent's deadline is near. Its tasks go on, and its next run waits for them again.
         raise Retry(_WAITING, after_s=0, charge=False, reason="waiting") from None

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from bulkheads import Reject, Retry
+import re
+import traceback
+
+from bulkheads import CallFailed, Reject, Retry
+
+HALTS = frozenset({"provider_error", "provider_spend_limit", "provider_down", "no_price", "no_budget"})
+"""These are no fault of the task, whose conversation can go on once somebody has mended the cause."""
 
 
 class AgentFailed(Retry):
@@ -24,7 +30,7 @@ class ProviderRefused(Reject):
 
 
 class DelegationFailed(Reject):
-    """A task of a delegated group failed more often than `max_restarts` allows."""
+    """A task of a delegated group failed more often than `max_restarts` allows, or a redo cannot mend it."""
 
     reason = "delegation_failed"
 
@@ -45,3 +51,17 @@ class WorkflowFailed(Reject):
         super().__init__(f"stage {stage!r} failed ({cause}): {why}")
         self.stage = stage
         self.cause = cause
+
+
+def reason_of(error: CallFailed) -> str:
+    """A group or a workflow that was halted names the cause in its text, and so halts its own parent."""
+    is_relayed = error.reason in (DelegationFailed.reason, WorkflowFailed.reason)
+    cause = re.search(r" failed \((\w+)\): ", error.remote_text) if is_relayed else None
+    return cause[1] if cause and cause[1] in HALTS else error.reason
+
+
+def drop_own_frames(error: Reject | Retry) -> None:
+    """Before a bare `raise`. A failure that we name needs only the user's line, but theirs keeps it all."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if frame.f_globals.get("__name__", "").startswith("bulkheads."):
+        error.__traceback__ = None

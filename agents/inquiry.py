@@ -18,10 +18,11 @@ from bulkheads import Reject
 from .contract import Contract, InvalidOutput
 from .conversation import REPAIR, Block, Conversation, LoopWatch, Transcript, Turn, text_block
 from .errors import AgentFailed, ProviderRefused
+from .pace import need_time, pace_of
 from .provider import STALE_THINKING, TOO_LONG
 from .text import count_tokens, sendable, shorten
 from .toolbox import Hands
-from .workspace import Desk
+from .workspace import KEPT, Desk
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 Check = Callable[[Any], object]
 
 _FAILURES_TOLD = 3
+_STEPS_PER_TURN = 2
+_STEPS_PER_CALL = 3
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Failed:
     """The message's `sent_at`, which is new when its dead letter is retried, and its attempt."""
     final: bool = False
     """Another attempt would end the same way, so only a retry of the dead letter makes one."""
+    steps: int = 0
 
     def error(self) -> Exception:
         if not self.final:
@@ -61,26 +65,31 @@ class Inquiry:
     kept: Conversation | None
     loop: asyncio.AbstractEventLoop | None
     stream: bool
+    steps: int = 0
+    """About how many this conversation has stored."""
 
     def run(self) -> Any:
         ctx, failures = self.agent.ctx, list[Failed]()
         now = ctx.message.sent_at, ctx.message.attempt
         while ctx.has_step(name := f"{self.step}/{len(failures)}/failed"):
             failures.append(failed := ctx.step(name, Failed))
+            pace_of(ctx).take_steps(failed.steps, "another conversation")
             if failed.attempt == now:  # the handler caught it, or died before it was charged
                 raise failed.error()
         try:
             return self._converse(f"{self.step}/{len(failures)}", [f for f in failures if not f.final])
         except _Ended as ended:
-            failed = Failed(ended.reason, shorten(self.agent._scrub(ended.why), 2000), now, ended.final)
+            why = shorten(self.agent._scrub(ended.why), 2000)
+            failed = Failed(ended.reason, why, now, ended.final, self.steps + 1)
         ctx.step(name, lambda: failed)
         raise failed.error()
 
     def _converse(self, step: str, failures: list[Failed]) -> Any:
         agent, kept = self.agent, self.kept
-        folder = "conversation" if kept else agent.ctx.message.id
+        folder = KEPT if kept else agent.ctx.message.id
         desk = Desk(lambda: agent.workspace or agent.ctx.workspace, folder, agent.max_tool_result_tokens)
         hands, watch = Hands(agent, desk, self.loop), LoopWatch()
+        self._take_steps(len(agent.mcp), "the tools of its MCP servers")
         hands.catch_up(f"{step}/tools", None)
         transcript = Transcript(agent.model, sendable(agent.system.strip()), hands.definitions, kept)
         self._make_room(transcript, failures)
@@ -91,6 +100,7 @@ class Inquiry:
         transcript.add_user([*news, *map(text_block, opening), *self._recital(todo)])
 
         for number in itertools.count(1):
+            self._take_steps(_STEPS_PER_TURN, "another turn")
             turn = self._next_turn(f"{step}/{number}", transcript)
             transcript.add_reply(turn)
             follow_up: list[Block] = []
@@ -99,6 +109,7 @@ class Inquiry:
                 if times > agent.max_repeats:
                     raise _Ended("tool_loop", f"it called {name:.64} {times} times with the same arguments")
                 self._need_turn(number)
+                self._take_steps(_STEPS_PER_CALL * len(turn.calls), "its tool calls")
                 follow_up = hands.answer(f"{step}/{number}", turn.calls)
                 todo = _todo_after(todo, turn.calls, follow_up)
             elif turn.stop_reason in ("pause_turn", "compaction") and not turn.calls:
@@ -116,6 +127,8 @@ class Inquiry:
             transcript, news = self._catch_up(f"{step}/{number}", hands, transcript)
             transcript.add_user([*follow_up, *news, *self._recital(todo)])
 
+        if self.check:
+            self._take_steps(1, "its check")
         complaint = self.check and agent.ctx.step(f"{step}/check", lambda: self._complaint(hands, result))
         if complaint:
             raise _Ended("check_failed", f"its result failed the check: {complaint}")
@@ -126,6 +139,7 @@ class Inquiry:
     def _catch_up(self, step: str, hands: Hands, transcript: Transcript) -> tuple[Transcript, list[Block]]:
         """If the tools have changed, a new transcript goes on without the thinking that was bound to them."""
         agent, before = self.agent, hands.definitions
+        self._take_steps(len(agent.mcp), "news from its MCP servers")
         news = hands.catch_up(step, transcript.messages)
         if hands.definitions != before:
             so_far = Conversation(messages=transcript.messages)
@@ -161,6 +175,10 @@ class Inquiry:
             _overflow(transcript, f"its context grew past what the model takes. {turn.detail}".strip())
         return turn
 
+    def _take_steps(self, count: int, what: str) -> None:
+        pace_of(self.agent.ctx).take_steps(count, what)
+        self.steps += count
+
     def _need_turn(self, number: int) -> None:
         if number >= self.agent.max_turns:
             raise _Ended("turn_limit", f"it used all {self.agent.max_turns} turns without giving a result")
@@ -174,6 +192,7 @@ class Inquiry:
 
     def _complaint(self, hands: Hands, result: Any) -> str:
         assert self.check
+        need_time(self.agent.ctx)
         try:
             verdict = hands.run(f"{self.step}/check", functools.partial(self.check, result))
         except (ValueError, AssertionError) as error:

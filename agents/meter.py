@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import random
@@ -10,12 +11,14 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from bulkheads import CallFailed, CallTimeout, Message, Park, Reject, Retry
+from bulkheads import CallFailed, CallTimeout, Park, Reject, Retry
 
+from . import cancelling
 from .accounts import Claim, Grant, Receipt
-from .budget import Budget, signal_of
+from .budget import Budget, signal_of, this_holder
 from .conversation import Transcript, Turn
 from .errors import ProviderRefused
+from .pace import need_time, pace_of
 from .prices import Price, Tokens
 from .provider import Outage, Provider
 from .settings import DEFAULT_BUDGET
@@ -31,7 +34,7 @@ MAX_BACKOFF_S = 60.0
 _LONGEST_NAP_S = 5.0
 """A wait for the budget is cut up, since requests in flight may use less than they claimed."""
 _RECHECK_CAP_S = 3600.0
-_LONG_TURN_S = 120.0
+_LONG_HOLD_S = 30.0
 _FEWEST_FAILURES = 3
 """Before an outage is given up on, since the node may have been stopped for most of it."""
 
@@ -51,7 +54,8 @@ class Meter:
         self._failures = 0
         self._resume_at = 0.0
         """Kept across messages, so that a pool does not try its whole mailbox on a provider that is down."""
-        self._margin: tuple[Message | None, float] = None, 0.0
+        self._holder = this_holder()
+        self._held_s = 0.0
 
     def take_turn(self, step: str, transcript: Transcript, extras: dict[str, Any], stream: bool) -> Turn:
         stream, is_replay = stream and self._ctx.streaming, self._ctx.has_step(step)
@@ -64,7 +68,6 @@ class Meter:
     def _insist(self, step: str, transcript: Transcript, extras: dict[str, Any], stream: bool) -> Turn:
         agent, ctx = self._agent, self._ctx
         request = transcript.request(cache=agent.cache) | extras
-        self._need_time()
         has_spoken = False
 
         def speak(text: str) -> None:
@@ -73,13 +76,19 @@ class Meter:
             ctx.emit(self.provider.scrub(text))
 
         while True:
-            ctx.sleep(max(0.0, self._resume_at - ctx.now()), "the provider is unavailable")
+            self._wait(self._resume_at - ctx.now(), "the provider is unavailable")
             price = self._reserve(step, transcript)
+            try:
+                need_time(ctx)  # the budget may have been slow to answer
+            except BaseException:
+                self._settle_if_able(step, Tokens())
+                raise
+            pace_of(ctx).is_fresh = False
             # A stall must show before the handler's deadline does, which would cost an attempt.
             stall_s = min(agent.stall_s, max((ctx.time_left_s or agent.stall_s * 2) * 0.8, 0.1))
-            began = time.monotonic()
+            began, used = time.monotonic(), Tokens()
             try:
-                turn = self.provider.send(request, stall_s, speak if stream else None)
+                turn = self.provider.send(request, stall_s, speak if stream else None, used)
             except Outage as outage:
                 self._record(transcript, outage.tokens, price, began, error=str(outage))
                 self._back_off(step, outage)
@@ -89,22 +98,21 @@ class Meter:
                 self._record(transcript, Tokens(), price, began, error=str(refusal))
                 self._settle(step, Tokens())
                 raise
+            except BaseException as error:
+                # We hung up, so the provider bills the prompt even if it had not yet counted it.
+                used = used if used.prompt_tokens else Tokens(transcript.tokens)
+                self._record(transcript, used, price, began, error=f"it was cut off ({type(error).__name__})")
+                self._settle_if_able(step, used)
+                raise
             else:
                 self._record(transcript, turn.tokens, price, began, stop_reason=turn.stop_reason)
                 self._failures, self._resume_at = 0, 0.0
                 return self._fit_to_store(turn, transcript)
 
-    def _need_time(self) -> None:
-        """Between turns a handler can get a new deadline for nothing. A kill inside one loses its reply."""
-        message, left_s = self._ctx.message, self._ctx.time_left_s
-        if left_s is None:
-            return
-        if self._margin[0] is not message:  # a run's first request always goes, so each run gets further
-            self._margin = message, min(left_s / 2, _LONG_TURN_S)
-        elif left_s < self._margin[1]:
-            raise Retry(
-                "its deadline is too near for another turn", after_s=0, charge=False, reason="waiting"
-            )
+    def _wait(self, wait_s: float, why: str) -> None:
+        if wait_s > 0:
+            pace_of(self._ctx).is_fresh = False
+            cancelling.sleep(self._ctx, wait_s, why)
 
     def _fit_to_store(self, turn: Turn, transcript: Transcript) -> Turn:
         """A reply that had to be altered answers no request, and so its thinking is not sent back."""
@@ -147,7 +155,9 @@ class Meter:
             return agent.price
         ticket = f"{message.id}/{step}"
         claim = Claim(ticket, message.trace_id, agent.model, transcript.tokens, agent.max_tokens, agent.price)
+        claim.holder = self._holder
         while True:
+            need_time(self._ctx)
             grant: Grant = self._ask(budget, Budget.reserve, claim)
             if grant.refused:
                 raise Reject(grant.refused, reason="no_price")
@@ -161,9 +171,20 @@ class Meter:
                     log.warning("Paused: %s", text)
                 raise Park(text, until=signal_of(budget), after_s=_RECHECK_CAP_S)
             if not grant.wait_s:
-                self._last_pause = ""
+                self._last_pause, self._held_s = "", 0.0
                 return grant.price
-            self._ctx.sleep(min(grant.wait_s, _LONGEST_NAP_S), "it is at its rate limit")
+            why = "it is at its rate limit"
+            if grant.held:
+                why = "requests in flight hold back all that is left under a spend cap"
+                if self._held_s < _LONG_HOLD_S <= self._held_s + grant.wait_s:
+                    log.warning("Waiting: %s. See `bulkheads call %s report`.", why, budget)
+                self._held_s += grant.wait_s
+            self._wait(min(grant.wait_s, _LONGEST_NAP_S), why)
+
+    def _settle_if_able(self, step: str, tokens: Tokens) -> None:
+        """On the way out with an exception, which a failure here must not replace."""
+        with contextlib.suppress(Exception):
+            self._settle(step, tokens)
 
     def _settle(self, step: str, tokens: Tokens, retry_after_s: float = 0.0) -> None:
         if budget := self._budget():
@@ -179,7 +200,8 @@ class Meter:
             return self._ctx.ref(budget).call(kind, payload)
         except (CallFailed, CallTimeout) as error:
             if isinstance(error, CallFailed) and error.reason not in ("actor_stopped", "interrupted"):
-                text = f"{budget!r} cannot serve as its budget ({error}). List a Budget, or set budget=False."
+                mend = "" if error.reason == "forbidden" else " List a Budget, or set budget=False."
+                text = f"{budget!r} cannot serve as its budget ({error}).{mend}"
                 raise Reject(text, reason="no_budget") from None
             raise Retry(
                 f"its budget {budget!r} does not answer", after_s=1, charge=False, reason="waiting"

@@ -8,9 +8,13 @@ from __future__ import annotations
 import contextlib
 import email.utils
 import functools
+import json
 import os
+import socket
 import ssl
 import time
+import urllib.parse
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +23,7 @@ import httpx2
 
 from bulkheads import StartFailed
 
+from . import cancelling
 from .conversation import Turn
 from .errors import ProviderRefused
 from .prices import Tokens
@@ -39,6 +44,14 @@ _STATUS_OF_TYPE = {
     "permission_error": 403,
     "not_found_error": 404,
     "request_too_large": 413,
+}
+_TLS_MISMATCHES = (
+    *("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNSUPPORTED_PROTOCOL", "TLSV1_ALERT_PROTOCOL_VERSION"),
+    *("SSLV3_ALERT_HANDSHAKE_FAILURE", "CERTIFICATE_VERIFY_FAILED"),
+)
+_BLOCK_FIELDS: dict[str, dict[str, type]] = {
+    "text": {"text": str},
+    "tool_use": {"id": str, "name": str, "input": dict},
 }
 _MENDS = {
     401: "Check the key in {variable}.",
@@ -61,13 +74,18 @@ class Provider:
 
     def __init__(self, base_url: str | None, api_key_env: str | None) -> None:
         self._variable, self._key = _find_key(api_key_env)
+        _check_network()
         self._base_url = base_url or os.environ.get("ANTHROPIC_BASE_URL", "").strip() or None
         if self._base_url and not self._base_url.startswith(("http://", "https://")):
             raise StartFailed("ANTHROPIC_BASE_URL must begin with http:// or https://.")
+        if self._base_url and not _is_address(self._base_url):  # not shown, as it may hold a password
+            source = "base_url" if base_url else "ANTHROPIC_BASE_URL"
+            raise StartFailed(f"{source} has no valid host and port. Write it as https://HOST:PORT.")
 
     @functools.cached_property
     def _client(self) -> anthropic.Anthropic:
         http_client = anthropic.DefaultHttpxClient(verify=tls_context())
+        weakref.finalize(self, http_client.close)  # not in `on_stop`, which is the user's to override
         return anthropic.Anthropic(
             api_key=self._key, base_url=self._base_url, max_retries=0, http_client=http_client
         )
@@ -75,9 +93,18 @@ class Provider:
     def scrub(self, text: str) -> str:
         return sendable(text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text)
 
-    def send(self, request: dict[str, Any], stall_s: float, on_text: Callable[[str], None] | None) -> Turn:
-        """Raises `Outage` or `ProviderRefused`. What the conversation can mend comes back as a `Turn`."""
-        tokens = Tokens()
+    def send(
+        self,
+        request: dict[str, Any],
+        stall_s: float,
+        on_text: Callable[[str], None] | None,
+        tokens: Tokens | None = None,
+    ) -> Turn:
+        """Raises `Outage` or `ProviderRefused`. What the conversation can mend comes back as a `Turn`.
+
+        It fills `tokens` as it goes, for a caller that it leaves with some other exception.
+        """
+        tokens = tokens or Tokens()
         try:
             turn = _exchange(self._client, request, stall_s, on_text, tokens)
             turn.detail = shorten(self.scrub(turn.detail), 500)
@@ -88,6 +115,9 @@ class Provider:
             cause = error.__cause__ or error
             text = str(error) if isinstance(error, Outage) else f"{type(cause).__name__}: {cause}"
             outcome = Outage(self.scrub(f"the connection to the provider failed ({text})"), 0, tokens)
+            if _is_tls_mismatch(error):
+                text = f"TLS with the provider failed ({text}). Check base_url and its certificate."
+                outcome = ProviderRefused(self.scrub(text), reason="provider_error")
         if isinstance(outcome, Exception):
             raise outcome  # outside the `except`, so that it has no context
         return outcome
@@ -112,6 +142,30 @@ class Provider:
         return ProviderRefused(f"{text.rstrip('.')}. {mend}".strip(), reason="provider_error")
 
 
+def _is_address(url: str) -> bool:
+    try:
+        return bool(httpx2.URL(url).host) and urllib.parse.urlsplit(url).port != 0
+    except (ValueError, httpx2.InvalidURL):
+        return False
+
+
+def _is_tls_mismatch(error: BaseException) -> bool:
+    """In the handshake, and not one that was only cut short."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return any(isinstance(link, httpx2.ConnectError) for link in chain) and any(
+        isinstance(link, ssl.SSLError) and getattr(link, "reason", "") in _TLS_MISMATCHES for link in chain
+    )
+
+
+def _check_network() -> None:
+    try:
+        socket.socket().close()
+    except PermissionError:
+        raise StartFailed("it cannot reach its model. Set network = true in its sandbox.") from None
+
+
 def _find_key(api_key_env: str | None) -> tuple[str, str]:
     variables = (api_key_env,) if api_key_env else _KEY_VARIABLES
     for variable in variables:
@@ -121,7 +175,8 @@ def _find_key(api_key_env: str | None) -> tuple[str, str]:
             return variable, key
     raise StartFailed(
         f"it has no API key: {variables[0]} is not set. "
-        "Set it before the node starts, or name another variable with api_key_env."
+        "Set it before the node starts, or name another variable with api_key_env. "
+        "A sandbox must list it in env."
     )
 
 
@@ -134,13 +189,18 @@ def _exchange(
 ) -> Turn:
     """Streamed, since only then can a stall be told from a long reply. It fills `tokens` as it goes."""
     timeout = httpx2.Timeout(stall_s, connect=min(stall_s, 10))
-    with client.messages.stream(**request, timeout=timeout) as stream:
+    with client.messages.stream(**request, timeout=timeout) as stream, _until_cancelled(stream.response):
         if (kind := stream.response.headers.get("content-type", "")).startswith("text/html"):
             raise ProviderRefused(
                 f"the reply is a web page ({kind:.40}). Check base_url.", reason="provider_error"
             )
         assert isinstance(stream.response.stream, httpx2.SyncByteStream)
         stream.response.stream = watch = _PingWatch(stream.response.stream, stall_s * _PING_PATIENCE)
+        if kind.startswith("application/json") and stream.response.read().lstrip().startswith(b"{"):
+            turn = _whole_reply(stream.response.content, tokens)
+            if on_text and turn.text:
+                on_text(turn.text)
+            return turn
         is_whole = False
         for event in _events(stream):
             if event.type in ("message_start", "message_delta"):
@@ -151,7 +211,40 @@ def _exchange(
             watch.heard_at = time.monotonic()
         if not is_whole or (message := stream.current_message_snapshot).stop_reason is None:
             raise Outage("the stream ended before the reply did")
-    reply: dict[str, Any] = message.to_dict()
+    return _turn_of(message.to_dict(), tokens)
+
+
+@contextlib.contextmanager
+def _until_cancelled(response: httpx2.Response) -> Iterator[None]:
+    def hang_up() -> None:
+        """To close it would not wake the thread that reads."""
+        if network := response.extensions.get("network_stream"):
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(network.get_extra_info("socket"), socket.SHUT_RDWR)
+
+    try:
+        with cancelling.waking(hang_up):
+            yield
+    except Exception:
+        cancelling.check()
+        raise
+
+
+def _whole_reply(body: bytes, tokens: Tokens) -> Turn:
+    """From a server that ignores `stream`."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        reply = json.loads(body)
+        used = {name: int(n) for name, n in (reply.get("usage") or {}).items() if isinstance(n, int | float)}
+        _count(anthropic.types.Usage.model_construct(None, **used), tokens)
+        turn = _turn_of(reply, tokens)
+        if isinstance(turn.stop_reason, str) and isinstance(turn.content, list):
+            fields = [(block, _BLOCK_FIELDS.get(block["type"], {})) for block in turn.content]
+            if all(isinstance(block[name], kind) for block, kinds in fields for name, kind in kinds.items()):
+                return turn
+    raise ProviderRefused("the reply is JSON, but not a message. Check base_url.", reason="provider_error")
+
+
+def _turn_of(reply: dict[str, Any], tokens: Tokens) -> Turn:
     detail = (reply.get("stop_details") or {}).get("explanation") or ""
     return Turn(reply["stop_reason"], reply["content"], tokens, str(detail))
 

@@ -60,6 +60,14 @@ def validators() -> dict[str, TypeAdapter[Any]]:
     return {name: TypeAdapter(hint) for name, hint in hints.items()}
 
 
+def inheritable(offered: dict[str, Any], own: set[str]) -> dict[str, Any]:
+    """What a sub-agent that sets `own` takes of its parent's. A key is for one provider alone."""
+    left_out = own | ({"api_key_env"} if "base_url" in own else set())
+    if own & {"model", "price"}:
+        left_out |= {"model", "price"}
+    return {name: value for name, value in offered.items() if name not in left_out}
+
+
 def check_settings(agent: AgentSettings) -> None:
     """Raise `InvalidSpec` for a wrong setting, and convert those that were given as plain data."""
     for name, adapter in validators().items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,20 @@ def count_tokens(value: Any) -> int:
 
 def digest(*values: Any) -> str:
     return hashlib.blake2b(render(values).encode(), digest_size=8).hexdigest()
+
+
+def steady(value: Any) -> Any:
+    """With its sets in order, since theirs differs from one process to the next."""
+    if isinstance(value, set | frozenset):
+        return sorted(render(steady(item)) for item in value)
+    if isinstance(value, list | tuple):
+        return [steady(item) for item in value]
+    if isinstance(value, dict):
+        return [(steady(key), steady(item)) for key, item in value.items()]
+    fields = list(getattr(type(value), "model_fields", ()))
+    if dataclasses.is_dataclass(value):
+        fields = [field.name for field in dataclasses.fields(value)]
+    return {name: steady(getattr(value, name, None)) for name in fields} if fields else value
 
 
 def shorten(text: str, limit: int) -> str:

@@ -7,16 +7,20 @@ import concurrent.futures
 import contextvars
 import functools
 import inspect
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from bulkheads import InvalidSpec, Reject, Retry
 
+from . import cancelling
 from .conversation import Block, Message
-from .delegation import send_all, subagent
+from .delegation import subagent
 from .errands import Ending, Task
+from .errors import HALTS, ProviderRefused
 from .mcp.tools import McpTool, Servers
+from .pace import need_time, only_once, pace_of, within
 from .text import count_tokens, render, shorten
 from .tools import MARK, MethodTool, ToolError, ToolOptions
 from .workspace import Desk
@@ -28,9 +32,8 @@ Result = tuple[str, bool]
 """What the model is told, and whether it is an error."""
 
 _ERROR_CHARS = 2_000
-
-within: contextvars.ContextVar[str] = contextvars.ContextVar("within", default="")
-"""The step of the tool or the check that is running, which may itself `ask`."""
+_HALTS = HALTS - {"provider_error"}
+"""That one may be the fault of what the model asked, so the model is told."""
 
 
 class Toolbox:
@@ -96,11 +99,17 @@ class Hands:
                 except ToolError as error:
                     results[place] = str(error), True
         began = time.monotonic()
-        wave = send_all(self._agent, {f"{step}/{place}/task": task for place, task in tasks.items()})
+        jobs = {f"{step}/{place}/task": task for place, task in tasks.items()}
+        wave = self._agent._sender.send_all(jobs, _HALTS)
         for place, call in enumerate(calls):
             if call["name"] not in self._box.subagents:
-                results[place] = self._use(f"{step}/{place}", call)
+                # The name is for the dead letter of a call that is interrupted.
+                name = re.sub(r"[^a-zA-Z0-9_-]", "", call["name"])[:64]
+                results[place] = self._use(f"{step}/{place}/tool:{name}", call)
         for place, ending in zip(tasks, wave.finish(), strict=True):
+            if ending.reason in _HALTS:
+                halt = ProviderRefused if ending.reason.startswith("provider_") else Reject
+                raise halt(f"{calls[place]['name']} cannot go on: {ending.failure}", reason=ending.reason)
             report = functools.partial(self._report, calls[place], ending, began)
             results[place] = self._ctx.step(f"{step}/{place}", report)
         return [_result_block(call, results[place]) for place, call in enumerate(calls)]
@@ -109,8 +118,14 @@ class Hands:
         options = self._methods[call["name"]].options if call["name"] in self._methods else ToolOptions()
         if options.approval and not self._ctx.has_step(step) and (refusal := self._refusal(step, call)):
             return self._ctx.step(step, lambda: self._hand_in(call, (refusal, True), time.monotonic()))
+        if not self._ctx.has_step(step):
+            need_time(self._ctx, repeat=options.repeat)
         run = functools.partial(self._call, step, call)
-        return self._ctx.step(step, run, repeat=options.repeat, keep_state=True)
+        token = only_once.set(only_once.get() or not options.repeat)
+        try:
+            return self._ctx.step(step, run, repeat=options.repeat, keep_state=True)
+        finally:
+            only_once.reset(token)
 
     def _refusal(self, step: str, call: Block) -> str | None:
         """Parks the message until a person has decided."""
@@ -135,6 +150,7 @@ class Hands:
             return self._wait_for(value) if inspect.isawaitable(value := code()) else value
         finally:
             within.reset(token)
+            pace_of(self._ctx).is_fresh = False
 
     def _call(self, step: str, call: Block) -> Result:
         name, began = call["name"], time.monotonic()
@@ -171,10 +187,17 @@ class Hands:
 
     def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
         async def wait() -> Any:
-            return await awaitable
+            task, loop = asyncio.current_task(), asyncio.get_running_loop()
+            assert task
+            with cancelling.waking(lambda: loop.call_soon_threadsafe(task.cancel)):
+                return await awaitable
 
         if self._loop:
-            return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+            try:
+                return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+            except concurrent.futures.CancelledError:
+                cancelling.check()
+                raise
         # In a thread, since this one may be inside a running loop.
         return _tool_thread().submit(_tool_loop().run, wait(), context=contextvars.copy_context()).result()
 

@@ -14,6 +14,8 @@ from .tools import ToolError
 
 log = logging.getLogger("bulkheads.agents")
 
+KEPT = "conversation"
+"""The folder of a kept conversation, which may point to its files for as long as it lasts."""
 MAX_FOLDERS = 200
 MAX_FOLDER_BYTES = 64 * 2**20
 MAX_TODO_CHARS = 8_000
@@ -76,7 +78,8 @@ class Desk:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # a replica is pruning too
             if is_new:
-                for old in _newest_first(folder.parent, "*")[MAX_FOLDERS:]:
+                tasks = [task for task in _newest_first(folder.parent, "*") if task.name != KEPT]
+                for old in tasks[MAX_FOLDERS:]:
                     shutil.rmtree(old, ignore_errors=True)
             used = len(data)
             for old in _newest_first(folder, "result-*.txt"):

@@ -15,8 +15,11 @@ from bulkheads.agents import (
     AgentFailed,
     Conversation,
     DelegationFailed,
+    Stage,
     Task,
     ToolError,
+    Workflow,
+    delegate,
     subagent,
     tool,
 )
@@ -123,6 +126,14 @@ class Plain(Agent):
         self.handler_loop = asyncio.get_running_loop()
         return await asyncio.gather(*map(self.aask, tasks))
 
+    @handler
+    async def give_up(self, gate: str) -> str:
+        asking = asyncio.create_task(self.aask("Go."))
+        await asyncio.to_thread(wait_for_file, gate)
+        asking.cancel()
+        await asyncio.wait([asking])
+        return "cancelled" if asking.cancelled() else asking.result()
+
 
 class Worker(Plain):
     handler_loop = None
@@ -168,6 +179,43 @@ class Worker(Plain):
     @tool(repeat=False)
     def pay(self, gate: str) -> str:
         return self.hold(gate)
+
+
+class Napper(Plain):
+    @tool(repeat=False)
+    def nap(self, seconds: float) -> float:
+        """Says how long it had. It sleeps only if there is time, as the node would otherwise kill it."""
+        if (left_s := self.ctx.time_left_s) > seconds:
+            self.ctx.sleep(seconds)
+        return left_s
+
+    @tool(repeat=False)
+    def nap_and_ask(self, log: str) -> str:
+        note(log, "began")
+        self.ctx.sleep(700)
+        return self.ask("One.") + self.ask("Two.")
+
+    @tool
+    async def wait_for_ever(self, gate: str) -> None:
+        Path(gate).touch()
+        await asyncio.Event().wait()
+
+
+class Bookings(BaseModel):
+    counts: dict[str, int] = {}
+
+
+class Teller(Plain):
+    state: Bookings
+
+    @tool
+    def book(self, to: str, job: dict) -> None:
+        self.state.counts["booked"] = self.state.counts.get("booked", 0) + 1
+        self.ctx.ref(to).send("run", job)
+
+    @handler
+    def counts(self) -> dict:
+        return self.state.counts
 
 
 class Overrider(Worker):
@@ -280,6 +328,42 @@ class Lead(Agent):
     @handler
     def by_path(self, args: dict) -> list:
         return self.delegate([Task(Child("simple", "bulkheads.agents:SimpleAgent", args=args), "Go.")])
+
+
+class Local(Agent):
+    def __init__(self, url: str):
+        self.base_url, self.model = url, "local"
+
+    @handler
+    def run(self, task: str) -> str:
+        return self.ask(task)
+
+
+class Coordinator(Actor):
+    @handler
+    def run(self, topics: list[str]) -> list[int]:
+        tasks = [Task(Researcher, topic) for topic in topics]
+        return [found.score for found in delegate(self.ctx, tasks, strategy="one_for_all")]
+
+
+class Clerk(Actor):
+    @handler
+    def run(self, jobs: list[dict]) -> list[str]:
+        return delegate(self.ctx, [Task(Flaky, job) for job in jobs])
+
+
+class Study(Workflow):
+    stages = (Stage("research", Researcher),)
+
+
+class Chief(Lead):
+    @handler
+    def through_coordinator(self, topics: list[str]) -> list[int]:
+        return self.delegate([Task(Coordinator, topics)])[0]
+
+    @handler
+    def locally(self, url: str) -> list[str]:
+        return self.delegate([Task(Child("local", Local, args={"url": url}), "Go.")])
 
 
 class Fractal(Agent):

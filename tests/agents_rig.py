@@ -1,5 +1,6 @@
-"""One node and one model server for a module of agent tests, since the SDK takes seconds to import."""
+"""A node and a model server for agent tests. A real node is shared, as the SDK takes seconds to import."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from support import until
 
 from bulkheads import CallFailed, Child, Node, Supervisor, start
 from bulkheads.agents.testing import ModelServer
+from bulkheads.testing import Harness
 
 _numbers = itertools.count()
 
@@ -60,18 +62,29 @@ def blocks(request, kind):
     return [block for message in request.messages for block in message["content"] if block["type"] == kind]
 
 
+def tasks_in(request):
+    return [block["text"][:6] for block in blocks(request, "text") if block["text"].startswith("Task")]
+
+
 def is_append_only(requests):
     return all(b.messages[: len(a.messages)] == a.messages for a, b in itertools.pairwise(requests))
+
+
+TREE = Supervisor("root", [Child("analyst", Analyst)], max_restarts=None)
+
+
+@contextlib.contextmanager
+def sealed_server():
+    with ModelServer() as server, server.sealed(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OTHER_KEY", "sk-other-dummy-key")
+        yield server
 
 
 @pytest.fixture(scope="module")
 def shared_rig(tmp_path_factory):
     state_dir = tmp_path_factory.mktemp("agents") / "state"
-    tree = Supervisor("root", [Child("analyst", Analyst)], max_restarts=None)
-    with ModelServer() as server, server.sealed(), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OTHER_KEY", "sk-other-dummy-key")
-        with start(tree, state_dir=state_dir) as node:
-            yield Rig(node, server, state_dir)
+    with sealed_server() as server, start(TREE, state_dir=state_dir) as node:
+        yield Rig(node, server, state_dir)
 
 
 @pytest.fixture
@@ -83,4 +96,12 @@ def rig(shared_rig):
     yield shared_rig
     for name in reversed(shared_rig.added.copy()):
         shared_rig.remove(name)
+    assert server.violations == []
+
+
+@pytest.fixture
+def harness_rig():
+    """For what needs no process of its own and no real clock."""
+    with sealed_server() as server, Harness(TREE) as node:
+        yield Rig(node, server, Path(node.state_dir))
     assert server.violations == []

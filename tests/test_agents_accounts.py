@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from bulkheads.agents import Price, accounts
+from bulkheads.agents import Price, accounts, budget
 from bulkheads.agents.accounts import HOLD_S, Accounts, Claim, Limits, Receipt
 from bulkheads.agents.prices import Tokens
 
@@ -118,6 +118,22 @@ def test_a_request_in_flight_holds_back_what_it_could_cost_but_not_for_ever():
     assert goes(books.reserve(3, reply=20))
     assert not goes(books.reserve(4))
     assert goes(books.reserve(3 + HOLD_S))
+
+
+def test_a_dead_agent_holds_nothing_back_but_its_stored_reply_is_still_paid_for():
+    books = Books(max_spend_usd=10)
+    books.accounts.reserve(books.limits, Claim("a", "t", "m", 1, 20, holder=(7, 1.0)), 0)
+    assert not books.accounts.drop_orphans(lambda holder: False, 1)
+    assert books.reserve(1).held
+    assert books.accounts.drop_orphans(lambda holder: holder == (7, 1.0), 1)
+    assert goes(books.reserve(1))
+    books.settle(2, Tokens(1, 5), ticket="a")
+    assert books.accounts.spent_usd == 7
+
+
+def test_a_holder_is_dead_if_another_process_has_its_pid():
+    pid, started = budget.this_holder()
+    assert (budget.is_dead((pid, started)), budget.is_dead((pid, started - 60))) == (False, True)
 
 
 def test_a_receipt_counts_once_and_a_killed_request_pays_for_its_prompt():

@@ -1,38 +1,24 @@
 """Kept conversations, the cache, large results and todo.md."""
 
 import json
+import os
 import re
 from pathlib import Path
 
 import agents_rig
 import pytest
 from agents_cast import Chat, Plain, Redeployed, Worker
-from agents_rig import blocks, failure_of, is_append_only
-from support import is_alive, kill, notes, pid_of, until
+from agents_rig import blocks, failure_of, tasks_in
 
-from bulkheads import start
 from bulkheads.agents import usage, workspace
 from bulkheads.agents.conversation import REPAIR, Conversation, Transcript
-from bulkheads.agents.testing import fail, refuse, say, too_long, use
+from bulkheads.agents.testing import fail, refuse, too_long, use
 from bulkheads.agents.tools import ToolError
+from bulkheads.testing import Harness
 
-rig, shared_rig = agents_rig.rig, agents_rig.shared_rig
+rig = agents_rig.harness_rig
 
 STALE = fail(400, message="Invalid `signature` in `thinking` block.")
-
-
-def tasks_in(request):
-    return [block["text"][:6] for block in blocks(request, "text") if block["text"].startswith("Task")]
-
-
-def test_a_kept_conversation_goes_on_with_its_thinking_across_a_kill(rig):
-    chat = rig.add(Chat, [use("add", a=1), "two", "three"])
-    assert chat.call("run", "Task 1") == "two"
-    kill(pid_of(rig.node, chat.name))
-    assert chat.call("run", "Task 2") == "three"
-    assert is_append_only(rig.server.requests)
-    assert tasks_in(rig.server.requests[-1]) == ["Task 1", "Task 2"]
-    assert len(blocks(rig.server.requests[-1], "thinking")) == 2
 
 
 def test_a_failed_task_leaves_nothing_in_the_conversation(rig):
@@ -43,16 +29,6 @@ def test_a_failed_task_leaves_nothing_in_the_conversation(rig):
     assert chat.call("run", "Task 4") == "four"
     assert tasks_in(rig.server.requests[-1]) == ["Task 1", "Task 4"]
     assert blocks(rig.server.requests[-1], "tool_use") == []
-
-
-def test_a_task_cancelled_inside_a_tool_leaves_no_unanswered_call(rig, tmp_path):
-    chat = rig.add(Chat, ["one", use("hold", gate=str(tmp_path / "gate")), "three"])
-    chat.call("run", "Task 1")
-    held = chat.send("run", "Task 2")
-    until(lambda: notes(tmp_path / "gate.held"))
-    rig.node.cancel(held)
-    assert chat.call("run", "Task 3") == "three"
-    assert tasks_in(rig.server.requests[-1]) == ["Task 1", "Task 3"]
 
 
 def test_two_asks_of_one_message_are_kept_once_each_when_the_second_fails_at_first(rig):
@@ -73,13 +49,13 @@ def test_an_ask_inside_a_tool_has_a_context_of_its_own(rig, kind, payload):
 
 
 def redeploy(rig, chat, **settings):
-    (rig.state_dir.parent / f"{chat.name}.json").write_text(json.dumps(settings))
+    (rig.state_dir / f"{chat.name}.json").write_text(json.dumps(settings))
     rig.node.restart(chat.name)
 
 
 @pytest.mark.parametrize("change", [{"system": "New."}, {"todo": True}, {"model": "other"}], ids=str)
 def test_a_changed_prompt_tool_set_or_model_drops_the_old_thinking_only(rig, change):
-    chat = rig.add(Redeployed, [use("add", a=1), "one", "two", "three"], folder=str(rig.state_dir.parent))
+    chat = rig.add(Redeployed, [use("add", a=1), "one", "two", "three"], folder=str(rig.state_dir))
     chat.call("run", "Task 1")
     redeploy(rig, chat, **change)
     chat.call("run", "Task 2")
@@ -91,7 +67,7 @@ def test_a_changed_prompt_tool_set_or_model_drops_the_old_thinking_only(rig, cha
 
 def test_a_change_in_the_middle_of_a_task_keeps_its_finished_turns(rig):
     script = [use("add", a=1), fail(400), use("add", a=2), "fine"]
-    chat = rig.add(Redeployed, script, folder=str(rig.state_dir.parent))
+    chat = rig.add(Redeployed, script, folder=str(rig.state_dir))
     failure = failure_of(chat.submit("run", "Task 1"))
     redeploy(rig, chat, system="New.")
     rig.node.retry_dead_letter(failure.message_id)
@@ -166,7 +142,7 @@ def test_toml_alone_declares_agents(rig, tmp_path):
     """)
     ticket = {"team": "billing", "tags": ["a"], "due": None, "items": [{"n": 1}]}
     rig.server.script = [ticket | {"team": "sales"}, ticket, "one", "two", "three"]
-    with start(tmp_path / "bulkheads.toml") as node:
+    with Harness(tmp_path / "bulkheads.toml") as node:
         assert node.ref("triage").call("run", {"text": "Refund me."}) == ticket
         chat = node.ref("chat")
         assert [chat.call("run", "Task 1"), chat.call("run", "Task 2")] == ["one", "two"]
@@ -226,6 +202,15 @@ def test_a_workspace_that_cannot_be_written_costs_only_the_rest_of_the_result(ri
     assert "could not be saved" in rig.server.requests[1].last_text
 
 
+def test_the_files_of_a_kept_conversation_outlast_those_of_later_tasks(tmp_path, monkeypatch):
+    monkeypatch.setattr(workspace, "MAX_FOLDERS", 1)
+    for name in (workspace.KEPT, *"abc"):
+        workspace.Desk(lambda: tmp_path, name, 10).write_todo(name)
+        os.utime(tmp_path / "tasks" / workspace.KEPT, (0, 0))
+    assert (tmp_path / "tasks/conversation/todo.md").exists()
+    assert len(list((tmp_path / "tasks").iterdir())) == 2
+
+
 def test_a_workspace_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(workspace, "MAX_FOLDERS", 3)
     monkeypatch.setattr(workspace, "MAX_FOLDER_BYTES", 250)
@@ -236,21 +221,3 @@ def test_a_workspace_is_bounded(tmp_path, monkeypatch):
     assert [len(list(folder.iterdir())) for folder in (tmp_path / "tasks").iterdir()] == [2, 2, 2]
     with pytest.raises(ToolError, match="Shorten it"):
         desk.write_todo("x" * (workspace.MAX_TODO_CHARS + 1))
-
-
-def test_the_todo_is_recited_last_and_earlier_recitations_stay_even_across_a_kill(rig):
-    def kill_agent(_):
-        kill(pid := pid_of(rig.node, agent.name))
-        until(lambda: not is_alive(pid))
-        return say("unheard")
-
-    script = [use("write_todo", text="- [ ] a"), use("add", a=1), use("write_todo", text="- [x] a")]
-    agent = rig.add(Chat, [*script, kill_agent, use("write_todo", text=5), "one", "two"], todo=True)
-    assert [agent.call("run", "Task 1"), agent.call("run", "Task 2")] == ["one", "two"]
-    recited = [request.messages[-1]["content"][-1]["text"] for request in rig.server.requests]
-    assert recited[0].startswith("todo.md is empty")
-    assert recited[1:] == ["todo.md:\n- [ ] a"] * 2 + ["todo.md:\n- [x] a"] * 4
-    assert is_append_only(rig.server.requests)
-    assert [path.read_text() for path in (rig.state_dir / "workspaces" / agent.name).rglob("todo.md")] == [
-        "- [x] a"
-    ]

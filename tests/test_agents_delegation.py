@@ -7,11 +7,11 @@ import threading
 
 import agents_rig
 import pytest
-from agents_cast import Flaky, Fractal, Lead
-from agents_rig import failure_of
+from agents_cast import Chat, Chief, Clerk, Coordinator, Flaky, Fractal, Lead, Study, Teller, Worker
+from agents_rig import blocks, failure_of, is_append_only, tasks_in
 from support import is_alive, kill, notes, pid_of, until
 
-from bulkheads import Child, InvalidSpec
+from bulkheads import Child, InvalidSpec, UnknownActor
 from bulkheads.agents import Task, usage
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, use
 
@@ -93,6 +93,15 @@ def test_a_sub_agent_uses_its_parents_provider_unless_it_sets_its_own(rig):
     assert [request.model for request in other.requests] == ["parents", "own"]
 
 
+def test_a_sub_agent_that_picks_its_provider_in_init_gets_neither_its_parents_key_nor_its_price(rig):
+    with ModelServer(["there"]) as local:
+        chief = rig.add(Chief, api_key_env="OTHER_KEY", price={"input": 1, "output": 1})
+        assert chief.call("locally", local.url) == ["there"]
+    assert "sk-other" not in str(local.requests[0].headers)
+    rig.node.drain()
+    assert usage(rig.node.history)[f"{chief.name}/local"].cost_usd is None
+
+
 def test_sub_agents_nest_only_so_deep(rig):
     agent = rig.add(Fractal, lambda r: r.last_text if r.turn else use("deeper", task="Go."), max_depth=2)
     assert agent.call("run", "Go.").startswith("It failed (too_deep)")
@@ -160,6 +169,17 @@ def test_a_group_does_not_redo_what_the_provider_will_never_take(rig):
     assert "provider_error" in failure.remote_text
 
 
+def test_a_group_too_large_for_a_message_is_refused_before_any_task_is_sent(rig):
+    failure = failure_of(rig.add(Lead, []).submit("survey", ["a"] * 5000))
+    assert (failure.reason, rig.server.requests) == ("step_limit", [])
+    assert "agents/" not in failure.remote_traceback
+
+
+def test_any_actor_can_delegate_and_needs_no_key(rig, tmp_path):
+    clerk = rig.add(Clerk, child={"env": {"ANTHROPIC_API_KEY": ""}})
+    assert clerk.call("run", plan(tmp_path, {}, {"failures": 1})["jobs"]) == ["a1", "b2"]
+
+
 def test_a_sub_agent_that_cannot_start_is_a_failed_task(rig):
     failure = failure_of(rig.add(Lead).submit("by_path", {"api_key_env": "UNSET_KEY"}))
     assert "UNSET_KEY is not set" in failure.remote_text
@@ -174,7 +194,172 @@ def test_a_parent_outwaits_its_own_deadline(rig, tmp_path):
     assert (reply.result(), rig.failures(reply), notes(tmp_path / "log")) == (["a1"], [], ["a"])
 
 
+# Halts
+
+
+def halting(rig, error):
+    """The topic "broke" meets the error in its second turn, once."""
+    errors = [error]
+
+    def researcher(request):
+        if (topic_of(request), request.turn) == ("broke", 1) and errors:
+            return errors.pop()
+        return {"score": 1} if request.turn else use("pid")
+
+    calls = use("researcher", topic="good"), use("researcher", topic="broke")
+    rig.server.script = leading(*calls, researcher=researcher)
+
+
+def turns_on_retry(rig, parent, failure):
+    until(lambda: not rig.helpers())
+    rig.server.requests.clear()
+    rig.node.retry_dead_letter(failure.message_id)
+    rig.wait_until_handled(parent)
+    return [(topic_of(request), request.turn) for request in rig.server.requests]
+
+
+@pytest.mark.parametrize(
+    ("actor", "kind", "error"), [(Coordinator, "run", 403), (Chief, "through_coordinator", 402)]
+)
+def test_a_halted_task_resumes_at_its_turn_and_no_sibling_is_redone(rig, actor, kind, error):
+    halting(rig, fail(error))
+    parent = rig.add(actor)
+    failure = failure_of(parent.submit(kind, ["good", "broke"]))
+    assert (failure.reason, len(rig.server.requests)) == ("delegation_failed", 4)
+    assert turns_on_retry(rig, parent, failure) == [("broke", 1)]
+    assert rig.node.history.message(failure.message_id).reply == [1, 1]
+    assert [letter for letter in rig.node.dead_letters() if letter.trace_id == failure.message_id] == []
+
+
+def test_a_halted_stage_of_a_workflow_resumes_at_its_turn(rig):
+    halting(rig, fail(402))
+    study = rig.add(Study)
+    failure = failure_of(study.submit("run", "broke"))
+    assert (failure.reason, turns_on_retry(rig, study, failure)) == ("workflow_failed", [("broke", 1)])
+
+
+def test_a_halted_tool_halts_its_parent_and_resumes_with_the_parents_new_settings(rig):
+    halting(rig, fail(402))
+    lead = rig.add(Lead)
+    failure = failure_of(lead.submit("run", "Go."))
+    assert (failure.reason, len(rig.server.requests)) == ("provider_spend_limit", 5)
+    rig.remove(lead.name)
+    rig.add(Lead, name=lead.name, model="cheaper")
+    assert turns_on_retry(rig, lead, failure) == [("broke", 1), ("Go.", 1)]
+    assert (told(rig), rig.server.requests[0].model) == ([('{"score":1}', False)] * 2, "cheaper")
+
+
+def test_a_halted_task_still_resumes_if_its_own_letter_was_retried_first(rig):
+    halting(rig, fail(402))
+    lead = rig.add(Lead)
+    failure = failure_of(lead.submit("survey", ["broke"]))
+    until(lambda: not rig.helpers())
+    (own,) = (d for d in rig.node.dead_letters() if d.trace_id == failure.message_id != d.id)
+    with contextlib.suppress(UnknownActor):
+        rig.node.retry_dead_letter(own.id)
+    assert turns_on_retry(rig, lead, failure) == [("broke", 1)]
+
+
+def test_a_halted_task_whose_own_letter_was_purged_starts_anew(rig):
+    halting(rig, fail(402))
+    lead = rig.add(Lead)
+    failure = failure_of(lead.submit("survey", ["broke"]))
+    rig.node.purge_dead_letters(d.id for d in rig.node.dead_letters() if d.id != failure.message_id)
+    assert turns_on_retry(rig, lead, failure) == [("broke", 0), ("broke", 1)]
+
+
+def test_a_provider_error_in_a_tool_is_told_to_the_model(rig):
+    halting(rig, fail(400))
+    assert rig.add(Lead).call("run", "Go.") == "done"
+    assert told(rig)[1][0].startswith("It failed (provider_error)")
+
+
 # Kills
+
+
+def test_a_kill_inside_a_tool_runs_it_again(rig, tmp_path):
+    gate = tmp_path / "gate"
+    reply = rig.add(Worker, [use("hold", gate=str(gate)), "fine"]).submit("run", "Go.")
+    kill(int(until(lambda: notes(f"{gate}.held"))[0]))
+    gate.touch()
+    assert (reply.result(), len(notes(f"{gate}.held"))) == ("fine", 2)
+
+
+def test_a_kill_inside_a_tool_that_must_not_repeat_is_a_dead_letter(rig, tmp_path):
+    gate = tmp_path / "gate"
+    reply = rig.add(Worker, [use("pay", gate=str(gate))]).submit("run", "Go.")
+    kill(int(until(lambda: notes(f"{gate}.held"))[0]))
+    assert (failure_of(reply).reason, len(notes(f"{gate}.held"))) == ("interrupted", 1)
+    assert "tool:pay" in str(failure_of(reply))
+
+
+def test_a_kept_conversation_goes_on_with_its_thinking_across_a_kill(rig):
+    chat = rig.add(Chat, [use("add", a=1), "two", "three"])
+    assert chat.call("run", "Task 1") == "two"
+    kill(pid_of(rig.node, chat.name))
+    assert chat.call("run", "Task 2") == "three"
+    assert is_append_only(rig.server.requests)
+    assert tasks_in(rig.server.requests[-1]) == ["Task 1", "Task 2"]
+    assert len(blocks(rig.server.requests[-1], "thinking")) == 2
+
+
+def test_a_task_cancelled_inside_a_tool_leaves_no_unanswered_call(rig, tmp_path):
+    chat = rig.add(Chat, ["one", use("hold", gate=str(tmp_path / "gate")), "three"])
+    chat.call("run", "Task 1")
+    held = chat.send("run", "Task 2")
+    until(lambda: notes(tmp_path / "gate.held"))
+    rig.node.cancel(held)
+    assert chat.call("run", "Task 3") == "three"
+    assert tasks_in(rig.server.requests[-1]) == ["Task 1", "Task 3"]
+
+
+def test_the_todo_is_recited_last_and_earlier_recitations_stay_even_across_a_kill(rig):
+    def kill_agent(_):
+        kill(pid := pid_of(rig.node, agent.name))
+        until(lambda: not is_alive(pid))
+        return say("unheard")
+
+    script = [use("write_todo", text="- [ ] a"), use("add", a=1), use("write_todo", text="- [x] a")]
+    agent = rig.add(Chat, [*script, kill_agent, use("write_todo", text=5), "one", "two"], todo=True)
+    assert [agent.call("run", "Task 1"), agent.call("run", "Task 2")] == ["one", "two"]
+    recited = [request.messages[-1]["content"][-1]["text"] for request in rig.server.requests]
+    assert recited[0].startswith("todo.md is empty")
+    assert recited[1:] == ["todo.md:\n- [ ] a"] * 2 + ["todo.md:\n- [x] a"] * 4
+    assert is_append_only(rig.server.requests)
+    assert [path.read_text() for path in (rig.state_dir / "workspaces" / agent.name).rglob("todo.md")] == [
+        "- [x] a"
+    ]
+
+
+def test_what_a_tool_sent_and_changed_survives_a_kill(rig, tmp_path):
+    def kill_agent(_):
+        kill(pid := pid_of(rig.node, teller.name))
+        until(lambda: not is_alive(pid))
+        return broken("no_response")
+
+    job, listed = plan(tmp_path, {})["jobs"][0], rig.add(Flaky)
+    teller = rig.add(Teller, [use("book", to=listed.name, job=job), kill_agent, "booked"])
+    assert teller.call("run", "Go.") == "booked"
+    rig.node.drain()
+    assert (teller.call("counts"), notes(tmp_path / "log")) == ({"booked": 1}, ["a"])
+    assert rig.node.status()[teller.name].restarts == 1
+
+
+def test_a_stop_waits_only_for_the_reply_in_flight_and_that_is_kept(rig):
+    def stop_agent(_):
+        stopper.start()
+        until(lambda: rig.node.status()[agent.name].state != "running")
+        return use("add", a=1)
+
+    agent = rig.add(Worker, [stop_agent, "fine"], child={"shutdown_s": 60})
+    stopper = threading.Thread(target=rig.node.terminate_child, args=[agent.name])
+    agent.send("run", "Go.")
+    until(lambda: rig.server.finished)
+    stopper.join()
+    assert len(rig.server.requests) == 1
+    rig.node.restart_child(agent.name)
+    rig.wait_until_handled(agent)
+    assert [request.turn for request in rig.server.requests] == [0, 1]
 
 
 def story(log):
@@ -214,9 +399,14 @@ def test_a_kill_after_each_turn_repeats_no_finished_request_and_no_tool(rig, tmp
     replies, struck = story(log), []
 
     def strike():
-        pids = [pid_of(rig.node, name) for name in (lead.name, *(rig.helpers() if victim != "lead" else ()))]
+        pids = [pid_of(rig.node, lead.name)]
+        if victim != "lead":  # a helper has a process only while it works
+            pids += [
+                pid for name, status in rig.node.status().items() if status.helper for pid in status.pids
+            ]
         for pid in [rig.node.pid] if victim == "supervisor" else pids:
-            kill(pid)
+            with contextlib.suppress(ProcessLookupError):  # an idle helper may have just left
+                kill(pid)
         until(lambda: not any(map(is_alive, pids)))
 
     def script(request):

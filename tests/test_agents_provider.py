@@ -1,22 +1,35 @@
 """Each way that a provider fails, the key's secrecy, and the budget that agents share."""
 
+import contextlib
+import gc
+import http.server
 import json
 import logging
 import re
-import time
+import shutil
+import socket
+import socketserver
+import ssl
+import subprocess
+import threading
 from collections import Counter
 
 import agents_rig
 import pytest
-from agents_cast import Lead, Plain, Speaker, Worker
+from agents_cast import Lead, Napper, Plain, Speaker, Worker
 from agents_rig import failure_of
-from support import kill, pid_of, until
+from support import is_alive, kill, notes, pid_of, until
 
 from bulkheads import Child, ChildError, Retried, StartFailed
-from bulkheads.agents import Budget, meter, usage
+from bulkheads.agents import Budget, Price, meter, usage
+from bulkheads.agents.accounts import Claim, Receipt
+from bulkheads.agents.prices import Tokens
+from bulkheads.agents.provider import Provider
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, spend_limit, think, use
+from bulkheads.testing import Harness
 
 rig, shared_rig = agents_rig.rig, agents_rig.shared_rig
+harness_rig = agents_rig.harness_rig
 
 PASSING = {
     **{str(status): fail(status) for status in (408, 409, 429, 500, 503, 504, 529)},
@@ -64,15 +77,44 @@ def test_retry_after_is_obeyed(rig, child):
     assert rig.server.requests[1].at - rig.server.requests[0].at >= 0.8
 
 
-def test_a_long_task_gets_a_new_deadline_between_turns(rig):
-    def slow(_):
-        time.sleep(1.1)
-        return use("add", a=1)
+def yields(rig, reply):
+    return [(failure.reason, failure.free) for failure in rig.node.trace(reply.message_id)[0].failures]
 
-    agent = rig.add(Worker, [slow, "fine"], child={"handler_timeout_s": 2})
+
+def test_a_long_task_gets_a_new_deadline_between_turns(harness_rig):
+    rig = harness_rig
+    agent = rig.add(Napper, [use("nap", seconds=600), "fine"], child={"handler_timeout_s": 1000})
     reply = agent.submit("run", "Go.")
     assert (reply.result(), rig.node.status()[agent.name].restarts) == ("fine", 0)
-    assert [(f.reason, f.free) for f in rig.node.trace(reply.message_id)[0].failures] == [("waiting", True)]
+    assert yields(rig, reply) == [("waiting", True)]
+
+
+def test_a_tool_that_must_not_repeat_has_its_time_whatever_those_before_it_used(harness_rig):
+    rig, naps = harness_rig, use("nap", seconds=400) + use("nap", seconds=700)
+    rig.add(Napper, [naps, "fine"], child={"handler_timeout_s": 1000}).call("run", "Go.")
+    assert [float(result.text) > 990 for result in rig.server.requests[1].tool_results] == [True, True]
+
+
+def test_an_ask_does_not_leave_a_tool_that_must_not_repeat_for_a_new_deadline(harness_rig, tmp_path):
+    script = [use("nap_and_ask", log=str(tmp_path / "log")), "a", "b", "fine"]
+    harness_rig.add(Napper, script, child={"handler_timeout_s": 1000}).call("run", "Go.")
+    assert notes(tmp_path / "log") == ["began"]
+
+
+def test_a_request_that_has_waited_out_an_outage_gets_a_new_deadline(harness_rig):
+    rig = harness_rig
+    agent = rig.add(Plain, [fail(529, retry_after_s=70), "fine"], child={"handler_timeout_s": 100})
+    reply = agent.submit("run", "Go.")
+    assert (reply.result(), yields(rig, reply)) == ("fine", [("waiting", True)])
+
+
+def test_a_first_request_that_has_waited_for_the_rate_limit_gets_a_new_deadline(harness_rig):
+    rig, budget = harness_rig, add_budget(harness_rig, requests_per_minute=1)
+    agent = rig.add(Plain, ["one", "two"], budget=budget.name, child={"handler_timeout_s": 70})
+    agent.call("run", "One.")
+    reply = agent.submit("run", "Two.")
+    assert (reply.result(), yields(rig, reply)) == ("two", [("waiting", True)])
+    assert budget.call("report")["requests"] == 2
 
 
 def test_backoff_grows_to_a_bound_with_jitter():
@@ -95,7 +137,8 @@ def test_an_outage_loses_no_queued_message_and_keeps_their_order(rig):
     assert rig.node.status()[agent.name].restarts == 0
 
 
-def test_an_outage_has_a_bound(rig):
+def test_an_outage_has_a_bound(harness_rig):
+    rig = harness_rig
     failure = failure_of(rig.add(Plain, fail(529), max_outage_s=0.01).submit("run", "Go."))
     assert (failure.reason, len(rig.server.requests)) == ("provider_down", 3)
 
@@ -111,7 +154,8 @@ def test_an_outage_has_a_bound(rig):
         (spend_limit("contract"), "provider_spend_limit"),
     ],
 )
-def test_a_lasting_error_is_not_retried_and_its_letter_resumes_at_that_turn(rig, error, reason):
+def test_a_lasting_error_is_not_retried_and_its_letter_resumes_at_that_turn(harness_rig, error, reason):
+    rig = harness_rig
     agent = rig.add(Worker, [use("add", a=1), error, "fine"])
     failure = failure_of(agent.submit("run", "Go."))
     assert (failure.reason, len(rig.server.requests)) == (reason, 2)
@@ -120,10 +164,77 @@ def test_a_lasting_error_is_not_retried_and_its_letter_resumes_at_that_turn(rig,
     assert [request.turn for request in rig.server.requests] == [0, 1, 1]
 
 
-def test_a_missing_key_is_one_clear_message_at_start(rig, run, monkeypatch):
+@contextlib.contextmanager
+def answering(body, tls=None):
+    """A server that ignores `stream`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response(200)
+            self.send_header("content-type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Handler) as listener:
+        if tls:
+            listener.socket = tls.wrap_socket(listener.socket, server_side=True)
+        threading.Thread(target=listener.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{listener.server_address[1]}"
+        finally:
+            listener.shutdown()
+
+
+def test_a_reply_that_is_not_streamed_is_taken_and_priced(harness_rig):
+    body = {"content": [{"type": "text", "text": "hi"}], "stop_reason": "end_turn"}
+    with answering(body | {"usage": {"input_tokens": 5, "output_tokens": 1000}}) as url:
+        agent = harness_rig.add(Plain, base_url=url, price=Price(input=0, output=1000))
+        assert agent.call("run", "Go.") == "hi"
+    assert usage(harness_rig.node.history)[agent.name].cost_usd == 1
+
+
+@pytest.mark.parametrize("body", [{"ok": True}, {"content": [{"type": "text"}], "stop_reason": "end_turn"}])
+def test_json_that_is_no_message_is_not_retried(harness_rig, body):
+    with answering(body) as url:
+        failure = failure_of(harness_rig.add(Plain, base_url=url).submit("run", "Go."))
+    assert (failure.reason, "not a message" in failure.remote_text) == ("provider_error", True)
+
+
+def test_tls_with_a_plain_server_is_not_retried(harness_rig):
+    def answer():
+        with listener.accept()[0] as client:
+            client.recv(65_536)
+            client.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        agent = harness_rig.add(Plain, base_url=f"https://127.0.0.1:{listener.getsockname()[1]}")
+        failure = failure_of(agent.submit("run", "Go."))
+    assert (failure.reason, "TLS" in failure.remote_text) == ("provider_error", True)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_a_certificate_that_is_not_trusted_is_not_retried(harness_rig, tmp_path):
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -keyout key -out cert"
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    with answering({}, tls) as url:
+        failure = failure_of(harness_rig.add(Plain, base_url=url).submit("run", "Go."))
+    assert (failure.reason, "CERTIFICATE_VERIFY_FAILED" in failure.remote_text) == ("provider_error", True)
+
+
+def test_the_client_is_closed_with_its_agent(harness_rig):
+    client = Provider(None, None)._client
+    gc.collect()
+    assert client.is_closed()
+
+
+def test_a_missing_key_is_one_clear_message_at_start(harness_rig, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     with pytest.raises(StartFailed) as caught:
-        run(Child("writer", Plain, replicas=2))
+        Harness(Child("writer", Plain, replicas=2))
     text = str(caught.value)
     assert ("writer" in text, text.count("ANTHROPIC_API_KEY is not set"), "Traceback" in text) == (
         True,
@@ -208,10 +319,67 @@ def test_replicas_pass_the_cap_by_one_request_at_most_and_extend_resumes_them(ri
     replies = [pool.submit("run", "Go.") for _ in range(8)]
     until(lambda: parked(rig.node, pool.name) == 5)
     rig.node.drain()
-    assert budget.call("report") == {"spent_usd": 3, "cap_usd": 2.5, "requests": 3, "unpriced_requests": 0}
+    assert budget.call("report") == {
+        "spent_usd": 3,
+        "held_usd": 0,
+        "cap_usd": 2.5,
+        "requests": 3,
+        "unpriced_requests": 0,
+    }
     budget.call("extend", {"usd": 10})
     assert [(reply.result(), rig.failures(reply)) for reply in replies] == [("fine", [])] * 8
     assert (len(rig.server.requests), usage(rig.node.history)[pool.name].cost_usd) == (8, 8)
+
+
+def test_the_hold_of_a_dead_agent_is_dropped(rig):
+    budget = add_budget(rig, max_spend_usd=1)
+    doomed = rig.add(Plain, [broken("stalled"), "fine"], budget=budget.name, child={"max_attempts": 1})
+    reply = doomed.submit("run", "Go.")
+    until(lambda: rig.server.requests and rig.server.requests[0].status)
+    assert budget.call("report")["held_usd"] == 16
+    kill(pid := pid_of(rig.node, doomed.name))
+    assert failure_of(reply).reason == "interrupted"
+    assert rig.add(Plain, budget=budget.name).call("run", "Go.", timeout_s=30) == "fine"
+    assert (is_alive(pid), budget.call("report")["held_usd"]) == (False, 0)
+
+
+def test_a_long_wait_for_a_hold_is_logged_once(harness_rig, caplog):
+    budget = add_budget(harness_rig, max_spend_usd=1)
+    budget.call("reserve", Claim("other", "t", "claude-sonnet-5-5", 1, 1000))
+    reply = harness_rig.add(Plain, ["fine"], budget=budget.name, child={"handler_timeout_s": 20}).submit(
+        "run", "Go."
+    )
+    harness_rig.node.advance(70)
+    budget.call("settle", Receipt("other", Tokens()))
+    assert (reply.result(), caplog.text.count("Waiting: requests in flight hold back")) == ("fine", 1)
+
+
+def test_a_cancelled_stream_leaves_no_hold(rig):
+    budget = add_budget(rig, max_spend_usd=1)
+    speaker = rig.add(Speaker, [broken("stalled", say("word " * 2000))], budget=budget.name)
+    with speaker.stream("speak", "Go.") as stream:
+        next(iter(stream))
+        assert budget.call("report")["held_usd"] == 16
+        rig.node.cancel(stream.message_id)
+    until(lambda: budget.call("report")["held_usd"] == 0)
+
+
+@pytest.mark.parametrize("during", ["reply", "backoff", "tool"])
+def test_a_cancelled_ask_stops_and_is_recorded_and_settled_first(rig, tmp_path, during):
+    gate, budget = tmp_path / "gate", add_budget(rig, max_spend_usd=1)
+    first = {
+        "reply": broken("stalled", stall_s=100),
+        "backoff": fail(529, retry_after_s=100),
+        "tool": use("wait_for_ever", gate=str(gate)),
+    }
+    agent = rig.add(Napper, [first[during]], budget=budget.name, stall_s=100)
+    reply = agent.submit("give_up", str(gate))
+    until(lambda: rig.server.requests and rig.server.requests[0].status)
+    if during != "tool":
+        gate.touch()
+    assert (reply.result(30), budget.call("report")["held_usd"]) == ("cancelled", 0)
+    used = usage(rig.node.history)[agent.name]
+    assert (used.requests, used.input_tokens > 0, len(rig.server.requests)) == (1, during != "backoff", 1)
 
 
 def test_a_trace_at_its_cap_waits_while_others_go_on(rig):

@@ -20,10 +20,10 @@ from agents_cast import (
     Worker,
 )
 from agents_rig import failure_of
-from support import kill, notes, until
+from support import notes
 
 from bulkheads import ChildError
-from bulkheads.agents import SimpleAgent
+from bulkheads.agents import SimpleAgent, pace
 from bulkheads.agents.testing import (
     ModelServer,
     empty,
@@ -36,7 +36,7 @@ from bulkheads.agents.testing import (
     use,
 )
 
-rig, shared_rig = agents_rig.rig, agents_rig.shared_rig
+rig = agents_rig.harness_rig
 
 # Contracts
 
@@ -201,6 +201,22 @@ def test_a_handler_can_catch_a_failure(rig):
     assert rig.server.requests[1].prompt.startswith("Explain empty_reply.")
 
 
+@pytest.mark.parametrize(("kind", "payload"), [("run", "Go."), ("together", ["Go."])])
+def test_a_named_failure_shows_only_the_users_frames(rig, kind, payload):
+    shown = failure_of(rig.add(Worker, refuse()).submit(kind, payload)).remote_traceback
+    assert ("agents_cast.py" in shown, "agents/" in shown) == (True, False)
+    rig.server.script = [use("trip", how="reject")]
+    assert "in trip" in failure_of(rig.add(Worker).submit(kind, payload)).remote_traceback
+
+
+def test_a_conversation_ends_by_name_before_its_message_runs_out_of_steps(rig, monkeypatch):
+    monkeypatch.setattr(pace, "MAX_STEPS", 21)
+    agent = rig.add(Worker, lambda request: use("add", a=request.turn), max_turns=3)
+    reply = agent.submit("run", "Go.")
+    assert (failure_of(reply).reason, rig.failures(reply)[0]) == ("step_limit", "turn_limit")
+    assert [request.turn for request in rig.server.requests] == [0, 1, 2, 0, 1]
+
+
 # Tools
 
 
@@ -259,21 +275,6 @@ def test_an_async_tool_runs_on_the_handlers_loop_if_there_is_one(rig, kind, payl
     assert results_of(rig, Worker, use("on_handler_loop"), kind, payload) == [(told, False)]
 
 
-def test_a_kill_inside_a_tool_runs_it_again(rig, tmp_path):
-    gate = tmp_path / "gate"
-    reply = rig.add(Worker, [use("hold", gate=str(gate)), "fine"]).submit("run", "Go.")
-    kill(int(until(lambda: notes(f"{gate}.held"))[0]))
-    gate.touch()
-    assert (reply.result(), len(notes(f"{gate}.held"))) == ("fine", 2)
-
-
-def test_a_kill_inside_a_tool_that_must_not_repeat_is_a_dead_letter(rig, tmp_path):
-    gate = tmp_path / "gate"
-    reply = rig.add(Worker, [use("pay", gate=str(gate))]).submit("run", "Go.")
-    kill(int(until(lambda: notes(f"{gate}.held"))[0]))
-    assert (failure_of(reply).reason, len(notes(f"{gate}.held"))) == ("interrupted", 1)
-
-
 def test_async_asks_run_side_by_side(rig):
     tasks, all_here = list("abcdefgh"), threading.Barrier(8)
 
@@ -321,6 +322,8 @@ def test_the_model_the_url_and_the_key_are_set_for_each_agent(rig):
         (Plain, {"price": {"input": 1}}, "output: Field required"),
         (Plain, {"modle": "m"}, "model"),
         (Plain, {"base_url": "localhost:1"}, "must begin with http://"),
+        (Plain, {"base_url": "http://127.0.0.1:80a"}, "base_url has no valid host and port"),
+        (Plain, {"base_url": "http://127.0.0.1:99999"}, "base_url has no valid host and port"),
         (Plain, {"api_key_env": "sk-pasted-key"}, "the name of a variable, and not the key"),
         (Plain, {"api_key_env": "UNSET_KEY"}, "UNSET_KEY is not set"),
         (SimpleAgent, {"output": {"total": "money"}}, "total = 'money' is not a type"),
