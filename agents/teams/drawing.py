@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from bulkheads import Child, InvalidSpec
 
-from .plan import exits
+from .plan import WHOLE, exits
 from .stages import END, Branch, Gate, Parallel, Review, SignOff, Stage, Step, case_key, walk
 from .tables import nearest
-from .workflow import WHOLE, Workflow, plans_of_child
+from .workflow import Workflow, plans_of_child
 
 _SHAPES: dict[type, str] = {
     Stage: '["%s"]',
@@ -55,4 +55,4 @@ def _draw(stages: Sequence[Step], ids: dict[str, str], end: str) -> Iterator[str
 
 
 def _label(text: str) -> str:
-    return re.sub(r"[^\w .,:-]", lambda found: f"#{ord(found[0])};", text[:100])
+    return re.sub(r"[^\w .,:-]", lambda found: f"#{ord(found[0])};", text[:100].strip() or repr(text))

@@ -69,6 +69,7 @@ class Gatekeeper(Actor):
 
 def count_passed(text: str) -> int:
     """From the last summary of pytest, unittest, Jest, cargo or node's test runner."""
+    text = re.sub(r"\x1b\[[\d;]*m", "", text)
     if found := _UNITTEST.findall(text):
         ran, notes = found[-1]
         return int(ran) - sum(map(int, re.findall(r"=(\d+)", notes)))
@@ -83,7 +84,7 @@ def _unclaimed(wanted: Inspection, claimed: Evidence) -> Iterator[str]:
         yield f"{lack}: evidence.exit_code must be 0, from `{' '.join(wanted.command)}`."
     if wanted.files is not None and not claimed.files:
         yield f"{lack}: evidence.files must list the files that were written."
-    if wanted.tests and not claimed.tests_passed:
+    if wanted.tests and (claimed.tests_passed or 0) < 1:
         yield f"{lack}: evidence.tests_passed must count those of `{' '.join(wanted.tests)}`."
 
 

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from bulkheads import InvalidSpec
+from bulkheads import Child, InvalidSpec, handlers
 
 from ..errands import Task, only_handler
 from . import fit
 from .messages import Evidence, Verdict, Work
-from .stages import END, Branch, Gate, Parallel, Review, Stage, Step, walk
-from .tables import nearest
+from .stages import END, Branch, Gate, Parallel, Review, SignOff, Stage, Step, walk
+from .tables import nearest, read_stages
+
+WHOLE = "run"
+_MAX_NESTING = 3
+"""How deep workflows within workflows are checked. One may hold itself."""
 
 ClassOf = Callable[[str], type | None]
 """The class of the listed child with this name, if it can be known. Raises if there is no such child."""
@@ -34,10 +39,49 @@ class Port:
     gives: Any = Any
     takes_work: bool = False
     takes_nothing: bool = False
+    is_workflow: bool = False
+    inner: Plan | None = None
+    """The plan of a nested workflow, if it can be known."""
 
     @property
     def takes_findings(self) -> bool:
-        return self.takes_work or (fit.is_open(self.takes) and not self.takes_nothing)
+        return self.takes_work or (fit.is_open(self.takes) and not (self.takes_nothing or self.is_workflow))
+
+
+def plans_of(entries: Any, subsets: Any, class_of: ClassOf, depth: int = 0) -> dict[str, Plan]:
+    """The whole workflow and each of its subsets, by the kind of message that runs it."""
+    stages = read_stages(entries)
+    plans = {WHOLE: (whole := Plan(stages, class_of, depth))}
+    if not isinstance(subsets, Mapping) or WHOLE in subsets:
+        raise InvalidSpec(
+            f"subsets must be a table of names, other than {WHOLE!r}, and their lists of stages."
+        )
+    for name, chosen in subsets.items():
+        try:
+            if not (isinstance(chosen, list | tuple) and chosen):
+                raise InvalidSpec("it must be a list of stages' names.")
+            for stage in chosen:
+                if str(stage) not in whole.by_name:
+                    raise InvalidSpec(f"{stage!r} is no stage. {nearest(stage, whole.by_name)}")
+            part = subset_of(stages, chosen)
+            plans[name] = Plan(_cut_off(part, {stage.name for stage in walk(part)}), class_of, depth, whole)
+        except InvalidSpec as error:
+            raise InvalidSpec(f"the subset {name!r}: {error}") from None
+    return plans
+
+
+def _cut_off(stages: Sequence[Step], kept: set[str]) -> list[Step]:
+    """Work cannot go back to a stage that a subset leaves out, so there a block ends the run."""
+
+    def cut(stage: Step) -> Step:
+        if isinstance(stage, Parallel):
+            tracks = {name: _cut_off(track, kept) for name, track in stage.tracks.items()}
+            return dataclasses.replace(stage, tracks=tracks)
+        if isinstance(stage, Review | Gate | SignOff) and stage.back_to not in kept:
+            return dataclasses.replace(stage, back_to=None)
+        return stage
+
+    return [cut(stage) for stage in stages]
 
 
 def subset_of(stages: Sequence[Step], names: Sequence[str]) -> list[Step]:
@@ -68,13 +112,21 @@ def exits(stages: Sequence[Step], place: int) -> list[str]:
 class Plan:
     """Making one raises `InvalidSpec` for all that would keep the workflow from finishing."""
 
-    def __init__(self, stages: Sequence[Step], class_of: ClassOf) -> None:
+    def __init__(
+        self, stages: Sequence[Step], class_of: ClassOf, depth: int, whole: Plan | None = None
+    ) -> None:
         self.stages = stages
         self.by_name: dict[str, Step] = {}
         for stage in walk(stages):
-            if self.by_name.setdefault(stage.name, stage) is not stage:
+            if stage.name in self.by_name:
                 raise InvalidSpec(f"two stages are named {stage.name!r}. Rename one.")
-        self.ports = {s.name: _port(s, class_of) for s in walk(stages) if isinstance(s, Stage)}
+            self.by_name[stage.name] = stage
+        self.ports: dict[str, Port] = (
+            whole.ports
+            if whole
+            else {s.name: _port(s, class_of, depth) for s in walk(stages) if isinstance(s, Stage)}
+        )
+        self._visible = list((whole or self).by_name)
         self._joins: dict[str, Any] = {}
         """Made once each, so that following a loop finds no new type."""
         self._check_paths(stages)
@@ -93,6 +145,7 @@ class Plan:
             self._check_references(stages, place)
             for track in stage.tracks.values() if isinstance(stage, Parallel) else ():
                 self._check_paths(track)
+                _check_apart(stage, track)
         for name in names:
             if name not in _reached(onward, names[0]):
                 raise InvalidSpec(
@@ -106,14 +159,11 @@ class Plan:
     def _check_references(self, stages: Sequence[Step], place: int) -> None:
         stage = stages[place]
         for name in stage.sees if isinstance(stage, Stage) else ():
-            if name not in self.by_name:
+            if name not in self._visible:
                 raise InvalidSpec(
-                    f"stage {stage.name!r} sees {name!r}, which is no stage. {nearest(name, self.by_name)}"
+                    f"stage {stage.name!r} sees {name!r}, which is no stage. {nearest(name, self._visible)}"
                 )
-            if not self.ports[stage.name].takes_findings:
-                raise InvalidSpec(
-                    f"stage {stage.name!r} sees other results, so its handler must take Work[...]."
-                )
+            self._need_work(stage.name, "sees other results")
         if (target := getattr(stage, "back_to", None)) is None:
             return
         earlier = [found.name for found in walk(stages[:place]) if type(found) is Stage]
@@ -123,11 +173,13 @@ class Plan:
                 f"stage {stage.name!r} sends work back to {target!r}, "
                 f"which is no earlier Stage of its list. {mend}"
             )
-        if not self.ports[target].takes_findings:
-            takes = fit.describe(self.ports[target].takes)
-            raise InvalidSpec(
-                f"stage {target!r} is sent findings by {stage.name!r}, so it must take Work[{takes}]."
-            )
+        self._need_work(target, f"is sent findings by {stage.name!r}")
+
+    def _need_work(self, name: str, why: str) -> None:
+        if (port := self.ports[name]).is_workflow:
+            raise InvalidSpec(f"stage {name!r} {why}, which a workflow cannot take. List its stages here.")
+        if not port.takes_findings:
+            raise InvalidSpec(f"stage {name!r} {why}, so it must take Work[{fit.describe(port.takes)}].")
 
     def _check_types(self, stages: Sequence[Step], flow: Flow) -> Flow:
         """Follow each type along each path. Returns those that can come out at the end."""
@@ -148,30 +200,30 @@ class Plan:
     def _through(self, stage: Step, source: str, gives: Any) -> Flow:
         if isinstance(stage, Parallel):
             return [(stage.name, self._join(stage, source, gives))]
-        if isinstance(stage, Stage) and not (port := self.ports[stage.name]).takes_nothing:
+        if isinstance(stage, Branch):
+            _check_branch(stage, source, gives)
+            # Which type of a union takes which way is known only as it runs.
+            return [(source, gives if len(fit.choices_of(gives)) == 1 else Any)]
+        if isinstance(stage, Gate):
+            _need(source, gives, f"the gate {stage.name!r}", Claim)
+        elif isinstance(stage, Stage):
+            results = self._results(stage, source, gives)
+            if not isinstance(stage, Review):
+                return [(stage.name, result) for result in results]
+            for result in results:
+                _need(stage.name, result, "a review", Verdict)
+        return [(source, gives)]
+
+    def _results(self, stage: Stage, source: str, gives: Any) -> list[Any]:
+        port = self.ports[stage.name]
+        if not port.takes_nothing:
             if gives is types.NoneType and not getattr(self.by_name.get(source), "allow_empty", False):
                 raise InvalidSpec(f"stage {source!r} returns nothing, so {stage.name!r} would have no input.")
             _need(source, gives, f"stage {stage.name!r}", port.takes)
-        if isinstance(stage, Review):
-            _need(stage.name, self.ports[stage.name].gives, "a review", Verdict)
-        elif isinstance(stage, Stage):
-            return [(stage.name, self.ports[stage.name].gives)]
-        elif isinstance(stage, Gate):
-            _need(source, gives, f"the gate {stage.name!r}", Claim)
-        elif isinstance(stage, Branch) and callable(stage.on):
-            _need(
-                source, gives, f"the branch {stage.name!r}", next(iter(hints_of(stage.on)[0].values()), Any)
-            )
-        elif isinstance(stage, Branch) and isinstance(stage.on, str):
-            for choice in fit.choices_of(gives) if stage.on else ():
-                if (fields := fit.fields_of(choice)) is not None and stage.on.split(".")[0] not in fields:
-                    raise InvalidSpec(
-                        f"the branch {stage.name!r} looks at {stage.on!r}, "
-                        f"which {source!r} does not give. {nearest(stage.on, fields)}"
-                    )
-            if len(fit.choices_of(gives)) > 1:
-                return [(source, Any)]  # which of them takes which way is known only as it runs
-        return [(source, gives)]
+        results = [port.gives]
+        if port.inner:
+            results = [result for _, result in port.inner._check_types(port.inner.stages, [(source, gives)])]
+        return results if stage.allow_empty else [*map(fit.without_none, results)]
 
     def _join(self, stage: Parallel, source: str, gives: Any) -> Any:
         ends = {name: self._check_types(track, [(source, gives)]) for name, track in stage.tracks.items()}
@@ -179,16 +231,17 @@ class Plan:
             fields = {name: flow[0][1] if len(flow) == 1 else Any for name, flow in ends.items()}
             return self._joins.setdefault(stage.name, TypedDict(f"the results of {stage.name}", fields))  # type: ignore[operator]
         try:
-            inspect.signature(stage.reducer).bind(**ends)
+            with contextlib.suppress(ValueError):  # a built-in, which does not say what it takes
+                inspect.signature(stage.reducer).bind(**ends)
         except TypeError as error:
             raise InvalidSpec(
                 f"the reducer of {stage.name!r} must take the tracks {list(ends)} by name: {error}."
             ) from None
-        takes, result = hints_of(stage.reducer)
+        takes, result = _own_hints(stage, stage.reducer)
         for name, flow in ends.items():
             for last, kind in flow:
                 _need(last, kind, f"the reducer of {stage.name!r}", takes.get(name, Any))
-        return result
+        return fit.without_none(result)
 
 
 class Claim(TypedDict):
@@ -197,11 +250,51 @@ class Claim(TypedDict):
 
 def hints_of(function: Callable[..., Any]) -> tuple[dict[str, Any], Any]:
     """The types of a function's arguments, and of its result."""
-    hints = (
-        typing.get_type_hints(function, include_extras=True) if hasattr(function, "__annotations__") else {}
-    )
+    is_annotated = hasattr(function, "__annotations__")
+    hints = typing.get_type_hints(function, include_extras=True) if is_annotated else {}
     result = function if isinstance(function, type) else hints.get("return", Any)
-    return {name: hints.get(name, Any) for name in inspect.signature(function).parameters}, result
+    try:
+        return {name: hints.get(name, Any) for name in inspect.signature(function).parameters}, result
+    except ValueError:  # a built-in
+        return {}, result
+
+
+def _own_hints(stage: Step, function: Callable[..., Any]) -> tuple[dict[str, Any], Any]:
+    if inspect.iscoroutinefunction(function):
+        raise InvalidSpec(f"the function of {stage.name!r} is async. Use a plain one, or a Stage.")
+    try:
+        return hints_of(function)
+    except NameError as error:
+        raise InvalidSpec(f"the annotations of the function of {stage.name!r}: {error}.") from None
+
+
+def _check_branch(stage: Branch, source: str, gives: Any) -> None:
+    if callable(stage.on):
+        takes = next(iter(_own_hints(stage, stage.on)[0].values()), Any)
+        _need(source, gives, f"the branch {stage.name!r}", takes)
+        return
+    choices = fit.choices_of(gives)
+    for key in filter(None, stage.on.split(".")):
+        if any(fit.is_open(choice) or fit.is_mapping(choice) for choice in choices):
+            return
+        shapes = [fit.fields_of(choice) or {} for choice in choices]
+        choices = tuple(c for shape in shapes if key in shape for c in fit.choices_of(shape[key][0]))
+        if not choices:
+            known = [name for shape in shapes for name in shape]
+            mend = nearest(key, known) if known else 'To branch on the whole result, use on = "".'
+            raise InvalidSpec(
+                f"the branch {stage.name!r} looks at {stage.on!r}, which {source!r} does not give. {mend}"
+            )
+
+
+def _check_apart(parallel: Step, track: Sequence[Step]) -> None:
+    others = {stage.name for stage in parallel.walk()} - {stage.name for stage in walk(track)}
+    for stage in walk(track):
+        for name in others.intersection(getattr(stage, "sees", ())) - {parallel.name}:
+            raise InvalidSpec(
+                f"stage {stage.name!r} sees {name!r}, which runs beside it and may not have finished. "
+                f"Move one of them out of {parallel.name!r}."
+            )
 
 
 def _need(source: str, gives: Any, taker: str, takes: Any) -> None:
@@ -221,20 +314,50 @@ def _reached(onward: dict[str, list[str]], start: str) -> Iterator[str]:
             queue += onward.get(name, ())
 
 
-def _port(stage: Stage, class_of: ClassOf) -> Port:
+def _port(stage: Stage, class_of: ClassOf, depth: int) -> Port:
     try:
         cls = class_of(stage.to) if isinstance(stage.to, str) else Task(stage.to).helper_class
         if not (cls or callable(stage.kind)):
-            return Port(stage.kind or "run")
-        method = only_handler(cls, stage.kind)
+            return Port(stage.kind or WHOLE)
+        method, kind = _handler(stage, cls)
+        if hasattr(cls, "subsets") and method.__name__ == WHOLE:
+            return Port(kind, is_workflow=True, inner=_inner(stage, cls, kind, class_of, depth))
         parameters, gives = hints_of(method)
     except Exception as error:
         raise InvalidSpec(f"stage {stage.name!r}: {error}") from None
-    kind = stage.kind if isinstance(stage.kind, str) else method.__name__
     if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
         gives = types.GenericAlias(list, typing.get_args(gives)[:1] or Any)
-    if not (given := list(parameters.values())[1:]):
+    if len(parameters) < 2:
         return Port(kind, Any, gives, takes_nothing=True)
-    if isinstance(given[0], type) and issubclass(given[0], Work):
-        return Port(kind, given[0].model_fields["input"].annotation, gives, takes_work=True)
-    return Port(kind, given[0], gives)
+    takes = list(parameters.values())[1]
+    if _option(method, "batch_size"):
+        takes, gives = fit.item_of(takes), gives if gives is types.NoneType else fit.item_of(gives)
+    if isinstance(takes, type) and issubclass(takes, Work):
+        return Port(kind, takes.model_fields["input"].annotation, gives, takes_work=True)
+    return Port(kind, takes, gives)
+
+
+def _handler(stage: Stage, cls: type | None) -> tuple[Callable[..., Any], str]:
+    """The method that gets the work, and the kind that it is sent as."""
+    known = handlers(cls) if cls else {}
+    if not callable(stage.kind) and (kind := stage.kind or WHOLE) not in known:
+        for method in known.values():
+            if _option(method, "any_kind"):
+                return method, kind
+    method = only_handler(cls, stage.kind)
+    return method, stage.kind if isinstance(stage.kind, str) else method.__name__
+
+
+def _option(method: Callable[..., Any], name: str) -> bool:
+    """Whether `@handler` was given it."""
+    return any(getattr(mark, name, None) for mark in vars(method).values())
+
+
+def _inner(stage: Stage, cls: Any, kind: str, class_of: ClassOf, depth: int) -> Plan | None:
+    if isinstance(stage.to, str) or depth >= _MAX_NESTING:  # a listed child's args are not known here
+        return None
+    args = stage.to.args if isinstance(stage.to, Child) else {}
+    plans = plans_of(args.get("stages", cls.stages), args.get("subsets", cls.subsets), class_of, depth + 1)
+    if kind not in plans:
+        raise InvalidSpec(f"it has no subset {kind!r}. {nearest(kind, plans)}")
+    return plans[kind]

@@ -7,6 +7,8 @@ waits for: the step of a delegated task, or the `Park` of an approval.
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import itertools
 import os
 from collections import Counter, defaultdict
@@ -16,10 +18,10 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from bulkheads import Child, Context, Park
+from bulkheads import Child, Context, InvalidMessage, Park
 
-from ..errands import Ending, Errands, Task
-from ..errors import WorkflowFailed
+from ..errands import Errands, Task
+from ..errors import HALTS, WorkflowFailed
 from ..text import problems, shorten
 from . import fit
 from .gates import Gatekeeper
@@ -34,6 +36,8 @@ Steps = Generator[Waits, None, T]
 
 _FINDINGS_CHARS = 1_500
 _GATE_MARGIN_S = 60
+_HALTS = (*HALTS, WorkflowFailed.reason, "actor_gone", "cancelled")
+"""A retry of the run resumes these: also a nested workflow, and a task that another track cut short."""
 
 
 @dataclass
@@ -65,7 +69,9 @@ class Run:
                 waits = next(steps)
             except StopIteration as end:
                 return end.value
-            self._errands.wait([wait for wait in waits if isinstance(wait, Park)])
+            # Any answer wakes the message, so only the approval that runs out first matters.
+            parks = sorted((wait for wait in waits if isinstance(wait, Park)), key=lambda p: p.after_s or 0)
+            self._errands.wait(parks[:1])
 
     def _follow(self, stages: Sequence[Step], value: Any, back: Return | None) -> Steps[Any]:
         place = 0
@@ -78,21 +84,24 @@ class Run:
             self._visits[stage.name] += 1
             self.reports[stage.name].runs += 1
             step, target = f"stage:{stage.name}:{self._visits[stage.name]}", exits(stages, place)[0]
-            if isinstance(stage, Review | Gate | SignOff):
-                findings = yield from self._judge(step, stage, value)
-                if back := self._send_back(step, stage, findings):
-                    continue
-            elif isinstance(stage, Branch):
-                target = self._choose(step, stage, value)
-            elif isinstance(stage, Parallel):
-                value = yield from self._join(step, stage, value, back)
-            elif isinstance(stage, Stage):
-                value = yield from self._work(step, stage, value, back)
-            self._results[stage.name], back = value, None
-            if target == END:
-                return value
-            if (onward := place_of(stages, target) or 0) <= place:
-                self._loop(step, stage, f"it leads to {target!r} again")
+            try:
+                if isinstance(stage, Review | Gate | SignOff):
+                    findings = yield from self._judge(step, stage, value)
+                    if back := self._send_back(step, stage, findings):
+                        continue
+                elif isinstance(stage, Branch):
+                    target = self._choose(step, stage, value)
+                elif isinstance(stage, Parallel):
+                    value = yield from self._join(step, stage, value, back)
+                elif isinstance(stage, Stage):
+                    value = yield from self._work(step, stage, value, back)
+                self._results[stage.name], back = value, None
+                if target == END:
+                    return value
+                if (onward := place_of(stages, target) or 0) <= place:
+                    self._loop(step, stage, target, f"it leads to {target!r} again")
+            except InvalidMessage as error:  # too large, too many steps, or not data
+                raise self._failure(stage.name, "invalid_message", str(error)) from None
             place = onward
 
     # Stages that give a result
@@ -112,7 +121,10 @@ class Run:
                 return _verdict_fault(result)
             return ("empty_result", f"it gave {result!r}") if _is_empty(result) and not may_be_empty else None
 
-        task = Task(stage.to, payload, kind=port.kind)
+        to = stage.to
+        if isinstance(to, Child) and to.cwd is not None:  # from the workflow's folder, as a gate's is
+            to = dataclasses.replace(to, cwd=os.path.abspath(to.cwd))
+        task = Task(to, payload, kind=port.kind)
         return (yield from self._delegate(step, stage.name, task, stage.timeout_s, fault))
 
     def _delegate(
@@ -123,18 +135,18 @@ class Run:
         timeout_s: float,
         fault: Callable[[Any], tuple[str, str] | None],
     ) -> Steps[Any]:
-        for number in itertools.count():
-            self._errands.send(own := f"{step}:{number}", task, key=own, timeout_s=timeout_s)
-            while not self._ctx.has_step(own):
+        numbers = itertools.count()
+        while True:  # past the failures of the run's earlier lives
+            own = f"{step}:{next(numbers)}"
+            self._errands.send(own, task, key=own, timeout_s=timeout_s, halts=_HALTS)
+            while (ending := self._errands.ending(own)) is None:
                 yield [own]
-            ending = self._ctx.step(own, Ending)
             failure = (ending.reason, ending.failure) if ending.reason else fault(ending.value)
-            if failure is None:
-                break
-            if ending.life == self._life:
-                raise self._failure(name, *failure)
-        self.reports[name].durations_s.append(ending.duration_s)
-        return ending.value
+            if failure is None or ending.life == self._life:
+                self.reports[name].durations_s.append(ending.duration_s)
+                if failure:
+                    raise self._failure(name, *failure)
+                return ending.value
 
     def _join(self, step: str, stage: Parallel, value: Any, back: Return | None) -> Steps[Any]:
         """Work that is sent back into one track leaves the results of the others as they are."""
@@ -159,7 +171,7 @@ class Run:
             return joined
 
         def reduce() -> Any:
-            result = _call(reducer, joined)
+            result = reducer(**_typed(hints_of(reducer)[0], joined))
             if _is_empty(result):
                 raise self._failure(stage.name, "empty_result", f"its reducer gave {result!r}")
             return result
@@ -208,34 +220,31 @@ class Run:
             if self._stamp(step) == self._life:
                 raise self._failure(stage.name, "blocked", told)
             return Return(stage.name, [])  # the run has been retried, so the stage looks again
-        self._loop(step, stage, told)
+        self._loop(step, stage, stage.back_to, told)
         return Return(stage.back_to, findings)
 
-    def _loop(self, step: str, stage: Step, why: str) -> None:
+    def _loop(self, step: str, stage: Step, to: str, why: str) -> None:
         report = self.reports[stage.name]
-        if self._stamp(step, stage.name, why) == self._life:
-            if report.loops >= stage.max_loops:
-                text = (
-                    f"it has sent the work back as often as max_loops={stage.max_loops} allows. Last: {why}"
-                )
-                raise self._failure(stage.name, "loop_limit", text)
-            report.loops += 1
+        if self._stamp(step) != self._life:
+            return
+        if report.loops >= stage.max_loops:
+            text = f"it has sent the work back as often as max_loops={stage.max_loops} allows. Last: {why}"
+            raise self._failure(stage.name, "loop_limit", text)
+        report.loops += 1
+        told: dict[str, Any] = {"to": to, "number": report.loops, "of": stage.max_loops}
+        self._ctx.step(
+            f"{step}:recorded", lambda: self._ctx.record("loop", stage.name, why=shorten(why, 300), **told)
+        )
 
-    def _stamp(self, step: str, name: str = "", why: str = "") -> float:
+    def _stamp(self, step: str) -> float:
         """The life in which the work first got to be sent back from here."""
-
-        def first_time() -> float:
-            if name:
-                self._ctx.record("loop", name, why=shorten(why, 300))
-            return self._life
-
-        return self._ctx.step(f"{step}:back", first_time)
+        return self._ctx.step(f"{step}:back", lambda: self._life)
 
     def _choose(self, step: str, stage: Branch, value: Any) -> str:
         if callable(on := stage.on):
-            found = self._own_code(
-                step, stage, lambda: _call(on, dict.fromkeys([*hints_of(on)[0]][:1], value))
-            )
+            takes = hints_of(on)[0]
+            given = {next(iter(takes), ""): value}
+            found = self._own_code(step, stage, lambda: on(*_typed(takes, given).values()))
         else:
             found = value
             for key in filter(None, on.split(".")):
@@ -248,7 +257,7 @@ class Run:
     def _own_code(self, step: str, stage: Step, code: Callable[[], Any]) -> Any:
         def run() -> Any:
             try:
-                return TypeAdapter(Any).dump_python(code())
+                return TypeAdapter(Any).dump_python(code(), by_alias=False, round_trip=True)
             except WorkflowFailed:
                 raise
             except Exception as error:
@@ -276,10 +285,12 @@ def _verdict_fault(answer: Any) -> tuple[str, str] | None:
     return None
 
 
-def _call(function: Callable[..., Any], values: dict[str, Any]) -> Any:
-    """With plain data turned into the types that it takes."""
-    takes = hints_of(function)[0]
-    return function(**{key: TypeAdapter(takes.get(key, Any)).validate_python(values[key]) for key in values})
+def _typed(takes: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Plain data as the types that a function takes. A copy, since the function may change it."""
+    return {
+        key: TypeAdapter(takes.get(key, Any)).validate_python(copy.deepcopy(value), by_name=True)
+        for key, value in values.items()
+    }
 
 
 def _inspection(gate: Gate, value: Any) -> dict[str, Any]:

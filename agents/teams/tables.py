@@ -24,6 +24,7 @@ _TYPES = {
 }
 _NAME = re.compile(r"[A-Za-z_][\w-]{0,63}")
 _MAX_DEPTH = 8
+_OF_CHILD = ("args", "cwd", "env", "max_attempts", "retry_backoff_s", "handler_timeout_s", "max_memory_mb")
 
 
 def nearest(value: object, choices: Iterable[str]) -> str:
@@ -52,13 +53,14 @@ def _from_table(table: Mapping[str, Any]) -> Step:
     if (kind := str(given.pop("type", "stage")).strip().lower()) not in _TYPES:
         raise InvalidSpec(f"{label}: type = {kind!r} is not a type of stage. {nearest(kind, _TYPES)}")
     fields = dataclasses.fields(_TYPES[kind])
-    known = [field.name for field in fields] + ["actor", "args"] * issubclass(_TYPES[kind], Stage)
+    known = [field.name for field in fields] + ["actor", *_OF_CHILD] * issubclass(_TYPES[kind], Stage)
     for key in given.keys() - known:
         raise InvalidSpec(f"{label}: {key!r} is not a setting of a {kind}. {nearest(key, known)}")
     if "actor" in given and "to" not in given:
-        given["to"] = Child(given.get("name", ""), given.pop("actor"), args=given.pop("args", {}))
-    if given.keys() & {"actor", "args"}:
-        raise InvalidSpec(f"{label}: give either to, a listed child's name, or actor and its args.")
+        own = {key: given.pop(key) for key in _OF_CHILD if key in given}
+        given["to"] = Child(given.get("name", "stage"), given.pop("actor"), **own)
+    for key in given.keys() - {field.name for field in fields}:
+        raise InvalidSpec(f"{label}: give either to, a listed child's name, or actor. {key} goes with actor.")
     for field in fields:
         if field.name not in given and field.default is field.default_factory is dataclasses.MISSING:
             raise InvalidSpec(
@@ -94,6 +96,7 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "max_loops": (lambda value: type(value) is int and 0 <= value <= 1000, "a whole number, 0 to 1,000"),
     "min_tests": (lambda value: type(value) is int and value >= 1, "a whole number, 1 or more"),
     "timeout_s": (lambda value: type(value) in (int, float) and 0 < value < 1e9, "seconds, above 0"),
+    "kind": (lambda value: callable(value) or isinstance(value, str | None), "a handler, or its name"),
     "sees": (_is_words, "a list of stages' names"),
     "files": (lambda value: value is None or _is_words(value), "a list of paths"),
     "cwd": (lambda value: isinstance(value, str | os.PathLike | None), "a path"),

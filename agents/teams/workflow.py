@@ -13,7 +13,7 @@ from bulkheads import Actor, CallFailed, CallTimeout, Child, InvalidSpec, Reject
 from ..errands import Errands, Task
 from ..errors import WorkflowFailed
 from .messages import RunReport
-from .plan import ClassOf, Plan, subset_of
+from .plan import WHOLE, Plan, plans_of
 from .run import Run
 from .stages import Stage, Step, walk
 from .tables import nearest, read_stages
@@ -21,7 +21,6 @@ from .tuning import settings_of, tuned
 
 log = logging.getLogger("bulkheads.agents")
 
-WHOLE = "run"
 _OBSERVER_WAIT_S = 10
 
 
@@ -42,8 +41,8 @@ class Workflow(Actor):
         """The stages' actors are forked from here too."""
         with contextlib.suppress(Exception):  # what is wrong with them is said at the start
             for stage in walk(read_stages(cls.stages)):
-                if isinstance(stage, Stage):
-                    getattr(Task(stage.to).helper_class, "__preload__", lambda: None)()
+                if isinstance(stage, Stage) and (helper := Task(stage.to).helper_class) is not cls:
+                    getattr(helper, "__preload__", lambda: None)()
 
     def __ready__(self) -> None:
         self.__plans = plans_of(self.stages, self.subsets, self.__class_of)
@@ -71,7 +70,9 @@ class Workflow(Actor):
 
         def report() -> None:
             settings = {
-                k: v for stage in walk(plan.stages) for k, v in settings_of(tuned(stage, changes)).items()
+                k: v
+                for stage in walk(self.__plans[WHOLE].stages)
+                for k, v in settings_of(tuned(stage, changes)).items()
             }
             told = RunReport(
                 workflow=self.__name, message_id=ctx.message.id, stages=run.reports, settings=settings
@@ -110,27 +111,6 @@ def importable(path: str) -> type | None:
     except Exception:
         return None
     return cls
-
-
-def plans_of(entries: Any, subsets: Any, class_of: ClassOf) -> dict[str, Plan]:
-    """The whole workflow and each of its subsets, by the kind of message that runs it."""
-    stages = read_stages(entries)
-    plans = {WHOLE: Plan(stages, class_of)}
-    if not isinstance(subsets, Mapping) or WHOLE in subsets:
-        raise InvalidSpec(
-            f"subsets must be a table of names, other than {WHOLE!r}, and their lists of stages."
-        )
-    for name, chosen in subsets.items():
-        try:
-            if not (isinstance(chosen, list | tuple) and chosen):
-                raise InvalidSpec("it must be a list of stages' names.")
-            for stage in chosen:
-                if stage not in plans[WHOLE].by_name:
-                    raise InvalidSpec(f"{stage!r} is no stage. {nearest(stage, plans[WHOLE].by_name)}")
-            plans[name] = Plan(subset_of(stages, chosen), class_of)
-        except InvalidSpec as error:
-            raise InvalidSpec(f"the subset {name!r}: {error}") from None
-    return plans
 
 
 def plans_of_child(workflow: type[Workflow] | Child) -> dict[str, Plan]:
