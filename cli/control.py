@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from pathlib import Path
 
@@ -13,9 +14,10 @@ import bulkheads
 from bulkheads import NodeDown
 
 from .common import attach, json_option, name_argument, print_json, state_dir_option
-from .display import count, say
+from .display import count, remark, say
 
 _HOST_EXIT_S = 30.0
+_SLOW_RELOAD_S = 10.0
 
 
 @click.command()
@@ -78,8 +80,14 @@ def reload(state_dir: Path) -> None:
 
     Mailboxes and state are kept. If the new code cannot be imported or started, the old goes on serving.
     """
+    waiting = "Still reloading. Each handler that is running finishes first: see `bulkheads status`."
+    notice = threading.Timer(_SLOW_RELOAD_S, remark, [waiting])
     with attach(state_dir) as node:
-        node.reload()
+        notice.start()
+        try:
+            node.reload()
+        finally:
+            notice.cancel()
     say("Reloaded.")
 
 

@@ -247,6 +247,10 @@ class Replies(Frame):
     outcomes: list[Outcome]
 
 
+CUT_OFF = -1
+"""As an item's number: no more will come, since the reader fell behind and the work is detached."""
+
+
 class Item(Frame):
     """Of a stream. Each run of its handler begins with number 0, which has no data."""
 

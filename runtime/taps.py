@@ -40,6 +40,9 @@ class Tap:
         with self._changed:
             if self.has_ended:
                 return
+            if item.number == frames.CUT_OFF:
+                self.was_cut_off = True
+                return
             if item.run != self._last[0] and self.has_given:
                 self._arrived.append(Retried(item.attempt))
                 self.has_given = False

@@ -117,12 +117,13 @@ class Controls:
 
     # The tree
 
-    def status(self) -> dict[str, Status]:
-        """Every listed child and supervisor, in the order of the tree."""
-        return {fields["name"]: Status(**fields) for fields in self._ask(frames.GetStatus())}
+    def status(self, timeout_s: float | None = None) -> dict[str, Status]:
+        """Every listed child and supervisor, in the order of the tree. May raise `TimeoutError`."""
+        return {fields["name"]: Status(**fields) for fields in self._ask(frames.GetStatus(), timeout_s)}
 
-    async def astatus(self) -> dict[str, Status]:
-        return {fields["name"]: Status(**fields) for fields in await self._aask(frames.GetStatus())}
+    async def astatus(self, timeout_s: float | None = None) -> dict[str, Status]:
+        found = await self._aask(frames.GetStatus(), timeout_s)
+        return {fields["name"]: Status(**fields) for fields in found}
 
     def stats(self) -> Stats:
         return Stats(**self._ask(frames.GetStats()))
@@ -172,16 +173,17 @@ class Controls:
     async def arestart(self, name: str, *, reset_state: bool = False) -> None:
         await self._aask(frames.ChangeChild("reset_state" if reset_state else "recycle", _name(name)))
 
-    def reload(self, tree: Supervisor | None = None) -> None:
+    def reload(self, tree: Supervisor | None = None, *, timeout_s: float | None = None) -> None:
         """Move every actor to the code as it is now, between messages, and return once the new ones serve.
 
         A node that was started from a TOML file reads it again, unless `tree` is given.
         Raises `ReloadFailed` if the code cannot be imported or started. The old code then still serves.
+        After `timeout_s` it raises `TimeoutError`, and the reload goes on.
         """
-        self._ask(_reload(tree))
+        self._ask(_reload(tree), timeout_s)
 
-    async def areload(self, tree: Supervisor | None = None) -> None:
-        await self._aask(_reload(tree))
+    async def areload(self, tree: Supervisor | None = None, *, timeout_s: float | None = None) -> None:
+        await self._aask(_reload(tree), timeout_s)
 
     def pause(self, name: str) -> None:
         """Give an actor no more mail until `resume`. Its mailbox still takes sends and calls."""

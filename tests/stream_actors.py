@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
@@ -58,6 +59,15 @@ class Source(Actor):
             if number == job.count // 2 and is_first and job.trouble:
                 self._trouble(job)
             yield number
+
+    @handler
+    def dawdle(self, log: str) -> Iterator[int]:
+        try:
+            while True:
+                yield os.getpid()
+                time.sleep(0.1)
+        finally:
+            note(log, "unwound")
 
     def _trouble(self, job: Job) -> None:
         errors = {"crash": RuntimeError("boom"), "retry": Retry(after_s=0), "reject": Reject("no")}

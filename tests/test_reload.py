@@ -13,7 +13,7 @@ import pytest
 from reload_rig import Site, child
 from support import is_alive, kill, until
 
-from bulkheads import CallFailed, CallTimeout, Child, UnknownActor
+from bulkheads import CallFailed, CallTimeout, Child, ReloadFailed, UnknownActor
 
 
 @pytest.fixture
@@ -127,6 +127,44 @@ def test_a_long_handler_ends_on_the_old_code_while_the_others_move_on(site):
     site.open("handler")
     assert [found.result(60) for found in (running, behind, stopping, reload, drain)] == [1, 2, 1, None, None]
     assert node.status()["once"].state == "stopped"
+
+
+def test_a_long_handler_holds_up_no_later_reload(site):
+    node = site.start(child("a"), child("b"))
+    site.shut("handler")
+    running, behind = node.ref("a").submit("slow"), node.ref("a").submit("version")
+    site.held("handler")
+    site.code()
+    reloads = [site.aside(node.reload)]
+    until(lambda: site.versions("b") == [2])
+    site.code("# at init", "1 / 0")
+    with pytest.raises(ReloadFailed, match="ZeroDivisionError"):
+        node.reload()
+    site.code()
+    with pytest.raises(TimeoutError):
+        node.reload(timeout_s=0.01)
+    until(lambda: site.versions("b") == [4])
+    reloads.append(site.aside(node.reload))
+    assert not any(reload.done() for reload in reloads)
+    site.open("handler")
+    assert [found.result(60) for found in (running, behind, *reloads)] == [1, 4, None, None]
+    assert node.status()["a"].restarts == 0
+    until(lambda: len(psutil.Process(node.pid).children(recursive=True)) == 3)
+
+
+def test_a_key_with_stored_state_is_tried_though_it_has_not_woken_since_the_start(site):
+    tree = child("chat", "Keeper", keyed=True)
+    site.start(tree).ref("chat", "old").call("add", "text")
+    site.close()
+    node = site.start(tree)
+    for change, cause in [
+        (("# at init", "1 / 0"), "ZeroDivision"),
+        (("list[Any] = []", "int = 0"), "no longer fits"),
+    ]:
+        site.code(*change)
+        with pytest.raises(ReloadFailed, match=cause):
+            node.reload()
+    assert node.ref("chat", "old").call("items") == ["text"]
 
 
 def test_on_stop_comes_before_the_successors_init_and_watchers_hear_nothing(site):

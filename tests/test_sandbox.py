@@ -21,6 +21,7 @@ from bulkheads import (
     Supervisor,
     start,
 )
+from bulkheads.agents.testing import ModelServer
 from bulkheads.runtime.sandbox import landlock
 
 can_confine = pytest.mark.skipif(

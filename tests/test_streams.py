@@ -17,6 +17,7 @@ from bulkheads.runtime.taps import WINDOW_ITEMS
 CHILDREN = [
     Child("plain", Source, retry_backoff_s=0.001),
     Child("front", Source),
+    Child("hasty", Source, handler_timeout_s=4, max_attempts=1),
     Child("pool", Source, replicas=2, retry_backoff_s=0.001),
     Child("keyed", Source, keyed=True, retry_backoff_s=0.001),
     Child("fleeting", Source, durable=False, retry_backoff_s=0.001),
@@ -303,3 +304,24 @@ def test_a_close_lets_the_handler_go_though_this_handle_still_waits_for_the_outc
     until(lambda: len(notes(log)) == WINDOW_ITEMS)
     stream.close()
     assert reply.exception(30).reason == "cancelled"
+
+
+def test_detached_work_outlasts_a_stalled_reader_which_then_gets_every_item(node):
+    stream = node.ref("hasty").stream(Source.points, 40, detach=True)
+    assert node.result(stream.message_id, 30) == DICTS
+    assert list(stream) == [*POINTS[:WINDOW_ITEMS], Retried(1), *POINTS]
+
+
+def test_a_timeout_says_that_the_handler_waited_for_its_reader(node):
+    with (
+        node.ref("hasty").stream(Source.points, 40) as stream,
+        pytest.raises(CallFailed, match="stream to be read"),
+    ):
+        node.result(stream.message_id, 30)
+
+
+def test_a_slow_generator_is_unwound_and_not_killed(node, log):
+    with node.ref("plain").stream("dawdle", log) as stream:
+        pid = next(stream)
+    assert_cancelled(node, stream.message_id)
+    assert (notes(log), node.status()["plain"].pids) == (["unwound"], [pid])

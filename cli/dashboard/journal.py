@@ -105,7 +105,12 @@ def _began(entry: Span | Activity) -> float:
 
 def _span(span: Span) -> Json:
     if span.wait_s is None or span.duration_s is None:
-        ended = max([span.sent_at, *(item.at for item in span.failures), *(r.at for r in span.activities)])
+        ended = max(
+            span.sent_at,
+            span.ended_at or 0,
+            *(item.at for item in span.failures),
+            *(r.at for r in span.activities),
+        )
     else:
         ended = span.sent_at + span.wait_s + span.duration_s
     return {

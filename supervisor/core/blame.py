@@ -84,7 +84,8 @@ def _cause(process: Process, exited: Exited) -> tuple[str, str]:
         case "start":
             return "timeout", f"it was not up within start_timeout_s={spec.start_timeout_s:g}"
         case "overdue":
-            return "timeout", f"its handler ran past handler_timeout_s={spec.handler_timeout_s:g}"
+            doing = "waited for its stream to be read" if process.awaited_reader else "ran"
+            return "timeout", f"its handler {doing} past handler_timeout_s={spec.handler_timeout_s:g}"
         case "frozen":
             return (
                 "timeout",

@@ -13,11 +13,12 @@ from ...protocols.envelope import Envelope, Failure, Terms, is_keyed_id
 from ...protocols.errors import suggest
 from ...protocols.sealed import unseal
 from ..tree import Tree
-from . import waits
+from . import streams, waits
 from .attempts import CANCELLED
 from .census import statuses
 from .crew import Crew
 from .family import Family, KeyBox
+from .guard import is_still_forbidden
 from .mailbox import Mailbox
 from .office import Office
 from .process import Process
@@ -95,7 +96,8 @@ class Control:
                 respond(None, [fields | hidden for fields in found])
                 return True
             case frames.Emit():
-                office.streams.emit(office.pending.get(request.message_id), request.data, respond)
+                envelope = office.pending.get(request.message_id)
+                office.streams.emit(envelope, request.data, respond, process.spec.handler_timeout_s)
                 return True
             case frames.RetryDeadLetter():
                 letter = (
@@ -254,7 +256,9 @@ class Control:
             office.progress(envelope).cancelled = True
             office.save_progress(envelope)
             stop = partial(self._stop_work, process, envelope, calls)
-            self._turn.agenda.set(("cancel", envelope.id), self._turn.now + CANCEL_GRACE_S, stop)
+            is_stream = envelope.asked_id in office.streams.outlets
+            grace_s = min(streams.GRACE_S, box.spec.shutdown_s) if is_stream else CANCEL_GRACE_S
+            self._turn.agenda.set(("cancel", envelope.id), self._turn.now + grace_s, stop)
         return True
 
     def _decide(self, request: frames.Decide) -> bytes | None:
@@ -303,6 +307,8 @@ class Control:
             every_s=old.terms.every_s,
             replay_of=old.terms.replay_of,
             answers=old.terms.answers,
+            published=old.terms.published,
+            forbidden=old.terms.forbidden if is_still_forbidden(office, old) else "",
         )
         # Handlers know a retry by its new `sent_at`, and a harness's clock may not have moved.
         sent_at = self._turn.wall if self._turn.wall > old.sent_at else old.sent_at + 1e-6

@@ -193,7 +193,7 @@ class Core:
         if self._later:
             self._serve_handles()
         self.roster.obey()
-        if self.reloader.current or self.reloader.waiting:
+        if self.reloader.busy:
             self.reloader.advance()
             self.roster.obey()
 

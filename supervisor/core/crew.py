@@ -112,6 +112,7 @@ class Crew:
     def kill(self, process: Process, order: Order) -> None:
         if process.order is None:
             process.order, process.ordered_at, process.serving = order, self._turn.now, False
+            process.awaited_reader = bool(process.held) and self._office.streams.is_waiting(process.held[0])
             wants_stack = order in ("start", "overdue", "silent") or (order == "shutdown" and process.ready)
             self._turn.orders.append(pipes.Kill(process.id, wants_stack))
 

@@ -66,6 +66,8 @@ class Process:
     recovered: bool = False
     """It finished the overdue message after all, between our order and its death."""
     awaiting_pong: bool = False
+    awaited_reader: bool = False
+    """When it was ordered killed, it was waiting for its stream to be read."""
     missed: set[str] = field(default_factory=set)
     """The signals that came while it held mail."""
 

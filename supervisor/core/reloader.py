@@ -20,6 +20,7 @@ from ...protocols.envelope import Failure
 from ...protocols.errors import InvalidSpec
 from ...protocols.sealed import reseal, unseal
 from ...protocols.specs import Child, Supervisor
+from ...runtime.launch import needs_exec
 from ..tree import Tree
 from .blame import Verdict
 from .crew import Crew
@@ -33,6 +34,7 @@ from .seats import Seats
 MAX_WAITING = 100
 STILL_WAIT_S = 120.0
 _LEAST_BACKOFF_S = 0.5
+_SLOW_S = 10.0
 _GIVE_UP = "reload"
 
 
@@ -69,7 +71,13 @@ class Reloader:
         """The node's TOML file as it is now, sealed, if it has one. Raises `InvalidSpec`."""
         self.current: Reload | None = None
         self.waiting: deque[tuple[bytes | None, Respond]] = deque()
+        self._lingering: list[Reload] = []
+        """They have changed over and made way for the next, but wait for old handlers to end."""
         self._last_generation = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.current or self.waiting or self._lingering)
 
     @property
     def generations(self) -> set[int]:
@@ -78,7 +86,7 @@ class Reloader:
         return needed | {self.current.generation} if self.current and not self.current.decided else needed
 
     def request(self, tree: bytes | None, respond: Respond) -> None:
-        if len(self.waiting) >= MAX_WAITING:
+        if len(self.waiting) + len(self._lingering) >= MAX_WAITING:
             respond(Failure("reload_failed", f"{MAX_WAITING} reloads are waiting already. Try again later."))
             return
         self.waiting.append((tree, respond))
@@ -92,7 +100,11 @@ class Reloader:
                 self._rehearse(reload)
             if reload.decided:
                 self._conclude(reload)
-        while self.waiting and not self.current and (self._crew.booted or self._tree.ending):
+        for done in [reload for reload in self._lingering if not self._older_than(reload)]:
+            self._lingering.remove(done)
+            self._finish(done)
+        # If the tree fails to come up, the handle asks the next supervisor process.
+        while self.waiting and not self.current and self._crew.booted:
             tree, respond = self.waiting.popleft()
             try:
                 self._begin(tree, respond)
@@ -168,10 +180,15 @@ class Reloader:
             self._crew.kill(process, "dismissed")
         elif isinstance(box, Family):
             reload.probes.append(process)
-            if box.last_started:  # the probe ran no `__init__`, and read no state
-                reload.untried.appendleft((box.last_started, process.spec))
-            elif not process.aside:  # a later child may call it as it starts
+            if not process.aside:  # it is new, and a later child may call it as it starts
                 box.open, box.generation, self._office.changed[box] = True, reload.generation, None
+                return
+            # The probe ran no `__init__`, and read no state.
+            known = box.last_started, self._office.journal.last_key_with_state(box.name)
+            reload.untried.extendleft((key, process.spec) for key in dict.fromkeys(known) if key)
+            if not any(known):
+                text = f"{box.name!r} has no key to try the new code on, so its __init__ was not run."
+                self._turn.log(logging.WARNING, text, box.name)
 
     def on_exit(self, process: Process, verdict: Verdict) -> None:
         reload = self.current
@@ -199,6 +216,9 @@ class Reloader:
         """Does nothing once the reload is decided."""
         if (reload := self.current) and not reload.decided:
             reload.decided, reload.failure = True, _unchanged(why)
+            if at_risk := [child.name for child in reload.children if needs_exec(child)]:
+                names = ", ".join(at_risk[:10])
+                reload.failure += f"\nBut each new process of these loads what is on disk: {names}."
             self._tree.slow_retries(0)
             self._turn.agenda.drop(_GIVE_UP)
             self._seats.understudies.clear()
@@ -226,6 +246,16 @@ class Reloader:
         for start in starts:
             seats.setdefault(office.boxes[start.spec.name], []).append(start.process)
         self._seats.reseat(seats)
+        self._turn.agenda.set((_GIVE_UP, "slow"), now + _SLOW_S, partial(self._say_who_holds_it_up, reload))
+
+    def _older_than(self, reload: Reload) -> list[Process]:
+        return [p for p in self._crew.processes.values() if p.generation < reload.generation]
+
+    def _say_who_holds_it_up(self, reload: Reload) -> None:
+        for process in [process for process in self._older_than(reload) if process.held][:10]:
+            name, message = process.box.name, process.held[0]
+            text = f"The reload waits for {name!r} to finish {message.kind!r} {message.id}."
+            self._office.feed.announce("reload_waiting", name, text, message.id, level=logging.WARNING)
 
     def _conclude(self, reload: Reload) -> None:
         crew = self._crew
@@ -234,15 +264,25 @@ class Reloader:
             if reload.generation == crew.generation and not box.halted:
                 self._roster.on_down(box.name, "stopped", None)
             self._roster.close_box(box)
-        if reload.leaving or any(
-            process.generation != crew.generation or (process.seat and not (process.ready or reload.failure))
-            for process in crew.processes.values()
-        ):
+        has_changed_over = reload.generation == crew.generation
+        own = [process for process in crew.processes.values() if process.generation == reload.generation]
+        if has_changed_over:
+            is_settling = not reload.failure and any(process.seat and not process.ready for process in own)
+            is_lingering = bool(self._older_than(reload))
+        else:
+            is_settling, is_lingering = bool(own), False
+        if reload.leaving or is_settling or (is_lingering and not self.waiting):
             return
-        for understudy in self._seats.understudies.values():  # its child has since been stopped
+        for understudy in self._seats.understudies.values():  # its seat, if it has one, gets another
             crew.kill(understudy, "dismissed")
         self._seats.understudies.clear()
         self.current = None
+        if is_lingering:
+            self._lingering.append(reload)
+        else:
+            self._finish(reload)
+
+    def _finish(self, reload: Reload) -> None:
         cut_short = "The node began to stop during the reload." if self._tree.ending else None
         self._answer(reload.respond, reload.failure or cut_short)
 

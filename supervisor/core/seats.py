@@ -81,7 +81,11 @@ class Seats:
                     self._fill(seat, box)
 
     def _fill(self, seat: str, box: Mailbox, after: Process | None = None) -> None:
-        understudy = self.understudies.pop(box, None)
+        understudy = self.understudies.get(box)
+        if understudy and understudy.generation != self._crew.generation:
+            understudy = None  # it is on trial for the next reload
+        elif understudy:
+            del self.understudies[box]
         # It read the state when it started, and could not see what the old process's `on_stop` left.
         if understudy and (
             understudy.began_with != box.state or (after and after.has_on_stop) or understudy.is_ending

@@ -7,8 +7,10 @@ is the backpressure, and it means that a message never ends with an item still o
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ...protocols import frames
 from ...protocols.envelope import Envelope, Failure, new_origin
@@ -16,6 +18,11 @@ from .turn import Turn
 
 RETURN_S = 5.0
 """How long callers have to find a new supervisor process, before they count as gone."""
+
+PATIENCE_S = 10.0
+"""How long detached work waits for a reader that has stalled."""
+GRACE_S = 1.0
+"""How long a cancelled handler has to reach its next item, and so be unwound rather than killed."""
 
 Answer = Callable[[Failure | None, bool], None]
 
@@ -59,7 +66,7 @@ class Streams:
                     outlet, frames.Item(envelope.asked_id, next(self._runs), 0, None, envelope.attempt)
                 )
 
-    def emit(self, envelope: Envelope | None, data: bytes, answer: Answer) -> None:
+    def emit(self, envelope: Envelope | None, data: bytes, answer: Answer, deadline_s: float | None) -> None:
         """The answer says whether anybody listens."""
         outlet = self.outlets.get(envelope.asked_id) if envelope else None
         if outlet is None or outlet.last is None:
@@ -68,7 +75,20 @@ class Streams:
             answer(None if outlet.detached else _CANCELLED, False)
         else:
             last, outlet.answer = outlet.last, answer
-            self._send(outlet, frames.Item(last.id, last.run, last.number + 1, data, last.attempt))
+            self._send(outlet, item := frames.Item(last.id, last.run, last.number + 1, data, last.attempt))
+            if outlet.detached:
+                at = self._turn.now + min(PATIENCE_S, (deadline_s or math.inf) / 4)
+                self._turn.agenda.set(("reader", item.id), at, partial(self._cut_off, outlet, item))
+
+    def _cut_off(self, outlet: Outlet, item: frames.Item) -> None:
+        """Detached work must finish whatever its reader does. That one makes up for it at the end."""
+        if outlet.answer and outlet.last is item:
+            self._send(outlet, frames.Item(item.id, item.run, frames.CUT_OFF, None, item.attempt))
+            self.leave(outlet.origin, item.id)
+
+    def is_waiting(self, envelope: Envelope) -> bool:
+        outlet = self.outlets.get(envelope.asked_id)
+        return bool(outlet and outlet.answer)
 
     def took(self, took: frames.Took) -> None:
         outlet = self.outlets.get(took.id)

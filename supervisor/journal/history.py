@@ -209,14 +209,15 @@ class History:
         )
         found: list[Approval] = []
         with self._reading() as db:
+            finder = Finder(db, Ledger(db), self._annex)
             rows = f"SELECT id, name, value FROM steps WHERE rowid IN ({query}) ORDER BY rowid"
             for message_id, name, value in db.execute(rows, (approvals.asked_step(pattern),)):
                 if len(found) == _bounded(limit):
                     break
                 # A sandboxed actor can store anything.
                 with contextlib.suppress(TypeError, KeyError, ValueError):
-                    asked = plain(value)
-                    texts = str(asked["actor"]), str(asked["question"])
+                    asked, message = plain(value), finder.message(message_id)
+                    texts = message.recipient if message else str(asked["actor"]), str(asked["question"])
                     times = float(asked["asked_at"]), float(asked["expires_at"])
                     one = Approval(name.split(":")[1], message_id, *texts, asked["details"], *times)
                     if 0 <= one.asked_at < 1e11 and time.time() < one.expires_at < 1e11:

@@ -319,6 +319,11 @@ class Journal:
         found = self._db.execute("SELECT body FROM states WHERE name = ?", (name,)).fetchone()
         return found[0] if found else None
 
+    def last_key_with_state(self, child: str) -> str | None:
+        query = "SELECT name FROM states WHERE name >= ? AND name < ? ORDER BY rowid DESC LIMIT 1"
+        found = self._db.execute(query, (f"{child}/", f"{child}0")).fetchone()  # "0" follows the slash
+        return found[0] if found else None
+
     def steps(self, message_id: str) -> dict[str, bytes | None]:
         return dict(self._db.execute("SELECT name, value FROM steps WHERE id = ?", (message_id,)))
 
