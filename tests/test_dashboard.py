@@ -101,6 +101,7 @@ def test_a_stuck_handler_stands_out_and_can_be_cancelled(web, node, tmp_path):
     assert [(item["kind"], item["message_id"]) for item in row["handling"]] == [("hold", held)]
     assert (row["parent"], row["queued"], row["parked"]) == ("inner", 2, 1)
     assert row["memory_bytes"] > 0
+    until(lambda: "in hold" in web.get("actor", name="slow")["stack"])
     web.post("cancel", id=held)
     assert behind.result(30) == 4
 

@@ -9,7 +9,7 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from bulkheads import BulkheadsError, History, JournalError, Node, Stats, Status
+from bulkheads import BulkheadsError, History, JournalError, Node, Stack, Stats, Status
 
 from .excerpts import line, report
 from .link import Link
@@ -22,6 +22,8 @@ _GAP_S = 15.0  # readings further apart than this were not one watch, and give n
 _RECENT_CRASH_S = 60.0
 _MAX_HANDLING = 50
 _MAX_COUNTED_LETTERS = 100  # counting them reads their payloads
+_STACK_S = 10.0
+_STACK_WAIT_S = 0.3
 _OUTPUT_LINES = 30
 
 
@@ -46,6 +48,7 @@ class Tree:
 
     def __init__(self, link: Link, history: History, stuck_s: float) -> None:
         self._link = link
+        self._stack: tuple[tuple[int, str], float, Future[list[Stack]]] | None = None
         self._history = history
         self._stuck_s = stuck_s
         self._lock = threading.Lock()
@@ -90,8 +93,22 @@ class Tree:
                 error += f"\n\n{crash.details.get('traceback', '')}"
         return {
             "last_error": report(error.strip()),
+            "stack": self._stack_if_stuck(status) if status else "",
             "output": [{"at": e.at, "text": report(e.text, 1000)} for e in entries if e.stream != "node"],
         }
+
+    def _stack_if_stuck(self, status: Status) -> str:
+        """Taken seldom and not waited for, since an actor that holds the GIL is slow to answer."""
+        longest = max(status.handling, key=lambda work: work.for_s, default=None)
+        if longest is None or longest.for_s < self._stuck_s:
+            return ""
+        about, now = (longest.pid, longest.message_id), time.monotonic()
+        if self._stack is None or self._stack[0] != about or now - self._stack[1] > _STACK_S:
+            self._stack = about, now, self._link.ask(lambda node: node.stack(longest.recipient))
+        with contextlib.suppress(TimeoutError, BulkheadsError):
+            stacks = self._stack[2].result(_STACK_WAIT_S)
+            return report("".join(s.problem or s.text for s in stacks if s.pid == longest.pid))
+        return ""
 
     def _take(self, reading: _Reading) -> None:
         before = self._readings[-1] if self._readings else reading

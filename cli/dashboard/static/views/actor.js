@@ -51,6 +51,7 @@ export function actorPanel(name, entry, details) {
         "Handling",
         entry.handling.map((item) => handling(item, entry)),
       ),
+    details?.stack && section("Where it is", report(details.stack)),
     section("Details", facts(isActor ? actorFacts(entry) : supervisorFacts(entry))),
     entry.last_error && section("Last error", report(details?.last_error || entry.last_error)),
     details?.output?.length > 0 && section("Latest output, newest first", report(output(details.output))),
