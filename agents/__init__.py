@@ -8,7 +8,7 @@ from .errands import Task
 from .errors import AgentFailed, DelegationFailed, ProviderRefused, WorkflowFailed
 from .mcp.server import McpServer
 from .prices import Price
-from .programs import Output, Program, run_program
+from .programs import JsonProgram, Output, Program, run_program
 from .simple import ChatAgent, SimpleAgent
 from .teams.drawing import mermaid
 from .teams.messages import Evidence, Verdict, Work
@@ -31,6 +31,7 @@ __all__ = [
     "Evidence",
     "Gate",
     "Grouping",
+    "JsonProgram",
     "McpServer",
     "Observer",
     "Output",

@@ -159,15 +159,25 @@ class Errands:
         self._waiting: dict[Reply[Any], _Errand] = {}
 
     def send(
-        self, step: str, task: Task, *, key: str, timeout_s: float | None = None, halts: Collection[str] = ()
+        self,
+        step: str,
+        task: Task,
+        *,
+        key: str,
+        timeout_s: float | None = None,
+        halts: Collection[str] = (),
+        role: str | None = None,
     ) -> None:
-        """Tasks for one kind of helper run side by side if their keys differ. `halts` are reasons."""
+        """Tasks for one kind of helper run side by side if their keys differ. `halts` are reasons.
+
+        Each `role` has a helper of its own, which stays the same one when its settings are changed.
+        """
         ctx = self._ctx
         self._steps.append(step)
         if ctx.has_step(step) or ctx.has_step(self._halt(step)):
             return
         try:
-            to = ctx.ref(task.to) if isinstance(task.to, str) else self._helper(task, key)
+            to = ctx.ref(task.to) if isinstance(task.to, str) else self._helper(task, key, role)
         except ChildError as error:
             self._store(step, Ending(reason=error.reason, failure=str(error)))
             return
@@ -203,6 +213,13 @@ class Errands:
                 raise _together([*parks, *(Park(why, until=reply.message_id) for reply in parked)])
             if not done:
                 ctx.sleep(0.001, _WAITING)  # notices a stop
+            if parks:  # the caller looks whether one has been answered
+                return
+
+    def cancel(self) -> None:
+        """All that is under way. If the message's dead letter is retried, these go on with it."""
+        for reply in self._waiting:
+            self._ctx.cancel(reply.message_id)
 
     def _halt(self, step: str) -> str:
         return f"{step}/halted/{self._life}"
@@ -226,6 +243,7 @@ class Errands:
         if is_done:
             ending = _ending_of(reply)
         elif timeout_s is not None and waited_s >= timeout_s:
+            self._ctx.cancel(reply.message_id)
             ending = Ending(reason="timeout", failure=f"it gave no result within timeout_s={timeout_s:g}")
         else:
             return
@@ -244,11 +262,12 @@ class Errands:
         self._ctx.step(step, lambda: ending)
         pace_of(self._ctx).is_fresh = False
 
-    def _helper(self, task: Task, key: str) -> Ref:
+    def _helper(self, task: Task, key: str, role: str | None) -> Ref:
         """It is listed until the message ends. It is keyed, so it has a process only while it works."""
         child = task.to if isinstance(task.to, Child) else Child(task.name, task.to)
         # Not named for what it inherits, which may be just what is mended before a halted task goes on.
-        own = digest(self._ctx.message.id, steady(dataclasses.replace(child, actor=child.actor_path)))[:12]
+        what = (role, child.actor_path) if role else dataclasses.replace(child, actor=child.actor_path)
+        own = digest(self._ctx.message.id, steady(what))[:12]
         name, args = f"{child.name:.100}-{own}", dict(child.args)
         if (cls := task.helper_class) and issubclass(cls, AgentSettings):
             args["_inherited"] = self._inherited(child, cls)
@@ -272,7 +291,7 @@ class Errands:
         """What a sub-agent does not set is its parent's, so that it goes to no other provider unasked."""
         offered: dict[str, Any] = {}
         if (parent := self._agent) is None:
-            label = re.sub(r"-[0-9a-f]{12}$", "", self._ctx.name.partition("/")[0])
+            label = given_name(self._ctx.name)
         elif not parent.max_depth:
             raise ChildError("sub-agents are nested as deep as max_depth allows", "too_deep")
         else:
@@ -282,6 +301,11 @@ class Errands:
         own = {*child.args, *(name for base in bases for name in vars(base))}
         inherited = inheritable(offered | {"label": f"{label}/{child.name}"}, own)
         return inherited | {"max_depth": parent.max_depth - 1} if parent else inherited
+
+
+def given_name(address: str) -> str:
+    """Without a key, or the digest that makes a helper's name its message's own."""
+    return re.sub(r"-[0-9a-f]{12}$", "", address.partition("/")[0])
 
 
 def _together(parks: Sequence[Park]) -> Park:

@@ -7,7 +7,10 @@ import traceback
 
 from bulkheads import CallFailed, Reject, Retry
 
-HALTS = frozenset({"provider_error", "provider_spend_limit", "provider_down", "no_price", "no_budget"})
+HALTS = frozenset(
+    {"provider_error", "provider_spend_limit", "provider_down", "no_price", "no_budget"}
+    | {"no_mcp_server", "no_mcp_tool"}
+)
 """These are no fault of the task, whose conversation can go on once somebody has mended the cause."""
 
 

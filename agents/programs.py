@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import json
 import math
 import os
 import resource
@@ -188,6 +189,9 @@ class Program(Actor):
 
     @handler
     def run(self, task: Any = "") -> Output:
+        return self._output(task)
+
+    def _output(self, task: Any) -> Output:
         options, text = self._options, render(task)
         is_argument = any(PLACEHOLDER in word for word in options.command)
         command = _with_task(options.command, text) if is_argument else options.command
@@ -211,6 +215,20 @@ class Program(Actor):
         else:
             return output
         raise Retry(f"{name} {ending}.\n{tail(output, _ERROR_CHARS)}".strip(), reason=reason)
+
+
+class JsonProgram(Program):
+    """Replies with the JSON that the program prints, which may then be a `Verdict` or have `evidence`."""
+
+    @handler
+    def run(self, task: Any = "") -> Any:
+        output = self._output(task)
+        try:
+            return json.loads(output.stdout.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            why = "is longer than max_output_bytes" if output.truncated else f"is not JSON ({error})"
+            text = f"its stdout {why}. It must print one JSON value there, and all else on stderr."
+            raise Retry(f"{text}\n{tail(output, _ERROR_CHARS)}".strip(), reason="invalid_output") from None
 
 
 def _ending(exit_code: int) -> str:

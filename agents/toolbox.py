@@ -21,7 +21,7 @@ from .errands import Ending, Task
 from .errors import HALTS, ProviderRefused
 from .mcp.tools import McpTool, Servers
 from .pace import need_time, only_once, pace_of, within
-from .text import count_tokens, render, shorten
+from .text import count_tokens, digest, render, shorten, steady
 from .tools import MARK, MethodTool, ToolError, ToolOptions
 from .workspace import Desk
 
@@ -138,7 +138,8 @@ class Hands:
         if callable(needs) and not ctx.step(f"{step}/needs", lambda: bool(needs(**arguments))):
             return None
         question = f"May {self._agent._usage_name} call {call['name']}?"
-        decision = ctx.approval(question, call["input"], name=step, timeout_s=tool.options.approval_timeout_s)
+        name = f"{step}/{digest(call['name'], steady(call['input']))}"
+        decision = ctx.approval(question, call["input"], name=name, timeout_s=tool.options.approval_timeout_s)
         if decision.timed_out:
             return "This call needs a person's approval, and nobody answered in time. It was not made."
         return None if decision else f"A person refused this call. {decision.note}".strip()

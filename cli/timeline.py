@@ -73,6 +73,8 @@ def _figures(span: Span) -> Iterator[str]:
         yield f"waited {duration(span.wait_s)}"
     if span.duration_s is not None:
         yield f"took {duration(span.duration_s)}"
+    elif span.ended_at is not None:
+        yield f"ended after {duration(max(0.0, span.ended_at - span.sent_at))}"
     if span.attempts > 1 or (span.attempts and span.state in ("dead", "pending")):
         yield count(span.attempts, "attempt")
 

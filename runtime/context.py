@@ -10,15 +10,15 @@ from time import monotonic, sleep, time
 from typing import Any, Unpack
 
 from ..protocols import addresses, codec, frames
-from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms
+from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms, keyed_id
 from ..protocols.errors import BulkheadsError, InvalidMessage, Retry
 from ..protocols.records import Decision, Message, Status
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
-from . import asking
+from . import asking, deeds
 from .drafts import SAME, CallOptions, check_address, check_name, draft, draft_publication, kind_of, seconds
 from .line import Line
-from .port import ActorPort, open_work
+from .port import ActorPort, Work, open_work
 from .ref import Ref
 from .statedir import workspace_of
 from .steps import Abandon, Steps
@@ -91,9 +91,7 @@ class Context(Steps):
         work, left_s = self._single_work("sleep"), self.time_left_s
         if not (duration_s := seconds(duration_s, "duration_s")):
             return
-        work.counts = work.counts or Counter()
-        work.counts[duration_s] += 1
-        step = f"sleep:{duration_s}:{work.counts[duration_s]}"
+        step = _numbered(work, f"sleep:{duration_s}")
         if self.has_step(step):
             duration_s = min(duration_s, self.step(step, self.now) - self.now())
         until = self._monotonic() + duration_s
@@ -120,10 +118,8 @@ class Context(Steps):
         if not (isinstance(question, str) and question.strip()):
             raise InvalidMessage(f"An approval needs a question, as text, not {question!r:.80}.")
         if name is None:
-            work.counts = work.counts or Counter()
-            work.counts[name := repr((question, codec.encode(details, "details")))] += 1
-            name = f"{name}{work.counts[name]}"
-        return asking.ask(self, name, question, details, seconds(timeout_s, "timeout_s"))
+            name = _numbered(work, repr((question, codec.encode(details, "details"))))
+        return asking.ask(self, _scoped(name), question, details, seconds(timeout_s, "timeout_s"))
 
     def cancel(self, message_id: str) -> bool:
         """Cancel a call that this message made. False if there is none that has not ended."""
@@ -274,6 +270,20 @@ class Context(Steps):
         else:
             self._stops = True
             self._line.wakeup.set()
+
+
+def _scoped(name: str) -> str:
+    scope = deeds.scope.get()
+    return f"{name}@{keyed_id(*scope[0])[:16]}" if scope else name
+
+
+def _numbered(work: Work, name: str) -> str:
+    """Counted within its step. A finished step is skipped, which must not shift what comes after it."""
+    work.counts = work.counts or Counter()
+    scope = deeds.scope.get()
+    counts = scope[1] if scope else work.counts
+    counts[name] += 1
+    return _scoped(f"{name}:{counts[name]}")
 
 
 def _describe(envelope: Envelope, past: frames.Past | None) -> Message:

@@ -6,6 +6,7 @@ it and asked for again.
 
 from __future__ import annotations
 
+from collections import Counter
 from contextvars import ContextVar
 
 import msgspec
@@ -37,5 +38,8 @@ class Deeds(Struct, omit_defaults=True):
 
 under_way: ContextVar[tuple[Deeds, ...]] = ContextVar("bulkheads_steps", default=())
 """Of each step that is running here, outermost first."""
+
+scope: ContextVar[tuple[tuple[str, ...], Counter[str]] | None] = ContextVar("bulkheads_scope", default=None)
+"""The names of those steps, and how often the innermost has asked for each sleep and approval."""
 
 unpack = msgspec.msgpack.Decoder(Deeds).decode

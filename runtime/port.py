@@ -29,7 +29,7 @@ class Work(Struct, gc=False):
     batch: list[Envelope] | None = None
     past: frames.Past | None = None
     message: Message | None = None
-    counts: Counter[object] | None = None
+    counts: Counter[str] | None = None
     """How often this run has asked for each sleep and approval."""
     unheard: bool = False
     """The caller that streamed it has detached."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
@@ -99,6 +100,8 @@ class Steps:
         steps, own, state = work.past.steps, deeds.Deeds(), self._state if keep_state else None
         before, was_stopping = state.fields() if state else None, work.stops
         token = deeds.under_way.set((*deeds.under_way.get(), own))
+        outer = deeds.scope.get()
+        scoped = deeds.scope.set(((*(outer[0] if outer else ()), name), Counter()))
         try:
             yield
         except Exception:
@@ -108,6 +111,7 @@ class Steps:
             raise
         finally:
             deeds.under_way.reset(token)
+            deeds.scope.reset(scoped)
         own.stops = work.stops and not was_stopping
         if state and before is not None:
             own.state = state.changes_since(before)

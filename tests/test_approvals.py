@@ -344,3 +344,21 @@ def test_questions_survive_restarts_and_the_first_of_two_answers_stands(run):
         approved, rejected = pool.map(stands, [node.approve, node.reject])
     assert approved != rejected
     assert node.result(ids[0], 60)["approved"] is approved
+
+
+class Payer(Actor):
+    @handler
+    def pay(self, name: str | None) -> list[bool]:
+        def ask():
+            return self.ctx.approval("Pay?", 5, name=name).approved
+
+        return [self.ctx.step("first", ask), self.ctx.step("second", ask), ask()]
+
+
+@pytest.mark.parametrize("name", [None, "pay"])
+def test_the_same_question_in_another_step_is_another_question(harness, name):
+    h = harness(Payer)
+    reply = h.ref("payer").submit("pay", name)
+    for answer in (h.approve, h.reject, h.approve):
+        answer(asked(h).id)
+    assert reply.result() == [True, False, True]

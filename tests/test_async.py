@@ -51,6 +51,7 @@ async def all_pending(waits):
 def test_all_that_can_block_has_a_twin_with_the_same_parameters(cls):
     methods = {name for name, _ in inspect.getmembers(cls, inspect.isfunction) if name[0] != "_"} - {"ref"}
     twins = {name: "await_" if name == "wait" else f"a{name}" for name in methods if name[0] != "a"}
+    twins |= {name: f"a{name}" for name in methods if name.startswith("approv")}
     assert {*twins, *twins.values()} == methods
     for name, twin in twins.items():
         assert (

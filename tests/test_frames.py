@@ -249,7 +249,7 @@ def test_no_frame_from_an_actor_fells_the_core(busy_node, heard):
 
 @pytest.mark.parametrize(
     ("identity", "frame"),
-    [(HANDLE, None), (HANDLE, frames.Born()), ("stranger", frames.Hello(frames.PROTOCOL))],
+    [(HANDLE, None), (HANDLE, frames.Born()), ("unknown", frames.Hello(frames.PROTOCOL))],
     ids=["unreadable", "wrong_role", "wrong_identity"],
 )
 def test_a_malformed_frame_is_counted(busy_node, identity, frame):

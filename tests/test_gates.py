@@ -6,8 +6,8 @@ import pytest
 from support import is_alive, notes
 from workflow_cast import Echo, failure, flow
 
-from bulkheads import Actor, handler
-from bulkheads.agents import Evidence, Gate, Stage, Work
+from bulkheads import Actor, Child, handler
+from bulkheads.agents import Evidence, Gate, JsonProgram, Program, Review, Stage, Work
 from bulkheads.agents.teams.gates import count_passed
 
 PYTHON = [sys.executable, "-I"]
@@ -64,6 +64,7 @@ def test_files_must_be_there_and_inside_the_folder(gate, tmp_path):
     assert check(files=["a", "empty"]) is None
     assert "'b' does not exist" in check(files=["a", "b"])
     assert "'empty' is empty" in check(files=["empty"])
+    assert "'empty' is empty" in check(files=["empty", "./empty"])
     assert "not a file's path" in check(files=["a\0"])
     for name in ("../outside", str(tmp_path / "outside"), "link"):
         assert "is outside the folder" in check(files=[name])
@@ -80,7 +81,7 @@ def test_a_real_runner_s_count_is_checked(gate, tmp_path, monkeypatch, runner):
 
 
 def test_too_few_tests_and_failing_tests_block(gate):
-    assert "1 tests passed, and at least 2 must" in gate(tests=["echo", "1 passed"], min_tests=2)(
+    assert "1 tests passed, and at least 2 must" in gate(tests=["echo", "1 passed in 0.1s"], min_tests=2)(
         tests_passed=1
     )
     failing = [*PYTHON, "-c", "print('1 failed, 5 passed'); exit(1)"]
@@ -94,7 +95,11 @@ def test_too_few_tests_and_failing_tests_block(gate):
         ("test result: ok. 3 passed; 0 failed\ntest result: ok. 2 passed; 0 failed", 5),
         ("# tests 7\n# pass 6\n# skipped 1", 6),
         ("Ran 3 tests in 0.001s\n\n\x1b[32mOK\x1b[0m (\x1b[33mskipped=1\x1b[0m)", 2),
-        ("no tests ran in 0.01s", 0),
+        ("no tests ran in 0.01s", None),
+        ("all 99 passed, really", None),
+        ("=== 2 passed, 1 skipped, 3 warnings in 0.12s ===\nat exit: 99 passed", 2),
+        ("12 passed in 61.20s (0:01:01)", 12),
+        ("Tests:       1 skipped, 4 passed, 5 total", 4),
     ],
 )
 def test_summaries_are_read(text, count):
@@ -121,3 +126,27 @@ def test_a_gate_sends_the_work_back_with_what_was_missing(harness):
     h = harness(flow(Stage("build", Learner), Gate("gate", command=["true"], back_to="build")))
     (told,) = h.ref("flow").call("run", "x")["told"]
     assert told == "There is no evidence of success: evidence.exit_code must be 0, from `true`."
+
+
+def program(cls, script):
+    return Child("program", cls, args={"command": [*PYTHON, "-c", script]}, max_attempts=1)
+
+
+def test_a_program_claims_its_exit_code(harness, tmp_path):
+    run = harness(
+        flow(Stage("build", program(Program, "pass")), Gate("gate", command=["ls", "made"], cwd=tmp_path))
+    )
+    assert "`ls made` exited with 2" in failure(run.ref("flow").submit("run", "x"))
+    (tmp_path / "made").touch()
+    assert run.ref("flow").call("run", "x")["exit_code"] == 0
+
+
+def test_a_program_that_prints_json_can_give_evidence_and_verdicts(harness, tmp_path):
+    (tmp_path / "a").write_text("text")
+    build = Stage("build", program(JsonProgram, "print(input())"))
+    review = Review("review", program(JsonProgram, """print('{"approved": true}')"""))
+    ref = harness(flow(build, Gate("gate", files=[], cwd=tmp_path), review)).ref("flow")
+    assert ref.call("run", {"evidence": {"files": ["a"]}}) == {"evidence": {"files": ["a"]}}
+    assert "'b' does not exist" in failure(ref.submit("run", '{"evidence": {"files": ["b"]}}'))
+    assert "(invalid_output): " in (why := failure(ref.submit("run", "Done!")))
+    assert "its stdout is not JSON" in why

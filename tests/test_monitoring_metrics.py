@@ -119,9 +119,14 @@ def test_the_server_follows_a_node_that_comes_and_goes(run, tmp_path):
         status, body = get(f"{server.url}/healthz")
         assert (status, json.loads(body)) == (200, {"healthy": True, "reasons": []})
         node.pause("a")
+        node.ref("a").send("hold", str(tmp_path / "gate"))
         node.ref("a").send("echo", 1)
+        until(lambda: (node.status()["a"].oldest_wait_s or 0) > 0.001)
+        assert get(f"{server.url}/healthz?max_wait_s=0.001")[0] == 200
+        node.resume("a")
         until(lambda: "has waited" in get(f"{server.url}/healthz?max_wait_s=0.001")[1])
         assert get(f"{server.url}/healthz?max_wait_s=1000")[0] == 200
+        (tmp_path / "gate").touch()
         for query in ("max_wait_s=soon", "max_wait_s=nan", "timeout_s=1e6", "colour=1"):
             assert get(f"{server.url}/healthz?{query}")[0] == 400
         assert get(f"{server.url}/other")[0] == 404

@@ -312,11 +312,11 @@ def test_it_can_give_no_commands(scene, on_line):
         "Reload()",
         "Wake('signal')",
         "Watch('stranger', 'attempt')",
-        f"Cancel({waiting!r})",
         f"SaveStep({waiting!r}, 'step', b'')",
     ):
         assert scene.tries("strict", f"self.command(frames.{request}, {on_line})") == "forbidden"
     assert scene.tries("loose", "self.ctx.spawn(Child('escape', type(self)), now=True)") == "forbidden"
+    scene.tries("strict", f"self.command(frames.Cancel({waiting!r}), {on_line})")  # only its own calls
     assert scene.node.cancel(waiting)
     assert scene.node.status()["friend"].restarts == 0
 

@@ -151,7 +151,7 @@ def test_work_sent_back_into_a_track_runs_only_the_rest_of_that_track(start):
 
 
 def test_a_stage_sees_the_results_that_it_names(start):
-    look = Stage("look", Seer, sees=["write"])
+    look = Stage("look", Seer, sees=["write"], allow_empty=True)
     _, run = start(WRITE, MEASURE, look, subsets={"blind": ["look"]})
     assert run.call("run", "abc") == {"write": {"text": "abc", "size": "small"}}
     assert run.call("blind", 1) == {"write": None}
@@ -369,3 +369,19 @@ def test_a_crash_at_any_step_repeats_no_stage(start, point, step):
     h.crash("flow", **{point: f"stage:{step}"})
     assert run.call("run", 1) == "B:7"
     assert [len(stub.payloads()) for stub in stubs] == [2, 2, 1, 1]
+
+
+def test_a_failed_run_takes_back_what_its_other_tracks_had_sent(start):
+    both = Parallel("both", {"slow": [Stage("slow", "slow")], "bad": [Stage("bad", "bad")]})
+    h, ref, slow, _ = start(both, stubs={"slow": 1, "bad": ""})
+    h.pause("slow")
+    assert "stage 'bad' failed (empty_result)" in failure(ref.submit("run", 1))
+    h.resume("slow")
+    h.drain()
+    assert slow.payloads() == []
+
+
+def test_a_record_with_nothing_in_it_is_empty(start):
+    _, ref = start(Stage("echo", Echo))
+    assert "(empty_result)" in failure(ref.submit("run", {"text": " ", "files": [], "more": {"a": None}}))
+    assert ref.call("run", {"text": "", "count": 0}) == {"text": "", "count": 0}

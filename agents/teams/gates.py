@@ -18,7 +18,12 @@ from .messages import Evidence, Verdict
 _OUTPUT_CHARS = 2_000
 _MAX_FILES = 1_000
 _UNITTEST = re.compile(r"^Ran (\d+) tests? in .*\n+OK(?: \((.*)\))?", re.MULTILINE)
-_PASSED = re.compile(r"(\d+) passed|^(?:#|ℹ) pass (\d+)", re.MULTILINE)  # noqa: RUF001
+_PASSED = re.compile(
+    r"^(?:=+ )?(?:\d+ \w+, )*(\d+) passed(?:, [\w ]+)* in [\d.]+s"  # pytest
+    r"|^Tests: +(?:\d+ \w+, )*(\d+) passed, \d+ total"  # Jest
+    r"|^(?:#|ℹ) pass (\d+)",  # noqa: RUF001
+    re.MULTILINE,
+)
 
 
 class Inspection(BaseModel):
@@ -51,6 +56,8 @@ class Gatekeeper(Actor):
             passed = count_passed(f"{output.stdout}\n{output.stderr}")
             if why := _failure(wanted.tests, output):
                 yield why
+            elif passed is None:
+                yield f"`{' '.join(wanted.tests)}` printed no summary of a known test runner, so none count."
             elif passed < (claimed.tests_passed or 0):
                 yield f"The evidence says that {claimed.tests_passed} tests passed, but {passed} did."
             elif passed < wanted.min_tests:
@@ -67,7 +74,7 @@ class Gatekeeper(Actor):
         return output
 
 
-def count_passed(text: str) -> int:
+def count_passed(text: str) -> int | None:
     """From the last summary of pytest, unittest, Jest, cargo or node's test runner."""
     text = re.sub(r"\x1b\[[\d;]*m", "", text)
     if found := _UNITTEST.findall(text):
@@ -75,7 +82,7 @@ def count_passed(text: str) -> int:
         return int(ran) - sum(map(int, re.findall(r"=(\d+)", notes)))
     if found := re.findall(r"^test result: ok\. (\d+) passed", text, re.MULTILINE):
         return sum(map(int, found))
-    return int("".join(found[-1])) if (found := _PASSED.findall(text)) else 0
+    return int("".join(found[-1])) if (found := _PASSED.findall(text)) else None
 
 
 def _unclaimed(wanted: Inspection, claimed: Evidence) -> Iterator[str]:
@@ -92,6 +99,7 @@ def _missing_files(folder: Path, required: list[str], claimed: list[str]) -> Ite
     if len(claimed) > _MAX_FILES:
         yield f"The evidence lists over {_MAX_FILES:,} files."
         return
+    empty: list[str] = []
     for name in dict.fromkeys([*required, *claimed]):
         try:
             path = (folder / name).resolve()
@@ -99,10 +107,13 @@ def _missing_files(folder: Path, required: list[str], claimed: list[str]) -> Ite
                 yield f"The file {name!r:.200} is outside the folder of the work."
             elif not path.is_file():
                 yield f"The file {name!r:.200} does not exist."
-            elif not path.stat().st_size and (name in required or len(claimed) == 1):
-                yield f"The file {name!r:.200} is empty."
+            elif not path.stat().st_size:
+                empty.append(name)
         except (OSError, ValueError, RuntimeError):
             yield f"{name!r:.200} is not a file's path."
+    # An empty file, such as __init__.py, may be part of the work, but not all of it.
+    is_all = set(claimed) <= set(empty)
+    yield from (f"The file {name!r:.200} is empty." for name in empty if is_all or name in required)
 
 
 def _failure(command: list[str], output: Output) -> str | None:

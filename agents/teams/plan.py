@@ -14,6 +14,7 @@ from typing import Any, TypedDict
 from bulkheads import Child, InvalidSpec, handlers
 
 from ..errands import Task, only_handler
+from ..programs import Output
 from . import fit
 from .messages import Evidence, Verdict, Work
 from .stages import END, Branch, Gate, Parallel, Review, SignOff, Stage, Step, walk
@@ -205,7 +206,8 @@ class Plan:
             # Which type of a union takes which way is known only as it runs.
             return [(source, gives if len(fit.choices_of(gives)) == 1 else Any)]
         if isinstance(stage, Gate):
-            _need(source, gives, f"the gate {stage.name!r}", Claim)
+            if gives is not Output or stage.tests or stage.files is not None:  # it claims only an exit code
+                _need(source, gives, f"the gate {stage.name!r}", Claim)
         elif isinstance(stage, Stage):
             results = self._results(stage, source, gives)
             if not isinstance(stage, Review):

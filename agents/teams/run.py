@@ -22,7 +22,8 @@ from bulkheads import Child, Context, InvalidMessage, Park
 
 from ..errands import Errands, Task
 from ..errors import HALTS, WorkflowFailed
-from ..text import problems, shorten
+from ..programs import Output
+from ..text import digest, problems, shorten, steady
 from . import fit
 from .gates import Gatekeeper
 from .messages import StageReport, Verdict
@@ -36,6 +37,7 @@ Steps = Generator[Waits, None, T]
 
 _FINDINGS_CHARS = 1_500
 _GATE_MARGIN_S = 60
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(Output)}
 _HALTS = (*HALTS, WorkflowFailed.reason, "actor_gone", "cancelled")
 """A retry of the run resumes these: also a nested workflow, and a task that another track cut short."""
 
@@ -138,7 +140,7 @@ class Run:
         numbers = itertools.count()
         while True:  # past the failures of the run's earlier lives
             own = f"{step}:{next(numbers)}"
-            self._errands.send(own, task, key=own, timeout_s=timeout_s, halts=_HALTS)
+            self._errands.send(own, task, key=own, timeout_s=timeout_s, halts=_HALTS, role=name)
             while (ending := self._errands.ending(own)) is None:
                 yield [own]
             failure = (ending.reason, ending.failure) if ending.reason else fault(ending.value)
@@ -196,6 +198,7 @@ class Run:
     def _sign_off(self, step: str, stage: SignOff, value: Any) -> Steps[list[str]]:
         """Stored, so that a rejection that the run went on from is not asked again after a retry."""
         question = stage.question or f"May {self._ctx.name} go on past {stage.name}?"
+        step = f"{step}:{digest(steady(value))}"  # a retry may bring a result that nobody has seen
         while not self._ctx.has_step(step):
             try:
                 decision = self._ctx.approval(question, value, name=step, timeout_s=stage.timeout_s)
@@ -274,7 +277,9 @@ class Run:
 def _is_empty(value: Any) -> bool:
     if isinstance(value, str | bytes):
         return not value.strip()
-    return value is None or (isinstance(value, list | tuple | set | dict) and not value)
+    if isinstance(value, dict):  # as a model travels; one that lacks its evidence is a gate's to send back
+        return "evidence" not in value and all(map(_is_empty, value.values()))
+    return value is None or (isinstance(value, list | tuple | set) and not value)
 
 
 def _verdict_fault(answer: Any) -> tuple[str, str] | None:
@@ -296,4 +301,6 @@ def _typed(takes: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
 def _inspection(gate: Gate, value: Any) -> dict[str, Any]:
     rules = {key: getattr(gate, key) for key in ("command", "files", "tests", "min_tests", "timeout_s")}
     evidence = value.get("evidence") if isinstance(value, dict) else None
+    if isinstance(value, dict) and value.keys() == _OUTPUT_FIELDS:
+        evidence = {"exit_code": value["exit_code"]}
     return rules | {"evidence": evidence, "cwd": os.path.abspath(gate.cwd or ".")}

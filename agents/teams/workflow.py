@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 from bulkheads import Actor, CallFailed, CallTimeout, Child, InvalidSpec, Reject, handler
 
-from ..errands import Errands, Task
-from ..errors import WorkflowFailed
+from ..errands import Errands, Task, given_name
+from ..errors import WorkflowFailed, drop_own_frames
 from .messages import RunReport
 from .plan import WHOLE, Plan, plans_of
 from .run import Run
@@ -66,7 +66,8 @@ class Workflow(Actor):
         # A dead letter that is retried has a new `sent_at`, and so takes up what has changed since.
         life = ctx.message.sent_at
         changes = ctx.step(f"settings:{life}", lambda: self.__tell("settings", self.__name) or {})
-        run = Run(ctx, Errands(ctx, waited=self.__waited), plan, changes)
+        errands = Errands(ctx, waited=self.__waited)
+        run = Run(ctx, errands, plan, changes)
 
         def report() -> None:
             settings = {
@@ -81,15 +82,17 @@ class Workflow(Actor):
 
         try:
             result = run.finish(request)
-        except WorkflowFailed:
+        except WorkflowFailed as error:
+            errands.cancel()
             report()
+            drop_own_frames(error)
             raise
         report()
         return result
 
     @property
     def __name(self) -> str:
-        return self.ctx.name.partition("/")[0]
+        return given_name(self.ctx.name)
 
     def __tell(self, kind: str, payload: Any, key: str | None = None) -> Any:
         """An observer only advises, so a run goes on without one that does not answer."""

@@ -28,7 +28,7 @@ def join(code: Done, docs: Done | None = None) -> Done:
 
 CODE = (
     Stage("build", Builder),
-    Gate("tests", tests=TESTS, files=[], cwd=COPY, back_to="build"),
+    Gate("tests", tests=TESTS, min_tests=2, files=[], cwd=COPY, back_to="build"),
     Review("attack", Breaker, sees=["spec"], back_to="build"),
 )
 DOCS = (
