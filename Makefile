@@ -28,7 +28,7 @@ clean:
 
 .venv/demo/ready: WHAT = -e .
 .venv/dev/ready: WHAT = -e '.[dev]'
-.venv/bench/ready: WHAT = -e '.[dashboard,metrics]' -r benchmarks/requirements.txt
+.venv/bench/ready: WHAT = -e '.[dashboard,metrics,nats]' -r benchmarks/requirements.txt
 .venv/bench/ready: benchmarks/requirements.txt
 
 .venv/%/ready: pyproject.toml

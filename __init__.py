@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .protocols.cluster import Cluster
     from .protocols.errors import (
         BulkheadsError,
         CallFailed,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
         Handling,
         LogEntry,
         Message,
+        NodeStatus,
         Replay,
         Result,
         Retried,
@@ -68,6 +70,7 @@ __all__ = [
     "CallTimeout",
     "Child",
     "ChildError",
+    "Cluster",
     "Context",
     "DeadLetter",
     "Decision",
@@ -86,6 +89,7 @@ __all__ = [
     "Message",
     "Node",
     "NodeDown",
+    "NodeStatus",
     "Park",
     "Ref",
     "Reject",

@@ -42,6 +42,7 @@ OURS: dict[str, tuple[str, dict[str, Any]]] = {
     "idle": ("scale:idle", {}),
     "waking": ("scale:waking", {}),
     "watched": ("watched:watched", {}),
+    "cluster": ("cluster:one_way", {}),
     "alone": ("scale:crowd", {"actors": 1}),
     "crowd": ("scale:crowd", {"actors": 1000}),
     "short-backlog": ("scale:backlog", {"count": 100_000}),

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from rows import Round, Row, Target
 
-PACKAGES = ("bulkheads", "pyzmq", "msgpack", "pydantic", "anthropic", "xoscar", "uvloop", "huey")
+PACKAGES = ("bulkheads", "pyzmq", "msgpack", "pydantic", "anthropic", "xoscar", "uvloop", "huey", "nats-py")
 
 
 def number(value: float | None) -> str:

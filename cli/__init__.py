@@ -23,6 +23,7 @@ _COMMANDS = {
     "check": ("serve:check", "Check a TOML file and its actors, and start nothing."),
     "status": ("status:status", "Show the tree, and what each actor is handling."),
     "stack": ("status:stack", "Print where a live actor is in its code."),
+    "nodes": ("nodes:command", "List the nodes of the cluster, and when each was last seen."),
     "health": ("health:command", "Exit with 0 if the node is healthy, or say why it is not."),
     "metrics": ("metrics:command", "Print or serve metrics for Prometheus."),
     "send": ("messages:send", "Store a message for an actor, and print its id."),

@@ -78,6 +78,8 @@ def _reasons(
 ) -> Iterator[str]:
     if stats.storage_error:
         yield f"The journal cannot be written: {stats.storage_error}."
+    if stats.cluster_error:
+        yield f"The node is cut off from its cluster. {stats.cluster_error}"
     for name, status in tree.items():
         if status.state == "failing":
             yield f"{name!r} is failing: its messages keep ending as dead letters."

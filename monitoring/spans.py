@@ -43,7 +43,9 @@ class SpanMaker:
             self._resource = self._resource.merge(Resource({"service.name": "bulkheads"}))
 
     def spans(self, message: Finished) -> list[ReadableSpan]:
-        """Empty if its trace is not sampled."""
+        """Empty if its trace is not sampled, or if its span is another node's to give."""
+        if _ran_elsewhere(message):
+            return []
         own = _context(message.traceparent)
         is_remote = message.has_caller and not message.parent_id
         parent = _context(message.parent_traceparent, is_remote) if message.parent_traceparent else None
@@ -95,6 +97,13 @@ def _ns(at: float) -> int:
 def _context(traceparent: str, is_remote: bool = False) -> SpanContext:
     _, trace_id, span_id, flags = traceparent.split("-")
     return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote, TraceFlags(int(flags, 16)))
+
+
+def _ran_elsewhere(message: Finished) -> bool:
+    is_remote = "@" in message.recipient.partition("/")[0] and message.state != "published"
+    ran_here = message.started_at is not None or message.failures
+    never_left = message.reason in ("unknown_actor", "unreachable", "too_large")
+    return message.reason == "returned" or (is_remote and not (ran_here or never_left))
 
 
 def _has_failed(message: Finished) -> bool:

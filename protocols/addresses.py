@@ -1,4 +1,4 @@
-"""The address of one key of a keyed child: "chat/alice". No child's name has a slash."""
+"""Addresses: a child, "chat"; one of its keys, "chat/alice"; and either on another node, "chat@b/alice"."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from urllib.parse import quote, unquote
 from .errors import InvalidMessage
 
 SLASH = "/"
+AT = "@"
+ANY_NODE = "*"
+"""As a node's name: whichever has room in a pool that spans nodes."""
 MAX_KEY_CHARS = 1_000_000
 
 _UNUSUAL = re.compile(r"[^\w.@:+=,~-]")
@@ -22,6 +25,17 @@ def address(name: str, key: str) -> str:
 
 def child_of(name: str) -> str:
     return name.partition(SLASH)[0]
+
+
+def node_of(name: str) -> str | None:
+    _, at, node = child_of(name).partition(AT)
+    return node if at else None
+
+
+def on_node(name: str, node: str | None) -> str:
+    """The same child and key, on that node or on this one."""
+    child, slash, key = name.partition(SLASH)
+    return child.partition(AT)[0] + (AT + node if node else "") + slash + key
 
 
 def key_of(name: str) -> str | None:

@@ -6,24 +6,84 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from . import topics
-from .errors import suggest
+from .errors import InvalidSpec, suggest
 
 Check = Callable[[Any], Any]
 
 _NAME = re.compile(r"[^\W][\w.:-]{0,127}")
+_NODE = re.compile("[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_MAY_BE_SECRET = re.compile("^(env|sandbox|cluster)$|server|url|password|token")
 
 
 class Wrong(Exception):
     """What is wrong with a value, as the end of a sentence that begins with its key."""
 
 
+class Checked:
+    """Holds each field to its rule in `_RULES`, and names the nearest key for an unknown one."""
+
+    _RULES: ClassVar[dict[str, Check]]
+
+    def __new__(cls, /, *args: Any, **settings: Any) -> Self:
+        for key, value in settings.items():
+            if key not in cls._RULES:
+                owner = _label(cls, args[0] if args else settings.get("name"))
+                shown = key if _MAY_BE_SECRET.search(key) else f"{key} = {value!r:.80}"
+                raise InvalidSpec(f"{owner}: {shown} is not a setting. {suggest(key, cls._RULES)}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for key, rule in self._RULES.items():
+            value = getattr(self, key)
+            try:
+                object.__setattr__(self, key, rule(value))
+            except Wrong as wrong:
+                shown = key if _MAY_BE_SECRET.search(key) else f"{key} = {value!r:.80}"
+                raise self._refusal(f"{shown} {wrong}") from None
+        if getattr(self, "significant", False) and getattr(self, "restart", None) == "permanent":
+            raise self._refusal("significant = True needs restart = 'transient' or 'temporary'.")
+
+    def _refusal(self, text: str) -> InvalidSpec:
+        return InvalidSpec(f"{_label(type(self), getattr(self, 'name', None))}: {text}")
+
+
+def _label(cls: type, name: object) -> str:
+    return cls.__name__.lower() + (f" {name!r:.130}" if name is not None else "")
+
+
+def nested(cls: type[Checked], example: str) -> Check:
+    """A group of settings, as its class or as a table."""
+
+    def check(value: Any) -> Checked:
+        if not isinstance(value, cls | Mapping):
+            raise Wrong(f"must be {cls.__name__}(...), or in TOML a table such as {{ {example} }}.")
+        try:
+            return cls(**{str(key): value[key] for key in value}) if isinstance(value, Mapping) else value
+        except InvalidSpec as error:
+            raise Wrong(f"is not valid: {str(error).partition(': ')[2]}") from None
+
+    return check
+
+
 def name(value: Any) -> str:
     if not (isinstance(value, str) and _NAME.fullmatch(value)):
         raise Wrong("must be 1 to 128 letters, digits or _ . : - and begin with a letter, a digit or _.")
     return value
+
+
+def node(value: Any) -> str:
+    if not (isinstance(value, str) and _NODE.fullmatch(value)):
+        raise Wrong("must be 1 to 64 ASCII letters, digits, _ or -, and begin with a letter or a digit.")
+    return value
+
+
+def address(value: Any) -> str:
+    """A child's name, here or on another node."""
+    child, at, where = value.partition("@") if isinstance(value, str) else (value, "", "")
+    return name(child) + at + (node(where) if at else "")
 
 
 def flag(value: Any) -> bool:

@@ -68,6 +68,10 @@ def _refuse_unknown_keys(table: dict[str, Any], place: str, valid: list[str]) ->
     for key, value in table.items():
         if key in valid:
             continue
+        if key == "cluster":
+            raise InvalidSpec(
+                f"{place}: cluster is not a setting here. Give it a table of its own, [cluster]."
+            )
         if key in _keys(Settings):
             mend = "It belongs at the top of the file, above the first [[children]]."
         elif key in _keys(Supervisor):

@@ -73,6 +73,8 @@ class Terms(Struct, gc=False, omit_defaults=True):
     """From a sandbox: what its `private_id` was made from."""
     forbidden: str = ""
     """The name that its sender's sandbox does not allow."""
+    pooled: bool = False
+    """It is on loan from a pool's work queue, which gives it to another node if this one ends."""
 
 
 class Envelope(Struct, array_like=True, gc=False):

@@ -29,6 +29,14 @@ class GetStats(Frame):
     pass
 
 
+class GetNodes(Frame):
+    pass
+
+
+class ForgetNode(Frame):
+    name: str
+
+
 class GetStacks(Frame):
     name: str
 
@@ -137,6 +145,8 @@ class Dying(Frame):
 Request = (
     GetStatus
     | GetStats
+    | GetNodes
+    | ForgetNode
     | GetStacks
     | Drain
     | Shutdown

@@ -116,6 +116,26 @@ class Stats:
     supervisor_pid: int
     fork_server_pid: int | None
     max_supervisor_restarts: int
+    bridge_pid: int | None = None
+    cluster_error: str | None = None
+    """Why the node is cut off from its cluster, while it is."""
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    """A node of the cluster, as this one sees it.
+
+    `state` is "up", "down", "left" after a stop, or "unknown" if mail waits for a name that none has had.
+    `waiting` counts this node's unfinished mail for that one. For this node itself, it is that for pools.
+    """
+
+    name: str
+    state: str
+    last_seen_at: float | None
+    exposes: list[str]
+    pools: list[str]
+    waiting: int
+    here: bool = False
 
 
 @dataclass(frozen=True)
@@ -157,7 +177,7 @@ class Event:
 class Down:
     """What a watcher gets when `name` goes down.
 
-    `reason` is "crashed", "normal", "stopped" or "unknown_actor".
+    `reason` is "crashed", "normal", "stopped", "unknown_actor" or "node_down".
     """
 
     name: str

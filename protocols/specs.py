@@ -8,10 +8,12 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from . import checks
-from .errors import InvalidSpec, suggest
+from .checks import Checked
+from .cluster import Cluster
+from .errors import InvalidSpec
 from .naming import class_path, source_file
 from .rules import ROUTER_PATHS, parse_rules
 
@@ -26,41 +28,6 @@ _RESTART = checks.one_of("permanent", "transient", "temporary")
 _SECONDS = checks.amount()
 _SECONDS_OR_ZERO = checks.amount(zero=True)
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
-
-
-class _Checked:
-    """Holds each field to its rule in `_RULES`, and names the nearest key for an unknown one."""
-
-    _RULES: ClassVar[dict[str, checks.Check]]
-
-    def __new__(cls, /, *args: Any, **settings: Any) -> Self:
-        for key, value in settings.items():
-            if key not in cls._RULES:
-                owner = _label(cls, args[0] if args else settings.get("name"))
-                raise InvalidSpec(
-                    f"{owner}: {key} = {value!r:.80} is not a setting. {suggest(key, cls._RULES)}"
-                )
-        return super().__new__(cls)
-
-    def __post_init__(self) -> None:
-        for key, rule in self._RULES.items():
-            value = getattr(self, key)
-            try:
-                object.__setattr__(self, key, rule(value))
-            except checks.Wrong as wrong:
-                shown = (
-                    key if key in ("env", "sandbox") else f"{key} = {value!r:.80}"
-                )  # variables may be secret
-                raise self._refusal(f"{shown} {wrong}") from None
-        if getattr(self, "significant", False) and getattr(self, "restart", None) == "permanent":
-            raise self._refusal("significant = True needs restart = 'transient' or 'temporary'.")
-
-    def _refusal(self, text: str) -> InvalidSpec:
-        return InvalidSpec(f"{_label(type(self), getattr(self, 'name', None))}: {text}")
-
-
-def _label(cls: type, name: object) -> str:
-    return cls.__name__.lower() + (f" {name!r:.130}" if name is not None else "")
 
 
 def _actor(value: Any) -> type | str:
@@ -80,7 +47,7 @@ def _actor(value: Any) -> type | str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sandbox(_Checked):
+class Sandbox(Checked):
     """What a confined actor may do, beside running Python and using its own workspace."""
 
     env: Sequence[str] = ()
@@ -97,22 +64,13 @@ class Sandbox(_Checked):
         "write": checks.each(checks.path, "out"),
         "network": checks.flag,
         "signals": checks.flag,
-        "recipients": checks.optional(checks.each(checks.name, "reviewer")),
+        "recipients": checks.optional(checks.each(checks.address, "reviewer")),
         "topics": checks.patterns,
     }
 
 
-def _sandbox(value: Any) -> Sandbox:
-    if not isinstance(value, Sandbox | Mapping):
-        raise checks.Wrong("must be Sandbox(...), or in TOML a table such as { network = true }.")
-    try:
-        return value if isinstance(value, Sandbox) else Sandbox(**{str(key): value[key] for key in value})
-    except InvalidSpec as error:
-        raise checks.Wrong(f"is not valid: {str(error).removeprefix('sandbox: ')}") from None
-
-
 @dataclass(frozen=True)
-class Child(_Checked):
+class Child(Checked):
     """One actor, a pool of `replicas` that share a mailbox, or if `keyed`, one actor for each key."""
 
     name: str
@@ -171,7 +129,7 @@ class Child(_Checked):
         "keyed": checks.flag,
         "max_live": checks.whole(1, 10_000),
         "idle_s": _SECONDS_OR_ZERO,
-        "sandbox": checks.optional(_sandbox),
+        "sandbox": checks.optional(checks.nested(Sandbox, "network = true")),
     }
 
     def __post_init__(self) -> None:
@@ -212,7 +170,7 @@ def _children(value: Any) -> tuple[Child | Supervisor, ...]:
 
 
 @dataclass(frozen=True)
-class Supervisor(_Checked):
+class Supervisor(Checked):
     """Starts its children first to last, stops them last to first, and restarts them by its strategy."""
 
     name: str
@@ -276,7 +234,7 @@ Spec = Child | Supervisor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(_Checked):
+class Settings(Checked):
     """What applies to a whole node. These are keywords of `start`, and top-level keys in TOML."""
 
     fsync: bool = False
@@ -285,6 +243,7 @@ class Settings(_Checked):
     idempotency_s: float = 7 * 86_400
     dead_letter_alert: int = 5
     max_supervisor_restarts: int = 50
+    cluster: Cluster | None = None
 
     _RULES: ClassVar[dict[str, checks.Check]] = {
         "fsync": checks.flag,
@@ -293,6 +252,7 @@ class Settings(_Checked):
         "idempotency_s": _SECONDS,
         "dead_letter_alert": checks.whole(1),
         "max_supervisor_restarts": checks.whole(0),
+        "cluster": checks.optional(checks.nested(Cluster, 'node = "a", servers = "nats://host:4222"')),
     }
 
 

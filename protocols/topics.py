@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 SYSTEM_PREFIX = "system."
 
@@ -27,3 +28,7 @@ def matches(pattern: str, topic: str) -> bool:
     if wanted[-1] == "**" and len(words) >= len(wanted):
         wanted[-1:] = ["*"] * (len(words) - len(wanted) + 1)
     return len(wanted) == len(words) and all(w in ("*", word) for w, word in zip(wanted, words, strict=True))
+
+
+def matches_any(patterns: Iterable[str], topic: str) -> bool:
+    return any(matches(pattern, topic) for pattern in patterns)

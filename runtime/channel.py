@@ -13,8 +13,6 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from ..protocols.pipes import Note
-
 T = TypeVar("T")
 
 _LENGTH = struct.Struct("!I")
@@ -50,7 +48,7 @@ class Channel(Generic[T]):
         """Bytes not yet written. While there are any, poll for writability and call `flush`."""
         return len(self._unsent)
 
-    def send(self, note: Note) -> None:
+    def send(self, note: msgspec.Struct) -> None:
         body = msgspec.msgpack.encode(note)
         self._unsent += _LENGTH.pack(len(body)) + body
         self.flush()

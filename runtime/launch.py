@@ -22,6 +22,7 @@ _DEPENDENCIES = (
     "annotated_types",
     "msgpack",
     "msgspec",
+    "nats",
     "psutil",
     "pydantic",
     "pydantic_core",

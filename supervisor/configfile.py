@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..protocols.cluster import PATH_KEYS
 from ..protocols.config import parse_config
 from ..protocols.errors import InvalidSpec
 from ..protocols.specs import Settings, Supervisor
@@ -21,7 +22,11 @@ def read_config(path: str | os.PathLike[str]) -> tuple[Supervisor, Settings]:
         raise InvalidSpec(f"{file} cannot be read: {error.strerror}. Name the tree's TOML file.") from None
     except InvalidSpec as error:
         raise InvalidSpec(f"{file}: {error}") from None
-    return _anchor(tree, file.absolute().parent), settings
+    folder = file.absolute().parent
+    if cluster := settings.cluster:
+        paths: dict[str, Any] = {key: folder / path for key in PATH_KEYS if (path := getattr(cluster, key))}
+        settings = dataclasses.replace(settings, cluster=dataclasses.replace(cluster, **paths))
+    return _anchor(tree, folder), settings
 
 
 def _anchor(spec: Any, folder: Path) -> Any:

@@ -22,7 +22,7 @@ from ..protocols.errors import (
     suggest,
 )
 from ..protocols.pipes import wire_text
-from ..protocols.records import Approval, Decision, Stack, Stats, Status
+from ..protocols.records import Approval, Decision, NodeStatus, Stack, Stats, Status
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Spec, Supervisor
 from ..runtime.client import Client
@@ -130,6 +130,20 @@ class Controls:
 
     async def astats(self) -> Stats:
         return Stats(**await self._aask(frames.GetStats()))
+
+    def nodes(self) -> list[NodeStatus]:
+        """The nodes of the cluster, this one first. Without a cluster, none."""
+        return [NodeStatus(**fields) for fields in self._ask(frames.GetNodes())]
+
+    async def anodes(self) -> list[NodeStatus]:
+        return [NodeStatus(**fields) for fields in await self._aask(frames.GetNodes())]
+
+    def forget_node(self, name: str) -> None:
+        """Take a node that will not return off every node's list. Mail for it is dead-lettered."""
+        self._ask(frames.ForgetNode(_name(name)))
+
+    async def aforget_node(self, name: str) -> None:
+        await self._aask(frames.ForgetNode(_name(name)))
 
     def stack(self, name: str) -> list[Stack]:
         """Where each process of this actor is now. None of them is disturbed."""

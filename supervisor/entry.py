@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import shutil
 import sys
@@ -16,7 +17,8 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from ..protocols import addresses
-from ..protocols.errors import ChildError, InvalidSpec, NodeDown, StartFailed, StorageFull
+from ..protocols.cluster import Cluster
+from ..protocols.errors import ChildError, InvalidSpec, NodeDown, StartFailed, StorageFull, suggest
 from ..protocols.sealed import seal
 from ..protocols.specs import Child, Settings, Supervisor
 from ..runtime import loading, statedir
@@ -26,7 +28,7 @@ from ..runtime.client import Client
 from ..runtime.presence import Seeker
 from ..runtime.schema import check_arguments, check_class
 from .configfile import read_config
-from .host import Host
+from .host import Host, log
 from .journal import format
 from .journal.writer import Journal
 from .node import Node
@@ -41,13 +43,15 @@ class SettingsOptions(TypedDict, total=False):
     idempotency_s: float
     dead_letter_alert: int
     max_supervisor_restarts: int
+    cluster: Cluster | None
 
 
 def check(tree: Supervisor | StrPath) -> Supervisor:
     """Import each actor into this process and check it against its spec, or raise `InvalidSpec`."""
     folder = []
     if not isinstance(tree, Supervisor):
-        folder, tree = [str(Path(tree).absolute().parent)], read_config(tree)[0]
+        folder, (tree, settings) = [str(Path(tree).absolute().parent)], read_config(tree)
+        _check_cluster(tree, settings.cluster)
     sys.path[:0] = folder
     try:
         for child in _actors(tree):
@@ -72,6 +76,20 @@ def _actors(tree: Supervisor) -> list[Child]:
 def _check_actor(child: Child, cls: Any) -> None:
     check_class(child, cls)
     check_arguments(child, cls)
+
+
+def _check_cluster(tree: Supervisor, cluster: Cluster | None) -> None:
+    if cluster is None:
+        return
+    children = {child.name: child for child in _actors(tree)}
+    for name in cluster.pools:
+        if name in children and children[name].keyed:
+            raise InvalidSpec(f"cluster: {name!r} is keyed, so it cannot be in pools. Each key has one home.")
+    for name in cluster.expose:
+        if name not in children:  # no error, since it may be added later
+            log.warning("The cluster exposes %r, which is not in the tree. %s", name, suggest(name, children))
+    if importlib.util.find_spec("nats") is None:
+        raise InvalidSpec("cluster: this needs the nats extra. Install it: pip install 'bulkheads[nats]'")
 
 
 def _actor_modules(cls: type[Actor] = Actor) -> Iterator[str]:
@@ -109,7 +127,9 @@ def start(
         imports.path[:0] = folder
         imports.files = {name: file for name, file in imports.files.items() if not _is_in(folder[0], name)}
     directory = None if state_dir is None else Path(state_dir).absolute()
-    host = Host(seal(tree), dataclasses.replace(defaults, **settings), imports, directory, config)
+    chosen = dataclasses.replace(defaults, **settings)
+    _check_cluster(tree, chosen.cluster)
+    host = Host(seal(tree), chosen, imports, directory, config)
     try:
         host.settled.wait()
         if not host.up:

@@ -14,6 +14,7 @@ from ..protocols.specs import Child
 from ..runtime import procs
 from ..runtime.channel import Channel
 from ..runtime.launch import launch, needs_exec
+from .bridge.keeper import Bridge
 from .core import Core
 
 _MAX_FAILED_LOADS = 20
@@ -28,8 +29,17 @@ class ForkServer:
 
 
 class Forks:
-    def __init__(self, core: Core, boot: pipes.Boot, endpoint: bytes, open_files: int, lock_fd: int) -> None:
+    def __init__(
+        self,
+        core: Core,
+        boot: pipes.Boot,
+        endpoint: bytes,
+        open_files: int,
+        lock_fd: int,
+        bridge: Bridge | None,
+    ) -> None:
         self._core = core
+        self._bridge = bridge
         self._preload = pipes.Preload(boot.imports, [], endpoint, open_files, logs=boot.logs)
         self._lock_fd = lock_fd
         self._failed_loads = 0
@@ -109,5 +119,6 @@ class Forks:
             server.process.wait(patience_s)
         server.process.kill()
         code = server.process.wait()
-        procs.kill_descendants(spare=[other.process.pid for other in self.servers.values()])
+        others = [other.process for other in (*self.servers.values(), self._bridge) if other]
+        procs.kill_descendants(spare=[other.pid for other in others if other.returncode is None])
         return code

@@ -15,7 +15,7 @@ from typing import Any
 
 import zmq
 
-from ..protocols import frames, pipes
+from ..protocols import frames, parcels, pipes
 from ..protocols.errors import BulkheadsError
 from ..protocols.sealed import seal, unseal
 from ..protocols.specs import Supervisor
@@ -23,6 +23,7 @@ from ..runtime import procs, sockets, statedir
 from ..runtime.channel import Channel
 from ..runtime.sockets import READ, READ_WRITE, Spinner
 from . import premises
+from .bridge.keeper import Bridge, blank_card
 from .configfile import read_config
 from .core import Core
 from .forks import Forks
@@ -36,6 +37,7 @@ _LONGEST_STEP_S = 0.3
 _PIPES_S = 0.002
 _CHORES_S = 0.05
 _ROLL_CALL_S = 1.0
+_LAST_PARCELS_S = 2.0
 
 
 def main(sock: socket.socket) -> None:
@@ -96,7 +98,12 @@ class Loop:
             now=0.0,
             wall=time.time(),
             open_files=open_files,
+            card=blank_card(boot),
         )
+        self._bridge = Bridge(self._core) if self._core.office.exchange else None
+        if self._bridge and not boot.recovering:
+            self._bridge.await_first_word()
+            self._ticked_at = time.monotonic()
         self._core.crew.state_dir = boot.state_dir
         self._core.facts.update(
             host_pid=boot.host_pid,
@@ -110,7 +117,7 @@ class Loop:
         with contextlib.suppress(BulkheadsError):  # `start` may have overridden the file's
             self._file_settings = read_config(os.fsdecode(boot.config))[1] if boot.config else boot.settings
         self._core.reloader.read_tree = self._read_tree
-        self._forks = Forks(self._core, boot, self._endpoint, actor_files, self._lock_fd)
+        self._forks = Forks(self._core, boot, self._endpoint, actor_files, self._lock_fd, self._bridge)
         self._pipes_at = self._chores_at = self._roll_call_at = self._ending_told_at = 0.0
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -143,7 +150,7 @@ class Loop:
         socket, wait_s = self._board.socket, self._core.wait_s()
         watched: list[tuple[object, int]] = [(socket, READ)]
         channels: list[Channel[Any]] = [server.channel for server in self._forks.servers.values()]
-        for channel in (self._host, *channels):
+        for channel in (self._host, *channels, *([self._bridge.channel] if self._bridge else [])):
             if not channel.closed:
                 watched.append((channel.fileno(), READ_WRITE if channel.pending else READ))
         ready = sockets.poll(watched, int(wait_s * 1000) + (wait_s > 0))
@@ -160,6 +167,8 @@ class Loop:
         self._host.flush()
         if self._host.receive() or (self._host.closed and not self._host_is_dead):
             self._asked_to_stop = True
+        if self._bridge:
+            self._bridge.receive()
         return self._relay.sift(self._forks.receive())
 
     def _speak(self) -> None:
@@ -170,7 +179,10 @@ class Loop:
             turn.orders = []
         if turn.frames:
             for identity, frame in turn.frames:
-                self._board.send(identity, frame)
+                if self._bridge and identity == parcels.BRIDGE:
+                    self._bridge.send(frame)
+                else:
+                    self._board.send(identity, frame)
             turn.frames = []
         if turn.notes:
             self._relay.tell(turn.notes)
@@ -179,6 +191,8 @@ class Loop:
     def _do_chores(self) -> None:
         core = self._core
         self._chores_at = self._now + _CHORES_S
+        if self._bridge:
+            self._bridge.review()
         # A fork of the host can keep the pipe open after the host is dead.
         if not self._host_is_dead and (self._host.closed or os.getppid() != self._boot.host_pid):
             self._host_is_dead = self._asked_to_stop = True
@@ -224,11 +238,24 @@ class Loop:
             self._core.turn.log(logging.WARNING, text)
         return seal(tree)
 
+    def _leave_cluster(self) -> None:
+        """Send the last outcomes, so that callers elsewhere need not wait for the next start."""
+        bridge, exchange = self._bridge, self._core.office.exchange
+        if not (bridge and exchange):
+            return
+        deadline = time.monotonic() + _LAST_PARCELS_S
+        while exchange.is_busy and not bridge.channel.closed and time.monotonic() < deadline:
+            exchange.news += bridge.channel.wait(_CHORES_S)
+            self._core.run_turn(self._now, time.time())
+            self._speak()
+        bridge.close(for_good=self._is_final())
+
     def _finish(self) -> None:
         core, ended = self._core, self._core.roster.ended
         assert ended
         core.run_turn(self._now, time.time())
         self._speak()
+        self._leave_cluster()
         self._journal.tidy(time.time(), force=True)
         self._journal.close()
         self._forks.close()

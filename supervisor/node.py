@@ -339,6 +339,7 @@ class Node(Controls):
                 self.drain(timeout_s)
             rows = (Status(**fields) for fields in self._ask(frames.GetStatus(), 2))
             left = {status.name: status.queued + status.running for status in rows}
+            left |= {f"@{fields['name']}": fields["waiting"] for fields in self._ask(frames.GetNodes(), 2)}
             if total := sum(left.values()):
                 log.warning(
                     "%d unhandled messages remain (%s), and are lost with the temporary state directory. "

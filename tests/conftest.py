@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import pytest
+from cluster_rig import site  # noqa: F401
 
 import bulkheads
 

@@ -21,7 +21,7 @@ def join_call(office: Office, repeat: Envelope, unknown: Failure) -> None:
         calls = office.case(repeat.parent_id).calls
         calls[repeat.id] = None
         office.note_new_wait()
-        if ring := waits.deadlock(office, office.boxes[first.recipient]):
+        if (box := office.home_of(first)) and (ring := waits.deadlock(office, box)):
             del calls[repeat.id]
             return office.turn.reply(repeat.reply_to, Outcome(repeat.id, NO_REPLY, ring))
     return tell_outcomes(office, repeat.reply_to, [repeat.id], unknown)

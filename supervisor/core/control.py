@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ...protocols import approvals, frames, pipes, tracecontext
+from ...protocols.addresses import AT, child_of
 from ...protocols.envelope import Envelope, Failure, Terms, is_keyed_id
 from ...protocols.errors import suggest
 from ...protocols.sealed import unseal
@@ -21,6 +22,7 @@ from .family import Family, KeyBox
 from .guard import is_still_forbidden
 from .mailbox import Mailbox
 from .office import Office
+from .outpost import Outpost
 from .process import Process
 from .reloader import Reloader
 from .roster import Respond, Roster
@@ -61,7 +63,8 @@ class Control:
             error = None
         # A question changes nothing, so a full disk need not hold its answer up.
         is_question = isinstance(
-            ask.request, frames.GetStatus | frames.GetStats | frames.GetStacks | frames.Shutdown
+            ask.request,
+            frames.GetStatus | frames.GetStats | frames.GetNodes | frames.GetStacks | frames.Shutdown,
         )
         queue = self._turn.frames if is_question or error else self._turn.held
         queue.append((identity, frames.Answer(ask.number, value, error)))
@@ -135,7 +138,15 @@ class Control:
                 respond(None, self._office.parking.wake(request.signal))
             case frames.GetStats():
                 respond(None, self.describe_node())
-            case frames.GetStacks() if box := self._office.box_for(request.name):
+            case frames.GetNodes():
+                respond(None, self._office.exchange.statuses() if self._office.exchange else [])
+            case frames.ForgetNode() if self._office.exchange:
+                respond(self._office.exchange.forget(request.name))
+            case frames.ForgetNode():
+                respond(Failure("not_found", "This node is in no cluster."))
+            case frames.GetStacks() if AT not in child_of(request.name) and (
+                box := self._office.box_for(request.name)
+            ):
                 self._crew.stacks.request([p for p in box.live if p.pid], partial(respond, None))
             case frames.GetStacks():
                 mend = suggest(request.name, self._office.boxes)
@@ -184,7 +195,9 @@ class Control:
 
     def _change_child(self, operation: str, name: str, respond: Respond) -> None:
         tree, now, box = self._tree, self._turn.now, self._office.box_for(name)
-        if isinstance(box, KeyBox):
+        if isinstance(box, Outpost):
+            respond(Failure("not_found", f"{name!r} is on another node. Ask that one."))
+        elif isinstance(box, KeyBox):
             self._change_key(operation, box, respond)
         elif operation in ("terminate", "restart", "delete", "recycle"):
             getattr(tree, f"{operation}_child")(respond, name, now)
@@ -246,7 +259,10 @@ class Control:
         envelope = office.find(message_id, finder)
         if envelope is None:
             return sum(map(self.cancel, finder.copies_of(message_id))) > 0
-        box, calls = office.boxes[envelope.recipient], office.case(envelope.id).made
+        box, calls = office.home_of(envelope), office.case(envelope.id).made
+        assert box
+        if office.exchange and isinstance(box, Outpost):
+            office.exchange.outbound.recall(box, envelope)
         if (process := box.holder_of(envelope)) is None:
             box.withdraw(envelope)
             office.finish(envelope, "cancelled", CANCELLED)
@@ -362,6 +378,9 @@ class Control:
 
     def _is_quiet(self) -> bool:
         if self._tree.busy or any(p.held or not p.serving for p in self._crew.processes.values()):
+            return False
+        outposts = self._office.outposts.values()
+        if any((box.in_lanes or box.away) and box.is_reachable() for box in outposts):
             return False
         waiting = (box for box in self._office.boxes.values() if box.in_lanes or box.retrying)
         return all(waits.is_shelved(self._office, box) for box in waiting)

@@ -14,6 +14,7 @@ from typing import Any
 from ...protocols import frames, pipes
 from ...protocols.envelope import SANDBOXED, Envelope, Failure
 from ...protocols.errors import StartFailed
+from ...protocols.parcels import BRIDGE, Card
 from ...protocols.sealed import unseal
 from ...protocols.specs import Settings, Supervisor
 from ..journal.saved import Saved
@@ -21,6 +22,7 @@ from ..journal.writer import Journal
 from ..tree import Tree
 from . import callers, streams
 from .attempts import CANCELLED, Attempts
+from .cluster import Exchange
 from .control import Control
 from .crew import Crew
 from .dispatch import Dispatch
@@ -28,6 +30,7 @@ from .family import Family, KeyBox
 from .intake import Intake
 from .keys import Keys
 from .office import Office
+from .outpost import Outpost
 from .reloader import Reloader
 from .roster import Roster
 from .seats import Seats
@@ -51,8 +54,12 @@ class Core:
         now: float,
         wall: float,
         open_files: int,
+        card: Card | None = None,
     ) -> None:
-        """`recovering` says that the last supervisor process died. Stopped children then stay stopped."""
+        """`recovering` says that the last supervisor process died. Stopped children then stay stopped.
+
+        With a `card`, the node is one of a cluster.
+        """
         self.turn = Turn(now, wall)
         self.journal = journal
         self.malformed_frames = 0
@@ -83,6 +90,9 @@ class Core:
         seats.on_unseated_exit, seats.on_failed_start = reloader.on_exit, reloader.on_failed_start
         control.describe_node = self._describe
         self._dispatch.apply_effect, self._dispatch.cancel = roster.apply_effect, control.cancel
+        if card and settings.cluster:
+            office.exchange = Exchange(office, tree, settings.cluster, card)
+            office.exchange.on_down = roster.on_remote_down
         self._restore(saved, recovering)
 
     def _restore(self, saved: Saved, recovering: bool) -> None:
@@ -111,7 +121,9 @@ class Core:
         self.turn.agenda.set(
             "streams",
             self.turn.now + streams.RETURN_S,
-            lambda: office.streams.leave_all(lambda origin: origin not in self.intake.senders),
+            lambda: office.streams.leave_all(
+                lambda origin: origin not in self.intake.senders and not origin.startswith(BRIDGE)
+            ),
         )
         self.tree.boot(self.turn.now)
         for name, _, _, owner in saved.children:
@@ -128,8 +140,8 @@ class Core:
         for item in saved.mail:
             if isinstance(item, Envelope):
                 self._restore_message(item, saved, recovering)
-            elif self.office.takes_mail(item.recipient):
-                self.office.boxes[item.recipient].put_shelved(item)
+            elif self.office.takes_mail(item.recipient) and (box := self.office.box_for(item.recipient)):
+                box.put_shelved(item)
             else:
                 for envelope in self.journal.fetch(item.serials):
                     self._restore_message(envelope, saved, recovering)
@@ -155,13 +167,18 @@ class Core:
         elif not envelope.payload:
             text = "its payload's file is missing or cut short. After a power cut, fsync=True prevents that."
             office.bury(envelope, Failure("payload_lost", text))
+        elif office.exchange and envelope.terms and envelope.terms.pooled:
+            office.exchange.pools.end_loan(envelope)
         elif box is None and not recovering and not (envelope.terms and envelope.terms.published):
             office.bury(envelope, Failure("actor_gone", f"{envelope.recipient!r} is no longer in the tree"))
         else:
             self._timers.adopt_tick(envelope)
             office.route_with_care(envelope, box)
             if box and progress and envelope.id in office.pending and envelope.id not in box.aside:
-                self._attempts.wait_to_retry(box, envelope, progress)
+                if office.exchange and isinstance(box, Outpost):
+                    office.exchange.pools.restore(box, envelope, progress)
+                else:
+                    self._attempts.wait_to_retry(box, envelope, progress)
 
     # The turn
 
@@ -187,6 +204,8 @@ class Core:
             self.tree.tick(now)
         self.roster.obey()
         self.intake.store()
+        if office.exchange:
+            office.exchange.take_news()
         turn.agenda.run(now)
         turn.calendar.run(wall)
         self.crew.sweep(disk_is_full=self._stalled)
@@ -208,6 +227,8 @@ class Core:
                 self.intake.review_room(box)
         self.intake.confirm()
         self.control.review_drains()
+        if office.exchange and not self._stalled:
+            office.exchange.dispatch()
         self._commit()
 
     def _hear(self, identity: str, frame: frames.ToNode) -> bool:
@@ -307,25 +328,29 @@ class Core:
     def wait_s(self) -> float:
         """How long the loop may sleep, if it hears nothing."""
         turn = self.turn
-        if self.office.changed and not self._stalled:
+        if (self.office.changed and not self._stalled) or (
+            self.office.exchange and self.office.exchange.news
+        ):
             return 0.0
         due = min(self.crew.sweep_at, turn.agenda.next_at, self.tree.deadline or float("inf"))
         return max(0.0, min(due - turn.now, turn.calendar.next_at - turn.wall))
 
     def _describe(self) -> dict[str, Any]:
-        ledger = self.journal.ledger
+        ledger, office = self.journal.ledger, self.office
+        boxes = [*office.boxes.values(), *office.outposts.values()]
         return {
             "accepted": ledger.next_serial - 1,
             **ledger.totals,
             # Counted from the mailboxes and not the journal, so that the accounts can fail to balance.
             "queued": sum(
                 bool(envelope.serial)
-                for box in self.office.boxes.values()
+                for box in boxes
                 for envelope in itertools.chain(box, *(process.held for process in box.processes))
             )
-            + sum(len(run.serials) for box in self.office.boxes.values() for run in box.shelved()),
+            + sum(len(run.serials) for box in boxes for run in box.shelved()),
             "malformed_frames": self.malformed_frames,
             "storage_error": self.journal.error,
             "journal_bytes": self.journal.size_bytes(),
+            "cluster_error": office.exchange and office.exchange.trouble,
             **self.facts,
         }

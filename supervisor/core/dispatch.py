@@ -9,7 +9,7 @@ from functools import partial
 from ...protocols import frames
 from ...protocols.envelope import NO_REPLY, Envelope, Outcome
 from ..journal.format import Ending, EndState
-from . import waits
+from . import publishing, waits
 from .attempts import Attempts
 from .mailbox import Mailbox
 from .office import Office
@@ -218,9 +218,12 @@ class Dispatch:
     def _post_output(self, producer: Mailbox, output: list[Envelope]) -> None:
         office = self._office
         office.post(output)
-        for name in dict.fromkeys([envelope.recipient for envelope in output]):
-            named = [office.boxes[name].child] if name in office.boxes else []
-            for box in named + (office.subscribers_of(name) if office.subscribers else []):
+        for name, envelope in {envelope.recipient: envelope for envelope in output}.items():
+            if envelope.terms and envelope.terms.published:
+                filled = publishing.audience(office, name)
+            else:
+                filled = [home.child] if (home := office.home_of(envelope)) else []
+            for box in filled:
                 # What is in a producer's hands overflows a full mailbox, so keep that small beside it.
                 producer.max_window = min(producer.max_window, max(1, box.spec.mailbox_size // 4))
                 producer.window = min(producer.window, producer.max_window)

@@ -10,6 +10,7 @@ from ...protocols import topics
 from ...protocols.envelope import SYSTEM, Envelope, Failure, Terms, count_ids, new_origin
 from ...protocols.frames import pack
 from ...protocols.records import Event
+from .publishing import subscribers_here
 
 if TYPE_CHECKING:
     from .office import Office
@@ -51,12 +52,12 @@ class Feed:
         about, topic = office.boxes.get(name), topics.SYSTEM_PREFIX + kind
         if not (publish and office.subscribers) or (about and about.quiet):
             return
-        for box in office.subscribers_of(topic):
+        for box in subscribers_here(office, topic):
             if box is not about and not box.full:
                 new_id, payload = next(self._ids), pack(dataclasses.asdict(event))
                 copy = Envelope(new_id, SYSTEM, box.name, "event", payload, new_id, "", now)
                 copy.terms = Terms(topic=topic)
-                office.post([copy])
+                office.post([copy], resolved=True)
 
     def announce_dead_letter(self, envelope: Envelope, failure: Failure, count: int) -> None:
         why = f"{failure.reason}: {failure.summary}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ...protocols import frames
 from ...protocols.envelope import Envelope, Failure
-from . import callers, results
+from . import callers, publishing, results
 from .mailbox import Mailbox
 from .office import Office
 
@@ -49,7 +49,7 @@ class Intake:
 
     def forget(self, origin: str) -> None:
         if self.senders.pop(origin, None):
-            for box in self._office.boxes.values():
+            for box in (*self._office.boxes.values(), *self._office.outposts.values()):
                 if box.credited or box.starved:
                     box.credited = {credit for credit in box.credited if credit[0] != origin}
                     box.starved = {credit for credit in box.starved if credit[0] != origin}
@@ -116,7 +116,9 @@ class Intake:
     def _room(self, origin: str, name: str) -> tuple[int, int]:
         office = self._office
         if name.startswith(frames.TOPIC_ROOM):
-            boxes = office.subscribers_of(name.removeprefix(frames.TOPIC_ROOM))
+            boxes = publishing.audience(office, name.removeprefix(frames.TOPIC_ROOM))
+        elif office.exchange and (box := office.box_for(office.exchange.resolve(name))):
+            boxes = [box]
         else:
             boxes = [office.boxes[name]] if name in office.boxes else []
         rooms = [box.room for box in boxes] or [_OPEN_ROOM]

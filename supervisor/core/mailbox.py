@@ -196,6 +196,10 @@ class Mailbox:
     def holder_of(self, envelope: Envelope) -> Process | None:
         return next((p for p in self.processes if any(held is envelope for held in p.held)), None)
 
+    def is_out(self, envelope: Envelope) -> bool:
+        """Whether it is in other hands, and so is not this mailbox's to end."""
+        return self.holder_of(envelope) is not None
+
     def __iter__(self) -> Iterator[Envelope]:
         """All that is not shelved."""
         for priority in (3, 2, 1, 0):

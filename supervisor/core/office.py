@@ -10,11 +10,11 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from ...protocols import topics, tracecontext
-from ...protocols.addresses import child_of
+from ...protocols.addresses import child_of, node_of
 from ...protocols.envelope import (
     NO_REPLY,
     SYSTEM,
@@ -35,16 +35,21 @@ from ..journal.finder import Finder
 from ..journal.format import Ending, EndState, Progress
 from ..journal.shelving import Shelved
 from ..journal.writer import Journal
-from . import results, waits
+from . import publishing, results, waits
 from .family import Family
 from .feed import Feed
 from .mailbox import Mailbox
+from .outpost import Outpost
 from .parking import Parking
 from .streams import Streams
 from .turn import Turn
 from .versions import Versions
 
+if TYPE_CHECKING:
+    from .cluster import Exchange
+
 _NO_TERMS = Terms()
+_PLAIN_BOXES = (Mailbox, Outpost)
 _FAILED_STARTS_KEPT = 100
 
 
@@ -73,6 +78,8 @@ class Office:
         self.turn = turn
         self.journal = journal
         self.boxes: dict[str, Mailbox] = {}
+        self.outposts: dict[str, Outpost] = {}
+        self.exchange: Exchange | None = None
         self.subscribers: dict[str, Mailbox] = {}
         self.pending: dict[str, Envelope] = {}
         """By id. A forwarded message's id leads to the one that carries it on. Shelved mail is not here."""
@@ -91,12 +98,18 @@ class Office:
         self._ids = count_ids(new_origin())
 
     def box_for(self, name: str) -> Mailbox | None:
-        """A key's mailbox is made when it is asked for, and goes again if it stays empty."""
+        """A key's or a remote child's mailbox is made when asked for, and goes again if it stays empty."""
         box = self.boxes.get(name)
         if box is None and isinstance(family := self.boxes.get(child_of(name)), Family):
             box = self.boxes[name] = family.add(name)
             self.changed[box] = None
+        elif box is None and self.exchange and node_of(name) is not None:
+            return self.exchange.outpost(child_of(name))
         return box
+
+    def home_of(self, envelope: Envelope) -> Mailbox | None:
+        """The mailbox that a pending message belongs to."""
+        return self.boxes.get(envelope.recipient) or self.outposts.get(child_of(envelope.recipient))
 
     def takes_mail(self, name: str) -> bool:
         return not isinstance(self.box_for(name), Family | None)
@@ -123,8 +136,12 @@ class Office:
 
     # Coming in
 
-    def screen(self, mail: list[Envelope], repeats: list[Envelope]) -> tuple[list[Envelope], list[Envelope]]:
+    def screen(
+        self, mail: list[Envelope], repeats: list[Envelope], *, resolved: bool = False
+    ) -> tuple[list[Envelope], list[Envelope]]:
         """The mail to route, and the part of it to store first. Repeats of a key are set apart."""
+        if self.exchange and not resolved:
+            self.exchange.readdress(mail)
         if any(map(terms_of, mail)):
             mail = self._without_repeats(mail, repeats)
         stored: list[Envelope] = []
@@ -158,9 +175,12 @@ class Office:
             fresh.append(envelope)
         return fresh
 
-    def post(self, mail: list[Envelope]) -> None:
-        """Take in mail from a handler or from the node itself. It is never refused."""
-        mail, stored = self.screen(mail, repeats := list[Envelope]())
+    def post(self, mail: list[Envelope], *, resolved: bool = False) -> None:
+        """Take in mail from a handler, this node or another. It is never refused.
+
+        `resolved` says that a plain name means this node's child, even if that is part of a pool.
+        """
+        mail, stored = self.screen(mail, repeats := list[Envelope](), resolved=resolved)
         self.journal.append(stored)
         self.route(mail)
         for repeat in repeats:
@@ -174,7 +194,12 @@ class Office:
     def route(self, mail: list[Envelope]) -> None:
         for name, group in itertools.groupby(mail, recipient_of):
             box, run = self.box_for(name), list(group)
-            if type(box) is Mailbox and not any(map(terms_of, run)) and not _has_risky_call(box, run):
+            if (
+                box
+                and type(box) in _PLAIN_BOXES
+                and not any(map(terms_of, run))
+                and not _has_risky_call(box, run)
+            ):
                 self._hold(box.put_all(run))
                 self.changed[box] = None
             else:
@@ -191,7 +216,7 @@ class Office:
     def find(self, message_id: str, finder: Finder) -> Envelope | None:
         """The pending message that has this id or carries it on, even if it is shelved."""
         if message_id not in self.pending and (stored := finder.message(message_id)):
-            box = self.boxes.get(stored.recipient)
+            box = self.home_of(stored)
             for shelved in box.shelved() if box else ():
                 if box and shelved.serials[0] <= stored.serial <= shelved.serials[-1]:
                     box.unshelve(shelved)
@@ -202,17 +227,17 @@ class Office:
         terms = envelope.terms or _NO_TERMS
         if terms.forbidden:
             text = f"the sandbox of {envelope.sender!r} does not list {terms.forbidden!r}. Add it there."
-            return self._turn_away(envelope, Failure("forbidden", text))
+            return self.turn_away(envelope, Failure("forbidden", text))
         if terms.published:
-            return self._fan_out(envelope, terms)
+            return publishing.fan_out(self, envelope, terms)
         if box is None or isinstance(box, Family):
-            return self._turn_away(envelope, Failure("unknown_actor", self._why_unknown(envelope.recipient)))
+            return self.turn_away(envelope, Failure("unknown_actor", self.why_unknown(envelope.recipient)))
         if terms.every_s:
             self.set_timer(envelope)
             return self.finish(envelope, "handled", counted=False)
         if envelope.reply_to:
             if box.halted:
-                return self._turn_away(envelope, stopped(box))
+                return self.turn_away(envelope, stopped(box))
             if not terms.answers and envelope.parent_id in self.pending:
                 caller = self.case(envelope.parent_id)
                 caller.calls[envelope.id] = None
@@ -220,7 +245,7 @@ class Office:
                     caller.made.add(envelope.id)
         self.pending[envelope.id] = self.pending[envelope.asked_id] = envelope
         if envelope.reply_to and envelope.parent_id and (ring := waits.deadlock(self, box)):
-            return self._turn_away(envelope, ring)
+            return self.turn_away(envelope, ring)
         if envelope.reply_to and terms.stream:
             self.streams.open(envelope)
         if envelope.reply_to and self.held_back:
@@ -241,9 +266,11 @@ class Office:
         """Its spawner may be about to call it, and would otherwise hear only that it is unknown."""
         self._failed_starts = dict([*self._failed_starts.items()][-_FAILED_STARTS_KEPT:]) | {name: why}
 
-    def _why_unknown(self, name: str) -> str:
+    def why_unknown(self, name: str) -> str:
         if name in self._failed_starts:
             return self._failed_starts[name]
+        if node_of(name) is not None:
+            return f"{name!r} is on another node, and this one is in no cluster. Give it cluster settings."
         if name in self.boxes:
             return f"{name!r} is keyed, so it needs a key: ref({name!r}, key), or '{name}/KEY'."
         if child_of(name) in self.boxes:
@@ -251,7 +278,7 @@ class Office:
         children = (box.name for box in self.boxes.values() if box is box.child)
         return f"no actor is named {child_of(name)!r}. {suggest(child_of(name), children)}"
 
-    def _turn_away(self, envelope: Envelope, failure: Failure) -> None:
+    def turn_away(self, envelope: Envelope, failure: Failure) -> None:
         if not envelope.reply_to or envelope.asked_id != envelope.id:
             return self.bury(envelope, failure)
         # Its caller hears of it at once and still has the payload, so this needs no dead letter.
@@ -267,27 +294,9 @@ class Office:
         self.changed[box] = None
 
     def expire(self, box: Mailbox, envelope: Envelope) -> None:
-        if not box.holder_of(envelope):
+        if not box.is_out(envelope):
             box.withdraw(envelope)
             self.bury(envelope, Failure("expired", "its ttl_s ran out before it was handled"))
-
-    def subscribers_of(self, topic: str) -> list[Mailbox]:
-        return [
-            b for b in self.subscribers.values() if any(topics.matches(p, topic) for p in b.spec.subscribe)
-        ]
-
-    def _fan_out(self, publication: Envelope, terms: Terms) -> None:
-        copies = []
-        for box in self.subscribers_of(publication.recipient):
-            copy = self.compose(box.name, publication.kind, publication.payload, publication)
-            copy.sender, copy.priority = publication.sender, publication.priority
-            copy.version = publication.version
-            copy.terms = Terms(due_at=terms.due_at, expires_at=terms.expires_at, topic=publication.recipient)
-            copy.terms.place, copy.terms.born_at = publication.serial, publication.born_at
-            tracecontext.inherit(copy, publication)
-            copies.append(copy)
-        self.finish(publication, "handled", counted=False)
-        self.post(copies)
 
     # Going out
 
@@ -301,8 +310,8 @@ class Office:
             self.journal.end(Ending(name, state, [envelope.serial], self.turn.wall, [], {}, failure))
         elif box and state == "dead":
             box.unstored[1] += 1
-        if box:
-            self.changed[box] = None
+        if home := self.home_of(envelope):
+            self.changed[home] = None
         self.close(envelope, Outcome(envelope.asked_id, NO_REPLY, failure), keep_steps=state == "dead")
 
     def close(self, envelope: Envelope, outcome: Outcome | None, *, keep_steps: bool = False) -> Case | None:

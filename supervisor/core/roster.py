@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ...protocols import frames, pipes
-from ...protocols.addresses import child_of
+from ...protocols.addresses import child_of, node_of, on_node
 from ...protocols.envelope import Failure
 from ...protocols.errors import InvalidSpec
 from ...protocols.records import Down
@@ -21,6 +21,7 @@ from .family import Family
 from .intake import Intake
 from .mailbox import Mailbox
 from .office import Office, stopped
+from .outpost import Outpost
 from .seats import Seats
 from .timers import Timers
 
@@ -304,13 +305,19 @@ class Roster:
     # Watching
 
     def watch(self, watcher: str, name: str, kind: str, *, restoring: bool = False) -> None:
-        box, watchers = self._office.box_for(name), self._watchers.get(name, {})
+        exchange = self._office.exchange
+        address = exchange.locate(name) if exchange else name
+        box, watchers = self._office.box_for(address), self._watchers.get(name, {})
         if watchers.get(watcher, "") == kind:
             return
         if box:
             self._watchers[name] = {w: k for w, k in (watchers | {watcher: kind}).items() if k}
         self._journal.save_watch(name, watcher, kind if box else "")
-        if kind and not restoring and (box is None or (box.halted and not box.live)):
+        if not kind or restoring:
+            return
+        if isinstance(box, Outpost) and not box.is_reachable():
+            self._notify({watcher: kind}, Down(name, "node_down"))
+        elif box is None or (box.halted and not box.live):
             self._notify({watcher: kind}, Down(name, "stopped" if box else "unknown_actor"))
 
     def on_down(self, name: str, reason: str, error: str | None) -> None:
@@ -318,10 +325,25 @@ class Roster:
         if reason == "crashed":  # whoever watches a keyed child hears of each key's crash
             watchers = self._watchers.get(child_of(name), {}) | watchers
         self._notify(watchers, Down(name, reason, error))
+        if exchange := self._office.exchange:
+            exchange.tell_down(Down(name, reason, error))
+            self.on_remote_down(exchange.name, Down(name, reason, error))
+
+    def on_remote_down(self, node: str, down: Down) -> None:
+        """A child of that node is down, or the node itself if `down` has no name."""
+        assert self._office.exchange
+        for name, watchers in list(self._watchers.items()):
+            address = name if node_of(name) else self._office.exchange.locate(name)
+            watched = on_node(address, None)
+            is_crash_of_key = down.reason == "crashed" and watched == child_of(down.name)
+            if node_of(address) == node and (down.name in ("", watched) or is_crash_of_key):
+                key = down.name.removeprefix(watched) if down.name else ""
+                self._notify(watchers, Down(name + key, down.reason, down.error))
 
     def _notify(self, watchers: dict[str, str], down: Down) -> None:
         for watcher, kind in list(watchers.items()):
             if watcher != down.name:
                 self._office.post(
-                    [self._office.compose(watcher, kind, frames.pack(dataclasses.asdict(down)))]
+                    [self._office.compose(watcher, kind, frames.pack(dataclasses.asdict(down)))],
+                    resolved=True,
                 )

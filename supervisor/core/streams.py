@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import msgspec
+
 from ...protocols import frames
 from ...protocols.envelope import Envelope, Failure, new_origin
 from .turn import Turn
@@ -79,6 +81,14 @@ class Streams:
             if outlet.detached:
                 at = self._turn.now + min(PATIENCE_S, (deadline_s or math.inf) / 4)
                 self._turn.agenda.set(("reader", item.id), at, partial(self._cut_off, outlet, item))
+
+    def relay(self, envelope: Envelope, item: frames.Item, on_taken: Callable[[], None]) -> None:
+        """Pass on an item from a handler on another node, which waits until `on_taken` tells it."""
+        outlet = self.outlets.get(envelope.asked_id)
+        if outlet is None or outlet.left:
+            return on_taken()
+        outlet.answer = lambda error, heard: on_taken()
+        return self._send(outlet, msgspec.structs.replace(item, id=envelope.asked_id))
 
     def _cut_off(self, outlet: Outlet, item: frames.Item) -> None:
         """Detached work must finish whatever its reader does. That one makes up for it at the end."""

@@ -41,7 +41,7 @@ class Timers:
         if self._requests.pop(timer_id, None) is None:
             return False
         tick = self._office.pending.get(self._ticks.pop(timer_id, ""))
-        if tick and (box := self._office.boxes.get(tick.recipient)) and not box.holder_of(tick):
+        if tick and (box := self._office.home_of(tick)) and not box.is_out(tick):
             box.withdraw(tick)
             self._office.finish(tick, "cancelled", CANCELLED)
         self._office.journal.save_timer(timer_id, None)

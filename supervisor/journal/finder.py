@@ -31,13 +31,14 @@ class Finder:
         self._db = db
         self._ledger = ledger
         self._mail_in = functools.lru_cache(16)(self._read_mail)
+        self._ids_in = functools.lru_cache(16)(lambda row: {e.id: e for e in self._mail_in(row)})
         self._endings_on = functools.lru_cache(16)(self._read_endings)
 
     def message(self, message_id: str) -> Envelope | None:
         """The last message with this id. A retried dead letter has the id of its first life."""
         for row in reversed(self._rows(message_id[:BUCKET_CHARS])):
-            if found := [envelope for envelope in self._mail_in(row) if envelope.id == message_id]:
-                return self.annex.whole(found[-1])
+            if found := self._ids_in(row).get(message_id):
+                return self.annex.whole(found)
         return None
 
     def last_hop(self, message_id: str) -> Envelope | None:

@@ -73,6 +73,8 @@ UPGRADES = (
         duration_s REAL, details BLOB
     );
     CREATE INDEX activities_by_trace ON activities (trace_id);
+    CREATE TABLE arrivals (bucket TEXT PRIMARY KEY, at REAL, bits BLOB) WITHOUT ROWID;
+    CREATE INDEX arrivals_by_age ON arrivals (at);
     """,
 )
 """`TABLES` is format 1, and each of these makes the next. A reader must also cope with the older ones."""
@@ -123,6 +125,8 @@ class Progress(Struct, gc=False, omit_defaults=True):
     """The signal that it waits for, out of its lane."""
     was_parked: bool = False
     """Its id is signalled when it ends, so that whoever waits for it can park too."""
+    queued_in: str = ""
+    """The epoch of the servers whose work queue has it."""
 
 
 VersionHistory = dict[str, list[tuple[float, int]]]

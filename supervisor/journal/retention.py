@@ -8,6 +8,7 @@ from __future__ import annotations
 import sqlite3
 from collections import deque
 
+from ...protocols.cluster import MAX_WAIT_S
 from ...protocols.specs import Settings
 from .annex import Annex
 from .ledger import SerialSet
@@ -43,6 +44,7 @@ class Retention:
         if abs(now - self._revisited_at) > _REVISIT_S:
             self._revisited_at, self._passed = now, 0
             db.execute("DELETE FROM marks WHERE at < ?", (now - MARK_LIFE_S,))
+            db.execute("DELETE FROM arrivals WHERE at < ?", (now - 2 * MAX_WAIT_S,))
         more = self._prune_tables(db, oldest, now)
         for number in list(self._lately_passed):
             ranges = db.execute("SELECT * FROM segments WHERE number = ?", (number,)).fetchone()

@@ -114,11 +114,11 @@ class SpanReader:
         if ending.failure:
             why = {"reason": ending.failure.reason, "error": ending.failure.report}
             return {"state": ending.state, "attempts": failed, "ended_at": ending.started_at, **why}
-        if not ending.durations_s:
-            return {
-                "state": "published" if envelope.terms and envelope.terms.published else "handled",
-                "attempts": 0,
-            }
+        if envelope.terms and envelope.terms.published:
+            return {"state": "published", "attempts": 0}
+        if not ending.durations_s:  # it set a timer, or another node ran it
+            reply = plain(self._finder.reply(ending, place))
+            return {"state": "handled", "attempts": 0, "ended_at": ending.started_at, "reply": reply}
         return {
             "state": ending.state,
             "attempts": failed + 1,

@@ -18,6 +18,7 @@ from ...protocols.records import Event
 from ...protocols.specs import Settings
 from . import format
 from .annex import Annex
+from .arrivals import Arrivals
 from .finder import Finder
 from .format import SAVE_MARK, Ending, Progress, pack
 from .ledger import Ledger
@@ -44,6 +45,7 @@ class Journal:
         self._settings = settings
         self._retention = Retention(settings, annex)
         self.ledger = Ledger(db)
+        self.arrivals = Arrivals(db)
         self._fetcher = self.finder()
         self.error: str | None = None
         """Why the last commit failed, until one succeeds."""
@@ -81,7 +83,14 @@ class Journal:
 
     @property
     def dirty(self) -> bool:
-        return bool(self._endings or self._mail or self._changes or self._outcomes or self._needs_marks)
+        return bool(
+            self._endings
+            or self._mail
+            or self._changes
+            or self._outcomes
+            or self._needs_marks
+            or self.arrivals.unsaved
+        )
 
     def accept(self, mail: list[Envelope], marks: dict[str, int], now: float) -> bool:
         """Commit with mail from outside. If that fails, the journal forgets that it was offered."""
@@ -120,6 +129,8 @@ class Journal:
             writes.append(("REPLACE INTO outcomes VALUES (?, ?, ?)", (key, at, outcome and pack(outcome))))
         if self.marks and not mail:
             writes += [(SAVE_MARK, (*mark, now)) for mark in self.marks.items()]
+        if self.arrivals.unsaved:
+            writes += self.arrivals.writes(now)
         writes += self._changes
         try:
             if len(writes) == 1:
@@ -139,6 +150,7 @@ class Journal:
         self.marks, self._needs_marks = {}, False
         self._mail, self._endings, self._changes, self._outcomes = [], [], [], {}
         self._states.clear()
+        self.arrivals.unsaved.clear()
         self.error = None
         return True
 

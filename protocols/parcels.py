@@ -1,0 +1,205 @@
+"""What crosses between nodes, and between a supervisor process and its bridge to NATS."""
+
+from __future__ import annotations
+
+import msgspec
+from msgspec import Struct, field
+
+from .cluster import Cluster
+from .envelope import Envelope, Outcome
+from .frames import Frame, Item, Took
+from .records import Down
+
+BRIDGE = "@"
+"""The identity of the bridge. With a node's name after it, that of a caller on that node."""
+
+HEADER_BYTES = 1024
+"""Kept free in each NATS message, since the server's limit counts headers."""
+
+
+# Between nodes. These are maps, so a later release can add a field that this one passes over.
+
+
+class Offer(Struct, omit_defaults=True):
+    """A child that other nodes may reach."""
+
+    mailbox_size: int
+    subscribe: tuple[str, ...] = ()
+    exposed: bool = False
+    pooled: bool = False
+
+
+class Card(Struct, omit_defaults=True):
+    """What a node says of itself. Renewing it is what holds the name."""
+
+    node: str
+    run: str
+    """Differs at each start of the node, but not of its supervisor process."""
+    home: str
+    """Stands for its machine and state directory, where only one node can run."""
+    timeout_s: float
+    session: str = ""
+    """Differs at each connection. Whatever was on its way during an earlier one may be lost."""
+    seen_at: float = 0.0
+    offers: dict[str, Offer] = {}
+    left: bool = False
+
+
+class Parcel(Struct, omit_defaults=True):
+    """All that one node has for another at some moment."""
+
+    sender: str
+    wait_s: float = 0.0
+    seen_at: float = 0.0
+    """The sender gives a message up `wait_s` after this, or after it was due, whichever is later."""
+    mail: list[Envelope] = field(default_factory=list)
+    cancels: list[str] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+    refusals: list[Outcome] = field(default_factory=list)
+    """Of mail that was not taken in, and so is still the sender's."""
+    items: list[Item] = field(default_factory=list)
+    took: list[Took] = field(default_factory=list)
+    downs: list[Down] = field(default_factory=list)
+
+
+def is_overdue(envelope: Envelope, seen_at: float, wait_s: float, now: float) -> bool:
+    return max(envelope.sent_at, envelope.terms.due_at if envelope.terms else 0, seen_at) + wait_s < now
+
+
+_unpack_parcel = msgspec.msgpack.Decoder(Parcel).decode
+_unpack_card = msgspec.msgpack.Decoder(Card).decode
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def unpack_parcel(data: bytes) -> Parcel | None:
+    try:
+        return _unpack_parcel(data)
+    except _MALFORMED:
+        return None
+
+
+def unpack_card(data: bytes) -> Card | None:
+    try:
+        return _unpack_card(data)
+    except _MALFORMED:
+        return None
+
+
+# To the bridge. What names a session is dropped if that one has ended.
+
+
+class Join(Frame):
+    cluster: Cluster
+    card: Card
+    has_joined: bool
+
+
+class Pulse(Frame):
+    """Renews the card and the loans, so both lapse if the supervisor process hangs."""
+
+    card: Card
+    tickets: list[str]
+
+
+class Ship(Frame):
+    session: str
+    node: str
+    body: bytes
+
+
+class Job(Struct, array_like=True):
+    key: str
+    priority: int
+    body: bytes
+
+
+class Enqueue(Frame):
+    session: str
+    pool: str
+    jobs: list[Job]
+
+
+class Take(Frame):
+    """Asks for one `Lent`, of up to `count` messages. It replaces an earlier request."""
+
+    session: str
+    pool: str
+    count: int
+
+
+class Settle(Frame):
+    """Ends loans: the work is done, or is for another node to do."""
+
+    tickets: list[str]
+    done: bool
+
+
+class Stored(Frame):
+    """The journal has what came in the next `count` arrivals, so the stream can drop it."""
+
+    session: str
+    count: int
+
+
+class Erase(Frame):
+    node: str
+
+
+class Leave(Frame):
+    for_good: bool
+
+
+# From the bridge.
+
+
+class Joined(Frame):
+    session: str
+    epoch: str
+    """Differs if the servers have lost what they stored."""
+    max_bytes: int
+    cards: list[Card]
+
+
+class Parted(Frame):
+    why: str
+    cause: str
+    """The same for each repeat of one trouble. "name_taken" keeps a node from starting."""
+
+
+class Alive(Frame):
+    pass
+
+
+class Seen(Frame):
+    card: Card
+
+
+class Erased(Frame):
+    node: str
+
+
+class Arrived(Frame):
+    body: bytes
+
+
+class Shipped(Frame):
+    node: str
+
+
+class Enqueued(Frame):
+    pool: str
+
+
+class Loan(Struct, array_like=True):
+    ticket: str
+    deliveries: int
+    body: bytes
+
+
+class Lent(Frame):
+    pool: str
+    loans: list[Loan]
+
+
+ToBridge = Join | Pulse | Ship | Enqueue | Take | Settle | Stored | Erase | Leave
+FromBridge = Joined | Parted | Alive | Seen | Erased | Arrived | Shipped | Enqueued | Lent

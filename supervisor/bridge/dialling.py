@@ -1,0 +1,113 @@
+"""Connect to a NATS server, and put what goes wrong in words that name the mend."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import nats.errors
+import nats.js.errors
+from nats.aio.client import Client
+
+from ...protocols.cluster import PATH_KEYS, Cluster, without_secrets
+from ...protocols.pipes import wire_text
+
+_CONNECT_S = 2
+
+
+class Trouble(Exception):
+    """Ends a session."""
+
+    def __init__(self, why: str, cause: str) -> None:
+        super().__init__(wire_text(why))
+        self.cause = cause
+
+
+async def dial(cluster: Cluster, on_error: Callable[[Exception], Awaitable[None]]) -> Client:
+    """The client never reconnects by itself, since it would then send old messages after newer ones."""
+    options, failures = _credentials(cluster), []
+    for url in cluster.servers:
+        client = Client()
+        try:
+            await client.connect(
+                url,
+                name=f"{cluster.name} node {cluster.node}",
+                allow_reconnect=False,
+                connect_timeout=_CONNECT_S,
+                error_cb=on_error,
+                **options,
+            )
+            return client
+        except Exception as error:
+            failures.append(_why_not(without_secrets(url), error))
+            with contextlib.suppress(Exception):
+                await client.close()
+    raise Trouble(" ".join(map(str, failures)), "+".join(sorted({failure.cause for failure in failures})))
+
+
+def _credentials(cluster: Cluster) -> dict[str, Any]:
+    """Read at each connection, so a renewed file is used without a restart."""
+    options: dict[str, Any] = {"user": cluster.user}
+    for option, variable in (("password", cluster.password_env), ("token", cluster.token_env)):
+        if variable:
+            options[option] = os.environ.get(variable)
+            if not options[option]:
+                raise Trouble(
+                    f"The variable {variable} is not set, and should hold the NATS {option}.", "auth"
+                )
+    for key in PATH_KEYS:
+        if (path := getattr(cluster, key)) and not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            raise Trouble(f"The cluster's {key} file, {path}, cannot be read. Check the path.", "files")
+    if cluster.credentials:
+        with open(cluster.credentials, "rb") as file:
+            text = file.read(2**20)
+        if not (b"BEGIN NATS USER JWT" in text and b"BEGIN USER NKEY SEED" in text):  # the client would spin
+            raise Trouble(f"{cluster.credentials} is not a NATS credentials file. `nsc` makes one.", "files")
+    try:
+        if cluster.tls_ca or cluster.tls_cert:  # the client then refuses a server that has no TLS
+            options["tls"] = ssl.create_default_context(cafile=cluster.tls_ca)
+        if cluster.tls_cert:
+            options["tls"].load_cert_chain(cluster.tls_cert, cluster.tls_key, password="")
+    except OSError as error:
+        raise Trouble(
+            f"The cluster's TLS files cannot be used ({error}). They must be PEM.", "files"
+        ) from None
+    return options | {"user_credentials": cluster.credentials}
+
+
+def _why_not(url: str, error: Exception) -> Trouble:
+    if "authoriz" in str(error).lower() or "authentic" in str(error).lower():
+        mend = "Check credentials, user and password_env, or token_env."
+        return Trouble(f"The NATS server at {url} refused this node's credentials. {mend}", "auth")
+    if isinstance(error, ssl.SSLError | nats.errors.SecureConnWantedError):
+        mend = "Check tls_ca, tls_cert, tls_key and the server's own TLS settings."
+        return Trouble(f"TLS with the NATS server at {url} failed ({_cause(error)}). {mend}", "tls")
+    mend = "Check servers, and that it runs."
+    return Trouble(f"The NATS server at {url} cannot be reached ({_cause(error)}). {mend}", "unreachable")
+
+
+def explain(error: BaseException) -> Trouble:
+    """Why a session that was connected has ended."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Trouble):
+        return error
+    if isinstance(error, nats.js.errors.ServiceUnavailableError | nats.errors.NoRespondersError):
+        return Trouble("JetStream does not answer. Start the NATS server with --jetstream.", "jetstream")
+    if isinstance(error, nats.js.errors.APIError):
+        mend = "Check stream_mb and stream_replicas against the servers' limits."
+        return Trouble(f"JetStream refused a request ({error.description}). {mend}", "refused")
+    if "permissions violation" in str(error).lower():
+        return Trouble(f"NATS denies this node's user a subject ({_cause(error)}). Allow it.", "permissions")
+    return Trouble(f"The connection to NATS was lost ({_cause(error)}).", "unreachable")
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    if isinstance(error, OSError) and error.errno and error.errno > 0 and not isinstance(error, ssl.SSLError):
+        return os.strerror(error.errno)
+    return str(error).removeprefix("nats: ") or type(error).__name__

@@ -1,0 +1,87 @@
+"""The bridge process: one session after another, for as long as its supervisor process lives."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import random
+import signal
+import socket
+
+from ...protocols import parcels
+from ...protocols.frames import Frame
+from ...runtime import procs
+from ...runtime.channel import Channel
+from .dialling import Trouble
+from .session import Session
+
+_FIRST_PAUSE_S = 0.1
+_LEAVE_S = 1.5
+
+
+def main(sock: socket.socket) -> None:
+    procs.set_name("bulkheads-bridge")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # sent to the whole service, it must outlast the tree's stop
+    for name in ("nats", "asyncio"):
+        logging.getLogger(name).disabled = True  # each trouble is told once, by the node
+    asyncio.run(Bridge(sock).run())
+
+
+class Bridge:
+    def __init__(self, sock: socket.socket) -> None:
+        self._channel: Channel[parcels.ToBridge] = Channel(sock, parcels.ToBridge)
+        self._session: Session | None = None
+        self._asked = asyncio.Event()
+        self._join: parcels.Join
+        self._leaving: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        asyncio.get_running_loop().add_reader(self._channel.fileno(), self._read)
+        await self._asked.wait()
+        pause_s = _FIRST_PAUSE_S
+        while self._leaving is None:
+            self._session = session = Session(self._join, self._tell)
+            try:
+                await session.run()
+            except Trouble as trouble:
+                self._tell(parcels.Parted(str(trouble), trouble.cause))
+            self._join.has_joined |= session.has_joined
+            pause_s = _FIRST_PAUSE_S if session.has_joined else min(2 * pause_s, self._join.cluster.beat_s)
+            await asyncio.sleep(pause_s * random.uniform(0.5, 1))
+        await self._leaving
+
+    def _read(self) -> None:
+        for note in self._channel.receive():
+            match note:
+                case parcels.Join():
+                    self._join = note
+                    self._asked.set()
+                case parcels.Leave():
+                    self._leaving = asyncio.create_task(self._leave(note.for_good))
+                case parcels.Pulse():
+                    self._join.card = note.card
+                    self._tell(parcels.Alive())
+            if self._session:
+                self._session.hear(note)
+        if self._channel.closed:
+            os._exit(0)
+
+    async def _leave(self, for_good: bool) -> None:
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(_LEAVE_S):
+                if self._session:
+                    await self._session.leave(for_good)
+        os._exit(0)
+
+    def _tell(self, note: Frame) -> None:
+        self._channel.send(note)
+        if self._channel.pending:
+            asyncio.get_running_loop().add_writer(self._channel.fileno(), self._flush)
+
+    def _flush(self) -> None:
+        self._channel.flush()
+        if not self._channel.pending:
+            asyncio.get_running_loop().remove_writer(self._channel.fileno())

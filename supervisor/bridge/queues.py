@@ -1,0 +1,94 @@
+"""A pool's work queue: one stream, and for each priority a consumer that all its members share."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable
+
+from nats.aio.msg import Msg
+from nats.js import api
+
+from ...protocols import parcels
+from ...protocols.envelope import PRIORITY_NAMES
+from ...protocols.frames import Frame
+from .streams import Streams
+
+_LOOK_S = 0.5
+"""No bell rings when a dead node's loans lapse, so an idle member looks this often."""
+_MAX_LOANS = 256
+_LOAN_BYTES = 16 * 2**20
+
+
+class WorkQueue:
+    def __init__(self, streams: Streams, pool: str, tell: Callable[[Frame], None]) -> None:
+        self._streams = streams
+        self._pool = pool
+        self._tell = tell
+        self._stream, self._subject = streams.names("pool", pool)
+        self._bell_subject = streams.names("bell", pool)[1]
+        self._is_made = False
+        self._wanted = 0
+        self._has_room, self._bell = asyncio.Event(), asyncio.Event()
+        self.reader: asyncio.Task[None] | None = None
+
+    async def _make(self) -> None:
+        if not self._is_made:
+            await self._streams.make("pool", self._pool)
+            self._is_made = True
+
+    async def put(self, jobs: list[parcels.Job]) -> None:
+        await self._make()
+        async with asyncio.TaskGroup() as group:
+            for job in jobs:
+                subject = f"{self._subject}.{PRIORITY_NAMES[job.priority]}"
+                group.create_task(
+                    self._streams.publish(subject, job.body, {api.Header.MSG_ID.value: job.key})
+                )
+        await self._streams.client.publish(self._bell_subject)
+        self._tell(parcels.Enqueued(self._pool))
+
+    def want(self, count: int) -> None:
+        self._wanted = min(count, _MAX_LOANS)
+        if count:
+            self._has_room.set()
+        else:
+            self._has_room.clear()
+
+    async def read(self) -> None:
+        streams, client = self._streams, self._streams.client
+        await self._make()
+        for lane in PRIORITY_NAMES:
+            config = api.ConsumerConfig(durable_name=lane, filter_subject=f"{self._subject}.{lane}")
+            config.ack_wait, config.max_ack_pending = streams.cluster.timeout_s, -1
+            await streams.js.add_consumer(self._stream, config)
+        await client.subscribe(self._bell_subject, cb=self._ring)
+        self._answers = await client.subscribe(client.new_inbox())
+        while await self._has_room.wait():
+            self._bell.clear()
+            if loans := await self._take():
+                self.want(0)
+                self._tell(parcels.Lent(self._pool, loans))
+            else:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._bell.wait(), _LOOK_S)
+
+    async def _ring(self, _: Msg) -> None:
+        self._bell.set()
+
+    async def _take(self) -> list[parcels.Loan]:
+        """What is there now. The client's own `fetch` would wait on one lane while another had work."""
+        loans: list[parcels.Loan] = []
+        for lane in reversed(PRIORITY_NAMES):
+            if (count := self._wanted - len(loans)) <= 0:
+                break
+            request = json.dumps({"batch": count, "no_wait": True, "max_bytes": _LOAN_BYTES}).encode()
+            subject = f"{api.DEFAULT_PREFIX}.CONSUMER.MSG.NEXT.{self._stream}.{lane}"
+            await self._streams.client.publish(subject, request, self._answers.subject)
+            for _ in range(count):
+                message = await self._answers.next_msg(self._streams.timeout_s)
+                if not message.reply:  # a status, which says that there is no more
+                    break
+                loans.append(parcels.Loan(message.reply, message.metadata.num_delivered, message.data))
+        return loans

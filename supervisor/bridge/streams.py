@@ -1,0 +1,62 @@
+"""The streams of a cluster, and publishing to them without loss."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import re
+
+from nats.aio.client import Client
+from nats.js import api, errors
+
+from ...protocols.cluster import MAX_WAIT_S, Cluster
+
+_FULL = 10077
+_FULL_PAUSE_S = 0.2
+
+
+class Streams:
+    def __init__(self, client: Client, cluster: Cluster) -> None:
+        self.client = client
+        self.cluster = cluster
+        self.timeout_s = max(5.0, cluster.timeout_s / 2)
+        self.js = client.jetstream(timeout=self.timeout_s)
+
+    def names(self, kind: str, name: str) -> tuple[str, str]:
+        """The stream of an "inbox" or a "pool", and the start of its subjects."""
+        if not re.fullmatch("[A-Za-z0-9_-]{1,64}", name):  # a dot would split a subject
+            name = "=" + hashlib.blake2b(name.encode(), digest_size=10).hexdigest()
+        return f"{self.cluster.name}_{kind}_{name}", f"{self.cluster.name}.{kind}.{name}"
+
+    async def make(self, kind: str, name: str, *, resize: bool = False) -> None:
+        stream, subject = self.names(kind, name)
+        config = api.StreamConfig(
+            name=stream,
+            subjects=[f"{subject}.*"],
+            retention=api.RetentionPolicy.WORK_QUEUE,
+            discard=api.DiscardPolicy.NEW,  # by default, a full stream drops its oldest mail in silence
+            max_bytes=self.cluster.stream_mb * 2**20,
+            max_age=MAX_WAIT_S,
+            num_replicas=self.cluster.stream_replicas,
+            duplicate_window=120,
+        )
+        try:
+            found = (await self.js.stream_info(stream)).config
+        except errors.NotFoundError:
+            await self.js.add_stream(config)
+            return
+        if resize and (found.max_bytes, found.num_replicas) != (config.max_bytes, config.num_replicas):
+            await self.js.update_stream(config)
+
+    async def publish(self, subject: str, body: bytes, headers: dict[str, str]) -> None:
+        """Return once it is stored, waiting while the stream is full or its node has yet to make it."""
+        while True:
+            try:
+                await self.js.publish(subject, body, headers=headers)
+                return
+            except errors.NoStreamResponseError:
+                pass
+            except errors.APIError as error:
+                if error.err_code != _FULL:
+                    raise
+            await asyncio.sleep(_FULL_PAUSE_S)

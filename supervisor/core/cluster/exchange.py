@@ -1,0 +1,290 @@
+"""This node's place in a cluster: what names lead where, what the bridge says, and how long mail waits."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from ....protocols import frames, parcels
+from ....protocols.addresses import ANY_NODE, AT, child_of, node_of, on_node
+from ....protocols.cluster import Cluster
+from ....protocols.envelope import Envelope, Failure
+from ....protocols.parcels import BRIDGE, Card, Offer, Parcel
+from ....protocols.records import Down
+from ...tree import Tree
+from ..office import Office
+from ..outpost import Outpost
+from . import inbound
+from .directory import Directory
+from .outbound import Outbound
+from .pools import Pools
+
+_JOINING_S = 3.0
+"""How long a call waits for a node that has never been seen, in case it is starting too."""
+_BURIALS_AT_ONCE = 5000
+_MAX_DOWNS = 1000
+
+
+class Exchange:
+    def __init__(self, office: Office, tree: Tree, cluster: Cluster, card: Card) -> None:
+        self._office = office
+        self._turn = office.turn
+        self._tree = tree
+        self._card = card
+        self.cluster = cluster
+        self.name = cluster.node
+        self.directory = Directory(office)
+        self.outbound = Outbound(office, cluster, self.directory)
+        self.pools = Pools(office, tree, cluster, self.directory, self.outbound)
+        self.directory.on_down, self.directory.on_new_session = self._lose, self.outbound.send_again
+        self.outbound.on_told = self.pools.told
+        self.on_down: Callable[[str, Down], None]
+        self.news: list[parcels.FromBridge] = []
+        self.session = ""
+        self.has_joined = False
+        self.trouble: str | None = "It has not reached NATS yet."
+        self._causes: set[str] = set()
+        self._seen_at: float | None = None
+        self._homes = {on_node(address, None): address.partition(AT)[2] for address in cluster.remote}
+        self._strangers: set[str] = set()
+        """Outposts that lead nowhere, of which the log has told."""
+        self._turn.agenda.set("pulse", self._turn.now + cluster.beat_s, self._pulse)
+        self._turn.agenda.set("patience", self._turn.now + 2 * cluster.timeout_s, self._give_up_on_overdue)
+
+    # Names
+
+    def locate(self, name: str) -> str:
+        """Where a child is: here, or on the node that its address or `remote` gives."""
+        child = child_of(name)
+        if child in self._homes and child not in self._office.boxes:
+            name = on_node(name, self._homes[child])
+        return on_node(name, None) if node_of(name) == self.name else name
+
+    def resolve(self, name: str) -> str:
+        """Where mail for this name goes."""
+        box = self._office.boxes.get(name)
+        is_pooled = name in self.cluster.pools and not (box and box.spec.keyed)
+        return on_node(name, ANY_NODE) if is_pooled else self.locate(name)
+
+    def readdress(self, mail: list[Envelope]) -> None:
+        name = address = None
+        for envelope in mail:
+            if envelope.recipient != name:  # mail comes in runs
+                name, address = envelope.recipient, self.resolve(envelope.recipient)
+            if address and not (envelope.terms and envelope.terms.published):
+                envelope.recipient = address
+
+    def outpost(self, name: str) -> Outpost:
+        if (box := self._office.outposts.get(name)) is None:
+            box = self._office.outposts[name] = Outpost(name, self._office.fetch)
+            box.is_reachable = partial(self._is_reachable, box)
+        return box
+
+    def _is_reachable(self, box: Outpost) -> bool:
+        if box.node != ANY_NODE:
+            return self.directory.is_up(box.node)
+        members = self.directory.members(box.remote_name)
+        return bool(self.session and (self.pools.own_box(box.remote_name) or any(p.is_up for p in members)))
+
+    # Each turn
+
+    def take_news(self) -> None:
+        news, self.news, stored = self.news, [], 0
+        for note in news:
+            match note:
+                case parcels.Arrived():
+                    stored += self._open(note.body)
+                case parcels.Shipped():
+                    self.outbound.shipped(note.node)
+                case parcels.Lent():
+                    self.pools.borrow(note)
+                case parcels.Enqueued():
+                    self.pools.enqueued(note.pool)
+                case parcels.Seen():
+                    self.directory.see(note.card, is_fresh=True)
+                case parcels.Erased():
+                    self._erase(note.node)
+                case parcels.Joined():
+                    stored = 0
+                    self._join(note)
+                case parcels.Parted():
+                    self._part(note)
+        if stored and self.session:
+            self._turn.held.append((BRIDGE, parcels.Stored(self.session, stored)))
+
+    def dispatch(self) -> None:
+        """Last in a turn. What it says is held, like all else, until the journal has committed."""
+        if self.session:
+            self.pools.fill(self.session)
+        self.outbound.gather()
+        if self.session:
+            self.pools.review(self.session)
+            self.outbound.ship(self.session)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.session) and (self.outbound.is_busy or self.pools.is_busy)
+
+    def _open(self, body: bytes) -> bool:
+        """False if the stream is to keep it. A node that is stopping takes answers, but no more mail."""
+        office, parcel = self._office, parcels.unpack_parcel(body)
+        if parcel is None:
+            self._turn.log(logging.WARNING, "Something that is not from a node was in this node's inbox.")
+            return not self._tree.ending
+        if parcel.mail and not self._tree.ending:
+            refusals = self.outbound.next_parcel(parcel.sender).refusals
+            if repeats := inbound.admit(office, self.cluster, parcel, refusals):
+                office.journal.commit(self._turn.wall)  # their outcomes are read from the journal
+                inbound.answer_repeats(office, repeats, parcel.sender)
+        for message_id in parcel.cancels:
+            office.streams.cancel(message_id)
+        for item in parcel.items:
+            if found := self.outbound.find(item.id, parcel.sender):
+                office.streams.relay(found[1], item, partial(self._say_taken, parcel, item))
+        for took in parcel.took:
+            office.streams.took(took)
+        self.outbound.settle(parcel)
+        for down in parcel.downs:
+            self.on_down(parcel.sender, down)
+        return not self._tree.ending
+
+    def _say_taken(self, parcel: Parcel, item: frames.Item) -> None:
+        self.outbound.next_parcel(parcel.sender).took.append(frames.Took(item.id, item.run, item.number))
+
+    # Joining and parting
+
+    def card(self) -> Card:
+        cluster, offers = self.cluster, {}
+        for name in (*cluster.expose, *cluster.pools):
+            if box := self._office.boxes.get(name):
+                is_pooled = self.pools.own_box(name) is not None
+                spec = box.spec
+                offers[name] = Offer(
+                    spec.mailbox_size, tuple(spec.subscribe), name in cluster.expose, is_pooled
+                )
+        return msgspec.structs.replace(self._card, offers=offers)
+
+    def _join(self, joined: parcels.Joined) -> None:
+        self.session, self.has_joined, self.trouble = joined.session, True, None
+        self._causes.clear()
+        self._office.feed.announce("joined", "", f"This node has joined its cluster as {self.name!r}.")
+        for card in joined.cards:
+            self.directory.see(card, is_fresh=False)
+        self.outbound.start_over()
+        self.pools.start_over(joined)
+
+    def _part(self, parted: parcels.Parted) -> None:
+        self._seen_at = self._turn.wall if self.session else self._seen_at
+        self.session, self.trouble = "", parted.why
+        if parted.cause not in self._causes:
+            self._causes.add(parted.cause)
+            text = f"{parted.why} Local actors keep working, and mail for other nodes waits."
+            self._office.feed.announce("cut_off", "", text, level=logging.ERROR)
+
+    def _pulse(self) -> None:
+        turn, office = self._turn, self._office
+        turn.agenda.set("pulse", turn.now + self.cluster.beat_s, self._pulse)
+        turn.frames.append((BRIDGE, parcels.Pulse(self.card(), self.pools.tickets)))
+        for box in list(office.outposts.values()):
+            if not (box.size or box.starved or box.producers):
+                del office.outposts[box.name]
+                self._strangers.discard(box.name)
+            elif self.session and (why := self._why_nowhere(box)):
+                self._review_stranger(box, why)
+
+    def tell_down(self, down: Down) -> None:
+        if child_of(down.name) in self.cluster.expose and not self._tree.ending:
+            for node in filter(self.directory.is_up, self.directory.peers):
+                if len(downs := self.outbound.next_parcel(node).downs) < _MAX_DOWNS:
+                    downs.append(down)
+
+    def _lose(self, node: str) -> None:
+        office = self._office
+        self.on_down(node, Down("", "node_down"))
+        office.streams.leave_all((BRIDGE + node).__eq__)
+        for box in [box for box in office.outposts.values() if box.node == node]:
+            for envelope in list(box.away.values()):
+                if envelope.terms and 0 < envelope.terms.expires_at <= self._turn.wall:
+                    office.expire(box, envelope)
+
+    # Mail that cannot go
+
+    def _why_nowhere(self, box: Outpost) -> str | None:
+        if box.node == ANY_NODE:
+            pool = box.remote_name
+            return None if self.pools.exists(pool) else f"no node lists {pool!r} in its pools."
+        return None if box.node in self.directory.peers else self.directory.no_such(box.node)
+
+    def _review_stranger(self, box: Outpost, why: str) -> None:
+        """A caller is told of a name that nobody has. A send waits, since that node may be yet to start."""
+        office, long_ago = self._office, self._turn.wall - _JOINING_S
+        for envelope in [e for e in box if e.reply_to and e.sent_at < long_ago]:
+            box.withdraw(envelope)
+            office.turn_away(envelope, Failure("unknown_actor", why))
+        if box.name not in self._strangers and (box.waiting_since() or long_ago) < long_ago:
+            self._strangers.add(box.name)
+            self._turn.log(logging.WARNING, f"Mail for {box.name!r} waits, since {why}")
+
+    def _give_up_on_overdue(self) -> None:
+        turn, wait_s, next_s = self._turn, self.cluster.wait_s, min(self.cluster.wait_s / 4, 60)
+        for box in list(self._office.outposts.values()):
+            peer = self.directory.peers.get(box.node)
+            if peer and (peer.is_up or peer.seen_at + wait_s >= turn.wall):
+                continue
+            overdue = (e for e in box if parcels.is_overdue(e, 0, wait_s, turn.wall))
+            what = "no node finished it" if box.node == ANY_NODE else f"node {box.node!r} was not seen"
+            failure = Failure("unreachable", f"{what} for {wait_s:g} s, which is the cluster's wait_s")
+            for envelope in list(itertools.islice(overdue, _BURIALS_AT_ONCE)):
+                box.withdraw(envelope)
+                self._office.bury(envelope, failure)
+                box.next_lane()  # brings shelved mail up
+                next_s = 0.05
+        turn.agenda.set("patience", turn.now + next_s, self._give_up_on_overdue)
+
+    def forget(self, node: str) -> Failure | None:
+        if node == self.name or self.directory.is_up(node):
+            return Failure("running", f"Node {node!r} is up. Stop it first.")
+        if node not in {status["name"] for status in self.statuses()}:
+            return Failure("not_found", f"Nothing was forgotten: {self.directory.no_such(node)}")
+        if not self.session:
+            return Failure("not_found", f"This node is cut off, so it cannot tell the others. {self.trouble}")
+        self._erase(node)
+        self._turn.held.append((BRIDGE, parcels.Erase(node)))
+        return None
+
+    def _erase(self, node: str) -> None:
+        self.directory.erase(node)
+        for box in [box for box in self._office.outposts.values() if box.node == node]:
+            self._office.empty(box, Failure("unreachable", f"node {node!r} was forgotten"))
+
+    def statuses(self) -> list[dict[str, Any]]:
+        """The fields of each `NodeStatus`."""
+        waiting: dict[str, int] = {}
+        for box in self._office.outposts.values():
+            if box.size:
+                waiting[box.node] = waiting.get(box.node, 0) + box.size
+        state, seen_at = ("up", self._turn.wall) if self.session else ("down", self._seen_at)
+        found = [_status(self.name, state, seen_at, self.card().offers, waiting.pop(ANY_NODE, 0))]
+        found[0]["here"] = True
+        for node, peer in sorted(self.directory.peers.items()):
+            state = "up" if peer.is_up else "left" if peer.card.left else "down"
+            found.append(_status(node, state, peer.seen_at, peer.card.offers, waiting.pop(node, 0)))
+        return found + [_status(node, "unknown", None, {}, count) for node, count in sorted(waiting.items())]
+
+
+def _status(
+    node: str, state: str, at: float | None, offers: dict[str, Offer], waiting: int
+) -> dict[str, Any]:
+    return {
+        "name": node,
+        "state": state,
+        "last_seen_at": at,
+        "exposes": [name for name, offer in offers.items() if offer.exposed],
+        "pools": [name for name, offer in offers.items() if offer.pooled],
+        "waiting": waiting,
+    }

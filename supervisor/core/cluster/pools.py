@@ -1,0 +1,247 @@
+"""Pools that span nodes. Senders fill one work queue, and each member borrows what it has room for.
+
+A loan lasts while the borrower renews it, and is settled once the sender has been sent the outcome. So
+what a dead node had borrowed goes to the others, and may then run twice.
+"""
+
+from __future__ import annotations
+
+import msgspec
+
+from ....protocols import parcels
+from ....protocols.addresses import ANY_NODE, on_node
+from ....protocols.cluster import Cluster
+from ....protocols.envelope import NO_REPLY, Envelope, Failure, Outcome, Terms
+from ....protocols.frames import pack
+from ....protocols.parcels import BRIDGE, Parcel
+from ...journal.format import Progress
+from ...tree import Tree
+from ..attempts import MAX_INTERRUPTIONS
+from ..mailbox import Mailbox
+from ..office import Office
+from ..outpost import MAX_AWAY, Outpost
+from . import inbound
+from .directory import Directory
+from .outbound import Outbound
+
+_JOBS_AT_ONCE = 256
+_MOST_PER_PROCESS = 64
+_RETURNED = Failure("returned", "it went back to its pool's work queue")
+
+
+class Pools:
+    def __init__(
+        self, office: Office, tree: Tree, cluster: Cluster, directory: Directory, outbound: Outbound
+    ) -> None:
+        self._office = office
+        self._turn = office.turn
+        self._tree = tree
+        self._cluster = cluster
+        self._directory = directory
+        self._outbound = outbound
+        self._epoch = ""
+        self._max_bytes = 0
+        self._on_their_way: dict[str, list[Envelope]] = {}
+        self._asked: dict[str, int] = {}
+        self._tickets: dict[str, list[str]] = {}
+        """By message id. A message that is lent to us again has several."""
+        self._ended: dict[bool, list[str]] = {True: [], False: []}
+        """Tickets to settle, by whether the work was done."""
+
+    @property
+    def tickets(self) -> list[str]:
+        return [tickets[-1] for tickets in self._tickets.values()]
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._on_their_way or any(self._ended.values()))
+
+    def own_box(self, pool: str) -> Mailbox | None:
+        box = self._office.boxes.get(pool)
+        return box if box and pool in self._cluster.pools and not box.spec.keyed else None
+
+    def exists(self, pool: str) -> bool:
+        return pool in self._cluster.pools or bool(self._directory.members(pool))
+
+    def _outposts(self) -> list[Outpost]:
+        return [box for box in self._office.outposts.values() if box.node == ANY_NODE]
+
+    # Filling the queue
+
+    def restore(self, box: Outpost, envelope: Envelope, progress: Progress) -> None:
+        progress.parked, progress.retry_at = None, 0.0
+        if progress.queued_in:
+            box.move_aside(envelope)
+            box.withdraw(envelope)
+            box.put_away([envelope])
+
+    def start_over(self, joined: parcels.Joined) -> None:
+        """Queue again what these servers are not known to have."""
+        self._epoch, self._max_bytes = joined.epoch, joined.max_bytes
+        self._on_their_way, self._asked = {}, {}
+        for box in self._outposts():
+            box.rewind([e for e in box.away.values() if self._office.progress(e).queued_in != self._epoch])
+
+    def fill(self, session: str) -> None:
+        for box in self._outposts():
+            pool = box.remote_name
+            if not box.in_lanes or pool in self._on_their_way or not self.exists(pool):
+                continue
+            jobs, sent = [], []
+            for envelope in box.send_off(MAX_AWAY, _JOBS_AT_ONCE):
+                body = pack(Parcel(self._cluster.node, self._cluster.wait_s, mail=[envelope]))
+                if len(body) > self._max_bytes:
+                    self._keep(box, envelope)
+                else:
+                    key = f"{envelope.id}:{envelope.sent_at}"  # a retried dead letter is no repeat
+                    jobs.append(parcels.Job(key, envelope.priority, body))
+                    sent.append(envelope)
+            if jobs:
+                self._on_their_way[pool] = sent
+                self._turn.held.append((BRIDGE, parcels.Enqueue(session, pool, jobs)))
+
+    def _keep(self, box: Outpost, envelope: Envelope) -> None:
+        """What the queue cannot carry runs here, or is refused."""
+        if own := self.own_box(box.remote_name):
+            return self._bring_home(box, envelope, own)
+        text = (
+            f"a pool's work queue carries up to {self._max_bytes:,} bytes. Send it to "
+            f"'{box.remote_name}@NODE', which takes any size, or raise the NATS server's max_payload."
+        )
+        box.withdraw(envelope)
+        return self._office.turn_away(envelope, Failure("too_large", text))
+
+    def enqueued(self, pool: str) -> None:
+        office = self._office
+        for sent in self._on_their_way.pop(pool):
+            if (envelope := office.pending.get(sent.id)) and envelope.serial == sent.serial:
+                office.progress(envelope).queued_in = self._epoch
+                office.save_progress(envelope)
+
+    # Borrowing
+
+    def _room(self, box: Mailbox) -> int:
+        """Enough for a few milliseconds' work or a batch, and never less than one for each process."""
+        each = max([min(box.window, _MOST_PER_PROCESS), *(batch.size for batch in box.batches.values())])
+        serving = sum(process.serving for process in box.processes)
+        taken = box.in_lanes + sum(len(process.held) for process in box.processes)
+        return 0 if box.resting else max(0, min(serving * each - taken, box.room[0]))
+
+    def _is_open(self, box: Mailbox) -> bool:
+        return not (box.paused or box.halted or self._tree.ending)
+
+    def review(self, session: str) -> None:
+        """Ask for what there is room for, give back what cannot run here, and settle what has ended."""
+        for pool in self._cluster.pools:
+            box = self.own_box(pool)
+            is_open = box is not None and self._is_open(box)
+            if box and not is_open and self._tickets and box.size:
+                self._give_back(box)
+            room = self._room(box) if box and is_open else 0
+            if room != self._asked.get(pool, 0):
+                self._asked[pool] = room
+                self._turn.held.append((BRIDGE, parcels.Take(session, pool, room)))
+        for done, tickets in self._ended.items():
+            if tickets:
+                self._turn.held.append((BRIDGE, parcels.Settle(tickets, done)))
+                self._ended[done] = []
+
+    def borrow(self, lent: parcels.Lent) -> None:
+        self._asked[lent.pool] = -1  # the bridge now waits to be told again
+        box = self.own_box(lent.pool)
+        for loan in lent.loans:
+            parcel = parcels.unpack_parcel(loan.body)
+            if parcel is None or len(parcel.mail) != 1:
+                self._ended[True].append(loan.ticket)
+            elif box is None or not self._is_open(box):
+                self._ended[False].append(loan.ticket)
+            else:
+                self._tickets.setdefault(parcel.mail[0].id, []).append(loan.ticket)
+                self._take(box, parcel, loan.deliveries)
+
+    def _take(self, box: Mailbox, parcel: Parcel, deliveries: int) -> None:
+        office, (envelope,), node = self._office, parcel.mail, parcel.sender
+        is_ours = node == self._cluster.node
+        is_keyed = bool(envelope.terms and envelope.terms.keyed)
+        is_known = not office.journal.arrivals.add(envelope.id) or is_keyed or is_ours
+        if is_known and envelope.id not in office.pending:
+            office.journal.commit(self._turn.wall)  # what follows is read from the journal
+            office.find(envelope.id, office.journal.finder())
+        if found := self._outbound.find(envelope.id, ANY_NODE):
+            office.case(envelope.id).waiters.append((BRIDGE + node, envelope.id))
+            if failure := _why_not_again(box, deliveries):
+                found[0].withdraw(found[1])
+                return office.bury(found[1], failure)
+            return self._bring_home(*found, box)
+        if is_known and (envelope.id in office.pending or self._has_ended(envelope, is_ours=is_ours)):
+            return inbound.answer_repeats(office, [envelope.id], node)
+        if parcels.is_overdue(envelope, 0, parcel.wait_s, self._turn.wall) and not is_ours:
+            refusal = Outcome(envelope.id, NO_REPLY, inbound.overdue(parcel))
+            self._outbound.next_parcel(node).refusals.append(refusal)
+            return self.told([refusal])
+        inbound.naturalise(envelope, node)
+        envelope.recipient, envelope.terms = box.name, envelope.terms or Terms()
+        envelope.terms.pooled = True
+        if is_keyed:
+            office.journal.keep_outcome(envelope.id, None, self._turn.wall)
+        inbound.take_in(office, [envelope], node)
+        if (failure := _why_not_again(box, deliveries)) and envelope.id in office.pending:
+            box.withdraw(envelope)
+            office.bury(envelope, failure)
+        return None
+
+    def _has_ended(self, envelope: Envelope, *, is_ours: bool) -> bool:
+        """A failure does not count unless its dead letter is here, since this may be that letter's retry."""
+        journal = self._office.journal
+        outcome = journal.kept_outcome(envelope.id, self._turn.wall) or journal.finder().outcome(envelope.id)
+        if outcome is None:
+            return False
+        return is_ours or outcome.failure is None or journal.dead_letter(envelope.id) is not None
+
+    def _bring_home(self, outpost: Outpost, envelope: Envelope, box: Mailbox) -> None:
+        """Our own message keeps its one place in the journal. It is copied, as a lane may still list it."""
+        outpost.withdraw(envelope)
+        self._office.changed[outpost] = None
+        version = envelope.version or box.versions.get(envelope.kind, 0)
+        at_home = msgspec.structs.replace(envelope, recipient=box.name, version=version)
+        self._office.route_with_care(at_home, box)
+
+    def _give_back(self, box: Mailbox) -> None:
+        office = self._office
+        for envelope in [e for e in box if e.id in self._tickets and not office.parking.is_parked(e.id)]:
+            box.withdraw(envelope)
+            self._ended[False] += self._tickets.pop(envelope.id)
+            if envelope.terms and envelope.terms.pooled:
+                self.end_loan(envelope)
+            else:
+                self._send_out_again(envelope)
+
+    def _send_out_again(self, envelope: Envelope) -> None:
+        office = self._office
+        away = msgspec.structs.replace(envelope, recipient=on_node(envelope.recipient, ANY_NODE))
+        outpost = office.box_for(away.recipient)
+        assert isinstance(outpost, Outpost)
+        office.pending[away.id] = office.pending[away.asked_id] = away
+        self._turn.calendar.drop(("ttl", away.id))
+        self._turn.agenda.drop(("retry", away.id))
+        outpost.put_away([away])
+
+    def end_loan(self, envelope: Envelope) -> None:
+        """End our copy of a message that another node will get. Its sender is told nothing."""
+        office, envelope.reply_to = self._office, ""
+        case = office.case(envelope.id)
+        case.waiters = [waiter for waiter in case.waiters if not waiter[0].startswith(BRIDGE)]
+        office.finish(envelope, "cancelled", _RETURNED)
+        if envelope.terms and envelope.terms.keyed:
+            office.journal.keep_outcome(envelope.id, None, self._turn.wall)
+
+    def told(self, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes if self._tickets else ():
+            self._ended[True] += self._tickets.pop(outcome.id, ())
+
+
+def _why_not_again(box: Mailbox, deliveries: int) -> Failure | None:
+    if deliveries > (1 if box.spec.max_attempts == 1 else MAX_INTERRUPTIONS):
+        how = "it may run only once, and a node" if deliveries == 2 else f"{deliveries - 1} times, a node"
+        return Failure("interrupted", f"{how} took it and did not finish. Its outcome is unknown.")
+    return None

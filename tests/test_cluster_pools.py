@@ -1,0 +1,156 @@
+"""A pool that spans nodes."""
+
+import os
+import shutil
+import signal
+
+import pytest
+from cluster_cast import echo
+from cluster_rig import meet, waiting
+from support import kill, notes, until
+
+from bulkheads import CallFailed, UnknownActor
+
+
+@pytest.fixture
+def member(site, tmp_path):
+    def start(name, timeout_s=30, **settings):
+        worker = echo("worker", name, tmp_path / "log", **settings)
+        return site.node(name, worker, pools=["worker"], timeout_s=timeout_s)
+
+    return start
+
+
+@pytest.fixture
+def begun(tmp_path):
+    """The node of each `hold` that has begun."""
+    return lambda: [line.split()[0] for line in notes(tmp_path / "log")]
+
+
+def test_each_node_takes_only_what_it_has_room_for(member, begun, tmp_path):
+    a, b = member("a", replicas=1), member("b", replicas=3)
+    replies = [a.ref("worker").submit("hold", str(tmp_path / "gate")) for _ in range(10)]
+    until(lambda: len(begun()) == 4)
+    assert sorted(begun()) == ["a", "b", "b", "b"]
+    assert [node.status()["worker"].queued for node in (a, b)] == [0, 0]
+    c = member("c", replicas=2)
+    until(lambda: begun().count("c") == 2)
+    (tmp_path / "gate").touch()
+    assert {reply.result(30) for reply in replies} == {"a", "b", "c"}
+    a.drain()
+    assert len(set(notes(tmp_path / "log"))) == len(begun()) == 10
+    assert (a.stats().accepted, a.stats().handled, waiting(a), c.stats().queued) == (10, 10, 0, 0)
+
+
+def test_what_a_dead_node_had_taken_goes_to_another(site, member, begun, tmp_path):
+    a, b = site.node("a", pools=["worker"], timeout_s=2), member("b", 2)
+    reply = a.ref("worker").submit("hold", str(tmp_path / "gate"))
+    until(lambda: begun() == ["b"])
+    member("c", 2)
+    kill(b.pid, signal.SIGSTOP)
+    try:
+        until(lambda: begun() == ["b", "c"])
+    finally:
+        kill(b.pid)
+    (tmp_path / "gate").touch()
+    assert reply.result(30) == "c"
+    assert [span.reason for span in b.trace(reply.id)] == ["returned"]
+
+
+def test_slow_work_stays_with_its_node(site, member, begun, tmp_path):
+    b, c = member("b", 2), member("c", 2)
+    reply = b.ref("worker").submit("hold", str(tmp_path / "gate"))
+    until(begun)
+    first = b.nodes()[1].last_seen_at
+    until(lambda: b.nodes()[1].last_seen_at > first + 4)
+    (tmp_path / "gate").touch()
+    assert [reply.result(30)] == begun()
+    assert c.dead_letters() == []
+
+
+def test_work_that_may_run_only_once_is_not_given_to_another(site, member, begun, tmp_path):
+    a, b = site.node("a", pools=["worker"], timeout_s=2), member("b", 2, max_attempts=1)
+    reply = a.ref("worker").submit("hold", str(tmp_path / "never"))
+    until(begun)
+    kill(b.pid)
+    with pytest.raises(CallFailed, match="interrupted"):
+        reply.result(30)
+    assert begun() == ["b"]
+
+
+def test_a_node_that_stops_gives_its_work_back_at_once(site, member, begun, tmp_path):
+    b = member("b", 3600, shutdown_s=0)
+    a = site.node("a", pools=["worker"], timeout_s=3600)
+    reply = a.ref("worker").submit("hold", str(tmp_path / "gate"))
+    until(begun)
+    member("c", 3600)
+    b.stop()
+    (tmp_path / "gate").touch()
+    assert reply.result(30) == "c"
+
+
+def test_the_queue_keeps_priorities(site, member):
+    a = site.node("a", pools=["worker"])
+    b = member("b")
+    b.pause("worker")
+    for priority in ("low", "normal", "high", "urgent"):
+        last = a.ref("worker").send("keep", priority, priority=priority)
+    a.stop()
+    b.resume("worker")
+    until(lambda: b.status()["worker"].handled == 4)
+    assert b.ref("worker@b").call("heard") == ["urgent", "high", "normal", "low"]
+    assert site.node("a", pools=["worker"]).result(last, 30) is None
+
+
+def test_queued_work_is_queued_once_across_its_senders_restarts_unless_the_server_lost_it(site, member):
+    a = site.node("a", pools=["worker"])
+    for number in range(20):
+        a.ref("worker").send("keep", number)
+    a.stop()
+    a = site.node("a", pools=["worker"])
+    site.server.kill()
+    shutil.rmtree(site.server.store)
+    site.server.start()
+    b = member("b")
+    until(lambda: not waiting(a))
+    assert sorted(b.ref("worker@b").call("heard")) == list(range(20))
+
+
+def test_a_dead_letter_is_retried_through_the_pool(site, member):
+    a, b = site.node("a", pools=["worker"]), member("b")
+    sent = a.ref("worker").send("double", "two")
+    until(b.dead_letters)
+    b.pause("worker")
+    c = member("c")
+    b.retry_dead_letter(sent, payload=2)
+    assert b.result(sent, 30) == 4
+    assert c.status()["worker"].handled == 1
+
+
+def test_a_pool_that_subscribes_gets_one_copy(member):
+    nodes = [member(name, subscribe=["news"]) for name in "ab"]
+    meet(*nodes)
+    for number in range(50):
+        nodes[0].publish("news", "keep", number)
+    nodes[0].drain()
+    heard = [
+        number
+        for node, name in zip(nodes, "ab", strict=True)
+        for number in node.ref(f"worker@{name}").call("heard")
+    ]
+    assert sorted(heard) == list(range(50))
+
+
+def test_what_the_queue_cannot_carry_runs_at_home_or_is_refused(site, member):
+    a, b = site.node("a", pools=["worker"]), member("b")
+    blob = os.urandom(2**20)
+    assert b.ref("worker").call("echo", blob) == blob
+    with pytest.raises(CallFailed, match="too_large.*max_payload"):
+        a.ref("worker").call("echo", blob)
+    a.ref("worker").send("echo", blob)
+    assert [letter.payload for letter in until(a.dead_letters)] == [blob]
+
+
+def test_a_pool_that_nobody_lists_is_unknown(site):
+    with pytest.raises(UnknownActor, match="no node lists 'wroker'"):
+        site.node("a", timeout_s=2).ref("wroker@*").call("heard")
