@@ -12,13 +12,21 @@ class Heard(BaseModel):
     items: list = []
 
 
-class Echo(Actor):
+class Holder(Actor):
+    def __init__(self, label: str = "", log: str = ""):
+        self.label, self.log = label, log
+
+    @handler
+    def hold(self, gate: str) -> str:
+        note(self.log, f"{self.label} {self.ctx.message.id}")
+        wait_for_file(gate)
+        return self.label
+
+
+class Echo(Holder):
     """Keeps what it hears in its state, which is committed with each message."""
 
     state: Heard
-
-    def __init__(self, label: str = "", log: str = ""):
-        self.label, self.log = label, log
 
     @handler
     def keep(self, item) -> None:
@@ -48,12 +56,6 @@ class Echo(Actor):
     @handler
     def die(self) -> None:
         os._exit(3)
-
-    @handler
-    def hold(self, gate: str) -> str:
-        note(self.log, f"{self.label} {self.ctx.message.id}")
-        wait_for_file(gate)
-        return self.label
 
     @handler
     def ask(self, request: tuple[str, str, object]):

@@ -76,7 +76,7 @@ def test_a_dead_letter_lies_where_its_handler_is_and_the_sender_hears_why(pair):
     assert (a.dead_letters(), a.trace(sent)[0].state) == ([], "dead")
     with pytest.raises(CallFailed) as failed:
         a.ref("echo@b").call("double", "two")
-    assert failed.value.reason == "invalid"
+    assert failed.value.reason == "invalid_payload"
 
 
 def test_only_listed_children_can_be_reached(site, pair):

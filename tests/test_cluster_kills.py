@@ -100,7 +100,6 @@ def test_none_is_lost_duplicated_or_reordered(site, tmp_path):
             assert stats.accepted == stats.handled + stats.cancelled
         repeats = sum(machine.node.status()["worker"].handled for machine in machines) - 3 * len(pooled)
     assert unfinished, "no kill met mail that was on its way"
-    print(
-        f"\n{6 * sent:,} named and {3 * len(pooled):,} pooled messages, {KILLS} kills ({unfinished} with mail on "
-        f"its way), {time.monotonic() - began:.0f} s. None lost or reordered. Run twice: 0 named, {repeats} pooled."
-    )
+    print(f"\n{KILLS} kills in {time.monotonic() - began:.0f} s, {unfinished} with mail on its way.")
+    print(f"{6 * sent:,} named messages: none lost, duplicated or reordered.")
+    print(f"{3 * len(pooled):,} pooled messages: each answered once, and {repeats} run twice.")

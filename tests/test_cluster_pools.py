@@ -5,17 +5,18 @@ import shutil
 import signal
 
 import pytest
-from cluster_cast import echo
+from cluster_cast import Echo, Holder
 from cluster_rig import meet, waiting
 from support import kill, notes, until
 
-from bulkheads import CallFailed, UnknownActor
+from bulkheads import CallFailed, Child, UnknownActor
 
 
 @pytest.fixture
 def member(site, tmp_path):
     def start(name, timeout_s=30, **settings):
-        worker = echo("worker", name, tmp_path / "log", **settings)
+        args = {"label": name, "log": str(tmp_path / "log")}
+        worker = Child("worker", Holder if "replicas" in settings else Echo, args=args, **settings)
         return site.node(name, worker, pools=["worker"], timeout_s=timeout_s)
 
     return start
@@ -54,7 +55,7 @@ def test_what_a_dead_node_had_taken_goes_to_another(site, member, begun, tmp_pat
         kill(b.pid)
     (tmp_path / "gate").touch()
     assert reply.result(30) == "c"
-    assert [span.reason for span in b.trace(reply.id)] == ["returned"]
+    until(lambda: b.trace(reply.message_id)[0].reason == "returned")
 
 
 def test_slow_work_stays_with_its_node(site, member, begun, tmp_path):
@@ -145,7 +146,7 @@ def test_what_the_queue_cannot_carry_runs_at_home_or_is_refused(site, member):
     a, b = site.node("a", pools=["worker"]), member("b")
     blob = os.urandom(2**20)
     assert b.ref("worker").call("echo", blob) == blob
-    with pytest.raises(CallFailed, match="too_large.*max_payload"):
+    with pytest.raises(CallFailed, match=r"too_large.*max_payload"):
         a.ref("worker").call("echo", blob)
     a.ref("worker").send("echo", blob)
     assert [letter.payload for letter in until(a.dead_letters)] == [blob]

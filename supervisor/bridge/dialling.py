@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import ssl
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import nats.errors
@@ -15,7 +15,7 @@ from nats.aio.client import Client
 from ...protocols.cluster import PATH_KEYS, Cluster, without_secrets
 from ...protocols.pipes import wire_text
 
-_CONNECT_S = 2
+_CONNECT_S = 4
 
 
 class Trouble(Exception):
@@ -26,26 +26,47 @@ class Trouble(Exception):
         self.cause = cause
 
 
-async def dial(cluster: Cluster, on_error: Callable[[Exception], Awaitable[None]]) -> Client:
-    """The client never reconnects by itself, since it would then send old messages after newer ones."""
+async def dial(cluster: Cluster) -> tuple[Client, asyncio.Future[Exception]]:
+    """A connection to the first server that takes one, and the first thing that then goes wrong with it."""
     options, failures = _credentials(cluster), []
     for url in cluster.servers:
-        client = Client()
         try:
+            return await _connect(url, options | {"name": f"{cluster.name} node {cluster.node}"})
+        except Exception as error:
+            failures.append(_why_not(without_secrets(url), error, "tls" in options or url.startswith("tls:")))
+    raise Trouble(" ".join(map(str, failures)), "+".join(sorted({failure.cause for failure in failures})))
+
+
+async def _connect(url: str, options: dict[str, Any]) -> tuple[Client, asyncio.Future[Exception]]:
+    client = Client()
+    broken: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+
+    async def on_error(error: Exception | None = None) -> None:
+        if not broken.done():
+            broken.set_result(error or client.last_error or ConnectionError("it was closed"))
+
+    try:
+        async with asyncio.timeout(_CONNECT_S):
             await client.connect(
                 url,
-                name=f"{cluster.name} node {cluster.node}",
-                allow_reconnect=False,
+                allow_reconnect=False,  # or it would send what it had buffered after newer mail
+                max_reconnect_attempts=1,  # the first connection counts these too, and 0 means for ever
+                reconnect_time_wait=0,
                 connect_timeout=_CONNECT_S,
                 error_cb=on_error,
+                closed_cb=on_error,
                 **options,
             )
-            return client
-        except Exception as error:
-            failures.append(_why_not(without_secrets(url), error))
-            with contextlib.suppress(Exception):
-                await client.close()
-    raise Trouble(" ".join(map(str, failures)), "+".join(sorted({failure.cause for failure in failures})))
+    except Exception as error:
+        cause = broken.result() if broken.done() and isinstance(error, nats.errors.NoServersError) else error
+        await hang_up(client)
+        raise cause from None
+    return client, broken
+
+
+async def hang_up(client: Client) -> None:
+    with contextlib.suppress(Exception):
+        await asyncio.wait_for(client.close(), 1)
 
 
 def _credentials(cluster: Cluster) -> dict[str, Any]:
@@ -78,11 +99,13 @@ def _credentials(cluster: Cluster) -> dict[str, Any]:
     return options | {"user_credentials": cluster.credentials}
 
 
-def _why_not(url: str, error: Exception) -> Trouble:
+def _why_not(url: str, error: Exception, uses_tls: bool) -> Trouble:
     if "authoriz" in str(error).lower() or "authentic" in str(error).lower():
         mend = "Check credentials, user and password_env, or token_env."
         return Trouble(f"The NATS server at {url} refused this node's credentials. {mend}", "auth")
-    if isinstance(error, ssl.SSLError | nats.errors.SecureConnWantedError):
+    # A server that dislikes our certificate just hangs up.
+    hung_up = isinstance(error, BrokenPipeError | ConnectionResetError | nats.errors.Error)
+    if isinstance(error, ssl.SSLError) or (uses_tls and hung_up and not isinstance(error, TimeoutError)):
         mend = "Check tls_ca, tls_cert, tls_key and the server's own TLS settings."
         return Trouble(f"TLS with the NATS server at {url} failed ({_cause(error)}). {mend}", "tls")
     mend = "Check servers, and that it runs."

@@ -34,7 +34,7 @@ class Bridge:
         assert core.office.exchange
         self._core = core
         self._exchange = core.office.exchange
-        self._silence_s = max(_LEAST_SILENCE_S, self._exchange.cluster.timeout_s)
+        self._silence_s = max(_LEAST_SILENCE_S, 2 * self._exchange.cluster.timeout_s)
         self._failures = 0
         self._start_at: float | None = None
         self._launch()
@@ -49,7 +49,9 @@ class Bridge:
 
     def await_first_word(self) -> None:
         """So that a node starts knowing the others, and not at all under a name that is in use."""
-        self._exchange.news += (news := self.channel.wait(self._silence_s + _LEAST_SILENCE_S))
+        self._exchange.news += (
+            news := self.channel.wait(self._exchange.cluster.timeout_s + _LEAST_SILENCE_S)
+        )
         for note in news:
             if isinstance(note, parcels.Parted) and note.cause == "name_taken":
                 self._end()

@@ -63,7 +63,8 @@ class Bridge:
                     self._leaving = asyncio.create_task(self._leave(note.for_good))
                 case parcels.Pulse():
                     self._join.card = note.card
-                    self._tell(parcels.Alive())
+                    if not (self._session and self._session.has_joined):  # one that has must show it itself
+                        self._tell(parcels.Alive())
             if self._session:
                 self._session.hear(note)
         if self._channel.closed:

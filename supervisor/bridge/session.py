@@ -25,7 +25,6 @@ class Session:
         self._tell = tell
         self._id = os.urandom(6).hex()
         self._queues: dict[str, WorkQueue] = {}
-        self._errors: asyncio.Queue[Exception] = asyncio.Queue(1)
         self._pulse: asyncio.Queue[parcels.Pulse] = asyncio.Queue(1)
         self._tasks: asyncio.TaskGroup | None = None
         """Set while the session takes requests."""
@@ -33,26 +32,17 @@ class Session:
 
     async def run(self) -> None:
         """It ends only by raising `Trouble`."""
-        client = await dialling.dial(self._join.cluster, self._on_error)
-        self._errors = asyncio.Queue(1)  # without those of the servers that were tried first
+        client, broken = await dialling.dial(self._join.cluster)
         self._streams = Streams(client, self._join.cluster)
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._raise_errors())
+                tasks.create_task(_raise(broken))
                 await self._enter(tasks)
         except Exception as error:
             raise dialling.explain(error) from None
         finally:
             self._tasks = None
-            with contextlib.suppress(Exception):
-                await asyncio.wait_for(client.close(), 1)
-
-    async def _on_error(self, error: Exception) -> None:
-        with contextlib.suppress(asyncio.QueueFull):
-            self._errors.put_nowait(error)
-
-    async def _raise_errors(self) -> None:
-        raise await self._errors.get()
+            await dialling.hang_up(client)
 
     async def _enter(self, tasks: asyncio.TaskGroup) -> None:
         streams, join = self._streams, self._join
@@ -93,6 +83,7 @@ class Session:
         while pulse := await self._pulse.get():
             await self._answer(pulse.tickets, Msg.Ack.Progress)
             await self._lease.renew(pulse.card)
+            self._tell(parcels.Alive())
 
     def hear(self, note: parcels.ToBridge) -> None:
         if self._tasks is None or getattr(note, "session", self._id) != self._id:
@@ -147,3 +138,7 @@ class Session:
             if for_good:
                 await self._lease.renew(self._join.card, left=True)
             await self._streams.client.flush()
+
+
+async def _raise(broken: asyncio.Future[Exception]) -> None:
+    raise await broken
