@@ -23,7 +23,8 @@ def draft_replay(old: Envelope, to: str | None, payload: Any, tree: dict[str, St
     else:
         new.payload, new.version = codec.encode(payload), version_of(payload)
     actors = [name for name, status in tree.items() if status.kind == "actor"]
-    if not new.terms.published and addresses.child_of(recipient) not in actors:
+    is_checked_later = new.terms.published or addresses.node_of(recipient) is not None
+    if not is_checked_later and addresses.child_of(recipient) not in actors:
         text = f"no actor is named {recipient!r}. {suggest(recipient, actors)}"
         raise Failure("unknown_actor", text).as_error(old.id)
     return new

@@ -1,6 +1,8 @@
 """What tests of real processes share."""
 
+import contextlib
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -46,3 +48,14 @@ def notes(path):
 def wait_for_file(path):
     """Hold a handler until the test lets it go."""
     until(Path(path).exists, 100)
+
+
+@contextlib.contextmanager
+def full_disk(node):
+    """No write by the supervisor process succeeds."""
+    before = resource.prlimit(node.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(node.pid, resource.RLIMIT_FSIZE, (0, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(node.pid, resource.RLIMIT_FSIZE, before)

@@ -109,6 +109,11 @@ def test_a_forward_carries_the_caller_there_and_back(pair):
     assert a.result(a.ref("echo@b").send("pass_on", "hidden"))["recipient"] == "hidden"
 
 
+def test_a_message_to_another_node_can_be_replayed(pair):
+    a, _ = pair
+    assert a.result(a.replay(a.ref("far").send("double", 2)).id) == 4
+
+
 def test_an_idempotency_key_holds_across_senders(site, pair):
     a, b = pair
     c = site.node("c")
@@ -256,10 +261,17 @@ def test_the_command_lists_nodes_and_forgets_one(site, tmp_path):
         row = command().stdout.splitlines()[2].split()
         assert (row[:2], row[-1], "ago" in row) == (["b", "up"], "echo", True)
         assert "Stop it first" in command("--forget", "b").stderr
-    c = site.node("c")
+    c, absent = site.node("c"), site.node("d")
+    absent.stop()
     until(lambda: state_of(a, "b") == "left")
     c.ref("echo@b").send("keep", 1)
     c.flush()
-    assert [status["name"] for status in json.loads(command("--forget", "b", "--json").stdout)] == ["a", "c"]
+    assert [status["name"] for status in json.loads(command("--forget", "b", "--json").stdout)] == [
+        "a",
+        "c",
+        "d",
+    ]
     assert [letter.reason for letter in until(c.dead_letters)] == ["unreachable"]
     assert state_of(c, "b") is None
+    returned = site.node("d")
+    until(lambda: state_of(returned, "b") is None)

@@ -10,7 +10,7 @@ import nats
 import pytest
 from cluster_cast import echo
 from cluster_rig import meet, operator_setup, state_of, waiting
-from support import is_alive, kill, notes, until
+from support import full_disk, is_alive, kill, notes, until
 
 from bulkheads import CallFailed, StartFailed
 from bulkheads.monitoring import check_health
@@ -118,6 +118,19 @@ def test_a_call_survives_the_death_of_either_supervisor_process(site, tmp_path):
     until(lambda: len(notes(tmp_path / "log")) == 2)
     (tmp_path / "gate").touch()
     assert reply.result(30) == "b"
+
+
+def test_a_full_disk_holds_an_outcome_back_and_loses_none(site, tmp_path):
+    a, b = site.node("a"), site.node("b", echo(label="b", log=tmp_path / "log"), expose=["echo"])
+    held = a.ref("echo@b").submit("hold", str(tmp_path / "gate"))
+    until(lambda: notes(tmp_path / "log"))
+    with full_disk(b):
+        (tmp_path / "gate").touch()
+        until(lambda: b.stats().storage_error)
+        late = a.ref("echo@b").submit("double", 2)
+        until(lambda: b.status()["echo"].queued)
+        assert not held.done()
+    assert (held.result(30), late.result(30)) == ("b", 4)
 
 
 def test_watch_reports_a_node_that_stops_hangs_or_was_never_there_and_a_child_that_crashes(site):

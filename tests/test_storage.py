@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import resource
 import shutil
 import sqlite3
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 import pytest
 import zmq
 from fault_actors import Keeper, Stage, puppet
-from support import until
+from support import full_disk, until
 
 import bulkheads
 from bulkheads import JournalError, StartFailed, StorageFull
@@ -102,17 +101,6 @@ def run_host(folder, code, *args, prefix=()):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
-
-
-@contextlib.contextmanager
-def full_disk(node):
-    """No write by the supervisor process succeeds."""
-    before = resource.prlimit(node.pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(node.pid, resource.RLIMIT_FSIZE, (0, before[1]))
-    try:
-        yield
-    finally:
-        resource.prlimit(node.pid, resource.RLIMIT_FSIZE, before)
 
 
 def test_a_full_disk_refuses_mail_and_work_resumes_with_room(run, tmp_path):

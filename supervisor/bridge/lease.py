@@ -43,6 +43,7 @@ class Lease:
         self._key = CARDS + node
         self._session = session
         self._revision = 0
+        self._has_left = False
         self._writing = asyncio.Lock()
         self._taken = Trouble(
             f"Another node is running as {node!r}. Give this one a name of its own, or stop that one.",
@@ -67,6 +68,7 @@ class Lease:
 
     async def renew(self, card: Card, *, left: bool = False) -> None:
         async with self._writing:
+            self._has_left = left = left or self._has_left  # a last pulse must not bring it back
             data = pack(msgspec.structs.replace(card, session=self._session, seen_at=time.time(), left=left))
             try:
                 if self._revision:

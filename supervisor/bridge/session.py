@@ -52,11 +52,14 @@ class Session:
         await self._lease.claim(join.card, is_first=not join.has_joined)
         self._inbox = inbox.Inbox(streams, self._id, self._tell)
         await self._inbox.open()
-        watcher, cards = await self._bucket.watch(f"{lease.CARDS}*"), list[parcels.Card]()
+        watcher, entries = await self._bucket.watch(f"{lease.CARDS}*"), list[KeyValue.Entry]()
         while entry := await self._next_entry(watcher):
-            cards += filter(None, [self._card_in(entry)])
+            entries.append(entry)
+        cards = list(filter(None, map(self._card_in, entries)))
         epoch = await lease.read_epoch(self._bucket)
         self._tell(parcels.Joined(self._id, epoch, streams.client.max_payload - parcels.HEADER_BYTES, cards))
+        for entry in entries:
+            self._tell_if_erased(entry)
         self._tasks, self.has_joined = tasks, True
         for work in (self._inbox.read(), self._follow(watcher), self._renew()):
             tasks.create_task(work)
@@ -73,11 +76,14 @@ class Session:
 
     async def _follow(self, watcher: KeyValue.KeyWatcher) -> None:
         while True:
-            entry = await self._next_entry(watcher)
-            if entry and entry.operation:
-                self._tell(parcels.Erased(entry.key.removeprefix(lease.CARDS)))
-            elif entry and (card := self._card_in(entry)):
-                self._tell(parcels.Seen(card))
+            if entry := await self._next_entry(watcher):
+                self._tell_if_erased(entry)
+                if card := self._card_in(entry):
+                    self._tell(parcels.Seen(card))
+
+    def _tell_if_erased(self, entry: KeyValue.Entry) -> None:
+        if entry.operation:
+            self._tell(parcels.Erased(entry.key.removeprefix(lease.CARDS)))
 
     async def _renew(self) -> None:
         while pulse := await self._pulse.get():

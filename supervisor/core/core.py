@@ -227,7 +227,7 @@ class Core:
                 self.intake.review_room(box)
         self.intake.confirm()
         self.control.review_drains()
-        if office.exchange and not self._stalled:
+        if office.exchange:
             office.exchange.dispatch()
         self._commit()
 

@@ -109,7 +109,8 @@ class Guard:
         else:
             own_sockets = ("", *process.origins, *(origin + frames.DIRECT for origin in process.origins))
             is_honest, inherited = not terms.answers and envelope.reply_to in own_sockets, False
-        if not (is_own_id and is_honest) or terms.topic or terms.timer or terms.replay_of or terms.place:
+        is_the_nodes = terms.topic or terms.timer or terms.replay_of or terms.place or terms.pooled
+        if is_the_nodes or not (is_own_id and is_honest):
             return False
         terms.forbidden = ""
         envelope.sender, envelope.attempt, envelope.serial = name, 1, 0

@@ -107,7 +107,7 @@ class Exchange:
                     self.pools.enqueued(note.pool)
                 case parcels.Seen():
                     self.directory.see(note.card, is_fresh=True)
-                case parcels.Erased():
+                case parcels.Erased() if note.node in self.directory.peers:
                     self._erase(note.node)
                 case parcels.Joined():
                     stored = 0
