@@ -41,41 +41,42 @@ def _server(program: str, folder: Path) -> Iterator[str]:
             process.kill()
 
 
-def _fetch(url: str, pipe: Connection) -> None:
+def _fetch(url: str, name: str, batch: int, pipe: Connection) -> None:
     async def fetch() -> None:
         client = await nats.connect(url)
-        messages, seen = await client.jetstream().pull_subscribe("bare", "sink"), Tally()
+        messages, seen = await client.jetstream().pull_subscribe(name, "sink"), Tally()
         pipe.send("ready")
         while True:
-            (message,) = await messages.fetch(1, timeout=200)
-            if message.data:
-                seen.add(msgpack.unpackb(message.data)["seq"])
-            else:
-                pipe.send(seen.take())
-            await message.ack()
+            with contextlib.suppress(TimeoutError):
+                for message in await messages.fetch(batch, timeout=200 if batch == 1 else 0.05):
+                    if message.data:
+                        seen.add(msgpack.unpackb(message.data)["seq"])
+                    else:
+                        pipe.send(seen.take())
+                    await message.ack()
 
     asyncio.run(fetch())
 
 
 @contextlib.contextmanager
-def _bare(url: str) -> Iterator[Callable[[int], tuple[int, int]]]:
-    """One process awaits each publish, while another fetches and acknowledges each message."""
+def _bare(url: str, batch: int) -> Iterator[Callable[[int], tuple[int, int]]]:
+    """One process publishes while another fetches and acknowledges: one by one, or many at a time."""
+    name = f"bare-{batch}"
     context = multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
 
     async def publish(count: int) -> tuple[int, int]:
         for seq in range(count):
-            await js.publish("bare", msgpack.packb(item(seq)))
-        await js.publish("bare", b"")
+            await (js.publish if batch == 1 else js.publish_async)(name, msgpack.packb(item(seq)))
+        await js.publish_async_completed()
+        await js.publish(name, b"")
         return pipe.recv()
 
     with asyncio.Runner() as runner:
         client = runner.run(nats.connect(url))
         js = client.jetstream()
-        runner.run(
-            js.add_stream(name="bare", retention=RetentionPolicy.WORK_QUEUE, discard=DiscardPolicy.NEW)
-        )
-        (sink := context.Process(target=_fetch, args=(url, theirs))).start()
+        runner.run(js.add_stream(name=name, retention=RetentionPolicy.WORK_QUEUE, discard=DiscardPolicy.NEW))
+        (sink := context.Process(target=_fetch, args=(url, name, batch, theirs))).start()
         try:
             pipe.recv()
             yield lambda count: runner.run(publish(count))
@@ -96,7 +97,7 @@ def one_way(setup: Setup) -> Figures:
     """They take turns. Without nats-server there are no figures."""
     if (program := shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")) is None:
         return {}
-    with _server(program, setup.scratch) as url, _bare(url) as bare:
+    with _server(program, setup.scratch) as url, _bare(url, 1) as bare, _bare(url, 250) as batched:
         here = Cluster(node="a", servers=url, pools=["worker"])
         there = Cluster(node="b", servers=url, pools=["worker"], expose=["actor-0"])
         with (
@@ -109,6 +110,7 @@ def one_way(setup: Setup) -> Figures:
             runs = {
                 "rate": functools.partial(send_all, ref),
                 "bare_rate": bare,
+                "batched_rate": batched,
                 "pool_rate": functools.partial(_pool_all, a, b),
             }
             turns = range(1 if setup.quick else _PAIRS)

@@ -13,7 +13,7 @@ import click
 from bulkheads import NodeDown, Status
 
 from .common import attach, json_option, name_argument, print_json, safe, seconds, state_dir_option
-from .display import age, block, clock, headline, is_terminal, outline, say, table_lines
+from .display import age, block, clock, count, headline, is_terminal, outline, say, table_lines
 from .jsonio import to_json
 
 _LONG_S = 5.0
@@ -35,11 +35,13 @@ def status(watch: bool, every: float, state_dir: Path, as_json: bool) -> None:
         _watch(state_dir, max(every, 0.05), as_json)
         return
     with attach(state_dir) as node:
-        found = node.status()
+        found, outbound = node.status(), sum(other.waiting for other in node.nodes())
     if as_json:
         print_json(found)
-    else:
-        click.echo("\n".join(_lines(found)))
+        return
+    click.echo("\n".join(_lines(found)))
+    if outbound:
+        say(f"\nWaiting for other nodes or pools: {count(outbound, 'message')}. See `bulkheads nodes`.")
 
 
 def _lines(found: dict[str, Status]) -> Iterator[str]:

@@ -184,6 +184,7 @@ class Arrived(Frame):
 
 class Shipped(Frame):
     node: str
+    is_stored: bool
 
 
 class Enqueued(Frame):

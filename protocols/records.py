@@ -62,7 +62,7 @@ class Status:
     """
 
     name: str
-    kind: str  # "actor" or "supervisor"
+    kind: str  # "actor" or "supervisor"; from `ctx.status`, "remote" for a name on another node
     parent: str | None
     state: str
     restart: str

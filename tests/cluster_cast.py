@@ -5,7 +5,7 @@ import os
 from pydantic import BaseModel
 from support import note, wait_for_file
 
-from bulkheads import Actor, Child, Down, Reject, Result, handler
+from bulkheads import Actor, Child, Down, Park, Reject, Result, handler
 
 
 class Heard(BaseModel):
@@ -56,6 +56,17 @@ class Echo(Holder):
     @handler
     def die(self) -> None:
         os._exit(3)
+
+    @handler
+    def hold_here(self, order: tuple[str, str]) -> str:
+        return self.hold(order[1]) if order[0] == self.label else self.label
+
+    @handler
+    def charge(self, signal: str) -> None:
+        self.ctx.step("charge", lambda: note(self.log, "charged"))
+        note(self.log, "tried")
+        if not os.path.exists(signal):
+            raise Park(until="paid")
 
     @handler
     def ask(self, request: tuple[str, str, object]):

@@ -1,5 +1,6 @@
 """A NATS server of the test's own, on loopback, and nodes that meet through it."""
 
+import asyncio
 import base64
 import contextlib
 import json
@@ -7,8 +8,10 @@ import os
 import shutil
 import socket
 import subprocess
+import urllib.request
 import warnings
 
+import nats
 import nkeys
 import pytest
 from support import until
@@ -32,7 +35,7 @@ class Server:
         self._program, self._folder, self._jetstream = server_program(), folder, jetstream
         self.store = folder / "store"
         folder.mkdir()
-        (folder / "nats.conf").write_text(config)
+        self.configure(config)
         # Held for the whole test, so that nothing else takes the port while the server is down.
         self._reserved = socket.socket()
         self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -40,6 +43,9 @@ class Server:
         self.port = self._reserved.getsockname()[1]
         self.url = f"nats://127.0.0.1:{self.port}"
         self.process = None
+
+    def configure(self, config):
+        (self._folder / "nats.conf").write_text(config)
 
     def start(self):
         log = self._folder / "log"
@@ -50,6 +56,22 @@ class Server:
         until(lambda: "Server is ready" in log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, log.read_text()
         return self
+
+    def has_caught_up(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with (
+            contextlib.suppress(OSError),
+            opener.open(f"http://127.0.0.1:{self.http_port}/healthz", timeout=5),
+        ):
+            return True
+        return False
+
+    def stored(self, stream):
+        async def count():
+            async with await nats.connect(self.url) as client:
+                return (await client.jetstream().stream_info(stream)).state.messages
+
+        return asyncio.run(count())
 
     def kill(self):
         if self.process:
@@ -74,6 +96,18 @@ class Site:
         self.server = Server(self._folder / f"nats{self._servers}", config, **options)
         self._stack.callback(self.server.close)
         return self.server.start() if start else self.server
+
+    def serve_three(self):
+        servers = [self.serve(start=False) for _ in range(3)]
+        ports = [self.serve(start=False).port for _ in servers]  # only to reserve them
+        routes = json.dumps([f"nats://127.0.0.1:{port}" for port in ports])
+        for server, port in zip(servers, ports, strict=True):
+            server.http_port = self.serve(start=False).port
+            cluster = f"cluster {{ name: c, listen: '127.0.0.1:{port}', routes: {routes} }}"
+            server.configure(f"server_name: s{port}\nhttp: '127.0.0.1:{server.http_port}'\n{cluster}")
+            server.start()
+        until(lambda: all(server.has_caught_up() for server in servers), 60)
+        return servers
 
     def node(self, name, *children, home=None, settings=None, **cluster):
         cluster = {"servers": (self.server or self.serve()).url, "timeout_s": 30} | cluster

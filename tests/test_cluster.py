@@ -11,7 +11,8 @@ from cluster_rig import meet, state_of, toml, waiting
 from support import notes, until
 
 import bulkheads
-from bulkheads import CallFailed, ChildError, Cluster, InvalidSpec, MailboxFull, Sandbox, UnknownActor
+from bulkheads import CallFailed, Child, ChildError, Cluster, InvalidSpec, MailboxFull, Sandbox, UnknownActor
+from bulkheads.agents import Workflow
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def pair(site, tmp_path):
     return a, b
 
 
-def test_sends_arrive_in_order_and_calls_are_answered(pair):
+def test_sends_arrive_in_order_and_calls_are_answered(site, pair):
     a, b = pair
     for number in range(3000):
         a.ref("echo@b").send("keep", number)
@@ -32,10 +33,23 @@ def test_sends_arrive_in_order_and_calls_are_answered(pair):
     a.drain()
     stats = a.stats()
     assert (stats.accepted, stats.handled, stats.queued, waiting(a)) == (3002, 3002, 0, 0)
+    until(lambda: site.server.stored("bulkheads_inbox_a") == site.server.stored("bulkheads_inbox_b") == 0)
+
+
+def test_a_workflow_has_stages_on_other_nodes(site):
+    site.node("b", echo(), echo("far"), echo("worker"), expose=["echo", "far"], pools=["worker"])
+    stages = [
+        {"name": f"s{n}", "to": to, "kind": "double"} for n, to in enumerate(["echo@b", "far", "worker"])
+    ]
+    a = site.node("a", Child("flow", Workflow, args={"stages": stages}), remote=["far@b"], pools=["worker"])
+    assert a.ref("flow").call("run", 1) == 8
 
 
 def test_names(pair):
     a, _ = pair
+    for act, name in ((a.pause, "far"), (a.stack, "echo@b"), (a.restart, "echo@b")):
+        with pytest.raises(ChildError, match="is on another node"):
+            act(name)
     labels = [a.ref(name).call("about")["label"] for name in ("echo", "echo@a", "echo@b", "far")]
     assert labels == ["a", "a", "b", "b"]
     assert a.ref("chat@b", "ann@example.com/1").call("about")["recipient"] == "chat/ann@example.com%2F1"
@@ -74,6 +88,7 @@ def test_a_dead_letter_lies_where_its_handler_is_and_the_sender_hears_why(pair):
         a.result(sent)
     assert [(letter.id, letter.recipient) for letter in b.dead_letters()] == [(sent, "echo")]
     assert (a.dead_letters(), a.trace(sent)[0].state) == ([], "dead")
+    assert [(trace.state, trace.failed_at) for trace in a.history.traces()] == [("failed", "echo@b")]
     with pytest.raises(CallFailed) as failed:
         a.ref("echo@b").call("double", "two")
     assert failed.value.reason == "invalid_payload"

@@ -73,6 +73,38 @@ def test_mail_outlives_a_server_that_loses_all_it_stored(site):
     assert a.ref("echo@b").call("heard") == list(range(100))
 
 
+def test_a_keyed_message_is_not_handled_again_once_its_key_is_forgotten(site, tmp_path):
+    a = site.node("a")
+    b = site.node("b", echo(), expose=["echo"], settings={"idempotency_s": 0.001})
+    b.pause("echo")
+    sent = a.ref("echo@b").send("keep", "once", idempotency_key="k")
+    until(lambda: b.status()["echo"].queued)
+    site.server.kill()
+    b.resume("echo")
+    b.drain()
+    site.server.start()
+    a.result(sent, 30)
+    a.ref("echo@b").call("keep", "again", idempotency_key="other")
+    assert b.ref("echo").call("heard") == ["once", "again"]
+
+
+@pytest.mark.timeout(300)
+def test_any_one_of_three_servers_can_be_lost(site):
+    servers = site.serve_three()
+    shared = {"servers": [s.url for s in servers], "stream_replicas": 3, "pools": ["worker"], "timeout_s": 4}
+    a, _ = site.node("a", **shared), site.node("b", echo(), echo("worker"), expose=["echo"], **shared)
+    assert a.ref("worker").call("double", 1, timeout_s=60) == 2
+    for turn, server in enumerate(servers):
+        for number in range(100 * turn, 100 * turn + 100):
+            a.ref("echo@b").send("keep", number)
+            if number % 100 == 50:
+                server.kill()
+        assert a.ref("echo@b").call("heard", timeout_s=90) == list(range(100 * turn + 100))
+        assert a.ref("worker").call("double", turn, timeout_s=90) == 2 * turn
+        server.start()
+        until(lambda: all(server.has_caught_up() for server in servers), 90)
+
+
 def test_mail_that_waited_too_long_is_a_dead_letter_and_does_not_also_arrive(site):
     a, b = site.node("a", wait_s=1, timeout_s=1), site.node("b", echo(), expose=["echo"])
     meet(a, b)

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from cluster_cast import Echo, Holder
-from cluster_rig import meet, waiting
+from cluster_rig import meet, state_of, waiting
 from support import kill, notes, until
 
 from bulkheads import CallFailed, Child, UnknownActor
@@ -88,6 +88,49 @@ def test_a_node_that_stops_gives_its_work_back_at_once(site, member, begun, tmp_
     b.stop()
     (tmp_path / "gate").touch()
     assert reply.result(30) == "c"
+
+
+def test_steps_outlast_a_pause_and_a_restart_of_the_node_that_took_them(site, member, tmp_path):
+    a, b = site.node("a", pools=["worker"]), member("b")
+    sent = a.ref("worker").send("charge", str(tmp_path / "paid"))
+    until(lambda: b.status()["worker"].parked)
+    b.pause("worker")
+    b.resume("worker")
+    assert b.status()["worker"].parked == 1
+    b.stop()
+    (tmp_path / "paid").touch()
+    member("b")
+    a.result(sent, 30)
+    assert notes(tmp_path / "log") == ["charged", "tried", "tried"]
+
+
+def test_a_senders_own_run_may_be_cut_short_after_another_node_finished(site, member, begun, tmp_path):
+    a = member("a", 2, shutdown_s=0)
+    sent = a.ref("worker").send("hold_here", ["a", str(tmp_path / "gate")])
+    until(lambda: begun() == ["a"])
+    b = member("b", 2)
+    kill(bridge := a.stats().bridge_pid, signal.SIGSTOP)
+    until(lambda: b.status()["worker"].handled)
+    kill(bridge, signal.SIGCONT)
+    meet(a, b)
+    with pytest.raises(UnknownActor):  # an answer that comes after that outcome
+        a.ref("nobody@b").call("heard")
+    a.stop()
+    (tmp_path / "gate").touch()
+    assert member("a", 2).result(sent, 30) in ("a", "b")
+
+
+def test_work_from_a_forgotten_node_runs_once(site, member):
+    a, b = site.node("a", pools=["worker"]), member("b", 3600)
+    b.pause("worker")
+    for number in range(20):
+        a.ref("worker").send("keep", number)
+    a.stop()
+    until(lambda: state_of(b, "a") == "left")
+    b.forget_node("a")
+    b.resume("worker")
+    until(lambda: b.status()["worker"].handled == 20)
+    until(lambda: site.server.stored("bulkheads_pool_worker") == 0)
 
 
 def test_the_queue_keeps_priorities(site, member):

@@ -52,6 +52,8 @@ class Workflow(Actor):
 
     def __class_of(self, name: str) -> type | None:
         status = self.ctx.status(name.partition("/")[0])
+        if status and status.kind == "remote":
+            return None
         if status is None or status.actor is None:
             raise InvalidSpec(f"no actor is named {name!r}. List it in the tree.")
         return importable(status.actor)

@@ -16,6 +16,11 @@ from ...protocols.cluster import PATH_KEYS, Cluster, without_secrets
 from ...protocols.pipes import wire_text
 
 _CONNECT_S = 4
+_NO_JETSTREAM = (
+    nats.js.errors.ServiceUnavailableError,
+    nats.js.errors.NoStreamResponseError,
+    nats.errors.NoRespondersError,
+)
 
 
 class Trouble(Exception):
@@ -118,10 +123,11 @@ def explain(error: BaseException) -> Trouble:
         error = error.exceptions[0]
     if isinstance(error, Trouble):
         return error
-    if isinstance(error, nats.js.errors.ServiceUnavailableError | nats.errors.NoRespondersError):
-        return Trouble("JetStream does not answer. Start the NATS server with --jetstream.", "jetstream")
+    if isinstance(error, _NO_JETSTREAM):
+        mend = "Start the NATS server with --jetstream. Of several, most must be up."
+        return Trouble(f"JetStream does not answer. {mend}", "jetstream")
     if isinstance(error, nats.js.errors.APIError):
-        mend = "Check stream_mb and stream_replicas against the servers' limits."
+        mend = "If this lasts, check stream_mb and stream_replicas against the servers' limits."
         return Trouble(f"JetStream refused a request ({error.description}). {mend}", "refused")
     if "permissions violation" in str(error).lower():
         return Trouble(f"NATS denies this node's user a subject ({_cause(error)}). Allow it.", "permissions")

@@ -3,119 +3,96 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import json
 import os
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import nats.errors
-from nats.aio.msg import Msg
 from nats.js import api, errors
 
 from ...protocols import parcels
-from ...protocols.cluster import MAX_WAIT_S
 from ...protocols.frames import Frame
-from .dialling import Trouble
 from .streams import Streams
 
 _PIECE = "Bulkheads-Piece"
-_MAX_PIECE_BYTES = 2**20
+_MAX_PIECE_BYTES = 2**19
 _MAX_UNSTORED = 16
+_NO_INBOX_PAUSE_S = 0.5
 
 
-async def ship(streams: Streams, node: str, body: bytes) -> None:
+async def ship(streams: Streams, node: str, body: bytes) -> bool:
+    """False if that node has no inbox now."""
     size = min(streams.client.max_payload, _MAX_PIECE_BYTES) - parcels.HEADER_BYTES
-    subject = f"{streams.names('inbox', node)[1]}.{streams.cluster.node}"
+    stream, subject = streams.names("inbox", node)
     parcel, count = os.urandom(6).hex(), -(-len(body) // size)
-    for place in range(count):
-        piece = body[place * size : (place + 1) * size]
-        await streams.publish(subject, piece, {_PIECE: f"{parcel} {place} {count}"})
+    try:
+        for place in range(count):
+            piece, headers = body[place * size : (place + 1) * size], {_PIECE: f"{parcel} {place} {count}"}
+            await streams.publish(f"{subject}.{streams.cluster.node}", piece, headers)
+            await streams.ring(stream)
+    except errors.NoStreamResponseError:
+        await asyncio.sleep(_NO_INBOX_PAUSE_S)
+        return False
+    return True
 
 
 @dataclass
 class _Assembly:
     parcel: str
     pieces: list[bytes] = field(default_factory=list)
-    tickets: list[str] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)
+    """Where the stream still has them."""
     held_bytes: int = 0
 
 
 class Inbox:
-    def __init__(self, streams: Streams, session: str, tell: Callable[[Frame], None]) -> None:
+    def __init__(self, streams: Streams, tell: Callable[[Frame], None]) -> None:
         self._streams = streams
-        self._session = session
         self._tell = tell
+        self._stream, self._subject = streams.names("inbox", streams.cluster.node)
         self._assemblies: dict[str, _Assembly] = {}
         """By subject, and so by sender."""
-        self._unstored: deque[list[str]] = deque()
+        self._unstored: deque[list[int]] = deque()
         self._room = asyncio.Semaphore(_MAX_UNSTORED)
-        self._missing = 0
-
-    async def open(self) -> None:
-        """A new consumer starts at the first unacknowledged piece, and shuts out whoever had the last."""
-        js, node = self._streams.js, self._streams.cluster.node
-        stream, _ = self._streams.names("inbox", node)
-        await self._streams.make("inbox", node, resize=True)
-        for old in await js.consumers_info(stream):
-            with contextlib.suppress(errors.NotFoundError):
-                await js.delete_consumer(stream, old.name)
-        config = api.ConsumerConfig(durable_name=self._session, ack_wait=MAX_WAIT_S, max_ack_pending=-1)
-        await js.add_consumer(stream, config)
-        self._subscription = await js.pull_subscribe_bind(self._session, stream)
 
     async def read(self) -> None:
-        expected = 1
-        while True:
-            try:
-                (message,) = await self._subscription.fetch(1, timeout=self._streams.timeout_s)
-            except nats.errors.TimeoutError:
-                await self._check(expected - 1)
-                continue
-            if message.metadata.sequence.consumer != expected:
-                raise Trouble("The connection to NATS dropped a message.", "unreachable")
-            expected += 1
-            await self._add(message)
+        async for message in self._streams.follow(self._stream, f"{self._subject}.*"):
+            if message:
+                await self._add(message.subject or "", message)
 
-    async def _check(self, received: int) -> None:
-        """The last message has no next one to show that it was lost. Two looks, as one may be on its way."""
-        delivered = (await self._subscription.consumer_info()).delivered
-        missing = received + 1 if delivered and delivered.consumer_seq > received else 0
-        if missing and missing == self._missing:
-            raise Trouble("The connection to NATS dropped a message.", "unreachable")
-        self._missing = missing
-
-    async def _add(self, message: Msg) -> None:
-        parcel, place, count = [*(message.headers or {}).get(_PIECE, "").split(), "", "0", "1"][:3]
-        if place == "0":
-            await self._drop(message.subject)  # its sender broke off, and sends the mail again
-            self._assemblies[message.subject] = _Assembly(parcel)
-        assembly = self._assemblies.get(message.subject)
-        if assembly is None or (assembly.parcel, str(len(assembly.pieces))) != (parcel, place):
-            await self._acknowledge([message.reply])
+    async def _add(self, sender: str, message: api.RawStreamMsg) -> None:
+        assert message.seq
+        parcel, number, count = [*(message.headers or {}).get(_PIECE, "").split(), "", "0", "1"][:3]
+        if number == "0":
+            if broken := self._assemblies.get(sender):  # its sender broke off, and sends the mail again
+                await self._delete(broken.places)
+            self._assemblies[sender] = _Assembly(parcel)
+        assembly = self._assemblies.get(sender)
+        if assembly is None or (assembly.parcel, str(len(assembly.pieces))) != (parcel, number):
+            await self._delete([message.seq])
             return
-        assembly.pieces.append(message.data)
-        assembly.tickets.append(message.reply)
-        assembly.held_bytes += len(message.data)
+        assembly.pieces.append(message.data or b"")
+        assembly.places.append(message.seq)
+        assembly.held_bytes += len(assembly.pieces[-1])
         if str(len(assembly.pieces)) == count:
-            del self._assemblies[message.subject]
+            del self._assemblies[sender]
             await self._room.acquire()
-            self._unstored.append(assembly.tickets)
+            self._unstored.append(assembly.places)
             self._tell(parcels.Arrived(b"".join(assembly.pieces)))
         elif sum(a.held_bytes for a in self._assemblies.values()) > self._streams.cluster.stream_mb * 2**19:
             for assembly in self._assemblies.values():  # or the stream would fill before any is whole
-                await self._acknowledge(assembly.tickets)
-                assembly.tickets, assembly.held_bytes = [], 0
-
-    async def _drop(self, subject: str) -> None:
-        if assembly := self._assemblies.pop(subject, None):
-            await self._acknowledge(assembly.tickets)
+                await self._delete(assembly.places)
+                assembly.places, assembly.held_bytes = [], 0
 
     async def stored(self, count: int) -> None:
-        for tickets in [self._unstored.popleft() for _ in range(count)]:
+        for places in [self._unstored.popleft() for _ in range(count)]:
+            await self._delete(places)
             self._room.release()
-            await self._acknowledge(tickets)
 
-    async def _acknowledge(self, tickets: list[str]) -> None:
-        for ticket in tickets:
-            await self._streams.client.publish(ticket, Msg.Ack.Ack)
+    async def _delete(self, places: list[int]) -> None:
+        """The client's `delete_msg` would also have the server write over each one."""
+        for place in places:
+            subject = f"{api.DEFAULT_PREFIX}.STREAM.MSG.DELETE.{self._stream}"
+            request = json.dumps({"seq": place, "no_erase": True}).encode()
+            await self._streams.client.request(subject, request, self._streams.timeout_s)

@@ -6,41 +6,29 @@ import asyncio
 import contextlib
 import os
 import time
+from collections.abc import AsyncIterator
 
 import msgspec
 from nats.js import errors
 from nats.js.kv import KeyValue
 
 from ...protocols.frames import pack
-from ...protocols.parcels import Card, unpack_card
+from ...protocols.parcels import Card, Erased, Seen, unpack_card
 from .dialling import Trouble
 from .streams import Streams
 
-CARDS = "node."
+_CARDS = "node."
 _LOOK_S = 0.1
 _BUCKET_BYTES = 16 * 2**20
 
 
-async def open_bucket(streams: Streams) -> KeyValue:
-    name, replicas = f"{streams.cluster.name}_nodes", streams.cluster.stream_replicas
-    try:
-        return await streams.js.key_value(name)
-    except errors.BucketNotFoundError:
-        return await streams.js.create_key_value(bucket=name, replicas=replicas, max_bytes=_BUCKET_BYTES)
-
-
-async def read_epoch(bucket: KeyValue) -> str:
-    with contextlib.suppress(errors.KeyNotFoundError):
-        return ((await bucket.get("epoch")).value or b"").hex()
-    with contextlib.suppress(errors.KeyWrongLastSequenceError):
-        await bucket.create("epoch", os.urandom(6))
-    return ((await bucket.get("epoch")).value or b"").hex()
-
-
 class Lease:
-    def __init__(self, bucket: KeyValue, node: str, session: str) -> None:
+    def __init__(self, streams: Streams, bucket: KeyValue, session: str) -> None:
+        self._streams = streams
         self._bucket = bucket
-        self._key = CARDS + node
+        self._node = node = streams.cluster.node
+        self._key = _CARDS + node
+        self._stream = f"KV_{_bucket_name(streams)}"
         self._session = session
         self._revision = 0
         self._has_left = False
@@ -49,6 +37,17 @@ class Lease:
             f"Another node is running as {node!r}. Give this one a name of its own, or stop that one.",
             "name_taken",
         )
+
+    @classmethod
+    async def open(cls, streams: Streams, session: str) -> Lease:
+        name, replicas = _bucket_name(streams), streams.cluster.stream_replicas
+        try:
+            bucket = await streams.js.key_value(name)
+        except errors.BucketNotFoundError:
+            bucket = await streams.js.create_key_value(
+                bucket=name, replicas=replicas, max_bytes=_BUCKET_BYTES
+            )
+        return cls(streams, bucket, session)
 
     async def claim(self, card: Card, *, is_first: bool) -> None:
         """Take the name, unless its holder shows that it lives. No two clocks are compared."""
@@ -77,6 +76,7 @@ class Lease:
                     self._revision = await self._bucket.create(self._key, data)
             except errors.KeyWrongLastSequenceError:
                 raise self._taken from None
+        await self._streams.ring(self._stream)
 
     async def _read(self) -> tuple[Card | None, int]:
         try:
@@ -84,3 +84,35 @@ class Lease:
         except errors.KeyNotFoundError:
             return None, 0
         return unpack_card(entry.value or b""), entry.revision or 0
+
+    async def erase(self, node: str) -> None:
+        await self._bucket.get(_CARDS + node)  # this raises if there is none
+        await self._bucket.purge(_CARDS + node)
+        await self._streams.ring(self._stream)
+
+    async def follow(self) -> AsyncIterator[Seen | Erased | None]:
+        """The other nodes' cards as they are written, and None whenever there is no more for now."""
+        prefix = f"$KV.{_bucket_name(self._streams)}.{_CARDS}"
+        async for message in self._streams.follow(self._stream, f"{prefix}*"):
+            if message is None:
+                yield None
+                continue
+            node, card = (message.subject or "").removeprefix(prefix), unpack_card(message.data or b"")
+            if node == self._node:
+                if card and card.session != self._session:
+                    raise self._taken  # at once, or two nodes would read one inbox
+            elif card:
+                yield Seen(card)
+            elif not message.data:
+                yield Erased(node)
+
+    async def epoch(self) -> str:
+        with contextlib.suppress(errors.KeyNotFoundError):
+            return ((await self._bucket.get("epoch")).value or b"").hex()
+        with contextlib.suppress(errors.KeyWrongLastSequenceError):
+            await self._bucket.create("epoch", os.urandom(6))
+        return ((await self._bucket.get("epoch")).value or b"").hex()
+
+
+def _bucket_name(streams: Streams) -> str:
+    return f"{streams.cluster.name}_nodes"

@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import socket
+import time
 
 from ...protocols import parcels
 from ...protocols.frames import Frame
@@ -44,12 +45,15 @@ class Bridge:
         pause_s = _FIRST_PAUSE_S
         while self._leaving is None:
             self._session = session = Session(self._join, self._tell)
+            began = time.monotonic()
             try:
                 await session.run()
             except Trouble as trouble:
                 self._tell(parcels.Parted(str(trouble), trouble.cause))
             self._join.has_joined |= session.has_joined
-            pause_s = _FIRST_PAUSE_S if session.has_joined else min(2 * pause_s, self._join.cluster.beat_s)
+            beat_s = self._join.cluster.beat_s
+            has_lasted = session.has_joined and time.monotonic() - began > beat_s
+            pause_s = _FIRST_PAUSE_S if has_lasted else min(2 * pause_s, beat_s)
             await asyncio.sleep(pause_s * random.uniform(0.5, 1))
         await self._leaving
 

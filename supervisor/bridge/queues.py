@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
 from collections.abc import Callable
 
-from nats.aio.msg import Msg
-from nats.js import api
+from nats.js import api, errors
 
 from ...protocols import parcels
 from ...protocols.envelope import PRIORITY_NAMES
 from ...protocols.frames import Frame
 from .streams import Streams
 
-_LOOK_S = 0.5
-"""No bell rings when a dead node's loans lapse, so an idle member looks this often."""
 _MAX_LOANS = 256
 _LOAN_BYTES = 16 * 2**20
 
@@ -27,10 +23,9 @@ class WorkQueue:
         self._pool = pool
         self._tell = tell
         self._stream, self._subject = streams.names("pool", pool)
-        self._bell_subject = streams.names("bell", pool)[1]
         self._is_made = False
         self._wanted = 0
-        self._has_room, self._bell = asyncio.Event(), asyncio.Event()
+        self._has_room = asyncio.Event()
         self.reader: asyncio.Task[None] | None = None
 
     async def _make(self) -> None:
@@ -46,7 +41,7 @@ class WorkQueue:
                 group.create_task(
                     self._streams.publish(subject, job.body, {api.Header.MSG_ID.value: job.key})
                 )
-        await self._streams.client.publish(self._bell_subject)
+        await self._streams.ring(self._stream)
         self._tell(parcels.Enqueued(self._pool))
 
     def want(self, count: int) -> None:
@@ -56,26 +51,30 @@ class WorkQueue:
         else:
             self._has_room.clear()
 
-    async def read(self) -> None:
-        streams, client = self._streams, self._streams.client
+    async def _prepare(self) -> None:
+        streams = self._streams
         await self._make()
         for lane in PRIORITY_NAMES:
             config = api.ConsumerConfig(durable_name=lane, filter_subject=f"{self._subject}.{lane}")
             config.ack_wait, config.max_ack_pending = streams.cluster.timeout_s, -1
-            await streams.js.add_consumer(self._stream, config)
-        await client.subscribe(self._bell_subject, cb=self._ring)
+            try:
+                found = (await streams.js.consumer_info(self._stream, lane)).config
+            except errors.NotFoundError:
+                found = None
+            if found is None or found.ack_wait != config.ack_wait:
+                await streams.js.add_consumer(self._stream, config)
+
+    async def read(self) -> None:
+        client = self._streams.client
+        await self._prepare()
+        bell = await self._streams.bell(self._stream)
         self._answers = await client.subscribe(client.new_inbox())
         while await self._has_room.wait():
-            self._bell.clear()
             if loans := await self._take():
                 self.want(0)
                 self._tell(parcels.Lent(self._pool, loans))
             else:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._bell.wait(), _LOOK_S)
-
-    async def _ring(self, _: Msg) -> None:
-        self._bell.set()
+                await bell.wait()
 
     async def _take(self) -> list[parcels.Loan]:
         """What is there now. The client's own `fetch` would wait on one lane while another had work."""

@@ -5,85 +5,85 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from nats.aio.msg import Msg
 from nats.js import errors
-from nats.js.kv import KeyValue
 
 from ...protocols import parcels
 from ...protocols.frames import Frame
-from . import dialling, inbox, lease
+from . import dialling, inbox
+from .lease import Lease
 from .queues import WorkQueue
 from .streams import Streams
+
+_UNWIND_S = 0.05
 
 
 class Session:
     def __init__(self, join: parcels.Join, tell: Callable[[Frame], None]) -> None:
         self._join = join
-        self._tell = tell
+        self._tell_node = tell
         self._id = os.urandom(6).hex()
         self._queues: dict[str, WorkQueue] = {}
         self._pulse: asyncio.Queue[parcels.Pulse] = asyncio.Queue(1)
-        self._tasks: asyncio.TaskGroup | None = None
-        """Set while the session takes requests."""
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_over = False
         self.has_joined = False
 
     async def run(self) -> None:
         """It ends only by raising `Trouble`."""
-        client, broken = await dialling.dial(self._join.cluster)
+        client, self._broken = await dialling.dial(self._join.cluster)
         self._streams = Streams(client, self._join.cluster)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(_raise(broken))
-                await self._enter(tasks)
-        except Exception as error:
-            raise dialling.explain(error) from None
-        finally:
-            self._tasks = None
-            await dialling.hang_up(client)
+        self._start(self._enter())
+        error = await self._broken
+        self._is_over = True
+        while self._tasks:  # again and again, since the client swallows a cancellation in places
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=_UNWIND_S)
+        await dialling.hang_up(client)
+        raise dialling.explain(error)
 
-    async def _enter(self, tasks: asyncio.TaskGroup) -> None:
+    def _tell(self, note: Frame) -> None:
+        if not self._is_over:
+            self._tell_node(note)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._on_done)
+        return task
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Exception) and not self._broken.done():
+            self._broken.set_result(error)
+
+    async def _enter(self) -> None:
         streams, join = self._streams, self._join
-        self._bucket = await lease.open_bucket(streams)
-        await streams.make("inbox", join.cluster.node)  # before the card, which tells others to send
-        self._lease = lease.Lease(self._bucket, join.cluster.node, self._id)
-        await self._lease.claim(join.card, is_first=not join.has_joined)
-        self._inbox = inbox.Inbox(streams, self._id, self._tell)
-        await self._inbox.open()
-        watcher, entries = await self._bucket.watch(f"{lease.CARDS}*"), list[KeyValue.Entry]()
-        while entry := await self._next_entry(watcher):
-            entries.append(entry)
-        cards = list(filter(None, map(self._card_in, entries)))
-        epoch = await lease.read_epoch(self._bucket)
-        self._tell(parcels.Joined(self._id, epoch, streams.client.max_payload - parcels.HEADER_BYTES, cards))
-        for entry in entries:
-            self._tell_if_erased(entry)
-        self._tasks, self.has_joined = tasks, True
-        for work in (self._inbox.read(), self._follow(watcher), self._renew()):
-            tasks.create_task(work)
+        self._lease = lease = await Lease.open(streams, self._id)
+        await streams.make("inbox", join.cluster.node, resize=True)  # before the card tells others to send
+        await lease.claim(join.card, is_first=not join.has_joined)
+        news, known = lease.follow(), list[parcels.Seen | parcels.Erased]()
+        while note := await anext(news):
+            known.append(note)
+        cards = [note.card for note in known if isinstance(note, parcels.Seen)]
+        max_bytes = streams.client.max_payload - parcels.HEADER_BYTES
+        self._tell(parcels.Joined(self._id, await lease.epoch(), max_bytes, cards))
+        for note in known:
+            if isinstance(note, parcels.Erased):
+                self._tell(note)
+        self._inbox = inbox.Inbox(streams, self._tell)
+        self.has_joined = True
+        for work in (self._inbox.read(), self._pass_on(news), self._renew()):
+            self._start(work)
 
-    def _card_in(self, entry: KeyValue.Entry) -> parcels.Card | None:
-        card = parcels.unpack_card(entry.value or b"")
-        return card if card and card.node != self._join.cluster.node else None
-
-    async def _next_entry(self, watcher: KeyValue.KeyWatcher) -> KeyValue.Entry | None:
-        """Our own renewals come by too, so a long silence shows that the watch is broken."""
-        async with asyncio.timeout(self._streams.timeout_s + self._join.cluster.timeout_s):
-            entry: KeyValue.Entry | None = await anext(watcher)
-        return entry
-
-    async def _follow(self, watcher: KeyValue.KeyWatcher) -> None:
-        while True:
-            if entry := await self._next_entry(watcher):
-                self._tell_if_erased(entry)
-                if card := self._card_in(entry):
-                    self._tell(parcels.Seen(card))
-
-    def _tell_if_erased(self, entry: KeyValue.Entry) -> None:
-        if entry.operation:
-            self._tell(parcels.Erased(entry.key.removeprefix(lease.CARDS)))
+    async def _pass_on(self, news: AsyncIterator[Frame | None]) -> None:
+        async for note in news:
+            if note:
+                self._tell(note)
 
     async def _renew(self) -> None:
         while pulse := await self._pulse.get():
@@ -92,7 +92,7 @@ class Session:
             self._tell(parcels.Alive())
 
     def hear(self, note: parcels.ToBridge) -> None:
-        if self._tasks is None or getattr(note, "session", self._id) != self._id:
+        if self._is_over or not self.has_joined or getattr(note, "session", self._id) != self._id:
             return
         match note:
             case parcels.Pulse() if self._pulse.empty():
@@ -112,22 +112,13 @@ class Session:
             case parcels.Erase():
                 self._start(self._erase(note.node))
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
-        assert self._tasks
-        try:
-            return self._tasks.create_task(work)
-        except RuntimeError:  # the session is ending
-            work.close()
-            return None
-
     def _queue(self, pool: str) -> WorkQueue:
         if pool not in self._queues:
             self._queues[pool] = WorkQueue(self._streams, pool, self._tell)
         return self._queues[pool]
 
     async def _ship(self, note: parcels.Ship) -> None:
-        await inbox.ship(self._streams, note.node, note.body)
-        self._tell(parcels.Shipped(note.node))
+        self._tell(parcels.Shipped(note.node, await inbox.ship(self._streams, note.node, note.body)))
 
     async def _answer(self, tickets: list[str], word: bytes) -> None:
         for ticket in tickets:
@@ -135,16 +126,11 @@ class Session:
 
     async def _erase(self, node: str) -> None:
         with contextlib.suppress(errors.NotFoundError):
-            await self._bucket.get(lease.CARDS + node)
-            await self._bucket.purge(lease.CARDS + node)
+            await self._lease.erase(node)
             await self._streams.js.delete_stream(self._streams.names("inbox", node)[0])
 
     async def leave(self, for_good: bool) -> None:
-        if self._tasks:
+        if self.has_joined and not self._is_over:
             if for_good:
                 await self._lease.renew(self._join.card, left=True)
             await self._streams.client.flush()
-
-
-async def _raise(broken: asyncio.Future[Exception]) -> None:
-    raise await broken

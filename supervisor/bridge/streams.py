@@ -3,16 +3,37 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import re
+from collections.abc import AsyncIterator
 
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 from nats.js import api, errors
 
 from ...protocols.cluster import MAX_WAIT_S, Cluster
 
 _FULL = 10077
+_NO_MESSAGE = 10037
 _FULL_PAUSE_S = 0.2
+_LOOK_S = 0.5
+
+
+class Bell:
+    """Says that a stream may have something new. A ring can be lost, so a wait also ends by itself."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    async def hear(self, _: Msg) -> None:
+        self._rung.set()
+
+    async def wait(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_S):
+                await self._rung.wait()
+        self._rung.clear()
 
 
 class Streams:
@@ -49,14 +70,38 @@ class Streams:
             await self.js.update_stream(config)
 
     async def publish(self, subject: str, body: bytes, headers: dict[str, str]) -> None:
-        """Return once it is stored, waiting while the stream is full or its node has yet to make it."""
+        """Return once it is stored, waiting while the stream is full."""
         while True:
             try:
                 await self.js.publish(subject, body, headers=headers)
                 return
-            except errors.NoStreamResponseError:
-                pass
             except errors.APIError as error:
                 if error.err_code != _FULL:
                     raise
             await asyncio.sleep(_FULL_PAUSE_S)
+
+    async def ring(self, stream: str) -> None:
+        await self.client.publish(f"{self.cluster.name}.bell.{stream}")
+
+    async def bell(self, stream: str) -> Bell:
+        await self.client.subscribe(f"{self.cluster.name}.bell.{stream}", cb=(bell := Bell()).hear)
+        return bell
+
+    async def follow(self, stream: str, subjects: str) -> AsyncIterator[api.RawStreamMsg | None]:
+        """Each message in order, and None whenever there is no more for now.
+
+        This needs no consumer. One can skip messages in silence, and while one of several servers is down,
+        it may be impossible to make or delete.
+        """
+        bell, place = await self.bell(stream), 1
+        while True:
+            try:
+                message = await self.js.get_msg(stream, place, subjects, next=True)
+            except errors.NotFoundError as error:
+                if error.err_code != _NO_MESSAGE:
+                    raise
+                yield None
+                await bell.wait()
+            else:
+                place = (message.seq or place) + 1
+                yield message

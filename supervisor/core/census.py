@@ -14,6 +14,10 @@ from .office import Office
 
 def statuses(office: Office, tree: Tree, name: str | None, helpers: set[str]) -> list[dict[str, Any]]:
     """The fields of each `Status`, or of the one with this name."""
+    if name and office.exchange:
+        name = office.exchange.locate(name)
+        if not tree.view(name) and (remote := office.exchange.remote_status(name)):
+            return [remote]
     views = tree.views() if name is None else filter(None, [tree.view(name)])
     return [_status(office, view) | {"helper": view.spec.name in helpers} for view in views]
 

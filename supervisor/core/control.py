@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ...protocols import approvals, frames, pipes, tracecontext
-from ...protocols.addresses import AT, child_of
+from ...protocols.addresses import node_of
 from ...protocols.envelope import Envelope, Failure, Terms, is_keyed_id
 from ...protocols.errors import suggest
 from ...protocols.sealed import unseal
@@ -144,9 +144,9 @@ class Control:
                 respond(self._office.exchange.forget(request.name))
             case frames.ForgetNode():
                 respond(Failure("not_found", "This node is in no cluster."))
-            case frames.GetStacks() if AT not in child_of(request.name) and (
-                box := self._office.box_for(request.name)
-            ):
+            case frames.GetStacks() | frames.ChangeChild() if elsewhere := self._elsewhere(request.name):
+                respond(elsewhere)
+            case frames.GetStacks() if box := self._office.box_for(request.name):
                 self._crew.stacks.request([p for p in box.live if p.pid], partial(respond, None))
             case frames.GetStacks():
                 mend = suggest(request.name, self._office.boxes)
@@ -184,6 +184,12 @@ class Control:
 
     # Children
 
+    def _elsewhere(self, name: str) -> Failure | None:
+        exchange = self._office.exchange
+        if exchange and not self._tree.view(name) and node_of(exchange.resolve(name)) is not None:
+            return Failure("not_found", f"{name!r} is on another node. Ask that one.")
+        return None
+
     def _start_child(self, request: frames.StartChild, respond: Respond) -> None:
         try:
             spec = unseal(request.spec)
@@ -195,9 +201,7 @@ class Control:
 
     def _change_child(self, operation: str, name: str, respond: Respond) -> None:
         tree, now, box = self._tree, self._turn.now, self._office.box_for(name)
-        if isinstance(box, Outpost):
-            respond(Failure("not_found", f"{name!r} is on another node. Ask that one."))
-        elif isinstance(box, KeyBox):
+        if isinstance(box, KeyBox):
             self._change_key(operation, box, respond)
         elif operation in ("terminate", "restart", "delete", "recycle"):
             getattr(tree, f"{operation}_child")(respond, name, now)
@@ -309,9 +313,9 @@ class Control:
         if old is None and (hop := self._journal.finder().last_hop(request.id)):
             old = self._journal.dead_letter(hop.id)
         if old is None:
-            return Failure(
-                "unknown_message", f"No dead letter has the id {request.id!r}. See `bulkheads dlq list`."
-            )
+            where = " here and on the node that handled it" * bool(office.exchange)
+            text = f"No dead letter has the id {request.id!r}. See `bulkheads dlq list`{where}."
+            return Failure("unknown_message", text)
         if old.asked_id in office.pending:
             return Failure(
                 "running", f"A new message with the key of {old.id} is pending. Retry once it ends."

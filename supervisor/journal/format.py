@@ -127,6 +127,7 @@ class Progress(Struct, gc=False, omit_defaults=True):
     """Its id is signalled when it ends, so that whoever waits for it can park too."""
     queued_in: str = ""
     """The epoch of the servers whose work queue has it."""
+    requeues: int = 0
 
 
 VersionHistory = dict[str, list[tuple[float, int]]]

@@ -55,9 +55,9 @@ class SpanReader:
         dead = self._db.execute(
             "SELECT recipient, reason FROM dead WHERE trace_id = ?", (trace_id,)
         ).fetchall()
-        endings = (found[0] for e in mail if e.serial and (found := self._finder.ending(e.serial)))
+        endings = ((e, found[0]) for e in mail if e.serial and (found := self._finder.ending(e.serial)))
         dead = dead or [
-            (end.recipient, end.failure.reason) for end in endings if end.state == "dead" and end.failure
+            (e.recipient, end.failure.reason) for e, end in endings if end.state == "dead" and end.failure
         ]
         is_pending = any(envelope.serial in self._ledger.unfinished for envelope in mail)
         state = "failed" if dead else "pending" if is_pending else "done"

@@ -42,13 +42,14 @@ class Exchange:
         self.outbound = Outbound(office, cluster, self.directory)
         self.pools = Pools(office, tree, cluster, self.directory, self.outbound)
         self.directory.on_down, self.directory.on_new_session = self._lose, self.outbound.send_again
-        self.outbound.on_told = self.pools.told
+        self.outbound.on_told, self.outbound.on_stray = self.pools.told, self.pools.note_done_elsewhere
         self.on_down: Callable[[str, Down], None]
         self.news: list[parcels.FromBridge] = []
         self.session = ""
         self.has_joined = False
         self.trouble: str | None = "It has not reached NATS yet."
         self._causes: set[str] = set()
+        self._owes_word = True
         self._seen_at: float | None = None
         self._homes = {on_node(address, None): address.partition(AT)[2] for address in cluster.remote}
         self._strangers: set[str] = set()
@@ -100,7 +101,7 @@ class Exchange:
                 case parcels.Arrived():
                     stored += self._open(note.body)
                 case parcels.Shipped():
-                    self.outbound.shipped(note.node)
+                    self.outbound.shipped(note.node, is_stored=note.is_stored)
                 case parcels.Lent():
                     self.pools.borrow(note)
                 case parcels.Enqueued():
@@ -171,8 +172,11 @@ class Exchange:
 
     def _join(self, joined: parcels.Joined) -> None:
         self.session, self.has_joined, self.trouble = joined.session, True, None
-        self._causes.clear()
-        self._office.feed.announce("joined", "", f"This node has joined its cluster as {self.name!r}.")
+        # Only a connection that lasts ends a trouble, or one that breaks at once would flood the log.
+        self._turn.agenda.set("calm", self._turn.now + self.cluster.timeout_s, self._causes.clear)
+        if self._owes_word:
+            self._owes_word = False
+            self._office.feed.announce("joined", "", f"This node has joined its cluster as {self.name!r}.")
         for card in joined.cards:
             self.directory.see(card, is_fresh=False)
         self.outbound.start_over()
@@ -181,7 +185,9 @@ class Exchange:
     def _part(self, parted: parcels.Parted) -> None:
         self._seen_at = self._turn.wall if self.session else self._seen_at
         self.session, self.trouble = "", parted.why
+        self._turn.agenda.drop("calm")
         if parted.cause not in self._causes:
+            self._owes_word = True
             self._causes.add(parted.cause)
             text = f"{parted.why} Local actors keep working, and mail for other nodes waits."
             self._office.feed.announce("cut_off", "", text, level=logging.ERROR)
@@ -196,6 +202,15 @@ class Exchange:
                 self._strangers.discard(box.name)
             elif self.session and (why := self._why_nowhere(box)):
                 self._review_stranger(box, why)
+
+    def remote_status(self, name: str) -> dict[str, Any] | None:
+        """The fields of a `Status` for a name that leads off this node."""
+        if node_of(address := self.resolve(name)) is None:
+            return None
+        box = self.outpost(child_of(address))
+        state = "running" if box.is_reachable() else "stopped"
+        fields = {"name": name, "kind": "remote", "parent": None, "state": state, "queued": box.size}
+        return fields | {"restart": "permanent", "restarts": 0}
 
     def tell_down(self, down: Down) -> None:
         if child_of(down.name) in self.cluster.expose and not self._tree.ending:

@@ -62,10 +62,11 @@ def admit(office: Office, cluster: Cluster, parcel: Parcel, refusals: list[Outco
         refusal = barred
         if not refusal and is_overdue(envelope, parcel.seen_at, parcel.wait_s, wall):
             refusal = overdue(parcel)
-        if envelope.terms and envelope.terms.keyed:
-            is_new = not (envelope.id in office.pending or journal.kept_outcome(envelope.id, wall))
-        else:
-            is_new = envelope.id not in journal.arrivals if refusal else journal.arrivals.add(envelope.id)
+        is_keyed = envelope.terms and envelope.terms.keyed
+        mark = f"{envelope.id}:{envelope.sent_at}" if is_keyed else envelope.id  # a key may be used again
+        is_new = mark not in journal.arrivals if refusal else journal.arrivals.add(mark)
+        if is_keyed and (envelope.id in office.pending or journal.kept_outcome(envelope.id, wall)):
+            is_new = False
         if not is_new:
             repeats.append(envelope.id)
         elif refusal:

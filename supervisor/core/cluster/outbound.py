@@ -44,6 +44,7 @@ class Outbound:
         self._couriers: dict[str, Courier] = {}
         self._empty = Parcel(cluster.node)
         self.on_told: Callable[[list[Outcome]], None]
+        self.on_stray: Callable[[str], None]
 
     def next_parcel(self, node: str) -> Parcel:
         if node not in self._couriers:
@@ -114,20 +115,29 @@ class Outbound:
         if parcel.mail:
             parcel.wait_s, parcel.seen_at = self._cluster.wait_s, peer.seen_at
 
-    def shipped(self, node: str) -> None:
+    def shipped(self, node: str, *, is_stored: bool) -> None:
         courier = self._couriers[node]
         assert courier.on_its_way
-        self.on_told(courier.on_its_way.outcomes)
-        courier.on_its_way = None
+        if is_stored:
+            self.on_told(courier.on_its_way.outcomes)
+            courier.on_its_way = None
+        elif node in self._directory.peers:
+            self._begin_again(node, courier)
+        else:  # it was forgotten, so nobody is left to tell
+            self.on_told(courier.on_its_way.outcomes + courier.next.outcomes)
+            del self._couriers[node]
 
     def start_over(self) -> None:
         """After our own connection broke, nothing that was on its way is known to have got there."""
         for node, courier in self._couriers.items():
-            if lost := courier.on_its_way:
-                courier.next.outcomes[:0] = lost.outcomes
-                courier.next.cancels[:0] = lost.cancels
-                courier.on_its_way = None
-            self.send_again(node)
+            self._begin_again(node, courier)
+
+    def _begin_again(self, node: str, courier: Courier) -> None:
+        if lost := courier.on_its_way:
+            for part in ("cancels", "outcomes", "refusals", "items", "took"):
+                getattr(courier.next, part)[:0] = getattr(lost, part)
+            courier.on_its_way = None
+        self.send_again(node)
 
     def send_again(self, node: str) -> None:
         for box in self._office.outposts.values():
@@ -148,6 +158,7 @@ class Outbound:
         office, handled = self._office, Ending("", "handled", [], self._turn.wall, [], {})
         for outcome in parcel.outcomes:
             if not (found := self.find(outcome.id, parcel.sender)):
+                self.on_stray(outcome.id)
                 continue
             box, envelope = found
             box.withdraw(envelope)

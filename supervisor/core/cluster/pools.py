@@ -16,7 +16,6 @@ from ....protocols.frames import pack
 from ....protocols.parcels import BRIDGE, Parcel
 from ...journal.format import Progress
 from ...tree import Tree
-from ..attempts import MAX_INTERRUPTIONS
 from ..mailbox import Mailbox
 from ..office import Office
 from ..outpost import MAX_AWAY, Outpost
@@ -93,12 +92,24 @@ class Pools:
                 if len(body) > self._max_bytes:
                     self._keep(box, envelope)
                 else:
-                    key = f"{envelope.id}:{envelope.sent_at}"  # a retried dead letter is no repeat
-                    jobs.append(parcels.Job(key, envelope.priority, body))
+                    jobs.append(parcels.Job(self._key_of(envelope), envelope.priority, body))
                     sent.append(envelope)
             if jobs:
                 self._on_their_way[pool] = sent
                 self._turn.held.append((BRIDGE, parcels.Enqueue(session, pool, jobs)))
+
+    def _key_of(self, envelope: Envelope) -> str:
+        """The server drops repeats by this. A retried dead letter is none, nor is what left the queue."""
+        case = self._office.cases.get(envelope.id)
+        return f"{envelope.id}:{envelope.sent_at}:{case.progress.requeues if case and case.progress else 0}"
+
+    def note_done_elsewhere(self, message_id: str) -> None:
+        """Our own message runs here, and the queue no longer has it. If this run is cut short, it must."""
+        office = self._office
+        if (case := office.cases.get(message_id)) and case.progress and case.progress.queued_in:
+            case.progress.queued_in = ""
+            case.progress.requeues += 1
+            office.save_progress(office.pending[message_id])
 
     def _keep(self, box: Outpost, envelope: Envelope) -> None:
         """What the queue cannot carry runs here, or is refused."""
@@ -184,6 +195,8 @@ class Pools:
         envelope.terms.pooled = True
         if is_keyed:
             office.journal.keep_outcome(envelope.id, None, self._turn.wall)
+        if is_known and not office.journal.dead_letter(envelope.id):
+            office.case(envelope.id).steps = office.journal.steps(envelope.id)  # from an earlier loan
         inbound.take_in(office, [envelope], node)
         if (failure := _why_not_again(box, deliveries)) and envelope.id in office.pending:
             box.withdraw(envelope)
@@ -207,14 +220,22 @@ class Pools:
         self._office.route_with_care(at_home, box)
 
     def _give_back(self, box: Mailbox) -> None:
-        office = self._office
-        for envelope in [e for e in box if e.id in self._tickets and not office.parking.is_parked(e.id)]:
-            box.withdraw(envelope)
+        """What has begun stays through a pause. At a stop our copy stays, and the next start ends it."""
+        for envelope in [e for e in box if e.id in self._tickets]:
+            if not self._tree.ending and self._has_begun(envelope):
+                continue
             self._ended[False] += self._tickets.pop(envelope.id)
+            if self._tree.ending:
+                continue
+            box.withdraw(envelope)
             if envelope.terms and envelope.terms.pooled:
                 self.end_loan(envelope)
             else:
                 self._send_out_again(envelope)
+
+    def _has_begun(self, envelope: Envelope) -> bool:
+        case = self._office.cases.get(envelope.id)
+        return bool(case and (case.steps or (case.progress and case.progress.last_error is not None)))
 
     def _send_out_again(self, envelope: Envelope) -> None:
         office = self._office
@@ -224,13 +245,20 @@ class Pools:
         office.pending[away.id] = office.pending[away.asked_id] = away
         self._turn.calendar.drop(("ttl", away.id))
         self._turn.agenda.drop(("retry", away.id))
-        outpost.put_away([away])
+        if office.progress(away).queued_in:
+            outpost.put_away([away])
+        else:
+            outpost.put(away)
 
     def end_loan(self, envelope: Envelope) -> None:
-        """End our copy of a message that another node will get. Its sender is told nothing."""
+        """End our copy of a message that another node may get. Its sender is told nothing.
+
+        Its steps stay in the journal until the next start, in case it is lent to us again.
+        """
         office, envelope.reply_to = self._office, ""
         case = office.case(envelope.id)
         case.waiters = [waiter for waiter in case.waiters if not waiter[0].startswith(BRIDGE)]
+        case.steps = {}
         office.finish(envelope, "cancelled", _RETURNED)
         if envelope.terms and envelope.terms.keyed:
             office.journal.keep_outcome(envelope.id, None, self._turn.wall)
@@ -241,7 +269,7 @@ class Pools:
 
 
 def _why_not_again(box: Mailbox, deliveries: int) -> Failure | None:
-    if deliveries > (1 if box.spec.max_attempts == 1 else MAX_INTERRUPTIONS):
-        how = "it may run only once, and a node" if deliveries == 2 else f"{deliveries - 1} times, a node"
-        return Failure("interrupted", f"{how} took it and did not finish. Its outcome is unknown.")
+    if deliveries > 1 and box.spec.max_attempts == 1:
+        text = "it may run only once, and a node took it and did not finish. Its outcome is unknown."
+        return Failure("interrupted", text)
     return None
