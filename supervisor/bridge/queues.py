@@ -61,6 +61,8 @@ class WorkQueue:
                 found = (await streams.js.consumer_info(self._stream, lane)).config
             except errors.NotFoundError:
                 found = None
+            except errors.ServiceUnavailableError:  # it has no leader now, which need hold up no other lane
+                continue
             if found is None or found.ack_wait != config.ack_wait:
                 await streams.js.add_consumer(self._stream, config)
 

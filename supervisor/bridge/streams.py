@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import re
 from collections.abc import AsyncIterator
 
@@ -17,6 +18,8 @@ from ...protocols.cluster import MAX_WAIT_S, Cluster
 _FULL = 10077
 _NO_MESSAGE = 10037
 _FULL_PAUSE_S = 0.2
+_TRIES_FOR_A_LEADER = 3
+"""On several servers, a new stream takes a moment to answer."""
 _LOOK_S = 0.5
 
 
@@ -71,10 +74,13 @@ class Streams:
 
     async def publish(self, subject: str, body: bytes, headers: dict[str, str]) -> None:
         """Return once it is stored, waiting while the stream is full."""
-        while True:
+        for tries in itertools.count(1):
             try:
                 await self.js.publish(subject, body, headers=headers)
                 return
+            except errors.NoStreamResponseError:
+                if tries >= _TRIES_FOR_A_LEADER:
+                    raise
             except errors.APIError as error:
                 if error.err_code != _FULL:
                     raise
