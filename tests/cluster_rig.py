@@ -69,7 +69,8 @@ class Server:
     def stored(self, stream):
         async def count():
             async with await nats.connect(self.url) as client:
-                return (await client.jetstream().stream_info(stream)).state.messages
+                with contextlib.suppress(nats.js.errors.NotFoundError):
+                    return (await client.jetstream().stream_info(stream)).state.messages
 
         return asyncio.run(count())
 

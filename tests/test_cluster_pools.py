@@ -160,6 +160,24 @@ def test_queued_work_is_queued_once_across_its_senders_restarts_unless_the_serve
     assert sorted(b.ref("worker@b").call("heard")) == list(range(20))
 
 
+def test_work_from_a_queue_that_was_lost_settles_nothing_in_the_new_one(site, member, begun, tmp_path):
+    a, b = site.node("a", pools=["worker"]), member("b")
+    first = a.ref("worker").send("hold", str(tmp_path / "gate"))
+    until(begun)
+    a.stop()
+    site.server.kill()
+    shutil.rmtree(site.server.store)
+    site.server.start()
+    c = site.node("c", pools=["worker"])
+    second = c.ref("worker").send("double", 2)
+    until(lambda: len(b.events(kind="joined")) == 2 and site.server.stored("bulkheads_pool_worker"))
+    b.pause("worker")
+    (tmp_path / "gate").touch()
+    assert site.node("a", pools=["worker"]).result(first, 30) == "b"
+    b.resume("worker")
+    assert c.result(second, 30) == 4
+
+
 def test_a_dead_letter_is_retried_through_the_pool(site, member):
     a, b = site.node("a", pools=["worker"]), member("b")
     sent = a.ref("worker").send("double", "two")

@@ -76,6 +76,8 @@ class Pools:
 
     def start_over(self, joined: parcels.Joined) -> None:
         """Queue again what these servers are not known to have."""
+        if joined.epoch != self._epoch:  # a new queue counts from 1, so old tickets would name other work
+            self._tickets, self._ended = {}, {True: [], False: []}
         self._epoch, self._max_bytes = joined.epoch, joined.max_bytes
         self._on_their_way, self._asked = {}, {}
         for box in self._outposts():
