@@ -109,7 +109,7 @@ class SimulatedForks(Forks):
 
     def __init__(self, node):
         self._node = node
-        super().__init__(node.core, mock.Mock(), b"", 0, 0)
+        super().__init__(node.core, mock.Mock(), b"", 0, 0, bridge=None)
 
     def _launch(self, generation, specs):
         self.servers[generation] = ForkServer(self._node, generation)
