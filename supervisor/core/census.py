@@ -16,8 +16,8 @@ def statuses(office: Office, tree: Tree, name: str | None, helpers: set[str]) ->
     """The fields of each `Status`, or of the one with this name."""
     if name and office.exchange:
         name = office.exchange.locate(name)
-        if not tree.view(name) and (remote := office.exchange.remote_status(name)):
-            return [remote]
+        if office.exchange.is_elsewhere(name):
+            return [office.exchange.remote_status(name)]
     views = tree.views() if name is None else filter(None, [tree.view(name)])
     return [_status(office, view) | {"helper": view.spec.name in helpers} for view in views]
 

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from ...protocols import approvals, frames, pipes, tracecontext
-from ...protocols.addresses import node_of
 from ...protocols.envelope import Envelope, Failure, Terms, is_keyed_id
 from ...protocols.errors import suggest
 from ...protocols.sealed import unseal
@@ -185,8 +184,7 @@ class Control:
     # Children
 
     def _elsewhere(self, name: str) -> Failure | None:
-        exchange = self._office.exchange
-        if exchange and not self._tree.view(name) and node_of(exchange.resolve(name)) is not None:
+        if self._office.exchange and self._office.exchange.is_elsewhere(name):
             return Failure("not_found", f"{name!r} is on another node. Ask that one.")
         return None
 

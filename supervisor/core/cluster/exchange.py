@@ -72,6 +72,10 @@ class Exchange:
         is_pooled = name in self.cluster.pools and not (box and box.spec.keyed)
         return on_node(name, ANY_NODE) if is_pooled else self.locate(name)
 
+    def is_elsewhere(self, name: str) -> bool:
+        """Whether the name leads off this node, and nothing here has it."""
+        return not self._tree.view(name) and node_of(self.resolve(name)) is not None
+
     def readdress(self, mail: list[Envelope]) -> None:
         name = address = None
         for envelope in mail:
@@ -203,11 +207,9 @@ class Exchange:
             elif self.session and (why := self._why_nowhere(box)):
                 self._review_stranger(box, why)
 
-    def remote_status(self, name: str) -> dict[str, Any] | None:
-        """The fields of a `Status` for a name that leads off this node."""
-        if node_of(address := self.resolve(name)) is None:
-            return None
-        box = self.outpost(child_of(address))
+    def remote_status(self, name: str) -> dict[str, Any]:
+        """The fields of a `Status` for a name that is elsewhere."""
+        box = self.outpost(child_of(self.resolve(name)))
         state = "running" if box.is_reachable() else "stopped"
         fields = {"name": name, "kind": "remote", "parent": None, "state": state, "queued": box.size}
         return fields | {"restart": "permanent", "restarts": 0}
