@@ -45,19 +45,19 @@ class subagent:
         self._task = Task(to, kind=kind)
         self._description = description
 
-    def offer(self, name: str) -> dict[str, Any]:
+    def _offer(self, name: str) -> dict[str, Any]:
         """Read the handler's annotations, which may name classes defined after the parent's."""
-        handler, takes, described = self._task.handler, dict[str, tuple[Any, Any]](task=(str, ...)), ""
+        handler, takes, described = self._task._handler, dict[str, tuple[Any, Any]](task=(str, ...)), ""
         if callable(handler):
             hints = typing.get_type_hints(handler, include_extras=True)
             parameters = list(inspect.signature(handler).parameters)[1:]
             takes = {key: (hints.get(key, Any), ...) for key in parameters}
-            owner = self._task.helper_class
+            owner = self._task._helper_class
             described = inspect.cleandoc(handler.__doc__ or (owner.__doc__ if owner else None) or "")
         self._arguments = Arguments(name, takes)
         return definition(name, self._description or described, self._arguments.schema)
 
-    def task_for(self, given: Any) -> Task:
+    def _task_for(self, given: Any) -> Task:
         return dataclasses.replace(self._task, payload=next(iter(self._arguments.read(given).values()), None))
 
 
@@ -113,7 +113,7 @@ def run_group(
         raise ValueError(f"strategy={strategy!r} must be one of {', '.join(typing.get_args(Strategy))}.")
     pace = pace_of(sender.ctx)
     pace.take_steps(len(tasks) * STEPS_PER_TASK, f"a group of {len(tasks):,} tasks")
-    work = [(task.name, task.kind_name, callable(task.payload) or task.payload) for task in tasks]
+    work = [(task._name, task._kind_name, callable(task.payload) or task.payload) for task in tasks]
     step = pace.name("group", name or work)
     results: dict[int, Any] = {}
     runs, restarts, failure = [0] * len(tasks), 0, None
@@ -139,7 +139,7 @@ def run_group(
         recent = [place for place in failed if failed[place].life == sender.ctx.message.sent_at]
         hopeless = [place for place in recent if failed[place].reason in _HOPELESS]
         first = min(hopeless or recent or failed)
-        failure = f"{tasks[first].name} failed ({failed[first].reason}): {failed[first].failure}"
+        failure = f"{tasks[first]._name} failed ({failed[first].reason}): {failed[first].failure}"
         restarts += bool(recent)
         if hopeless or restarts > max_restarts:
             raise DelegationFailed(failure, index=first, cause=failed[first].reason)
@@ -160,7 +160,7 @@ def _ready(tasks: Sequence[Task], results: dict[int, Any], failed: dict[int, End
 
 
 def _typed(task: Task, value: Any) -> Any:
-    if not callable(handler := task.handler):
+    if not callable(handler := task._handler):
         return value
     gives = typing.get_type_hints(handler, include_extras=True).get("return", Any)
     return TypeAdapter(gives).validate_python(value, by_alias=True, by_name=True, strict=False)

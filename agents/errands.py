@@ -70,28 +70,28 @@ class Task:
             raise InvalidSpec(f"A task goes to an actor class, a Child or a name, not to {self.to!r:.80}.")
 
     @property
-    def helper_class(self) -> type | None:
+    def _helper_class(self) -> type | None:
         """None for a listed child."""
         if isinstance(self.to, str):
             return None
         found = self.to.actor if isinstance(self.to, Child) else self.to
         cls: type = pkgutil.resolve_name(found) if isinstance(found, str) else found
         if any("state" in inspect.get_annotations(base) for base in cls.__mro__):
-            raise InvalidSpec(f"{self.name} keeps state, so list it in the tree and delegate to its name.")
+            raise InvalidSpec(f"{self._name} keeps state, so list it in the tree and delegate to its name.")
         return cls
 
     @property
-    def handler(self) -> Callable[..., Any] | str:
-        cls = self.helper_class
+    def _handler(self) -> Callable[..., Any] | str:
+        cls = self._helper_class
         return only_handler(cls, self.kind) if cls else self.kind or "run"
 
     @property
-    def kind_name(self) -> str:
-        handler = self.kind or self.handler
+    def _kind_name(self) -> str:
+        handler = self.kind or self._handler
         return handler if isinstance(handler, str) else handler.__name__
 
     @property
-    def name(self) -> str:
+    def _name(self) -> str:
         if isinstance(self.to, Child):
             return self.to.name
         return self.to if isinstance(self.to, str) else self.to.__name__
@@ -230,7 +230,7 @@ class Errands:
         errand.is_stale = life != self._life and not ctx.step(
             f"{sent}/{self._life}", lambda: ctx.retry_dead_letter(message_id), keep_state=False
         )
-        reply = errand.to.submit(task.kind_name, task.payload, idempotency_key=f"{ctx.message.id}/{sent}")
+        reply = errand.to.submit(task._kind_name, task.payload, idempotency_key=f"{ctx.message.id}/{sent}")
         ctx.step(sent, lambda: (self._life, reply.message_id), keep_state=False)
         self._waiting[reply] = errand
 
@@ -264,12 +264,12 @@ class Errands:
 
     def _helper(self, task: Task, key: str, role: str | None) -> Ref:
         """It is listed until the message ends. It is keyed, so it has a process only while it works."""
-        child = task.to if isinstance(task.to, Child) else Child(task.name, task.to)
+        child = task.to if isinstance(task.to, Child) else Child(task._name, task.to)
         # Not named for what it inherits, which may be just what is mended before a halted task goes on.
-        what = (role, child.actor_path) if role else dataclasses.replace(child, actor=child.actor_path)
+        what = (role, child._actor_path) if role else dataclasses.replace(child, actor=child._actor_path)
         own = digest(self._ctx.message.id, steady(what))[:12]
         name, args = f"{child.name:.100}-{own}", dict(child.args)
-        if (cls := task.helper_class) and issubclass(cls, AgentSettings):
+        if (cls := task._helper_class) and issubclass(cls, AgentSettings):
             args["_inherited"] = self._inherited(child, cls)
         child = dataclasses.replace(
             child,

@@ -176,7 +176,7 @@ def _find_key(api_key_env: str | None) -> tuple[str, str]:
     raise StartFailed(
         f"it has no API key: {variables[0]} is not set. "
         "Set it before the node starts, or name another variable with api_key_env. "
-        "A sandbox must list it in env."
+        "A sandbox must list it in pass_env."
     )
 
 

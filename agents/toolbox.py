@@ -45,7 +45,7 @@ class Toolbox:
             member = inspect.getattr_static(cls, name)
             if isinstance(member, subagent):
                 self.subagents[name] = member
-                self.definitions.append(member.offer(name))
+                self.definitions.append(member._offer(name))
             elif marked := _marked_method(cls, name):
                 self.methods[name] = MethodTool(name, marked)
                 self.definitions.append(self.methods[name].definition)
@@ -95,7 +95,7 @@ class Hands:
         for place, call in enumerate(calls):
             if offered := self._box.subagents.get(call["name"]):
                 try:
-                    tasks[place] = offered.task_for(call["input"])
+                    tasks[place] = offered._task_for(call["input"])
                 except ToolError as error:
                     results[place] = str(error), True
         began = time.monotonic()

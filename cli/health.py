@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from bulkheads.monitoring import check_health
-from bulkheads.monitoring.health import STUCK_S
+from bulkheads.monitoring.health import MAX_DOWN_S
 
 from .common import json_option, print_json, seconds, state_dir_option
 from .display import say
@@ -29,17 +29,17 @@ def _seconds_option(*names: str, default: float | None, help: str) -> click.Opti
 @click.command(
     params=[
         _seconds_option("--timeout", "timeout_s", default=5, help="How long the node may take to answer."),
-        _seconds_option("--max-wait-s", default=None, help="How long mail that is due may have waited."),
-        _seconds_option("--stuck-s", default=STUCK_S, help="How long a child may take to restart."),
+        _seconds_option("--max-wait", default=None, help="How long mail that is due may have waited."),
+        _seconds_option("--max-down", default=MAX_DOWN_S, help="How long a child may take to restart."),
     ]
 )
 @state_dir_option
 @json_option
 def command(
-    timeout_s: float, max_wait_s: float | None, stuck_s: float, state_dir: Path, as_json: bool
+    timeout_s: float, max_wait_s: float | None, max_down_s: float, state_dir: Path, as_json: bool
 ) -> int:
     """Exit with 0 if the node is healthy. Otherwise print the reasons, and exit with 1."""
-    health = check_health(state_dir, timeout_s=timeout_s, max_wait_s=max_wait_s, stuck_s=stuck_s)
+    health = check_health(state_dir, timeout_s=timeout_s, max_wait_s=max_wait_s, max_down_s=max_down_s)
     if as_json:
         print_json(dataclasses.asdict(health))
     else:

@@ -10,7 +10,7 @@ from bulkheads import BulkheadsError, Stats, Status
 
 from .probe import Target, check_seconds, reach, run
 
-STUCK_S = 3.0
+MAX_DOWN_S = 3.0
 """A child is stuck if no look in this long finds it up. One that is replaced after a crash is not."""
 _LOOK_S = 0.1
 _DOWN = ("restarting", "starting", "stopping")
@@ -28,27 +28,27 @@ class Health:
 
 
 def check_health(
-    node: Target, *, timeout_s: float = 5, max_wait_s: float | None = None, stuck_s: float = STUCK_S
+    node: Target, *, timeout_s: float = 5, max_wait_s: float | None = None, max_down_s: float = MAX_DOWN_S
 ) -> Health:
-    """Check a handle's node, or the one in a state directory. It returns within `timeout_s + stuck_s`.
+    """Check a handle's node, or the one in a state directory. It returns within `timeout_s + max_down_s`.
 
-    It takes `stuck_s` only while a child is down. With `max_wait_s`, no mail may have waited for longer.
+    It takes `max_down_s` only while a child is down. With `max_wait_s`, no mail may have waited for longer.
     """
-    return run(acheck_health(node, timeout_s=timeout_s, max_wait_s=max_wait_s, stuck_s=stuck_s))
+    return run(acheck_health(node, timeout_s=timeout_s, max_wait_s=max_wait_s, max_down_s=max_down_s))
 
 
 async def acheck_health(
-    node: Target, *, timeout_s: float = 5, max_wait_s: float | None = None, stuck_s: float = STUCK_S
+    node: Target, *, timeout_s: float = 5, max_wait_s: float | None = None, max_down_s: float = MAX_DOWN_S
 ) -> Health:
     """`check_health`, without blocking the event loop."""
     clock = asyncio.get_running_loop().time
     check_seconds(timeout_s, "timeout_s")
-    check_seconds(stuck_s, "stuck_s")
+    check_seconds(max_down_s, "max_down_s")
     if max_wait_s is not None:
         check_seconds(max_wait_s, "max_wait_s")
     try:
         stats, tree = await _look(node, timeout_s)
-        stuck, deadline = _down(tree), clock() + stuck_s
+        stuck, deadline = _down(tree), clock() + max_down_s
         while stuck and clock() + _LOOK_S < deadline:
             await asyncio.sleep(_LOOK_S)
             stats, tree = await _look(node, timeout_s)

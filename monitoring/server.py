@@ -20,7 +20,7 @@ from .metrics import NodeCollector
 from .probe import Target
 
 MAX_CONNECTIONS = 16
-_HEALTH_OPTIONS = ("timeout_s", "max_wait_s", "stuck_s")
+_HEALTH_OPTIONS = ("timeout_s", "max_wait_s", "max_down_s")
 _LONGEST_CHECK_S = 60
 
 

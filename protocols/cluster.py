@@ -129,5 +129,5 @@ class Cluster(checks.Checked):
                 raise self._refusal(f"{name!r} stands twice in remote and pools. A name leads to one place.")
 
     @property
-    def beat_s(self) -> float:
+    def _beat_s(self) -> float:
         return self.timeout_s / 5

@@ -39,7 +39,7 @@ def _flatten(spec: Spec, *, encode_args: bool) -> dict[str, Any]:
     flat = settings_of(spec)
     if isinstance(spec, Supervisor):
         return flat | {"children": [_flatten(child, encode_args=encode_args) for child in spec.children]}
-    return flat | {"actor": spec.actor_path, "args": _encode_args(spec) if encode_args else spec.args}
+    return flat | {"actor": spec._actor_path, "args": _encode_args(spec) if encode_args else spec.args}
 
 
 def _encode_args(child: Child) -> dict[str, bytes]:

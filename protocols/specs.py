@@ -50,7 +50,7 @@ def _actor(value: Any) -> type | str:
 class Sandbox(Checked):
     """What a confined actor may do, beside running Python and using its own workspace."""
 
-    env: Sequence[str] = ()
+    pass_env: Sequence[str] = ()
     read: Sequence[str | os.PathLike[str]] = ()
     write: Sequence[str | os.PathLike[str]] = ()
     network: bool = False
@@ -59,7 +59,7 @@ class Sandbox(Checked):
     topics: Sequence[str] = ()
 
     _RULES: ClassVar[dict[str, checks.Check]] = {
-        "env": checks.each(checks.variable_pattern, "ANTHROPIC_API_KEY"),
+        "pass_env": checks.each(checks.variable_pattern, "ANTHROPIC_API_KEY"),
         "read": checks.each(checks.path, "data"),
         "write": checks.each(checks.path, "out"),
         "network": checks.flag,
@@ -141,18 +141,18 @@ class Child(Checked):
         if not self.keyed and (self.max_live, self.idle_s) != (Child.max_live, Child.idle_s):
             raise self._refusal("max_live and idle_s are for a child with keyed = True.")
         rules = self.args.get("rules")
-        if self.actor_path in ROUTER_PATHS and not isinstance(rules, bytes):  # bytes: sealed, so checked
+        if self._actor_path in ROUTER_PATHS and not isinstance(rules, bytes):  # bytes: sealed, so checked
             try:
                 parse_rules(rules)
             except InvalidSpec as error:
                 raise self._refusal(str(error)) from None
 
     @property
-    def most_processes(self) -> int:
+    def _most_processes(self) -> int:
         return self.max_live if self.keyed else self.replicas
 
     @property
-    def actor_path(self) -> str:
+    def _actor_path(self) -> str:
         """The actor as "module:Class"."""
         if isinstance(self.actor, str):
             return self.actor
@@ -206,11 +206,11 @@ class Supervisor(Checked):
                 raise self._refusal(f"the name {spec.name!r} is used twice. Names are unique in a node.")
             seen.add(spec.name)
         for child in self.children:
-            self.check_child(child)
+            self._check_child(child)
         if self._depth() > MAX_TREE_DEPTH:
             raise self._refusal(f"supervisors are nested over {MAX_TREE_DEPTH} deep. Flatten the tree.")
 
-    def check_child(self, child: Child | Supervisor) -> None:
+    def _check_child(self, child: Child | Supervisor) -> None:
         """Raise `InvalidSpec` if this supervisor cannot have such a child."""
         if child.significant and self.auto_shutdown == "never":
             raise self._refusal(

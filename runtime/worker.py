@@ -83,7 +83,7 @@ class Worker:
 
     def start(self, stored_state: bytes | None, cursor_fd: int) -> None:
         spec = self._spec
-        cls = loading.resolve(spec.actor_path)
+        cls = loading.resolve(spec._actor_path)
         blueprint = check_class(spec, cls)
         if any(signature.is_async for signature in blueprint.handlers.values()):
             self._get_loop()  # so that __init__ can make tasks on it
@@ -108,7 +108,7 @@ class Worker:
 
     def probe(self) -> None:
         """Check what can be checked of a keyed child without a key, and so without its `__init__`."""
-        cls = loading.resolve(self._spec.actor_path)
+        cls = loading.resolve(self._spec._actor_path)
         blueprint = check_class(self._spec, cls)
         check_arguments(self._spec, cls)
         if hasattr(cls, "__ready__") and cls.__init__ is object.__init__:

@@ -91,21 +91,21 @@ class Controls:
     async def aapprovals(self, *, limit: int | None = 1000) -> list[Approval]:
         return await asyncio.to_thread(self.approvals, limit=limit)
 
-    def approve(self, id: str, note: str = "", *, by: str = "") -> None:
+    def approve(self, approval_id: str, note: str = "", *, by: str = "") -> None:
         """The first answer stands. Raises `UnknownMessage` if no such approval is open."""
-        request = self._decision(id, True, note, by)
+        request = self._decision(approval_id, True, note, by)
         _check_it_stands(request, self._ask(request))
 
-    async def aapprove(self, id: str, note: str = "", *, by: str = "") -> None:
-        request = await asyncio.to_thread(self._decision, id, True, note, by)
+    async def aapprove(self, approval_id: str, note: str = "", *, by: str = "") -> None:
+        request = await asyncio.to_thread(self._decision, approval_id, True, note, by)
         _check_it_stands(request, await self._aask(request))
 
-    def reject(self, id: str, note: str = "", *, by: str = "") -> None:
-        request = self._decision(id, False, note, by)
+    def reject(self, approval_id: str, note: str = "", *, by: str = "") -> None:
+        request = self._decision(approval_id, False, note, by)
         _check_it_stands(request, self._ask(request))
 
-    async def areject(self, id: str, note: str = "", *, by: str = "") -> None:
-        request = await asyncio.to_thread(self._decision, id, False, note, by)
+    async def areject(self, approval_id: str, note: str = "", *, by: str = "") -> None:
+        request = await asyncio.to_thread(self._decision, approval_id, False, note, by)
         _check_it_stands(request, await self._aask(request))
 
     def _decision(self, approval_id: str, approved: bool, note: str, by: str) -> frames.Decide:

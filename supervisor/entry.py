@@ -122,7 +122,7 @@ def start(
     for child in _actors(tree):
         if isinstance(child.actor, type):
             _check_actor(child, child.actor)
-    imports = loading.current_imports({*_actor_modules(), *(child.actor_path for child in _actors(tree))})
+    imports = loading.current_imports({*_actor_modules(), *(child._actor_path for child in _actors(tree))})
     if folder:  # a module beside the file wins over one that the host happens to have loaded
         imports.path[:0] = folder
         imports.files = {name: file for name, file in imports.files.items() if not _is_in(folder[0], name)}

@@ -107,7 +107,7 @@ class Forks:
         self._core.facts["fork_server_pid"] = self.pid
 
     def _launch(self, generation: int, specs: Iterable[Child]) -> None:
-        paths = dict.fromkeys(spec.actor_path for spec in specs if not needs_exec(spec))
+        paths = dict.fromkeys(spec._actor_path for spec in specs if not needs_exec(spec))
         preload = msgspec.structs.replace(self._preload, modules=list(paths), generation=generation)
         self.servers[generation] = ForkServer(preload, self._lock_fd)
 

@@ -217,7 +217,7 @@ class Node(Controls):
     def follow_events(self, after: Event | int | None = None) -> Iterator[Event]:
         """Each event from now, or after `after`, as it happens. It ends when the node does."""
         first = next(iter(self.events(limit=1)), 0) if after is None else after
-        return self.history.follow_events(first, lambda: self.alive)
+        return self.history._follow_events(first, lambda: self.alive)
 
     async def afollow_events(self, after: Event | int | None = None) -> AsyncIterator[Event]:
         """`follow_events`, for `async for`. Without `after`, it starts from its first read."""

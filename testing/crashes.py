@@ -28,7 +28,7 @@ class Crash:
     count: int = 0
     _seen: dict[str, None] = field(default_factory=dict, repr=False)
 
-    def strikes(self, name: str, kind: str, point: Point, step: str) -> bool:
+    def _strikes(self, name: str, kind: str, point: Point, step: str) -> bool:
         if self.count == self.times or self.name not in (name, child_of(name)) or point != self.point:
             return False
         if step == self.step and self.kind in (None, kind):
@@ -38,7 +38,7 @@ class Crash:
             self._seen[f"{step!r} in {kind!r}" if step else repr(kind)] = None
         return False
 
-    def complaint(self) -> str:
+    def _complaint(self) -> str:
         where = f"{self.point}={self.step or True!r}" + (f" in {self.kind!r}" if self.kind else "")
         how = f"got there only {self.count} of {self.times} times" if self.count else "never got there"
         seen = f" It did reach {', '.join(self._seen)}." if self._seen else ""

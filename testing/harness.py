@@ -87,7 +87,7 @@ class Harness(Node):
     def state(self, name: str, key: str | None = None) -> Any:
         """A copy of the actor's committed state: what its next instance would start with."""
         box = self._box(name := check_address(name, key))
-        blueprint = blueprint_of(loading.resolve(box.spec.actor_path))
+        blueprint = blueprint_of(loading.resolve(box.spec._actor_path))
         if blueprint.state is None or box.spec.name in self._engine.stubs:
             raise BulkheadsError(f"{name!r} declares no state. For its attributes, use actor({name!r}).")
         if box.spec.keyed and name == box.spec.name:
@@ -111,7 +111,7 @@ class Harness(Node):
         self,
         sender: str | None = None,
         *,
-        to: str | None = None,
+        recipient: str | None = None,
         kind: str | Callable[..., Any] | None = None,
     ) -> list[Sent]:
         """What actors have sent, published and forwarded, in the order committed. Payloads are plain data."""
@@ -121,7 +121,7 @@ class Harness(Node):
             Sent(e.sender, e.recipient, e.kind, codec.decode(e.payload), e.id)
             for e in self._engine.output
             if sender in (None, e.sender, child_of(e.sender))
-            and to in (None, e.recipient, child_of(e.recipient))
+            and recipient in (None, e.recipient, child_of(e.recipient))
             and kind in (None, e.kind)
         ]
 
@@ -245,7 +245,7 @@ class Harness(Node):
                 raise failed[0]
         if missed := [crash for crash in self._engine.crashes if crash.count < crash.times]:
             self._engine.crashes = []
-            raise CrashNotReached("\n".join(crash.complaint() for crash in missed))
+            raise CrashNotReached("\n".join(crash._complaint() for crash in missed))
 
 
 def _with_stubs(root: Supervisor, stubs: dict[str, Stub]) -> Supervisor:

@@ -64,7 +64,7 @@ class Process(Life):
 
     def pass_point(self, point: Point, kind: str, step: str = "", cursor: int | None = None) -> None:
         if not self.dead and any(
-            crash.strikes(self.name, kind, point, step) for crash in self.engine.crashes
+            crash._strikes(self.name, kind, point, step) for crash in self.engine.crashes
         ):
             self.exit(-signal.SIGKILL, cursor)
         if self.dead:

@@ -20,10 +20,10 @@ from ..runtime.schema import Mismatch, Signature, blueprint_of
 
 @dataclass(frozen=True)
 class Sent:
-    """A message that an actor sent, or a stub got. For a publication, `to` is the topic."""
+    """A message that an actor sent, or a stub got. For a publication, `recipient` is the topic."""
 
     sender: str
-    to: str
+    recipient: str
     kind: str
     payload: Any
     id: str = dataclasses.field(default="", compare=False)
@@ -42,7 +42,7 @@ class Stub:
         """One for each attempt, in order."""
         self.failed_assertions: list[AssertionError] = []
         self._answers = answers
-        cls: Any = actor or (loading.resolve(name.actor_path) if isinstance(name, Child) else None)
+        cls: Any = actor or (loading.resolve(name._actor_path) if isinstance(name, Child) else None)
         self._handlers = blueprint_of(cls).handlers if cls else None
         for kind, answer in answers.items():
             try:

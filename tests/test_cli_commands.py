@@ -61,7 +61,18 @@ def test_a_failed_call_gives_the_reason_and_the_remote_traceback(cli):
 
 
 def test_send_takes_options_and_result_gives_the_reply(cli, node):
-    args = ["send", "worker", "double", 4, "--key", "-1", "--priority", "high", "--reply-to", "worker"]
+    args = [
+        "send",
+        "worker",
+        "double",
+        4,
+        "--idempotency-key",
+        "-1",
+        "--priority",
+        "high",
+        "--reply-to",
+        "worker",
+    ]
     message_id = cli(*args).stdout.strip()
     assert node.history.message(message_id).priority == "high"
     assert cli.json(*args) == {"id": message_id}

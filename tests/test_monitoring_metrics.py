@@ -160,9 +160,9 @@ def test_a_restart_is_healthy_until_it_is_stuck(run, tmp_path):
     (tmp_path / "broken").touch()
     kill(pid_of(node, "a"))
     until(lambda: node.status()["a"].state == "restarting")
-    assert check_health(node, stuck_s=0.3).reasons == ["'a' is still restarting."]
+    assert check_health(node, max_down_s=0.3).reasons == ["'a' is still restarting."]
     (tmp_path / "broken").unlink()
-    assert check_health(node, stuck_s=30)
+    assert check_health(node, max_down_s=30)
     node.terminate_child("a")
     assert check_health(node)
 

@@ -50,7 +50,7 @@ def scene(tmp_path_factory):
         (home / folder).mkdir()
     for file in ("data/report", "secret", "project/.env", "project/helper.py"):
         (home / file).write_text("VALUE = 7")
-    strict = Sandbox(env=["GIVEN_*"], read=[home / "data"], write=[home / "out"], recipients=["friend"])
+    strict = Sandbox(pass_env=["GIVEN_*"], read=[home / "data"], write=[home / "out"], recipients=["friend"])
     loose = Sandbox(read=[home], network=True, topics=["news.*"])
     children = [
         Child("friend", Listener, subscribe=["news.*", "orders"]),
@@ -257,7 +257,9 @@ def test_it_cannot_slow_a_neighbour_down(scene):
 @can_confine
 def test_an_agent_keeps_its_base_url_and_is_told_if_it_has_no_network(run, tmp_path):
     def agent(**rules):
-        return Child("agent", "bulkheads.agents:SimpleAgent", sandbox={"env": ["ANTHROPIC_API_KEY"], **rules})
+        return Child(
+            "agent", "bulkheads.agents:SimpleAgent", sandbox={"pass_env": ["ANTHROPIC_API_KEY"], **rules}
+        )
 
     with ModelServer(["confined"]) as server, server.sealed():
         node = run(Child("box", Trier, sandbox={"network": True}))
@@ -381,7 +383,7 @@ def test_paths_in_toml_are_from_its_folder(tmp_path):
     [
         ({"sandbox": {"netwrok": True}}, "Did you mean 'network'"),
         ({"sandbox": {"read": "data"}}, "must be a list"),
-        ({"sandbox": {"env": ["KEY=value"]}}, "name of a variable"),
+        ({"sandbox": {"pass_env": ["KEY=value"]}}, "name of a variable"),
         ({"sandbox": True}, "must be Sandbox"),
         ({"sandbox": {}, "start_method": "fork"}, "cannot use one"),
     ],

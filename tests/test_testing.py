@@ -68,8 +68,12 @@ def test_sent_has_only_committed_output(harness, tmp_path):
     h.ref("counter").send("spoil", "reject")
     h.crash("shop", before_commit=True)
     h.ref("shop").call("buy", Order(trail=str(tmp_path / "trail")))
-    assert h.sent() == h.sent("shop", to="log", kind=Log.write) == [Sent("shop", "log", "write", "bought")]
-    assert h.sent("counter") == h.sent(to="shop") == h.sent(kind="read") == []
+    assert (
+        h.sent()
+        == h.sent("shop", recipient="log", kind=Log.write)
+        == [Sent("shop", "log", "write", "bought")]
+    )
+    assert h.sent("counter") == h.sent(recipient="shop") == h.sent(kind="read") == []
 
 
 def test_keys_replicas_and_memory_only_state(harness):

@@ -99,7 +99,7 @@ def subset_of(stages: Sequence[Step], names: Sequence[str]) -> list[Step]:
 
 def place_of(stages: Sequence[Step], name: str) -> int | None:
     """Of that stage, or of the parallel stage that holds it."""
-    return next((at for at, stage in enumerate(stages) if any(s.name == name for s in stage.walk())), None)
+    return next((at for at, stage in enumerate(stages) if any(s.name == name for s in stage._walk())), None)
 
 
 def exits(stages: Sequence[Step], place: int) -> list[str]:
@@ -290,7 +290,7 @@ def _check_branch(stage: Branch, source: str, gives: Any) -> None:
 
 
 def _check_apart(parallel: Step, track: Sequence[Step]) -> None:
-    others = {stage.name for stage in parallel.walk()} - {stage.name for stage in walk(track)}
+    others = {stage.name for stage in parallel._walk()} - {stage.name for stage in walk(track)}
     for stage in walk(track):
         for name in others.intersection(getattr(stage, "sees", ())) - {parallel.name}:
             raise InvalidSpec(
@@ -318,7 +318,7 @@ def _reached(onward: dict[str, list[str]], start: str) -> Iterator[str]:
 
 def _port(stage: Stage, class_of: ClassOf, depth: int) -> Port:
     try:
-        cls = class_of(stage.to) if isinstance(stage.to, str) else Task(stage.to).helper_class
+        cls = class_of(stage.to) if isinstance(stage.to, str) else Task(stage.to)._helper_class
         if not (cls or callable(stage.kind)):
             return Port(stage.kind or WHOLE)
         method, kind = _handler(stage, cls)

@@ -23,7 +23,7 @@ class Step:
     max_loops: int = 3
     """How often in one run it may send the work back to an earlier stage."""
 
-    def walk(self) -> Iterator[Step]:
+    def _walk(self) -> Iterator[Step]:
         yield self
 
 
@@ -89,7 +89,7 @@ class Parallel(Step):
     _: KW_ONLY
     reducer: Callable[..., Any] | None = None
 
-    def walk(self) -> Iterator[Step]:
+    def _walk(self) -> Iterator[Step]:
         yield self
         for track in self.tracks.values():
             yield from walk(track)
@@ -97,7 +97,7 @@ class Parallel(Step):
 
 def walk(stages: Sequence[Step]) -> Iterator[Step]:
     for stage in stages:
-        yield from stage.walk()
+        yield from stage._walk()
 
 
 def case_key(value: Any) -> str:

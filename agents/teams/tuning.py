@@ -24,7 +24,7 @@ def settings_of(stage: Step) -> dict[str, float]:
         found["max_loops"] = stage.max_loops
     if isinstance(stage, Stage | Gate):
         found["timeout_s"] = stage.timeout_s
-    if isinstance(stage, Stage) and (cls := Task(stage.to).helper_class):
+    if isinstance(stage, Stage) and (cls := Task(stage.to)._helper_class):
         child = _child(stage)
         found["max_attempts"] = child.max_attempts
         if issubclass(cls, AgentSettings):

@@ -41,7 +41,7 @@ class Workflow(Actor):
         """The stages' actors are forked from here too."""
         with contextlib.suppress(Exception):  # what is wrong with them is said at the start
             for stage in walk(read_stages(cls.stages)):
-                if isinstance(stage, Stage) and (helper := Task(stage.to).helper_class) is not cls:
+                if isinstance(stage, Stage) and (helper := Task(stage.to)._helper_class) is not cls:
                     getattr(helper, "__preload__", lambda: None)()
 
     def __ready__(self) -> None:
@@ -121,8 +121,8 @@ def importable(path: str) -> type | None:
 def plans_of_child(workflow: type[Workflow] | Child) -> dict[str, Plan]:
     """Without a node, so the types of listed children are not known."""
     child = workflow if isinstance(workflow, Child) else None
-    cls = Task(workflow).helper_class
+    cls = Task(workflow)._helper_class
     if not (cls and issubclass(cls, Workflow)):
-        raise InvalidSpec(f"{Task(workflow).name!r} is not a Workflow.")
+        raise InvalidSpec(f"{Task(workflow)._name!r} is not a Workflow.")
     args = child.args if child else {}
     return plans_of(args.get("stages", cls.stages), args.get("subsets", cls.subsets), lambda _: None)

@@ -8,7 +8,7 @@ For example:
 """
 
 from .replies import (
-    Reply,
+    Response,
     broken,
     empty,
     fail,
@@ -27,8 +27,8 @@ from .server import ModelServer, Script
 
 __all__ = [
     "ModelServer",
-    "Reply",
     "Request",
+    "Response",
     "Script",
     "ToolResult",
     "broken",

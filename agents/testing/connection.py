@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any
 
 from . import wire
-from .replies import Error, Reply
+from .replies import Error, Response
 from .request import Json
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -94,7 +94,7 @@ class Connection(BaseHTTPRequestHandler):
     def send_failure(self, error: Error) -> None:
         self.send_json(error.status, wire.error_of(error), error.headers)
 
-    def send_all_but_last(self, reply: Reply, message: Json, streamed: bool) -> bytes:
+    def send_all_but_last(self, reply: Response, message: Json, streamed: bool) -> bytes:
         """Write a whole reply but for its last chunk, which is returned for `end`."""
         data = json.dumps(message).encode()
         *chunks, last = map(wire.sse, wire.events_of(reply, message)) if streamed else (data[:-1], data[-1:])
@@ -105,7 +105,7 @@ class Connection(BaseHTTPRequestHandler):
     def end(self, *chunks: bytes) -> None:
         self._write(*chunks, b"")
 
-    def send_broken(self, reply: Reply, message: Json, streamed: bool) -> None:
+    def send_broken(self, reply: Response, message: Json, streamed: bool) -> None:
         if streamed:
             events = wire.events_of(reply, message)
             opening, ping = wire.sse(events[0]), wire.sse(wire.PING)

@@ -57,7 +57,7 @@ class Error:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     """Made by `say`, `use`, `fail` and the like. It is immutable, so one can answer many requests."""
 
     parts: tuple[Part, ...] = ()
@@ -67,52 +67,52 @@ class Reply:
     breakage: Breakage | None = None
     stall_s: float = 0.0
 
-    def __add__(self, other: Reply) -> Reply:
-        if not isinstance(other, Reply):
+    def __add__(self, other: Response) -> Response:
+        if not isinstance(other, Response):
             return NotImplemented
         if self.error or other.error or self.breakage or other.breakage:
             raise TypeError("A failure cannot be added to a reply. To break a sum, write broken(how, a + b).")
         ordinary = {"end_turn": 0, "tool_use": 1}
         reason = max(other.stop_reason, self.stop_reason, key=lambda reason: ordinary.get(reason, 2))
-        return Reply(self.parts + other.parts, reason, self.usage | other.usage)
+        return Response(self.parts + other.parts, reason, self.usage | other.usage)
 
-    def with_usage(self, **tokens: int | None) -> Reply:
+    def with_usage(self, **tokens: int | None) -> Response:
         """Report these figures in place of the computed ones: `say("x").with_usage(input_tokens=9000)`."""
         if unknown := sorted(tokens.keys() - USAGE_FIELDS):
             raise TypeError(f"Usage has no {', '.join(unknown)}. It has {', '.join(USAGE_FIELDS)}.")
         return replace(self, usage=self.usage | tokens)
 
 
-def say(value: object, *, stop_reason: str = "end_turn") -> Reply:
+def say(value: object, *, stop_reason: str = "end_turn") -> Response:
     """A text block: a string as it is; anything else, a pydantic model included, as JSON."""
-    return Reply((Part("text", value if isinstance(value, str) else to_json(value)),), stop_reason)
+    return Response((Part("text", value if isinstance(value, str) else to_json(value)),), stop_reason)
 
 
-def use(tool_name: str, /, **input: object) -> Reply:
+def use(tool_name: str, /, **input: object) -> Response:
     """A tool call. `use(...) + use(...)` makes parallel calls."""
     text = to_json(input)
-    return Reply((Part("tool_use", text, tool_name, json.loads(text)),), "tool_use")
+    return Response((Part("tool_use", text, tool_name, json.loads(text)),), "tool_use")
 
 
-def think(text: str = "") -> Reply:
+def think(text: str = "") -> Response:
     """A signed thinking block. At the start of a reply it takes the place of the usual empty one."""
-    return Reply((Part("thinking", text),))
+    return Response((Part("thinking", text),))
 
 
-def refuse(text: str = "") -> Reply:
+def refuse(text: str = "") -> Response:
     """The stop reason `refusal`, after `text` if there is any."""
-    return say(text, stop_reason="refusal") if text else Reply(stop_reason="refusal")
+    return say(text, stop_reason="refusal") if text else Response(stop_reason="refusal")
 
 
-def empty() -> Reply:
+def empty() -> Response:
     """A reply that ends its turn with `content == []`."""
-    return Reply()
+    return Response()
 
 
 SOME_TEXT = say("Here is the beginning of an answer, and here is its end.")
 
 
-def truncated(reply: Reply = SOME_TEXT) -> Reply:
+def truncated(reply: Response = SOME_TEXT) -> Response:
     """The stop reason `max_tokens`, half-way through the last text or the last argument of a call."""
     if not reply.parts:
         return replace(reply, stop_reason="max_tokens")
@@ -122,12 +122,12 @@ def truncated(reply: Reply = SOME_TEXT) -> Reply:
     return replace(reply, parts=(*whole, last.cut(chars)), stop_reason="max_tokens")
 
 
-def model_context_window_exceeded(reply: Reply = SOME_TEXT) -> Reply:
+def model_context_window_exceeded(reply: Response = SOME_TEXT) -> Response:
     """Cut like `truncated`, but because the context window filled up."""
     return replace(truncated(reply), stop_reason="model_context_window_exceeded")
 
 
-def pause_turn(reply: Reply = SOME_TEXT) -> Reply:
+def pause_turn(reply: Response = SOME_TEXT) -> Response:
     """The stop reason `pause_turn`. A later request may end with this reply, which is not a prefill."""
     return replace(reply, stop_reason="pause_turn")
 
@@ -139,7 +139,7 @@ def fail(
     error_code: str | None = None,
     message: str | None = None,
     should_retry: bool | None = None,
-) -> Reply:
+) -> Response:
     """An error status with the API's body. `should_retry` sets the `x-should-retry` header."""
     if not 400 <= status <= 599:
         raise ValueError(f"fail takes an error status from 400 to 599, not {status}.")
@@ -152,27 +152,29 @@ def fail(
         headers["retry-after"] = f"{retry_after_s:.15g}"
     if should_retry is not None:
         headers["x-should-retry"] = "true" if should_retry else "false"
-    return Reply(error=Error(status, body, headers))
+    return Response(error=Error(status, body, headers))
 
 
-def spend_limit(kind: Literal["enforced", "contract"] = "enforced") -> Reply:
+def spend_limit(kind: Literal["enforced", "contract"] = "enforced") -> Response:
     """One of the two 429s that are spend caps and not bursts."""
     return fail(429, error_code=f"{kind}_spend_limit_reached", message="You have reached your spend limit.")
 
 
 def too_long(
     wording: Literal["hosted", "llama.cpp"] = "hosted", *, tokens: int = 1_000_001, limit: int = 1_000_000
-) -> Reply:
+) -> Response:
     """The 400 for a prompt larger than the context window."""
     if wording == "hosted":
         return fail(400, message=f"prompt is too long: {tokens} tokens > {limit} maximum")
     if wording != "llama.cpp":
         raise ValueError(f"too_long takes 'hosted' or 'llama.cpp', not {wording!r}.")
     message = f"request ({tokens} tokens) exceeds the available context size ({limit} tokens)"
-    return Reply(error=Error(400, {"type": "exceed_context_size_error", "message": message}, {}))
+    return Response(error=Error(400, {"type": "exceed_context_size_error", "message": message}, {}))
 
 
-def broken(how: Breakage, reply: Reply = SOME_TEXT, *, status: int = 529, stall_s: float = 60.0) -> Reply:
+def broken(
+    how: Breakage, reply: Response = SOME_TEXT, *, status: int = 529, stall_s: float = 60.0
+) -> Response:
     """A reply that goes wrong on the wire, most often half-way through its last block.
 
     An "error_event" carries the error of `status`. "stalled" and "pings" go on until the client leaves,

@@ -17,12 +17,12 @@ from . import rules, wire
 from .cache import PromptCache, marks_of
 from .connection import Connection, Listener
 from .prefixes import prefixes_of
-from .replies import Reply, fail, say, too_long, truncated
+from .replies import Response, fail, say, too_long, truncated
 from .request import Json, Request
 
 T = TypeVar("T")
 
-Script = Sequence[object] | Callable[[Request], object] | Reply
+Script = Sequence[object] | Callable[[Request], object] | Response
 
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
@@ -33,7 +33,7 @@ class ModelServer:
 
     The script is a list consumed in order, one reply given every time, or a function of the request, which
     runs on the request's thread and may block. An item of a list may be such a function too. Any value that
-    is not a `Reply` is passed to `say`. A request that breaks a rule never reaches the script.
+    is not a `Response` is passed to `say`. A request that breaks a rule never reaches the script.
 
     `requests`, `finished`, `counted` and `violations` each keep their latest `max_records` entries.
     """
@@ -81,7 +81,7 @@ class ModelServer:
 
     @script.setter
     def script(self, script: Script) -> None:
-        if isinstance(script, str) or not (callable(script) or isinstance(script, Sequence | Reply)):
+        if isinstance(script, str) or not (callable(script) or isinstance(script, Sequence | Response)):
             raise TypeError(f"A script is a list of replies, one reply or a function, not {script!r:.80}.")
         with self._lock:
             self._script, self._consumed = script, 0
@@ -149,7 +149,7 @@ class ModelServer:
         with self._lock:
             input_usage = self._cache.read(request.model, chain, marks, monotonic())
 
-        reply = self._ask_script(request) if body["max_tokens"] else truncated(Reply())
+        reply = self._ask_script(request) if body["max_tokens"] else truncated(Response())
         if reply.error and not (reply.breakage and streamed):
             return _refuse(connection, request, reply)
         if reply.breakage == "no_response":
@@ -182,7 +182,7 @@ class ModelServer:
                 self.finished.remove(request)
             raise
 
-    def _ask_script(self, request: Request) -> Reply:
+    def _ask_script(self, request: Request) -> Response:
         with self._lock:
             step: object = self._script
             if isinstance(step, Sequence):
@@ -193,13 +193,13 @@ class ModelServer:
         try:
             if (value := step(request) if callable(step) else step) is None:
                 return self._violation(f"The script gave no reply to {request!r}. Is a `return` missing?")
-            return value if isinstance(value, Reply) else say(value)
+            return value if isinstance(value, Response) else say(value)
         except BaseException as error:  # `pytest.fail` raises no `Exception`.
             frame = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
             return self._violation(f"The script raised {type(error).__name__} at {where}: {error}")
 
-    def _violation(self, text: str) -> Reply:
+    def _violation(self, text: str) -> Response:
         with self._lock:
             self._record(self.violations, text)
         return fail(400, message=text)
@@ -212,7 +212,7 @@ class ModelServer:
         return excess
 
 
-def _refuse(connection: Connection, request: Request, reply: Reply) -> None:
+def _refuse(connection: Connection, request: Request, reply: Response) -> None:
     assert reply.error
     request.status = reply.error.status
     connection.send_failure(reply.error)

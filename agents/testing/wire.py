@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .prefixes import CHARS_PER_TOKEN, Prefix, count_tokens
-from .replies import Error, Part, Reply
+from .replies import Error, Part, Response
 from .request import Json
 
 DELTAS_PER_BLOCK = 4
@@ -19,13 +19,13 @@ DELTAS = {
 PING: Json = {"type": "ping"}
 
 
-def with_thinking(reply: Reply) -> Reply:
+def with_thinking(reply: Response) -> Response:
     if not reply.parts or reply.parts[0].kind == "thinking":
         return reply
     return replace(reply, parts=(Part("thinking", ""), *reply.parts))
 
 
-def within(reply: Reply, tokens: int, stop_reason: str) -> Reply:
+def within(reply: Response, tokens: int, stop_reason: str) -> Response:
     """The reply, cut short with this stop reason if it is longer than `tokens`."""
     for index, part in enumerate(reply.parts):
         if count_tokens(part.text) > tokens:
@@ -35,7 +35,7 @@ def within(reply: Reply, tokens: int, stop_reason: str) -> Reply:
     return reply
 
 
-def message_of(reply: Reply, model: str, prompt: Prefix, input_usage: Json) -> Json:
+def message_of(reply: Response, model: str, prompt: Prefix, input_usage: Json) -> Json:
     """Ids come from the prefix, so they are the same on each run and never repeat in a conversation."""
     content, prefix = [], prompt
     for part in reply.parts:
@@ -58,7 +58,7 @@ def message_of(reply: Reply, model: str, prompt: Prefix, input_usage: Json) -> J
     }
 
 
-def events_of(reply: Reply, message: Json) -> list[Json]:
+def events_of(reply: Response, message: Json) -> list[Json]:
     stop = {name: message[name] for name in ("stop_reason", "stop_sequence", "stop_details")}
     usage = message["usage"]
     start: Json = message | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 1}}

@@ -31,7 +31,7 @@ _WITH_NETWORK = ("ANTHROPIC_BASE_URL",)
 
 
 def environment(sandbox: Sandbox, inherited: Mapping[str, str]) -> dict[str, str]:
-    allowed = (*_HARMLESS, *sandbox.env, *(_WITH_NETWORK if sandbox.network else ()))
+    allowed = (*_HARMLESS, *sandbox.pass_env, *(_WITH_NETWORK if sandbox.network else ()))
     return {
         key: value for key, value in inherited.items() if any(fnmatch.fnmatchcase(key, p) for p in allowed)
     }

@@ -51,7 +51,7 @@ class Bridge:
             except Trouble as trouble:
                 self._tell(parcels.Parted(str(trouble), trouble.cause))
             self._join.has_joined |= session.has_joined
-            beat_s = self._join.cluster.beat_s
+            beat_s = self._join.cluster._beat_s
             has_lasted = session.has_joined and time.monotonic() - began > beat_s
             pause_s = _FIRST_PAUSE_S if has_lasted else min(2 * pause_s, beat_s)
             await asyncio.sleep(pause_s * random.uniform(0.5, 1))

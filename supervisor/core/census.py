@@ -42,7 +42,7 @@ def _actor_fields(office: Office, box: Mailbox, view: View) -> dict[str, Any]:
     handled, dead = office.journal.ledger.counts.get(box.name, (0, 0))
     fields = {
         "kind": "actor",
-        "actor": box.spec.actor_path,
+        "actor": box.spec._actor_path,
         "heartbeat_timeout_s": box.spec.heartbeat_timeout_s,
         "pids": [process.pid for process in box.live if process.pid],
         "queued": sum(member.size for member in box.members),

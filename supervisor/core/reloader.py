@@ -131,7 +131,7 @@ class Reloader:
                 raise InvalidSpec(
                     f"child {child.name!r}: keyed cannot change in a reload. Give it a new name."
                 )
-        growth = sum(child.most_processes for child in children) - self._roster.processes
+        growth = sum(child._most_processes for child in children) - self._roster.processes
         if lack := self._roster.lack_of_files(len(children) + max(0, growth)):
             raise InvalidSpec(lack.text)
         self._last_generation += 1

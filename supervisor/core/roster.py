@@ -106,7 +106,7 @@ class Roster:
 
     def open_box(self, spec: Child, *, on_trial: bool = False) -> Mailbox:
         box = self._office.boxes[spec.name] = (Family if spec.keyed else Mailbox)(spec, self._office.fetch)
-        self.processes += spec.most_processes
+        self.processes += spec._most_processes
         if spec.subscribe and not on_trial:
             self._office.subscribers[spec.name] = box
         self._refresh(spec.name)
@@ -124,7 +124,7 @@ class Roster:
     def close_box(self, child: Mailbox) -> None:
         office, name = self._office, child.name
         office.subscribers.pop(name, None)
-        self.processes -= child.spec.most_processes
+        self.processes -= child.spec._most_processes
         members = list(child.members)
         for box in members:
             del office.boxes[box.name]
@@ -178,7 +178,7 @@ class Roster:
         return unlisted
 
     def _respec(self, child: Mailbox, spec: Child) -> None:
-        self.processes += spec.most_processes - child.spec.most_processes
+        self.processes += spec._most_processes - child.spec._most_processes
         sealed = reseal(spec)
         for box in child.members:
             if spec.durable and not box.durable and box.state is not None:
@@ -200,7 +200,7 @@ class Roster:
         view = self._tree.view(supervisor)
         if view and isinstance(view.spec, Supervisor):
             try:
-                view.spec.check_child(spec)
+                view.spec._check_child(spec)
             except InvalidSpec as error:
                 return Failure("invalid_spec", str(error))
         specs = list(spec.walk()) if isinstance(spec, Supervisor) else [spec]
@@ -209,7 +209,7 @@ class Roster:
                 return Failure(
                     "already_present", f"A reload is adding or removing {found.name!r}. Wait for it."
                 )
-        return self.lack_of_files(sum(found.most_processes for found in specs if isinstance(found, Child)))
+        return self.lack_of_files(sum(found._most_processes for found in specs if isinstance(found, Child)))
 
     def lack_of_files(self, more: int) -> Failure | None:
         # ZeroMQ aborts the process if it runs out while accepting, so stay well clear.

@@ -35,7 +35,7 @@ def _able_to_serve(box: Mailbox) -> list[Process]:
 
 
 def _places(box: Mailbox) -> int:
-    return box.spec.replicas if box.processes else box.spec.most_processes
+    return box.spec.replicas if box.processes else box.spec._most_processes
 
 
 def deadlock(office: Office, box: Mailbox) -> Failure | None:

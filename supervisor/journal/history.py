@@ -88,16 +88,16 @@ class History:
             finder = Finder(db, ledger, self._annex)
             return SpanReader(db, ledger, finder).span(_find(db, finder, message_id))
 
-    def trace(self, message_or_trace_id: str) -> list[Span]:
+    def trace(self, id: str) -> list[Span]:
         """The causal tree. It has one root, unless part of it was pruned or was not durable."""
-        wanted = _text(message_or_trace_id)
+        wanted = _text(id)
         with self._reading() as db:
             ledger = Ledger(db)
             finder = Finder(db, ledger, self._annex)
             found = finder.message(wanted) or _buried(db, wanted)
             if spans := SpanReader(db, ledger, finder).tree(found.trace_id if found else wanted):
                 return spans
-        raise _unknown(message_or_trace_id)
+        raise _unknown(id)
 
     def traces(self, *, failed: bool = False, limit: int = 20) -> list[TraceSummary]:
         """The latest traces, newest first. With `failed`, those that have a dead letter."""
@@ -128,7 +128,7 @@ class History:
             rows = sorted(db.execute(query, (first, *values, _bounded(limit))))
             return [Event(*row[:-1], details=msgspec.msgpack.decode(row[-1])) for row in rows]  # type: ignore[misc]
 
-    def follow_events(self, after: Event | int, goes_on: Callable[[], bool]) -> Iterator[Event]:
+    def _follow_events(self, after: Event | int, goes_on: Callable[[], bool]) -> Iterator[Event]:
         """Each event after this one, as it is stored, until `goes_on` returns False."""
         while self._path.exists():
             was_going = goes_on()

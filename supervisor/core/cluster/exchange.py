@@ -54,7 +54,7 @@ class Exchange:
         self._homes = {on_node(address, None): address.partition(AT)[2] for address in cluster.remote}
         self._strangers: set[str] = set()
         """Outposts that lead nowhere, of which the log has told."""
-        self._turn.agenda.set("pulse", self._turn.now + cluster.beat_s, self._pulse)
+        self._turn.agenda.set("pulse", self._turn.now + cluster._beat_s, self._pulse)
         self._turn.agenda.set("patience", self._turn.now + 2 * cluster.timeout_s, self._give_up_on_overdue)
 
     # Names
@@ -198,7 +198,7 @@ class Exchange:
 
     def _pulse(self) -> None:
         turn, office = self._turn, self._office
-        turn.agenda.set("pulse", turn.now + self.cluster.beat_s, self._pulse)
+        turn.agenda.set("pulse", turn.now + self.cluster._beat_s, self._pulse)
         turn.frames.append((BRIDGE, parcels.Pulse(self.card(), self.pools.tickets)))
         for box in list(office.outposts.values()):
             if not (box.size or box.starved or box.producers):
