@@ -53,7 +53,8 @@ if TYPE_CHECKING:
     from .runtime.replies import Reply
     from .runtime.router import Router
     from .runtime.stream import Stream
-    from .supervisor.entry import aconnect, astart, check, connect, reset_state, start
+    from .supervisor.checking import check
+    from .supervisor.entry import aconnect, astart, connect, reset_state, start
     from .supervisor.hostlog import LogHandler
     from .supervisor.journal.history import History
     from .supervisor.journal.tail import Bookmark, Finished, FinishedPage
@@ -135,6 +136,7 @@ _HOMES = (
     "runtime.context",
     "runtime.router",
     "supervisor.hostlog",
+    "supervisor.checking",
     "supervisor.node",
     "supervisor.entry",
 )

@@ -5,35 +5,31 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import importlib.util
 import os
 import shutil
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from ..protocols import addresses
 from ..protocols.cluster import Cluster
-from ..protocols.errors import ChildError, InvalidSpec, NodeDown, StartFailed, StorageFull, suggest
+from ..protocols.errors import ChildError, InvalidSpec, NodeDown, StartFailed, StorageFull
 from ..protocols.sealed import seal
-from ..protocols.specs import Child, Settings, Supervisor
+from ..protocols.specs import Settings, Supervisor
 from ..runtime import loading, statedir
 from ..runtime.actor import Actor
 from ..runtime.changes import in_own_thread
 from ..runtime.client import Client
 from ..runtime.presence import Seeker
-from ..runtime.schema import check_arguments, check_class
+from .checking import StrPath, actors_of, check_actor, check_cluster
 from .configfile import read_config
-from .host import Host, log
+from .host import Host
 from .journal import format
 from .journal.writer import Journal
 from .node import Node
-
-StrPath = str | os.PathLike[str]
 
 
 class SettingsOptions(TypedDict, total=False):
@@ -44,52 +40,6 @@ class SettingsOptions(TypedDict, total=False):
     dead_letter_alert: int
     max_supervisor_restarts: int
     cluster: Cluster | None
-
-
-def check(tree: Supervisor | StrPath) -> Supervisor:
-    """Import each actor into this process and check it against its spec, or raise `InvalidSpec`."""
-    folder = []
-    if not isinstance(tree, Supervisor):
-        folder, (tree, settings) = [str(Path(tree).absolute().parent)], read_config(tree)
-        _check_cluster(tree, settings.cluster)
-    sys.path[:0] = folder
-    try:
-        for child in _actors(tree):
-            try:
-                cls = loading.resolve(child.actor) if isinstance(child.actor, str) else child.actor
-            except Exception as error:
-                cause = str(error) if isinstance(error, ImportError) else f"{type(error).__name__}: {error}"
-                raise InvalidSpec(
-                    f"child {child.name!r}: actor = {child.actor!r} cannot be loaded. {cause}"
-                ) from None
-            _check_actor(child, cls)
-    finally:
-        for entry in folder:
-            sys.path.remove(entry)
-    return tree
-
-
-def _actors(tree: Supervisor) -> list[Child]:
-    return [spec for spec in tree.walk() if isinstance(spec, Child)]
-
-
-def _check_actor(child: Child, cls: Any) -> None:
-    check_class(child, cls)
-    check_arguments(child, cls)
-
-
-def _check_cluster(tree: Supervisor, cluster: Cluster | None) -> None:
-    if cluster is None:
-        return
-    children = {child.name: child for child in _actors(tree)}
-    for name in cluster.pools:
-        if name in children and children[name].keyed:
-            raise InvalidSpec(f"cluster: {name!r} is keyed, so it cannot be in pools. Each key has one home.")
-    for name in cluster.expose:
-        if name not in children:  # no error, since it may be added later
-            log.warning("The cluster exposes %r, which is not in the tree. %s", name, suggest(name, children))
-    if importlib.util.find_spec("nats") is None:
-        raise InvalidSpec("cluster: this needs the nats extra. Install it: pip install 'bulkheads[nats]'")
 
 
 def _actor_modules(cls: type[Actor] = Actor) -> Iterator[str]:
@@ -119,16 +69,16 @@ def start(
         raise InvalidSpec(
             f"start takes Supervisor(name, children) or the path of a TOML file, not {tree!r:.80}."
         )
-    for child in _actors(tree):
+    for child in actors_of(tree):
         if isinstance(child.actor, type):
-            _check_actor(child, child.actor)
-    imports = loading.current_imports({*_actor_modules(), *(child._actor_path for child in _actors(tree))})
+            check_actor(child, child.actor)
+    imports = loading.current_imports({*_actor_modules(), *(child._actor_path for child in actors_of(tree))})
     if folder:  # a module beside the file wins over one that the host happens to have loaded
         imports.path[:0] = folder
         imports.files = {name: file for name, file in imports.files.items() if not _is_in(folder[0], name)}
     directory = None if state_dir is None else Path(state_dir).absolute()
     chosen = dataclasses.replace(defaults, **settings)
-    _check_cluster(tree, chosen.cluster)
+    check_cluster(tree, chosen.cluster)
     host = Host(seal(tree), chosen, imports, directory, config)
     try:
         host.settled.wait()

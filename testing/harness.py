@@ -19,9 +19,10 @@ from ..runtime.drafts import check_address, check_name, check_timeout, kind_of, 
 from ..runtime.ref import Ref
 from ..runtime.schema import blueprint_of
 from ..runtime.state import StateKeeper
+from ..supervisor.checking import StrPath, check
 from ..supervisor.configfile import read_config
 from ..supervisor.core.mailbox import Mailbox
-from ..supervisor.entry import SettingsOptions, StrPath, check
+from ..supervisor.entry import SettingsOptions
 from ..supervisor.node import TEMPORARY_DRAIN_S, Node
 from .crashes import Crash, CrashNotReached, Point
 from .engine import Engine
