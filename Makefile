@@ -2,13 +2,20 @@
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: demo test test-live check bench clean
+# Without bytecode, every process would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-full test-live check bench clean
 
 demo: .venv/demo/ready
 	@.venv/demo/bin/bulkheads demo $(if $(FOLDER),"$$FOLDER")
 
+# Tests often wait on a timer or a process, so there are more workers than a small machine has cores.
 test: .venv/dev/ready
-	.venv/dev/bin/pytest -q -n 2 $(ARGS)
+	.venv/dev/bin/pytest -q -n 4 --dist worksteal $(ARGS)
+
+test-full: .venv/dev/ready
+	BULKHEADS_FULL=1 .venv/dev/bin/pytest -q -n 2 --cold --timeout 600 $(ARGS)
 
 test-live: .venv/dev/ready
 	@tests/live/setup.sh .venv/live "$(PYTHON)"

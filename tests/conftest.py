@@ -1,17 +1,62 @@
 import contextlib
+import gc
 import os
+import sys
+import types
 
+import leftovers
 import pytest
+import warm
 from cluster_rig import site  # noqa: F401
 
 import bulkheads
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start every process in a fresh interpreter")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import is large and lasts, so the garbage collector would walk it for nothing."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(autouse=True, scope="session")
-def _no_ambient_endpoints():
+def _surroundings(request, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith("ANTHROPIC_") or name.lower().endswith("_proxy"):
             del os.environ[name]
+    tmp_path_factory.getbasetemp()  # made now, since it is pytest's to remove
+    with leftovers.none_allowed():
+        if request.config.getoption("--cold") or sys.platform != "linux":
+            yield types.SimpleNamespace()
+        else:
+            with contextlib.closing(warm.Templates()) as templates:
+                yield templates
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _module_starts(request, _surroundings):
+    _choose_starts(request, _surroundings)
+    yield
+    leftovers.check_files()
+
+
+@pytest.fixture(autouse=True)
+def _test_starts(request, _surroundings):
+    _choose_starts(request, _surroundings)
+
+
+def _choose_starts(request, templates):
+    templates.enabled = not request.node.get_closest_marker("cold")
+    templates.with_sdk = bool(request.node.get_closest_marker("sdk"))
+    templates.bridged = "site" in request.fixturenames
 
 
 @pytest.fixture

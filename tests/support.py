@@ -10,6 +10,11 @@ from pathlib import Path
 import psutil
 
 
+def sized(usual, full):
+    """A size that keeps `make test` short, or the one that `make test-full` runs."""
+    return full if os.environ.get("BULKHEADS_FULL") else usual
+
+
 def until(condition, timeout_s=30):
     """Return the condition's first true value. The bound only turns a hang into a failure."""
     deadline = time.monotonic() + timeout_s

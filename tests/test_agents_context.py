@@ -16,6 +16,8 @@ from bulkheads.agents.testing import fail, refuse, too_long, use
 from bulkheads.agents.tools import ToolError
 from bulkheads.testing import Harness
 
+pytestmark = pytest.mark.sdk
+
 rig = agents_rig.harness_rig
 
 STALE = fail(400, message="Invalid `signature` in `thinking` block.")

@@ -15,6 +15,8 @@ from bulkheads import Child, InvalidSpec, UnknownActor
 from bulkheads.agents import Task, usage
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, use
 
+pytestmark = pytest.mark.sdk
+
 rig, shared_rig = agents_rig.rig, agents_rig.shared_rig
 
 

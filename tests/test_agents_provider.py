@@ -28,6 +28,8 @@ from bulkheads.agents.provider import Provider
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, spend_limit, think, use
 from bulkheads.testing import Harness
 
+pytestmark = pytest.mark.sdk
+
 rig, shared_rig = agents_rig.rig, agents_rig.shared_rig
 harness_rig = agents_rig.harness_rig
 

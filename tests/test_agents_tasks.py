@@ -36,6 +36,8 @@ from bulkheads.agents.testing import (
     use,
 )
 
+pytestmark = pytest.mark.sdk
+
 rig = agents_rig.harness_rig
 
 # Contracts

@@ -13,6 +13,8 @@ from bulkheads.agents import Agent, Parallel, SignOff, Stage, subagent, tool
 from bulkheads.agents.testing import ModelServer, say, use
 from bulkheads.testing import Stub
 
+pytestmark = pytest.mark.sdk
+
 YES = {"approved": True, "note": "", "by": "", "timed_out": False}
 LATE = YES | {"approved": False, "timed_out": True}
 

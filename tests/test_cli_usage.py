@@ -12,6 +12,8 @@ from bulkheads import Actor, Child, History, Park, Retry, Supervisor, handler, s
 from bulkheads.agents import Agent, Budget, tool, usage
 from bulkheads.agents.testing import ModelServer, fail, refuse, say, use
 
+pytestmark = pytest.mark.sdk
+
 HOSTILE = "\x1b]0;title\x07\x9b2J\u202e"
 TOKENS = {"input_tokens": 10, "output_tokens": 1, "cache_read_tokens": 0, "cache_write_tokens": 0}
 

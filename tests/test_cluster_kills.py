@@ -1,6 +1,6 @@
 """Three nodes exchange numbered messages while they and the NATS server are killed.
 
-BULKHEADS_CLUSTER_MESSAGES and BULKHEADS_CLUSTER_KILLS make the run longer, and pytest's -s shows its report.
+`make test-full` makes the run longer, and pytest's -s shows its report.
 """
 
 import contextlib
@@ -15,12 +15,11 @@ from pathlib import Path
 import psutil
 import pytest
 from cluster_rig import toml
-from support import kill, until
+from support import kill, sized, until
 
 import bulkheads
 
-MESSAGES = int(os.environ.get("BULKHEADS_CLUSTER_MESSAGES", 12_000))
-KILLS = int(os.environ.get("BULKHEADS_CLUSTER_KILLS", 8))
+MESSAGES, KILLS = sized((6000, 4), (100_000, 40))
 ACTORS = {"sink": "cluster_cast:Sink", "source": "cluster_cast:Source", "worker": "cluster_cast:Echo"}
 
 

@@ -15,12 +15,13 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field, SecretBytes, SecretStr, TypeAdapter
+from support import sized
 
 from bulkheads import InvalidMessage
 from bulkheads.protocols import codec, models
 from bulkheads.protocols.extensions import BY_CODE, INSTANCE_CODE
 
-repeatable = settings(deadline=None, derandomize=True, database=None, max_examples=150)
+repeatable = settings(deadline=None, derandomize=True, database=None, max_examples=sized(50, 150))
 
 any_text = st.text(st.characters(exclude_categories=()) | st.characters(categories=["Cs"]), max_size=8)
 offsets = st.timedeltas(timedelta(hours=-23), timedelta(hours=23)).map(timezone)

@@ -7,8 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from bulkheads import History
 from bulkheads.agents import usage
+
+pytestmark = pytest.mark.sdk
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -8,8 +8,12 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from bulkheads import History, connect
 from bulkheads.agents.testing import ModelServer
+
+pytestmark = pytest.mark.sdk
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "build_loop"
 BUILD = EXAMPLE / "build.py"

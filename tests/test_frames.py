@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
+from support import sized
 
 from bulkheads import Child, Supervisor
 from bulkheads.protocols import frames, pipes
@@ -20,7 +21,11 @@ from bulkheads.supervisor.core import Core
 from bulkheads.supervisor.journal.writer import Journal
 
 repeatable = settings(
-    deadline=None, derandomize=True, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+    deadline=None,
+    derandomize=True,
+    database=None,
+    max_examples=sized(50, 150),
+    suppress_health_check=list(HealthCheck),
 )
 # Each example opens a journal, so shrinking would outlast the test's time limit.
 unshrunk = settings(repeatable, phases=[Phase.explicit, Phase.generate])

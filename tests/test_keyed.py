@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 from keyed_actors import Chat, Strict
-from support import is_alive, kill, notes, pid_of, until
+from support import is_alive, kill, notes, pid_of, sized, until
 
 from bulkheads import CallFailed, Child, ChildError, InvalidSpec, MailboxFull, Supervisor, UnknownActor
 from bulkheads.runtime import client
@@ -21,8 +21,8 @@ def asleep(node):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the actors count processes in /proc")
-def test_two_thousand_keys_keep_their_state_in_twenty_processes(run):
-    node = run(chat(max_live=20))
+def test_many_keys_keep_their_state_in_twenty_processes(run):
+    node, count = run(chat(max_live=20)), sized(120, 2000)
     stats = node.stats()
     owners = [psutil.Process(stats.supervisor_pid), psutil.Process(stats.fork_server_pid)]
 
@@ -36,10 +36,10 @@ def test_two_thousand_keys_keep_their_state_in_twenty_processes(run):
         assert max(alive) <= 20
         return list(states)
 
-    first = visit(range(100), 0)
+    first = visit(range(50), 0)
     level = descriptors()
-    assert first + visit(range(100, 2000), 0) == [[key] for key in range(2000)]
-    assert visit(range(2000), 1) == [[key, key + 1] for key in range(2000)]
+    assert first + visit(range(50, count), 0) == [[key] for key in range(count)]
+    assert visit(range(count), 1) == [[key, key + 1] for key in range(count)]
     assert len(node.status()["chat"].pids) == 20
     assert node.events(kind="crashed") == []
     until(lambda: all(now <= before for now, before in zip(descriptors(), level, strict=True)))

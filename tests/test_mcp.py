@@ -19,6 +19,8 @@ from bulkheads.agents import ChatAgent, McpServer, SimpleAgent
 from bulkheads.agents.mcp.tools import offered_name
 from bulkheads.agents.testing import say, think, use
 
+pytestmark = pytest.mark.sdk
+
 rig, shared_rig = agents_rig.rig, agents_rig.shared_rig
 
 PROGRAM = [sys.executable, str(Path(__file__).with_name("mcp_program.py"))]

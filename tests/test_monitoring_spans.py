@@ -17,6 +17,8 @@ from bulkheads import Bookmark, BulkheadsError, Child, InvalidMessage, Superviso
 from bulkheads.agents.testing import ModelServer, say, use
 from bulkheads.monitoring import SpanExport, export
 
+pytestmark = pytest.mark.sdk
+
 no_ambient_settings = monitoring_cast.no_ambient_settings
 ERROR = 2
 SECRET = "s3cret-payload"

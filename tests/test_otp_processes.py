@@ -1,6 +1,6 @@
 """Real processes, driven through the public API, do what Erlang/OTP 29 was recorded doing.
 
-The named traces run by default. BULKHEADS_ALL_TRACES=1 adds the random ones.
+The named traces run by default. `make test-full` adds the random ones.
 """
 
 import json
@@ -8,13 +8,12 @@ import os
 from pathlib import Path
 
 import pytest
-from support import is_alive, kill, note, notes, until
+from support import is_alive, kill, note, notes, sized, until
 
 from bulkheads import Actor, Child, ChildError, NodeDown, StartFailed, Supervisor, handler
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("otp_cases.jsonl").read_text().splitlines()]
-if os.environ.get("BULKHEADS_ALL_TRACES") != "1":
-    CASES = [case for case in CASES if not case["id"].startswith("random_")]
+CASES = sized([case for case in CASES if not case["id"].startswith("random_")], CASES)
 
 
 class Worker(Actor):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from reload_rig import Site, child
-from support import is_alive, kill, until
+from support import is_alive, kill, sized, until
 
 from bulkheads import CallFailed, CallTimeout, Child, ReloadFailed, UnknownActor
 
@@ -23,7 +23,7 @@ def site(tmp_path):
         yield site
 
 
-def test_twenty_reloads_under_load_lose_duplicate_and_reorder_nothing(site):
+def test_reloads_under_load_lose_duplicate_and_reorder_nothing(site):
     node = site.start(
         child("keeper", "Keeper", max_attempts=1),
         child("pool", replicas=3, max_attempts=1),
@@ -52,7 +52,7 @@ def test_twenty_reloads_under_load_lose_duplicate_and_reorder_nothing(site):
 
     level, loading = counts(), site.aside(load)
     try:
-        for _ in range(20):
+        for _ in range(sized(4, 20)):
             site.code()
             node.reload()
             assert site.versions("keeper", "pool", "stage", "end", "chat/a") == [site.version] * 5

@@ -43,6 +43,9 @@ class Scene:
         return self.node.ref(name).call("take")
 
 
+pytestmark = pytest.mark.cold  # what /proc says of a process's environment is part of these tests
+
+
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
     home = tmp_path_factory.mktemp("sandbox")

@@ -152,6 +152,14 @@ def lose_count_of_delayed_mail(patch):
     )
 
 
+# Where to look first for the rarest. If the simulation changes, the search is only longer.
+LIKELY_SEEDS = {
+    speak_before_the_commit: 29,
+    forget_that_a_message_was_started: 29,
+    lose_count_of_delayed_mail: 59,
+}
+
+
 @pytest.mark.parametrize(
     ("sabotage", "promise"),
     [
@@ -173,7 +181,7 @@ def lose_count_of_delayed_mail(patch):
 )
 def test_a_broken_rule_is_noticed(sabotage, promise, monkeypatch):
     sabotage(monkeypatch.setattr)
-    for seed in range(200):
+    for seed in dict.fromkeys([LIKELY_SEEDS.get(sabotage, 0), *range(200)]):
         try:
             simulate(seed)
         except Violation as violation:

@@ -172,6 +172,7 @@ def test_a_script_that_never_stops_its_node_still_has_its_sends_handled(tmp_path
     assert (done.returncode, done.stdout, done.stderr) == (0, "goodbye\n", "")
 
 
+@pytest.mark.cold
 def test_the_supervisor_process_never_loads_pydantic_or_the_users_code(run):
     node = run(Child("a", Plain))
     assert not [found for found in psutil.Process(node.pid).memory_maps() if "pydantic" in found.path]

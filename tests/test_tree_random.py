@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 
 import pytest
+from support import sized
 from test_tree_rig import Rig, worker
 
 from bulkheads.protocols.specs import Child, Spec, Supervisor
@@ -116,6 +117,6 @@ def simulate(seed: int) -> None:
     assert {view.spec.name for view in rig.tree.views() if view.halted} == halted
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(sized(100, 300)))
 def test_overlapping_events(seed: int) -> None:
     simulate(seed)

@@ -20,6 +20,8 @@ from bulkheads.agents import END, Agent, Branch, Parallel, Program, Review, Stag
 from bulkheads.agents.testing import ModelServer, say
 from bulkheads.testing import Stub
 
+pytestmark = pytest.mark.sdk
+
 WRITE, SHOUT, MEASURE = Stage("write", Writer), Stage("shout", Shouter), Stage("measure", Measurer)
 BOTH = Parallel("both", {"loud": [SHOUT], "length": [MEASURE]}, reducer=caption)
 BLOCK, PASS = {"approved": False, "findings": ["again"]}, {"approved": True}
