@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from bulkheads import BulkheadsError, Node, StartFailed
 
-from .hosting import STOP_SIGNALS, host, is_under_nohup, log
+from . import STOP_SIGNALS
+from .hosting import host, is_under_nohup, log
 from .nodelog import said_since
 from .reporting import Reporting
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import bulkheads
 from bulkheads import Node, NodeDown, ReloadFailed
 
+from . import STOP_SIGNALS
 from .nodelog import keep_own_records
 from .reporting import Reporting
 from .systemd import Notifier
@@ -19,7 +20,7 @@ from .watch import Watcher
 
 log = logging.getLogger("bulkheads")
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
 _LOOK_S = 0.1
 
 
@@ -44,8 +45,9 @@ def _until_signalled(on_hangup: Callable[[], None]) -> Iterator[Callable[[], boo
     """The first stop signal leaves the block. Later ones do nothing, so that the stop stays in order.
 
     Python drops an exception that is raised inside a finalizer, so the block can also ask whether one came.
+    The block must unblock `_SIGNALS`: one that is pending would otherwise raise before the block is entered.
     """
-    numbers, is_armed = [*STOP_SIGNALS, signal.SIGHUP], True
+    is_armed = True
     had_terminal, under_nohup = _has_terminal(), is_under_nohup()
 
     def on_signal(number: int, _: object) -> None:
@@ -62,16 +64,16 @@ def _until_signalled(on_hangup: Callable[[], None]) -> Iterator[Callable[[], boo
             is_armed = False
             raise _Signalled(signal.Signals(number).name)
 
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
-        for number in numbers:
+        for number in _SIGNALS:
             signal.signal(number, on_signal)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
         yield lambda: not is_armed
     except _Signalled as signalled:
         log.info("Stopped by %s.", signalled)
     finally:
         is_armed = False
-        for number in numbers:  # Python puts the default back as it exits, unless the signal is ignored
+        for number in _SIGNALS:  # Python puts the default back as it exits, unless the signal is ignored
             signal.signal(number, signal.SIG_IGN)
 
 
@@ -86,10 +88,9 @@ def host(
     """Return once the node has stopped. Raises `StartFailed`, or `NodeDown` if the root gives up."""
     hangups: set[str] = set()
     systemd = Notifier()
-    with (
-        _until_signalled(lambda: hangups.add("SIGHUP")) as was_signalled,
-        reporting.serving_metrics(state_dir) as url,
-    ):
+    with _until_signalled(lambda: hangups.add("SIGHUP")) as was_signalled, contextlib.ExitStack() as stack:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        url = stack.enter_context(reporting.serving_metrics(state_dir))
         watcher = Watcher(file, state_dir) if watch else None  # first, so an edit during the start counts
         # Without the flag, the file's own setting stands.
         node = (

@@ -56,9 +56,10 @@ def run(
     state_dir = (state_dir or inherited_state_dir(ctx) or file.parent / DEFAULT_STATE_DIR).absolute()
     nodelog.configure(log_level, log_format, detach=detach)
     reporting = Reporting(**reported)
+    if as_json and not detach:
+        raise click.UsageError("--json needs --detach, since a node in the foreground prints only logs.")
+    ctx.ensure_object(contextlib.ExitStack).pop_all()  # the signals stay held until the host has its handlers
     if not detach:
-        if as_json:
-            raise click.UsageError("--json needs --detach, since a node in the foreground prints only logs.")
         hosting.host(file, state_dir, fsync, watch, reporting)
         return
     pid, log = daemon.detach(file, state_dir, fsync, watch, reporting), state_dir / nodelog.DIRECTORY

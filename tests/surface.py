@@ -13,7 +13,7 @@ import click
 import msgspec
 import pydantic
 
-from bulkheads import cli
+from bulkheads.cli.commands import _group
 from bulkheads.protocols.specs import Settings
 from bulkheads.testing import plugin
 
@@ -36,7 +36,7 @@ def exports():
             yield module.__name__, name, getattr(module, name)
 
 
-def commands(command=cli._group, path="bulkheads"):
+def commands(command=_group, path="bulkheads"):
     yield path, command
     if isinstance(command, click.Group):
         context = click.Context(command)
