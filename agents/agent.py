@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -31,6 +31,10 @@ class Agent(Actor, settings.AgentSettings):
     """
 
     __settings__: ClassVar[tuple[str, ...]] = (*settings.NAMES, "_inherited")
+
+    @classmethod
+    def __named_actors__(cls, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        return settings.named_actors(args.get("budget", cls.budget), args.get("mcp", cls.mcp))
 
     @classmethod
     def __preload__(cls) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from bulkheads import Actor, InvalidSpec
 
-from .mcp.access import check_access
+from .mcp.access import accesses, check_access
 from .prices import Price
 from .text import problems
 
@@ -66,6 +66,15 @@ def inheritable(offered: dict[str, Any], own: set[str]) -> dict[str, Any]:
     if own & {"model", "price"}:
         left_out |= {"model", "price"}
     return {name: value for name, value in offered.items() if name not in left_out}
+
+
+def named_actors(budget: Any, mcp: Any) -> Iterator[tuple[str, str]]:
+    """The settings that name an actor. They are not validated yet, and the default budget is optional."""
+    if isinstance(budget, str) and budget != DEFAULT_BUDGET:
+        yield "budget", budget
+    if isinstance(mcp, list | tuple):
+        for access in accesses([entry for entry in mcp if isinstance(entry, str | Mapping)]):
+            yield "mcp", access.server
 
 
 def check_settings(agent: AgentSettings) -> None:

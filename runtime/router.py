@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..protocols.envelope import Failure
@@ -19,6 +19,11 @@ class Router(Actor):
 
     def __init__(self, rules: Sequence[Mapping[str, Any]]) -> None:
         self._rules = parse_rules(rules)
+
+    @classmethod
+    def __named_actors__(cls, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        for number, rule in enumerate(parse_rules(args.get("rules")), 1):
+            yield f"rule {number}", rule.to
 
     @handler(any_kind=True)
     def route(self, payload: Any) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import sys
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..protocols import addresses
 from ..protocols.cluster import Cluster
 from ..protocols.errors import InvalidSpec, suggest
 from ..protocols.specs import Child, Supervisor
@@ -20,11 +23,26 @@ StrPath = str | os.PathLike[str]
 
 
 def check(tree: Supervisor | StrPath) -> Supervisor:
-    """Import each actor into this process and check it against its spec, or raise `InvalidSpec`."""
+    """Import each actor into this process and check it against its spec, or raise `InvalidSpec`.
+
+    A spec that names an actor which is not in the tree is logged as a warning, since it may be added later.
+    """
+    tree, doubts = examine(tree)
+    for doubt in doubts:
+        log.warning("%s", doubt)
+    return tree
+
+
+def examine(tree: Supervisor | StrPath) -> tuple[Supervisor, list[str]]:
+    """`check`, but it returns its warnings about names."""
+    doubts: list[str] = []
+    pools: Collection[str] = ()
     folder = []
     if not isinstance(tree, Supervisor):
         folder, (tree, settings) = [str(Path(tree).absolute().parent)], read_config(tree)
         check_cluster(tree, settings.cluster)
+        pools = settings.cluster.pools if settings.cluster else ()
+    specs = {spec.name: spec for spec in tree.walk()}
     sys.path[:0] = folder
     try:
         for child in actors_of(tree):
@@ -36,10 +54,36 @@ def check(tree: Supervisor | StrPath) -> Supervisor:
                     f"child {child.name!r}: actor = {child.actor!r} cannot be loaded. {cause}"
                 ) from None
             check_actor(child, cls)
+            for place, name in _named_actors(child, cls):
+                if fault := _fault_in_name(name, specs, pools):
+                    doubts.append(f"child {child.name!r}: {place} names {name!r}, {fault}")
     finally:
         for entry in folder:
             sys.path.remove(entry)
-    return tree
+    return tree, doubts
+
+
+def _named_actors(child: Child, cls: Any) -> Iterator[tuple[str, str]]:
+    """Each place where a spec names an actor, and that name. A class knows those in its own `args`."""
+    if child.sandbox:
+        yield from (("sandbox.recipients", name) for name in child.sandbox.recipients or ())
+    if named := getattr(cls, "__named_actors__", None):
+        with contextlib.suppress(InvalidSpec):  # a subclass's `__init__` may take them in another form
+            yield from named(child.args)
+
+
+def _fault_in_name(name: str, specs: Mapping[str, Child | Supervisor], pools: Collection[str]) -> str | None:
+    listed = addresses.child_of(name)
+    if addresses.node_of(name) is not None or listed in pools:
+        return None  # only the other nodes know
+    if (spec := specs.get(listed)) is None:
+        actors = [other.name for other in specs.values() if isinstance(other, Child)]
+        return f"which is not in the tree, so it must be added at run time. {suggest(listed, actors)}"
+    if not isinstance(spec, Child):
+        return "which is a supervisor and takes no messages. Name one of its actors."
+    if listed != name and not spec.keyed:
+        return f"but {listed!r} is not keyed. Leave the key out, or set keyed = true."
+    return None
 
 
 def actors_of(tree: Supervisor) -> list[Child]:

@@ -19,7 +19,7 @@ from ..runtime.drafts import check_address, check_name, check_timeout, kind_of, 
 from ..runtime.ref import Ref
 from ..runtime.schema import blueprint_of
 from ..runtime.state import StateKeeper
-from ..supervisor.checking import StrPath, check
+from ..supervisor.checking import StrPath, examine
 from ..supervisor.configfile import read_config
 from ..supervisor.core.mailbox import Mailbox
 from ..supervisor.entry import SettingsOptions
@@ -51,8 +51,8 @@ class Harness(Node):
         """`stubs` stand in from the start. `patience_s` bounds the real time that any one wait may take."""
         given, defaults, by_name = tree_of(tree), Settings(), {stub.name: stub for stub in stubs}
         if not isinstance(given, Supervisor):
-            defaults, given = read_config(given)[1], check(given)
-        root = check(_with_stubs(given, by_name))
+            defaults, given = read_config(given)[1], examine(given)[0]
+        root, _ = examine(_with_stubs(given, by_name))  # a test may leave out actors that others name
         self._root = root.name
         self._engine = Engine(
             root, dataclasses.replace(defaults, **settings), by_name, seconds(patience_s, "patience_s")

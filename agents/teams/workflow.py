@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from bulkheads import Actor, CallFailed, CallTimeout, Child, InvalidSpec, Reject, handler
@@ -43,6 +43,14 @@ class Workflow(Actor):
             for stage in walk(read_stages(cls.stages)):
                 if isinstance(stage, Stage) and (helper := Task(stage.to)._helper_class) is not cls:
                     getattr(helper, "__preload__", lambda: None)()
+
+    @classmethod
+    def __named_actors__(cls, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        if isinstance(observer := args.get("observer", cls.observer), str):
+            yield "observer", observer
+        for stage in walk(read_stages(args.get("stages", cls.stages))):
+            if isinstance(stage, Stage) and isinstance(stage.to, str):
+                yield f"the stage {stage.name!r}", stage.to
 
     def __ready__(self) -> None:
         self.__plans = plans_of(self.stages, self.subsets, self.__class_of)
