@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from bulkheads import BulkheadsError
 
+from ..runtime.extras import install_command
 from .health import Health, acheck_health, check_health
 
 if TYPE_CHECKING:
@@ -45,5 +46,5 @@ if not TYPE_CHECKING:
         try:
             return getattr(importlib.import_module(f".{home}", __name__), name)
         except ModuleNotFoundError as error:
-            text = f"{error.name} is not installed. Install it with: pip install 'bulkheads[{extra}]'"
+            text = f"{error.name} is not installed. Install it with: {install_command(extra)}"
             raise MissingExtra(text) from None

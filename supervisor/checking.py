@@ -15,6 +15,7 @@ from ..protocols.cluster import Cluster
 from ..protocols.errors import InvalidSpec, suggest
 from ..protocols.specs import Child, Supervisor
 from ..runtime import loading
+from ..runtime.extras import install_command
 from ..runtime.schema import check_arguments, check_class
 from .configfile import read_config
 from .host import log
@@ -106,4 +107,4 @@ def check_cluster(tree: Supervisor, cluster: Cluster | None) -> None:
         if name not in children:  # no error, since it may be added later
             log.warning("The cluster exposes %r, which is not in the tree. %s", name, suggest(name, children))
     if importlib.util.find_spec("nats") is None:
-        raise InvalidSpec("cluster: this needs the nats extra. Install it: pip install 'bulkheads[nats]'")
+        raise InvalidSpec(f"cluster: this needs the nats extra. Install it: {install_command('nats')}")

@@ -253,7 +253,7 @@ def test_a_start_that_cannot_work_says_why(web, node, tmp_path):
     bare = (
         "import sys; sys.modules.update(starlette=None, uvicorn=None); from bulkheads.cli import main; main()"
     )
-    assert "bulkheads[dashboard]" in refusal(sys.executable, "-c", bare, "dashboard")
+    assert "pip install 'starlette>=" in refusal(sys.executable, "-c", bare, "dashboard")
     assert b"--port" in subprocess.check_output([sys.executable, "-c", bare, "dashboard", "--help"])
 
 

@@ -320,7 +320,7 @@ def test_without_the_sdk_agents_import_and_a_server_names_the_extra(tmp_path):
         start(Supervisor("app", [Child("files", McpServer, args={"command": ["false"]})]))
     """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stderr.count("Run: pip install 'bulkheads[mcp]'") == 1, done.stderr
+    assert done.stderr.count("-m pip install 'mcp>=") == 1, done.stderr
 
 
 def test_names_are_valid_and_never_collide():

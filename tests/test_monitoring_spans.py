@@ -295,4 +295,4 @@ sys.modules["opentelemetry"] = None
 from bulkheads.monitoring import SpanExport
 """
     done = subprocess.run([sys.executable, "-c", script, node.state_dir], capture_output=True, text=True)
-    assert done.stderr.endswith("pip install 'bulkheads[otel]'\n")
+    assert "-m pip install 'opentelemetry-" in done.stderr.splitlines()[-1]

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from bulkheads import Actor, InvalidSpec, StartFailed, handler
 
+from ...runtime.extras import install_command
 from ..programs import Command
 from ..text import problems
 from .messages import Answer, Call, Known, News
@@ -77,7 +78,7 @@ class McpServer(Actor):
         try:
             from .connection import Connection
         except ImportError as error:
-            raise StartFailed(f"it needs the MCP SDK ({error}). Run: pip install 'bulkheads[mcp]'") from None
+            raise StartFailed(f"it needs the MCP SDK ({error}). Run: {install_command('mcp')}") from None
         self._call_timeout_s = options.call_timeout_s
         self._connection = Connection(options)
         asyncio.get_event_loop().run_until_complete(self._connection.open())

@@ -11,6 +11,7 @@ import click
 
 from bulkheads import History
 
+from ...runtime.extras import install_command
 from ..common import json_option, print_json, seconds, state_dir_option
 from ..display import remark, say
 
@@ -37,7 +38,7 @@ def command(port: int, stuck_s: float, state_dir: Path, as_json: bool) -> None:
     """
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
         raise click.ClickException(
-            "The dashboard needs Starlette and uvicorn. Install them: pip install 'bulkheads[dashboard]'"
+            f"The dashboard needs Starlette and uvicorn. Install them: {install_command('dashboard')}"
         )
     from .server import serve
 
