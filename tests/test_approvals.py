@@ -167,11 +167,6 @@ def test_a_rejection_or_a_timeout_ends_the_run_and_a_retry_asks_again(harness):
     assert h.result(reply.message_id) == 1
 
 
-def test_a_result_too_large_to_show_names_the_stage(harness):
-    reply = harness(flow(SignOff("ship"))).ref("flow").submit("run", "x" * 2**20)
-    assert failure(reply).startswith("stage 'ship' failed (invalid_message)")
-
-
 def test_either_of_two_questions_may_be_answered_first(harness):
     tracks = {name: [SignOff(f"ask_{name}", name), Stage(name, name)] for name in "ab"}
     a, b = Stub("a", run="A"), Stub("b", run="B")

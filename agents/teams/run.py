@@ -20,10 +20,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from bulkheads import Child, Context, InvalidMessage, Park
 
+from ...protocols import codec
+from ...runtime.asking import MAX_DETAILS_BYTES
 from ..errands import Errands, Task
 from ..errors import HALTS, WorkflowFailed
 from ..programs import Output
-from ..text import digest, problems, shorten, steady
+from ..text import digest, problems, render, shorten, steady
 from . import fit
 from .gates import Gatekeeper
 from .messages import StageReport, Verdict
@@ -201,7 +203,7 @@ class Run:
         step = f"{step}:{digest(steady(value))}"  # a retry may bring a result that nobody has seen
         while not self._ctx.has_step(step):
             try:
-                decision = self._ctx.approval(question, value, name=step, timeout_s=stage.timeout_s)
+                decision = self._ctx.approval(question, _shown(value), name=step, timeout_s=stage.timeout_s)
             except Park as park:
                 yield [park]
                 continue
@@ -272,6 +274,16 @@ class Run:
     def _failure(self, stage: str, cause: str, why: str) -> WorkflowFailed:
         self.reports[stage].failure = cause
         return WorkflowFailed(stage, cause, why)
+
+
+def _shown(value: Any) -> Any:
+    """What a person is shown of a result: all of it, or if an approval cannot hold that, its beginning."""
+    if (size := len(codec.encode(value, "details"))) <= MAX_DETAILS_BYTES:
+        return value
+    return {
+        "note": f"Only the beginning is shown. Your answer is for the whole result, of {size:,} bytes.",
+        "beginning": shorten(render(value), MAX_DETAILS_BYTES // 8),  # a character may take 4 bytes
+    }
 
 
 def _is_empty(value: Any) -> bool:
