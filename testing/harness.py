@@ -27,6 +27,7 @@ from ..supervisor.node import TEMPORARY_DRAIN_S, Node
 from .crashes import Crash, CrashNotReached, Point
 from .engine import Engine
 from .handle import Handle
+from .logs import stamp_records
 from .refs import HarnessRef
 from .stubs import Sent, Stub, stand_in_for
 from .trees import tree_of
@@ -53,6 +54,7 @@ class Harness(Node):
         if not isinstance(given, Supervisor):
             defaults, given = read_config(given)[1], examine(given)[0]
         root, _ = examine(_with_stubs(given, by_name))  # a test may leave out actors that others name
+        stamp_records()
         self._root = root.name
         self._engine = Engine(
             root, dataclasses.replace(defaults, **settings), by_name, seconds(patience_s, "patience_s")

@@ -1,0 +1,26 @@
+"""Give an actor's log records the fields that they have in a real node."""
+
+from __future__ import annotations
+
+import functools
+import logging
+
+from ..runtime.port import open_work
+from .scheduler import current_life
+
+
+@functools.cache
+def stamp_records() -> None:
+    """Once, and with no effect outside actors. A record factory would make `extra={"actor": ...}` raise."""
+    call_handlers = logging.Logger.callHandlers
+
+    def stamp(self: logging.Logger, record: logging.LogRecord) -> None:
+        # The node's own code may run in an actor's thread, and then says itself whom a record is about.
+        if (life := current_life.get()) and not hasattr(record, "actor"):
+            work = open_work()
+            record.actor = life.name
+            record.trace_id = work.envelope.trace_id if work else None
+            record.message_id = work.envelope.id if work else None
+        call_handlers(self, record)
+
+    logging.Logger.callHandlers = stamp  # type: ignore[method-assign]
