@@ -89,6 +89,8 @@ def dispatch(args: Sequence[str] | None, held_signals: contextlib.ExitStack) -> 
             stream.reconfigure(errors="backslashreplace")
     try:
         with held_signals:
+            if "_BULKHEADS_COMPLETE" in os.environ:  # completion runs no command, and may wait for a node
+                held_signals.close()
             code = _group.main(args, prog_name="bulkheads", standalone_mode=False, obj=held_signals)
         if sys.stdout:
             sys.stdout.flush()
