@@ -8,8 +8,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import msgpack
@@ -39,9 +39,12 @@ Resolver = Callable[[str], Any]
 class _Encoder:
     """A packer for one depth of extension types, since a packer cannot be re-entered."""
 
-    def __init__(self, keep_classes: bool, depth: int = 0) -> None:
+    def __init__(self, keep_classes: bool, outer: _Encoder | None = None) -> None:
         self._keep_classes = keep_classes
-        self._depth = depth
+        self._depth: int = outer._depth + 1 if outer else 0
+        self._outermost: _Encoder = outer._outermost if outer else self
+        self.may_merge = False
+        """Something that can be a key was packed as a value that it does not equal, as a plain enum is."""
         self._inner: _Encoder | None = None
         self.pack = msgpack.Packer(default=self._convert, strict_types=True, unicode_errors=_TEXT).pack
 
@@ -54,6 +57,8 @@ class _Encoder:
         if plain is not value:
             if dataclasses.is_dataclass(value):
                 models.check_dataclass(value, plain)
+            elif type(plain) is not dict and isinstance(value, Hashable) and plain != value:
+                self._outermost.may_merge = True
             # The packer converts only once, and an enum's value or a root model may need it again.
             return plain if _is_native(plain) else self._convert(plain)
         for extension in EXTENSIONS:
@@ -68,8 +73,48 @@ class _Encoder:
             raise Unfaithful(f"tuples and sets are nested over {MAX_EXTENSION_NESTING} deep. Use lists")
         if BY_CODE.get(code) in _SETS and any(map(_has_fields, flat)) and not self._keep_classes:
             raise Unfaithful("a set of models cannot be encoded, as each travels as a dict. Use a list")
-        self._inner = self._inner or _Encoder(self._keep_classes, self._depth + 1)
+        self._inner = self._inner or _Encoder(self._keep_classes, self)
         return msgpack.ExtType(code, self._inner.pack(flat))
+
+    def refuse_merges(self, data: bytes) -> None:
+        """The packer does not say whether a value is a key, so this reads what it has packed."""
+        self.may_merge = False
+        _unpack_whole(data)
+
+
+def _unpack_whole(data: bytes) -> Any:
+    return msgpack.unpackb(
+        data,
+        object_pairs_hook=_whole_dict,
+        ext_hook=_whole_extension,
+        strict_map_key=False,
+        unicode_errors=_TEXT,
+    )
+
+
+def _whole_dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    if len(whole := dict(pairs)) < len(pairs):
+        raise _merged("keys", [key for key, _ in pairs])
+    return whole
+
+
+def _whole_extension(code: int, data: bytes) -> Any:
+    if (extension := BY_CODE.get(code)) is None:
+        if code == INSTANCE_CODE:
+            _unpack_whole(data)
+        return msgpack.ExtType(code, data)
+    whole = extension.restore(flat := _unpack_whole(data))
+    if extension in _SETS and len(whole) < len(flat):
+        raise _merged("members", flat)
+    return whole
+
+
+def _merged(what: str, parts: list[Any]) -> Unfaithful:
+    ((twin, _),) = Counter(parts).most_common(1)
+    return Unfaithful(
+        f"two of its {what} would both arrive as {twin!r:.60}, since an enum travels as its value. "
+        f"Use {what} of one type"
+    )
 
 
 def _has_fields(value: Any) -> bool:
@@ -135,6 +180,8 @@ def encode(value: Any, name: str = "payload", *, keep_classes: bool = False) -> 
         else:
             # msgpack packs one level more than it unpacks. The list takes that level up, and costs a copy.
             data = encoder.pack([plain])[1:]
+        if encoder.may_merge:
+            encoder.refuse_merges(data)
     except Exception as error:
         raise InvalidMessage(_explain(value, name, error, keep_classes)) from None
     if len(data) <= 2**21:
@@ -189,7 +236,7 @@ def _rebuild(cls: Any, plain: Any) -> Any:
     if issubclass(cls, enum.Enum):
         return cls(plain)
     if not dataclasses.is_dataclass(cls):
-        return models.validate(cls.__pydantic_validator__.validate_python, plain)
+        return models.rebuild(cls, plain)
     instance = object.__new__(cls)  # type: ignore[arg-type]  # its __post_init__ has run once already
     for name, value in plain.items():
         object.__setattr__(instance, name, value)
@@ -209,11 +256,13 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 def _explain(value: Any, path: str, error: Exception, keep_classes: bool) -> str:
     """Follow the parts that fail alone, down to the one at fault."""
-    pack = _Encoder(keep_classes).pack
+    encoder = _Encoder(keep_classes)
     for _ in range(8):
         for step, part in _parts(value):
             try:
-                pack([part])
+                data = encoder.pack([part])
+                if encoder.may_merge:
+                    encoder.refuse_merges(data[1:])
             except Exception as inner:
                 value, path, error = part, path + step, inner
                 break

@@ -44,20 +44,37 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def validate(validator: Callable[..., Any], data: Any) -> Any:
+def validate(validator: Callable[..., Any], data: Any, schema: Any = None) -> Any:
     """Validate data that was dumped by field name, or that a person wrote by alias."""
     try:
         return validator(data, by_alias=True, by_name=True)
     except ValueError as error:
-        return validate_leniently(validator, data, error)
+        return validate_again(validator, schema, data, error)
 
 
-def validate_leniently(validator: Any, data: Any, error: Exception) -> Any:
-    """Raise `error`, unless strict fields want instances of enums or classes, which travel as plain data."""
-    found = error.errors() if isinstance(error, ValueError) and hasattr(error, "errors") else []
-    if found and all(item["type"] in _INSTANCE_ERRORS for item in found):
+def rebuild(cls: Any, data: Any) -> Any:
+    return validate(cls.__pydantic_validator__.validate_python, data, cls.__pydantic_core_schema__)
+
+
+def validate_again(validator: Any, schema: Any, data: Any, error: Exception) -> Any:
+    """Raise `error`, unless it asks only for enum members and instances, which travel as plain data."""
+    if _kinds_of(error):
+        from .literals import restore_members  # here, to keep it out of each process's start
+
+        if (restored := restore_members(schema, data)).members:
+            data = restored.data
+            try:
+                return validator(data, by_alias=True, by_name=True)
+            except ValueError as remaining:
+                error = remaining
+    if (kinds := _kinds_of(error)) and kinds <= _INSTANCE_ERRORS:
         return validator(data, strict=False, by_alias=True, by_name=True)
     raise error
+
+
+def _kinds_of(error: Exception) -> set[str]:
+    found = error.errors() if isinstance(error, ValueError) and hasattr(error, "errors") else []
+    return {item["type"] for item in found}
 
 
 def describe(error: Exception, root: str) -> str:
@@ -146,7 +163,7 @@ def _schemas(node: Any) -> Iterator[dict[str, Any]]:
 def _try_round_trip(model: Any, data: Any) -> None:
     name = type(model).__name__
     try:
-        arrived = validate(type(model).__pydantic_validator__.validate_python, data)
+        arrived = rebuild(type(model), data)
     except Exception as error:
         raise Unfaithful(f"the receiver could not rebuild it ({describe(error, name)})") from None
     if not _equal(model, arrived) and (path := _difference(model, arrived)) is not None:

@@ -40,7 +40,7 @@ class Shape:
             _refuse_twins(annotation)
             adapter = TypeAdapter(annotation)
             adapter.rebuild()
-            self._validate = adapter.validator.validate_python
+            self._validate, self._schema = adapter.validator.validate_python, adapter.core_schema
         self.takes_none = self._validate is None or annotation is types.NoneType
         self.steps = _upgrades_of(annotation)
         self.version = len(self.steps) + 1
@@ -72,7 +72,7 @@ class Shape:
 
     def _validate_again(self, value: Any, first_error: Exception) -> Any:
         try:
-            return models.validate_leniently(self._validate, value, first_error)
+            return models.validate_again(self._validate, self._schema, value, first_error)
         except Exception as error:  # a user's validator may raise anything
             raise self._mismatch(models.describe(error, self._name)) from None
 
