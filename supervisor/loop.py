@@ -21,7 +21,7 @@ from ..protocols.sealed import seal, unseal
 from ..protocols.specs import Supervisor
 from ..runtime import procs, sockets, statedir
 from ..runtime.channel import Channel
-from ..runtime.sockets import READ, READ_WRITE, Spinner
+from ..runtime.sockets import READ, READ_WRITE
 from . import premises
 from .bridge.keeper import Bridge, blank_card
 from .configfile import read_config
@@ -30,6 +30,7 @@ from .forks import Forks
 from .journal.format import FILE_NAME
 from .journal.writer import Journal
 from .logrelay import LogRelay
+from .spinner import Spinner
 from .switchboard import Switchboard
 
 _LONGEST_STEP_S = 0.3

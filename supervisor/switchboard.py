@@ -40,9 +40,8 @@ class Switchboard:
 
     def send(self, identity: str, frame: frames.Frame) -> bool:
         """False if nobody is connected under that identity."""
-        data = frames.pack(
-            frame
-        )  # first, since an error between the two sends would misdirect the next frame
+        # First, since an error between the two sends would misdirect the next frame.
+        data = frames.pack(frame)
         try:
             sockets.send(self.socket, identity.encode(), _MORE_NOW)
         except zmq.ZMQError:
