@@ -15,8 +15,8 @@ from .office import Office
 def statuses(office: Office, tree: Tree, name: str | None, helpers: set[str]) -> list[dict[str, Any]]:
     """The fields of each `Status`, or of the one with this name."""
     if name and office.exchange:
-        name = office.exchange.locate(name)
-        if office.exchange.is_elsewhere(name):
+        name = office.exchange.names.locate(name)
+        if office.exchange.names.is_elsewhere(name):
             return [office.exchange.remote_status(name)]
     views = tree.views() if name is None else filter(None, [tree.view(name)])
     return [_status(office, view) | {"helper": view.spec.name in helpers} for view in views]

@@ -117,7 +117,7 @@ class Intake:
         office = self._office
         if name.startswith(frames.TOPIC_ROOM):
             boxes = publishing.audience(office, name.removeprefix(frames.TOPIC_ROOM))
-        elif office.exchange and (box := office.box_for(office.exchange.resolve(name))):
+        elif office.exchange and (box := office.box_for(office.exchange.names.resolve(name))):
             boxes = [box]
         else:
             boxes = [office.boxes[name]] if name in office.boxes else []

@@ -104,7 +104,7 @@ class Office:
             box = self.boxes[name] = family.add(name)
             self.changed[box] = None
         elif box is None and self.exchange and node_of(name) is not None:
-            return self.exchange.outpost(child_of(name))
+            return self.exchange.outposts.get(child_of(name))
         return box
 
     def home_of(self, envelope: Envelope) -> Mailbox | None:
@@ -141,7 +141,7 @@ class Office:
     ) -> tuple[list[Envelope], list[Envelope]]:
         """The mail to route, and the part of it to store first. Repeats of a key are set apart."""
         if self.exchange and not resolved:
-            self.exchange.readdress(mail)
+            self.exchange.names.readdress(mail)
         if any(map(terms_of, mail)):
             mail = self._without_repeats(mail, repeats)
         stored: list[Envelope] = []

@@ -25,7 +25,7 @@ def audience(office: Office, topic: str) -> list[Mailbox]:
     here = subscribers_here(office, topic) if not at or node == exchange.name else []
     if at:
         return here + _boxes(office, exchange.directory.subscribers(topic, node))
-    names = [exchange.resolve(box.name) for box in here] + exchange.directory.subscribers(topic)
+    names = [exchange.names.resolve(box.name) for box in here] + exchange.directory.subscribers(topic)
     return _boxes(office, names)
 
 

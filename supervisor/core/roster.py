@@ -306,7 +306,7 @@ class Roster:
 
     def watch(self, watcher: str, name: str, kind: str, *, restoring: bool = False) -> None:
         exchange = self._office.exchange
-        address = exchange.locate(name) if exchange else name
+        address = exchange.names.locate(name) if exchange else name
         box, watchers = self._office.box_for(address), self._watchers.get(name, {})
         if watchers.get(watcher, "") == kind:
             return
@@ -333,7 +333,7 @@ class Roster:
         """A child of that node is down, or the node itself if `down` has no name."""
         assert self._office.exchange
         for name, watchers in list(self._watchers.items()):
-            address = name if node_of(name) else self._office.exchange.locate(name)
+            address = name if node_of(name) else self._office.exchange.names.locate(name)
             watched = on_node(address, None)
             is_crash_of_key = down.reason == "crashed" and watched == child_of(down.name)
             if node_of(address) == node and (down.name in ("", watched) or is_crash_of_key):

@@ -1,8 +1,7 @@
-"""This node's place in a cluster: what names lead where, what the bridge says, and how long mail waits."""
+"""This node's place in a cluster: what the bridge says each turn, and what it is told in return."""
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -11,22 +10,20 @@ from typing import Any
 import msgspec
 
 from ....protocols import frames, parcels
-from ....protocols.addresses import ANY_NODE, AT, child_of, node_of, on_node
+from ....protocols.addresses import ANY_NODE, child_of
 from ....protocols.cluster import Cluster
-from ....protocols.envelope import Envelope, Failure
+from ....protocols.envelope import Failure
 from ....protocols.parcels import BRIDGE, Card, Offer, Parcel
 from ....protocols.records import Down
 from ...tree import Tree
 from ..office import Office
-from ..outpost import Outpost
 from . import inbound
 from .directory import Directory
+from .names import Names
 from .outbound import Outbound
+from .outposts import Outposts
 from .pools import Pools
 
-_JOINING_S = 3.0
-"""How long a call waits for a node that has never been seen, in case it is starting too."""
-_BURIALS_AT_ONCE = 5000
 _MAX_DOWNS = 1000
 
 
@@ -41,6 +38,8 @@ class Exchange:
         self.directory = Directory(office)
         self.outbound = Outbound(office, cluster, self.directory)
         self.pools = Pools(office, tree, cluster, self.directory, self.outbound)
+        self.names = Names(office, tree, cluster)
+        self.outposts = Outposts(office, cluster, self.directory, self.pools, lambda: bool(self.session))
         self.directory.on_down, self.directory.on_new_session = self._lose, self.outbound.send_again
         self.outbound.on_told, self.outbound.on_stray = self.pools.told, self.pools.note_done_elsewhere
         self.on_down: Callable[[str, Down], None]
@@ -51,50 +50,7 @@ class Exchange:
         self._causes: set[str] = set()
         self._owes_word = True
         self._seen_at: float | None = None
-        self._homes = {on_node(address, None): address.partition(AT)[2] for address in cluster.remote}
-        self._strangers: set[str] = set()
-        """Outposts that lead nowhere, of which the log has told."""
         self._turn.agenda.set("pulse", self._turn.now + cluster._beat_s, self._pulse)
-        self._turn.agenda.set("patience", self._turn.now + 2 * cluster.timeout_s, self._give_up_on_overdue)
-
-    # Names
-
-    def locate(self, name: str) -> str:
-        """Where a child is: here, or on the node that its address or `remote` gives."""
-        child = child_of(name)
-        if child in self._homes and child not in self._office.boxes:
-            name = on_node(name, self._homes[child])
-        return on_node(name, None) if node_of(name) == self.name else name
-
-    def resolve(self, name: str) -> str:
-        """Where mail for this name goes."""
-        box = self._office.boxes.get(name)
-        is_pooled = name in self.cluster.pools and not (box and box.spec.keyed)
-        return on_node(name, ANY_NODE) if is_pooled else self.locate(name)
-
-    def is_elsewhere(self, name: str) -> bool:
-        """Whether the name leads off this node, and nothing here has it."""
-        return not self._tree.view(name) and node_of(self.resolve(name)) is not None
-
-    def readdress(self, mail: list[Envelope]) -> None:
-        name = address = None
-        for envelope in mail:
-            if envelope.recipient != name:  # mail comes in runs
-                name, address = envelope.recipient, self.resolve(envelope.recipient)
-            if address and not (envelope.terms and envelope.terms.published):
-                envelope.recipient = address
-
-    def outpost(self, name: str) -> Outpost:
-        if (box := self._office.outposts.get(name)) is None:
-            box = self._office.outposts[name] = Outpost(name, self._office.fetch)
-            box.is_reachable = partial(self._is_reachable, box)
-        return box
-
-    def _is_reachable(self, box: Outpost) -> bool:
-        if box.node != ANY_NODE:
-            return self.directory.is_up(box.node)
-        members = self.directory.members(box.remote_name)
-        return bool(self.session and (self.pools.own_box(box.remote_name) or any(p.is_up for p in members)))
 
     # Each turn
 
@@ -197,22 +153,10 @@ class Exchange:
             self._office.feed.announce("cut_off", "", text, level=logging.ERROR)
 
     def _pulse(self) -> None:
-        turn, office = self._turn, self._office
+        turn = self._turn
         turn.agenda.set("pulse", turn.now + self.cluster._beat_s, self._pulse)
         turn.frames.append((BRIDGE, parcels.Pulse(self.card(), self.pools.tickets)))
-        for box in list(office.outposts.values()):
-            if not (box.size or box.starved or box.producers):
-                del office.outposts[box.name]
-                self._strangers.discard(box.name)
-            elif self.session and (why := self._why_nowhere(box)):
-                self._review_stranger(box, why)
-
-    def remote_status(self, name: str) -> dict[str, Any]:
-        """The fields of a `Status` for a name that is elsewhere."""
-        box = self.outpost(child_of(self.resolve(name)))
-        state = "running" if box.is_reachable() else "stopped"
-        fields = {"name": name, "kind": "remote", "parent": None, "state": state, "queued": box.size}
-        return fields | {"restart": "permanent", "restarts": 0}
+        self.outposts.review()
 
     def tell_down(self, down: Down) -> None:
         if child_of(down.name) in self.cluster.expose and not self._tree.ending:
@@ -221,47 +165,18 @@ class Exchange:
                     downs.append(down)
 
     def _lose(self, node: str) -> None:
-        office = self._office
         self.on_down(node, Down("", "node_down"))
-        office.streams.leave_all((BRIDGE + node).__eq__)
-        for box in [box for box in office.outposts.values() if box.node == node]:
-            for envelope in list(box.away.values()):
-                if envelope.terms and 0 < envelope.terms.expires_at <= self._turn.wall:
-                    office.expire(box, envelope)
+        self._office.streams.leave_all((BRIDGE + node).__eq__)
+        self.outposts.expire_sent_to(node)
 
-    # Mail that cannot go
+    # For operators
 
-    def _why_nowhere(self, box: Outpost) -> str | None:
-        if box.node == ANY_NODE:
-            pool = box.remote_name
-            return None if self.pools.exists(pool) else f"no node lists {pool!r} in its pools."
-        return None if box.node in self.directory.peers else self.directory.no_such(box.node)
-
-    def _review_stranger(self, box: Outpost, why: str) -> None:
-        """A caller is told of a name that nobody has. A send waits, since that node may be yet to start."""
-        office, long_ago = self._office, self._turn.wall - _JOINING_S
-        for envelope in [e for e in box if e.reply_to and e.sent_at < long_ago]:
-            box.withdraw(envelope)
-            office.turn_away(envelope, Failure("unknown_actor", why))
-        if box.name not in self._strangers and (box.waiting_since() or long_ago) < long_ago:
-            self._strangers.add(box.name)
-            self._turn.log(logging.WARNING, f"Mail for {box.name!r} waits, since {why}")
-
-    def _give_up_on_overdue(self) -> None:
-        turn, wait_s, next_s = self._turn, self.cluster.wait_s, min(self.cluster.wait_s / 4, 60)
-        for box in list(self._office.outposts.values()):
-            peer = self.directory.peers.get(box.node)
-            if peer and (peer.is_up or peer.seen_at + wait_s >= turn.wall):
-                continue
-            overdue = (e for e in box if parcels.is_overdue(e, 0, wait_s, turn.wall))
-            what = "no node finished it" if box.node == ANY_NODE else f"node {box.node!r} was not seen"
-            failure = Failure("unreachable", f"{what} for {wait_s:g} s, which is the cluster's wait_s")
-            for envelope in list(itertools.islice(overdue, _BURIALS_AT_ONCE)):
-                box.withdraw(envelope)
-                self._office.bury(envelope, failure)
-                box.next_lane()  # brings shelved mail up
-                next_s = 0.05
-        turn.agenda.set("patience", turn.now + next_s, self._give_up_on_overdue)
+    def remote_status(self, name: str) -> dict[str, Any]:
+        """The fields of a `Status` for a name that is elsewhere."""
+        box = self.outposts.get(child_of(self.names.resolve(name)))
+        state = "running" if box.is_reachable() else "stopped"
+        fields = {"name": name, "kind": "remote", "parent": None, "state": state, "queued": box.size}
+        return fields | {"restart": "permanent", "restarts": 0}
 
     def forget(self, node: str) -> Failure | None:
         if node == self.name or self.directory.is_up(node):
@@ -276,7 +191,7 @@ class Exchange:
 
     def _erase(self, node: str) -> None:
         self.directory.erase(node)
-        for box in [box for box in self._office.outposts.values() if box.node == node]:
+        for box in self.outposts.of(node):
             self._office.empty(box, Failure("unreachable", f"node {node!r} was forgotten"))
 
     def statuses(self) -> list[dict[str, Any]]:
