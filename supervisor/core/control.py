@@ -184,7 +184,7 @@ class Control:
     # Children
 
     def _elsewhere(self, name: str) -> Failure | None:
-        if self._office.exchange and self._office.exchange.is_elsewhere(name):
+        if self._office.exchange and self._office.exchange.names.is_elsewhere(name):
             return Failure("not_found", f"{name!r} is on another node. Ask that one.")
         return None
 
@@ -278,6 +278,20 @@ class Control:
             grace_s = min(streams.GRACE_S, box.spec.shutdown_s) if is_stream else CANCEL_GRACE_S
             self._turn.agenda.set(("cancel", envelope.id), self._turn.now + grace_s, stop)
         return True
+
+    def restore_calls(self, cancelled: set[str]) -> None:
+        """Tie each stored call to its maker again, or cancel it if its maker is one of `cancelled`."""
+        office, finder = self._office, self._journal.finder()
+        for asked_id, envelope in office.pending.items():
+            if not envelope.reply_to or asked_id != envelope.asked_id:
+                continue
+            call = envelope if asked_id == envelope.id else finder.message(asked_id)  # before its forwards
+            if call is None or (call.terms and call.terms.stream == "detached"):
+                continue
+            if call.parent_id in cancelled:
+                self._cancel_soon(call.parent_id, {asked_id})
+            elif call.parent_id in office.pending:
+                office.case(call.parent_id).made.add(asked_id)
 
     def _decide(self, request: frames.Decide) -> bytes | None:
         """The answer that stands, or None if nothing waits for one."""

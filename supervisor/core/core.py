@@ -137,8 +137,11 @@ class Core:
             )
 
     def _restore_mail(self, saved: Saved, recovering: bool) -> None:
+        cancelled = set()
         for item in saved.mail:
             if isinstance(item, Envelope):
+                if (progress := saved.progress.get(item.serial)) and progress.cancelled:
+                    cancelled.add(item.id)
                 self._restore_message(item, saved, recovering)
             elif self.office.takes_mail(item.recipient) and (box := self.office.box_for(item.recipient)):
                 box.put_shelved(item)
@@ -149,6 +152,7 @@ class Core:
             self.journal.drop_steps(message_id)  # its message was not durable
         for case in self.office.cases.values():
             case.calls.clear()  # the handlers that made them are dead
+        self.control.restore_calls(cancelled)
 
     def _restore_message(self, envelope: Envelope, saved: Saved, recovering: bool) -> None:
         office, box = self.office, self.office.box_for(envelope.recipient)

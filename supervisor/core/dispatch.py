@@ -218,9 +218,11 @@ class Dispatch:
     def _post_output(self, producer: Mailbox, output: list[Envelope]) -> None:
         office = self._office
         office.post(output)
-        for name, envelope in {envelope.recipient: envelope for envelope in output}.items():
+        # A topic may have an actor's name, so its key is a tuple.
+        one_to_each = {(e.recipient,) if e.terms and e.terms.published else e.recipient: e for e in output}
+        for envelope in one_to_each.values():
             if envelope.terms and envelope.terms.published:
-                filled = publishing.audience(office, name)
+                filled = publishing.audience(office, envelope.recipient)
             else:
                 filled = [home.child] if (home := office.home_of(envelope)) else []
             for box in filled:
