@@ -29,11 +29,13 @@ def read_payload(argument: str | None) -> Any:
     """The value of a JSON argument, which may be `-` for standard input or `@file`."""
     if argument is None:
         return None
-    if argument != "-" and not argument.startswith("@"):
-        return parse_json(argument)
-    source = "Standard input" if argument == "-" else argument[1:]
+    is_file = argument.startswith("@")
+    source = argument[1:] if is_file else "Standard input" if argument == "-" else "The payload"
     try:
-        data = Path(source).expanduser().read_bytes() if argument != "-" else _read_stdin()
+        if is_file:
+            data = Path(source).expanduser().read_bytes()
+        else:  # bytes of an argument that the locale could not read are here as surrogates
+            data = _read_stdin() if argument == "-" else argument.encode(errors="surrogateescape")
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return parse_json(data.decode("utf-16" if is_utf16 else "utf-8"), source)
     except OSError as error:
@@ -65,6 +67,8 @@ def parse_json(text: str, source: str = "The payload") -> Any:
         if found := text[error.pos : error.pos + 20]:
             why += f" ({found!r})"
         mend = """Write it as in '"text"' or '{"n": 1}': double quotes, no comments, no trailing commas."""
+        if "\0" in text[:2]:
+            mend = "It may be UTF-16. Save it as UTF-8."
         raise InvalidMessage(f"{source} is not valid JSON: {why}. {mend}") from None
     except RecursionError:
         raise InvalidMessage(f"{source} is JSON that is nested too deeply. Flatten it.") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -28,11 +29,11 @@ class Checked:
     _RULES: ClassVar[dict[str, Check]]
 
     def __new__(cls, /, *args: Any, **settings: Any) -> Self:
-        for key, value in settings.items():
+        for key in settings:
             if key not in cls._RULES:
                 owner = _label(cls, args[0] if args else settings.get("name"))
-                shown = key if _MAY_BE_SECRET.search(key) else f"{key} = {value!r:.80}"
-                raise InvalidSpec(f"{owner}: {shown} is not a setting. {suggest(key, cls._RULES)}")
+                # Without its value, since this may be a misspelling of a key that holds a secret.
+                raise InvalidSpec(f"{owner}: {key!r} is not a setting. {suggest(key, cls._RULES)}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -69,9 +70,18 @@ def nested(cls: type[Checked], example: str) -> Check:
 
 
 def name(value: Any) -> str:
-    if not (isinstance(value, str) and _NAME.fullmatch(value)):
-        raise Wrong("must be 1 to 128 letters, digits or _ . : - and begin with a letter, a digit or _.")
-    return value
+    if isinstance(value, str) and _NAME.fullmatch(value):
+        return value
+    # Many scripts write vowels as marks. Where a letter has one character for both, a name must use it.
+    if isinstance(value, str) and _NAME.fullmatch(value[:1] + "".join(map(_unmarked, value[1:129]))):
+        if not unicodedata.is_normalized("NFC", value):
+            raise Wrong("has an accent stored apart from its letter. Type it again, or save the file as NFC.")
+        return value
+    raise Wrong("must be 1 to 128 letters, digits or _ . : - and begin with a letter, a digit or _.")
+
+
+def _unmarked(character: str) -> str:
+    return "_" if unicodedata.category(character) in ("Mn", "Mc") else character
 
 
 def node(value: Any) -> str:

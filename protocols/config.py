@@ -27,9 +27,11 @@ def parse_config(data: bytes) -> tuple[Supervisor, Settings]:
     try:
         table = tomllib.loads(decode_text(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidSpec(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
+        if b"\0" in data[:2]:
+            raise InvalidSpec("this may be UTF-16 with no byte-order mark. Save the file as UTF-8.") from None
         raise InvalidSpec(f"this is not valid TOML: {error}{_line_of(error, data)}") from None
     _refuse_unknown_keys(table, "the top level", _keys(Supervisor) + _keys(Settings))
     settings = Settings(**{key: table.pop(key) for key in _keys(Settings) if key in table})
@@ -65,9 +67,9 @@ def _entry(table: dict[str, Any], number: int, parent: object) -> Spec:
 
 
 def _refuse_unknown_keys(table: dict[str, Any], place: str, valid: list[str]) -> None:
-    for key, value in table.items():
-        if key in valid:
-            continue
+    """A misspelt key comes before a misplaced one, which it may explain. Its value may be a secret."""
+    known = {*_keys(Settings), *_keys(Supervisor), *_keys(Child)}
+    for key in sorted((key for key in table if key not in valid), key=known.__contains__):
         if key == "cluster":
             raise InvalidSpec(
                 f"{place}: cluster is not a setting here. Give it a table of its own, [cluster]."
@@ -80,7 +82,7 @@ def _refuse_unknown_keys(table: dict[str, Any], place: str, valid: list[str]) ->
             mend = "It belongs to a child, under its [[children]]."
         else:
             mend = suggest(key, [*valid, "children"] if "children" not in valid else valid)
-        raise InvalidSpec(f"{place}: {key!r} = {value!r:.80} is not a setting here. {mend}")
+        raise InvalidSpec(f"{place}: {key!r} is not a setting here. {mend}")
 
 
 def _require(table: dict[str, Any], place: str, key: str, example: str) -> None:
