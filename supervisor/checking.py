@@ -37,12 +37,13 @@ def check(tree: Supervisor | StrPath) -> Supervisor:
 def examine(tree: Supervisor | StrPath) -> tuple[Supervisor, list[str]]:
     """`check`, but it returns its warnings about names."""
     doubts: list[str] = []
-    pools: Collection[str] = ()
+    elsewhere: Collection[str] = ()
     folder = []
     if not isinstance(tree, Supervisor):
         folder, (tree, settings) = [str(Path(tree).absolute().parent)], read_config(tree)
         check_cluster(tree, settings.cluster)
-        pools = settings.cluster.pools if settings.cluster else ()
+        if cluster := settings.cluster:
+            elsewhere = [*cluster.pools, *(addresses.on_node(address, None) for address in cluster.remote)]
     specs = {spec.name: spec for spec in tree.walk()}
     sys.path[:0] = folder
     try:
@@ -56,7 +57,7 @@ def examine(tree: Supervisor | StrPath) -> tuple[Supervisor, list[str]]:
                 ) from None
             check_actor(child, cls)
             for place, name in _named_actors(child, cls):
-                if fault := _fault_in_name(name, specs, pools):
+                if fault := _fault_in_name(name, specs, elsewhere):
                     doubts.append(f"child {child.name!r}: {place} names {name!r}, {fault}")
     finally:
         for entry in folder:
@@ -73,9 +74,11 @@ def _named_actors(child: Child, cls: Any) -> Iterator[tuple[str, str]]:
             yield from named(child.args)
 
 
-def _fault_in_name(name: str, specs: Mapping[str, Child | Supervisor], pools: Collection[str]) -> str | None:
+def _fault_in_name(
+    name: str, specs: Mapping[str, Child | Supervisor], elsewhere: Collection[str]
+) -> str | None:
     listed = addresses.child_of(name)
-    if addresses.node_of(name) is not None or listed in pools:
+    if addresses.node_of(name) is not None or listed in elsewhere:
         return None  # only the other nodes know
     if (spec := specs.get(listed)) is None:
         actors = [other.name for other in specs.values() if isinstance(other, Child)]
