@@ -63,6 +63,7 @@ class _Encoder:
             return plain if _is_native(plain) else self._convert(plain)
         for extension in EXTENSIONS:
             if isinstance(value, extension.type):
+                self._outermost.may_merge |= type(value).__eq__ is not extension.type.__eq__
                 return self._extend(extension.code, extension.flatten(value))
         raise Unfaithful(
             f"the type {type(value).__name__} cannot be encoded. Send plain data, a dataclass or a model"
@@ -112,8 +113,8 @@ def _whole_extension(code: int, data: bytes) -> Any:
 def _merged(what: str, parts: list[Any]) -> Unfaithful:
     ((twin, _),) = Counter(parts).most_common(1)
     return Unfaithful(
-        f"two of its {what} would both arrive as {twin!r:.60}, since an enum travels as its value. "
-        f"Use {what} of one type"
+        f"two of its {what} would both arrive as {twin!r:.60}, since an enum travels as its value "
+        f"and a subclass as its base. Use {what} of one type"
     )
 
 

@@ -143,6 +143,13 @@ class Holder(BaseModel):
     held: dict[Kind | str, int]
 
 
+class Handle(tuple):
+    __hash__ = object.__hash__
+
+    def __eq__(self, other):
+        return self is other
+
+
 @dataclasses.dataclass
 class Box:
     held: Any
@@ -157,6 +164,7 @@ class Box:
         ({(Kind.CAT, 1): 1, ("cat", 1): 2}, r"keys would both arrive as \('cat', 1\)"),
         ({"a": [({Kind.PAIR: 1, (1, 2): 2},)]}, r"payload\['a'\]\[0\]\[0\]: two of its keys"),
         ({Kind.CAT, "cat"}, "payload: two of its members would both arrive as 'cat'"),
+        ({Handle("a"), Handle("a")}, r"members would both arrive as \('a',\)"),
         (Box(frozenset({(Kind.CAT,), (Other.CAT,)})), r"payload\.held: two of its members"),
         (Holder(held={Kind.CAT: 1, "cat": 2}), r"payload\.held: two of its keys"),
     ],
