@@ -81,15 +81,15 @@ class Core:
         self.roster = roster = Roster(office, self.intake, crew, seats, timers, tree, open_files)
         self.reloader = reloader = Reloader(office, crew, seats, roster, tree)
         self.control = control = Control(office, crew, roster, reloader, timers, tree)
-        self._guard = crew.guard
+        self._guard, self._drains = crew.guard, control.drains
         self._dispatch = Dispatch(office, attempts)
         office.set_timer = timers.set
-        office.streams.cancel = control.cancel
+        office.streams.cancel = cancel = control.cancellations.cancel
         crew.on_down, crew.on_loaded = roster.on_down, reloader.on_loaded
         crew.on_ready, crew.on_exit = seats.ready, seats.exited
         seats.on_unseated_exit, seats.on_failed_start = reloader.on_exit, reloader.on_failed_start
         control.describe_node = self._describe
-        self._dispatch.apply_effect, self._dispatch.cancel = roster.apply_effect, control.cancel
+        self._dispatch.apply_effect, self._dispatch.cancel = roster.apply_effect, cancel
         if card and settings.cluster:
             office.exchange = Exchange(office, tree, settings.cluster, card)
             office.exchange.on_down = roster.on_remote_down
@@ -152,7 +152,7 @@ class Core:
             self.journal.drop_steps(message_id)  # its message was not durable
         for case in self.office.cases.values():
             case.calls.clear()  # the handlers that made them are dead
-        self.control.restore_calls(cancelled)
+        self.control.cancellations.restore_calls(cancelled)
 
     def _restore_message(self, envelope: Envelope, saved: Saved, recovering: bool) -> None:
         office, box = self.office, self.office.box_for(envelope.recipient)
@@ -230,7 +230,7 @@ class Core:
             if box.credited or box.starved:
                 self.intake.review_room(box)
         self.intake.confirm()
-        self.control.review_drains()
+        self._drains.review()
         if office.exchange:
             office.exchange.dispatch()
         self._commit()

@@ -1,0 +1,78 @@
+"""Cancelling a message: withdrawn if it waits, stopped if it runs, and with it the calls that it has made."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ...protocols.envelope import Envelope
+from . import streams
+from .attempts import CANCELLED
+from .crew import Crew
+from .office import Office
+from .outpost import Outpost
+from .process import Process
+
+_GRACE_S = 0.05
+
+
+class Cancellations:
+    def __init__(self, office: Office, crew: Crew) -> None:
+        self._office = office
+        self._turn = office.turn
+        self._journal = office.journal
+        self._crew = crew
+
+    def cancel(self, message_id: str) -> bool:
+        """False if the message has ended already."""
+        office = self._office
+        finder = self._journal.finder()
+        envelope = office.find(message_id, finder)
+        if envelope is None:
+            return sum(map(self.cancel, finder.copies_of(message_id))) > 0
+        box, calls = office.home_of(envelope), office.case(envelope.id).made
+        assert box
+        if office.exchange and isinstance(box, Outpost):
+            office.exchange.outbound.recall(box, envelope)
+        if (process := box.holder_of(envelope)) is None:
+            box.withdraw(envelope)
+            office.finish(envelope, "cancelled", CANCELLED)
+            self._cancel_soon(envelope.id, calls)
+        elif not office.case(envelope.id).cancelled:
+            # It may be about to finish, or be given back, and then nothing need be killed.
+            office.progress(envelope).cancelled = True
+            office.save_progress(envelope)
+            stop = partial(self._stop_work, process, envelope, calls)
+            is_stream = envelope.asked_id in office.streams.outlets
+            grace_s = min(streams.GRACE_S, box.spec.shutdown_s) if is_stream else _GRACE_S
+            self._turn.agenda.set(("cancel", envelope.id), self._turn.now + grace_s, stop)
+        return True
+
+    def restore_calls(self, cancelled: set[str]) -> None:
+        """Tie each stored call to its maker again, or cancel it if its maker is one of `cancelled`."""
+        office, finder = self._office, self._journal.finder()
+        for asked_id, envelope in office.pending.items():
+            if not envelope.reply_to or asked_id != envelope.asked_id:
+                continue
+            call = envelope if asked_id == envelope.id else finder.message(asked_id)  # before its forwards
+            if call is None or (call.terms and call.terms.stream == "detached"):
+                continue
+            if call.parent_id in cancelled:
+                self._cancel_soon(call.parent_id, {asked_id})
+            elif call.parent_id in office.pending:
+                office.case(call.parent_id).made.add(asked_id)
+
+    def _stop_work(self, process: Process, envelope: Envelope, calls: set[str]) -> None:
+        if process.id in self._crew.processes and any(held is envelope for held in process.held):
+            self._crew.kill(process, "cancel")
+        self._cancel_soon(envelope.id, calls)
+
+    def _cancel_soon(self, caller: str, calls: set[str]) -> None:
+        """From the agenda, so that a long chain of calls takes no stack."""
+        for call in sorted(calls):
+            self._turn.agenda.set(
+                ("cancel call", caller, call), self._turn.now, partial(self._cancel_call, call)
+            )
+
+    def _cancel_call(self, call: str) -> None:
+        if call in self._office.pending:
+            self.cancel(call)

@@ -1,0 +1,55 @@
+"""`drain`: who waits for the node to run out of work, and when it has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...protocols import frames
+from ..tree import Tree
+from . import waits
+from .crew import Crew
+from .office import Office
+
+
+class Drains:
+    def __init__(self, office: Office, crew: Crew, tree: Tree) -> None:
+        self._office = office
+        self._turn = office.turn
+        self._crew = crew
+        self._tree = tree
+        self._draining: list[tuple[float, Callable[[], None]]] = []
+        """Each with the time by which its asker has given up."""
+        self._pinged: list[tuple[float, Callable[[], None]]] = []
+
+    def add(self, timeout_s: float, respond: Callable[[], None]) -> None:
+        self._draining = [drain for drain in self._draining if drain[0] >= self._turn.now]
+        self._draining.append((self._turn.now + timeout_s + 1, respond))
+
+    def review(self) -> None:
+        """Answer drains once all is quiet, and every process has shown that it is alive since."""
+        if not (self._draining or self._pinged):
+            return
+        processes = self._crew.processes.values()
+        if not self._is_quiet():
+            self._draining, self._pinged = self._pinged + self._draining, []
+        elif not self._pinged:
+            self._draining, self._pinged = [], self._draining
+            for process in processes:
+                process.awaiting_pong = True
+                self._turn.frames.append((process.id, frames.Ping()))
+            if not processes:
+                self.review()
+        elif not any(process.awaiting_pong for process in processes):
+            for _, respond in self._pinged:
+                respond()
+            self._pinged = []
+            self.review()
+
+    def _is_quiet(self) -> bool:
+        if self._tree.busy or any(p.held or not p.serving for p in self._crew.processes.values()):
+            return False
+        outposts = self._office.outposts.values()
+        if any((box.in_lanes or box.away) and box.is_reachable() for box in outposts):
+            return False
+        waiting = (box for box in self._office.boxes.values() if box.in_lanes or box.retrying)
+        return all(waits.is_shelved(self._office, box) for box in waiting)

@@ -1,0 +1,61 @@
+"""What can be done with a dead letter: retry it, or purge it. Both read what the journal has committed."""
+
+from __future__ import annotations
+
+import msgspec
+
+from ...protocols import frames, tracecontext
+from ...protocols.envelope import Failure, Terms, is_keyed_id
+from .guard import is_still_forbidden
+from .office import Office
+
+
+def retry(office: Office, request: frames.RetryDeadLetter) -> Failure | None:
+    journal, wall = office.journal, office.turn.wall
+    old = journal.dead_letter(request.id)
+    if old is None and (hop := journal.finder().last_hop(request.id)):
+        old = journal.dead_letter(hop.id)
+    if old is None:
+        where = " here and on the node that handled it" * bool(office.exchange)
+        text = f"No dead letter has the id {request.id!r}. See `bulkheads dlq list`{where}."
+        return Failure("unknown_message", text)
+    if old.asked_id in office.pending:
+        return Failure("running", f"A new message with the key of {old.id} is pending. Retry once it ends.")
+    # Its caller has had an answer, and its time limits have passed.
+    terms = old.terms and Terms(
+        keyed=old.terms.keyed,
+        topic=old.terms.topic,
+        every_s=old.terms.every_s,
+        replay_of=old.terms.replay_of,
+        answers=old.terms.answers,
+        published=old.terms.published,
+        forbidden=old.terms.forbidden if is_still_forbidden(office, old) else "",
+    )
+    # Handlers know a retry by its new `sent_at`, and a harness's clock may not have moved.
+    sent_at = wall if wall > old.sent_at else old.sent_at + 1e-6
+    new = msgspec.structs.replace(old, reply_to="", terms=terms, attempt=1, serial=0, sent_at=sent_at)
+    if request.payload is not None:
+        new.payload, new.version = request.payload, request.version
+    elif not old.version:
+        new.terms = msgspec.structs.replace(terms or Terms(), born_at=old.born_at)
+    tracecontext.hang(new, old)
+    journal.unbury(old.id)
+    office.dead_letters -= 1
+    if is_keyed_id(old.asked_id):
+        journal.keep_outcome(old.asked_id, None, wall)
+    if steps := journal.steps(old.id):
+        # Whoever retries it has decided that a step whose outcome is unknown may run again.
+        office.case(old.id).steps = {name: value for name, value in steps.items() if value is not None}
+        for name in steps.keys() - office.case(old.id).steps.keys():
+            journal.drop_steps(old.id, name)
+    office.post([new])
+    return None
+
+
+def purge(office: Office, ids: list[str]) -> int:
+    found = [message_id for message_id in dict.fromkeys(ids) if office.journal.dead_letter(message_id)]
+    for message_id in found:
+        office.journal.unbury(message_id)
+        office.journal.drop_steps(message_id)
+    office.dead_letters -= len(found)
+    return len(found)
