@@ -85,14 +85,14 @@ class Core:
         self._dispatch = Dispatch(office, attempts)
         office.set_timer = timers.set
         office.streams.cancel = cancel = control.cancellations.cancel
-        crew.on_down, crew.on_loaded = roster.on_down, reloader.on_loaded
+        crew.on_down, crew.on_loaded = roster.watches.on_down, reloader.on_loaded
         crew.on_ready, crew.on_exit = seats.ready, seats.exited
         seats.on_unseated_exit, seats.on_failed_start = reloader.on_exit, reloader.on_failed_start
         control.describe_node = self._describe
         self._dispatch.apply_effect, self._dispatch.cancel = roster.apply_effect, cancel
         if card and settings.cluster:
             office.exchange = Exchange(office, tree, settings.cluster, card)
-            office.exchange.on_down = roster.on_remote_down
+            office.exchange.on_down = roster.watches.on_remote_down
         self._restore(saved, recovering)
 
     def _restore(self, saved: Saved, recovering: bool) -> None:
@@ -112,7 +112,7 @@ class Core:
         for name in saved.paused & office.boxes.keys():
             office.boxes[name].paused = True
         for name, watcher, kind in saved.watches:
-            roster.watch(watcher, name, kind if office.box_for(watcher) else "", restoring=True)
+            roster.watches.watch(watcher, name, kind if office.box_for(watcher) else "", restoring=True)
         for at, request in saved.timers:
             self._timers.schedule(request, at)
             if not office.takes_mail(request.recipient):

@@ -262,7 +262,7 @@ class Reloader:
         for box in [box for box in reload.leaving if not box.live]:
             reload.leaving.remove(box)
             if reload.generation == crew.generation and not box.halted:
-                self._roster.on_down(box.name, "stopped", None)
+                self._roster.watches.on_down(box.name, "stopped", None)
             self._roster.close_box(box)
         has_changed_over = reload.generation == crew.generation
         own = [process for process in crew.processes.values() if process.generation == reload.generation]

@@ -1,17 +1,14 @@
-"""The listed children: their mailboxes, their place in the journal, their helpers and their watchers."""
+"""The listed children: their mailboxes, their place in the journal, and those that actors add."""
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Callable
 from functools import partial
 
 from ...protocols import frames, pipes
-from ...protocols.addresses import child_of, node_of, on_node
 from ...protocols.envelope import Failure
 from ...protocols.errors import InvalidSpec
-from ...protocols.records import Down
 from ...protocols.sealed import reseal, unseal
 from ...protocols.specs import Child, Spec, Supervisor
 from .. import tree as commands
@@ -21,9 +18,9 @@ from .family import Family
 from .intake import Intake
 from .mailbox import Mailbox
 from .office import Office, stopped
-from .outpost import Outpost
 from .seats import Seats
 from .timers import Timers
+from .watches import Watches
 
 Respond = Callable[[Failure | None], None]
 
@@ -53,7 +50,7 @@ class Roster:
         self._open_files = open_files
         self._intake = intake
         self.ended: commands.Ended | None = None
-        self._watchers: dict[str, dict[str, str]] = {}
+        self.watches = Watches(office)
         self._owners: dict[str, set[str]] = {}
         """For each helper, the messages that it lasts for."""
         self._leaving: dict[str, list[Callable[[], None]]] = {}
@@ -150,14 +147,7 @@ class Roster:
         self._journal.forget_child(name)
         self._office.versions.history.pop(name, None)
         self._owners.pop(name, None)
-        for watched, watchers in list(self._watchers.items()):
-            for watcher in [
-                watcher for watcher in watchers if name in (child_of(watched), child_of(watcher))
-            ]:
-                del watchers[watcher]
-                self._journal.save_watch(watched, watcher, "")
-            if not watchers:
-                del self._watchers[watched]
+        self.watches.forget(name)
 
     def follow_new_tree(self) -> list[Mailbox]:
         """Give each mailbox its new spec. Returns those that are no longer listed, which are still open."""
@@ -300,50 +290,4 @@ class Roster:
         elif isinstance(effect, frames.Wake):
             self._office.parking.wake(effect.signal)
         else:
-            self.watch(by.name, effect.name, effect.kind)
-
-    # Watching
-
-    def watch(self, watcher: str, name: str, kind: str, *, restoring: bool = False) -> None:
-        exchange = self._office.exchange
-        address = exchange.names.locate(name) if exchange else name
-        box, watchers = self._office.box_for(address), self._watchers.get(name, {})
-        if watchers.get(watcher, "") == kind:
-            return
-        if box:
-            self._watchers[name] = {w: k for w, k in (watchers | {watcher: kind}).items() if k}
-        self._journal.save_watch(name, watcher, kind if box else "")
-        if not kind or restoring:
-            return
-        if isinstance(box, Outpost) and not box.is_reachable():
-            self._notify({watcher: kind}, Down(name, "node_down"))
-        elif box is None or (box.halted and not box.live):
-            self._notify({watcher: kind}, Down(name, "stopped" if box else "unknown_actor"))
-
-    def on_down(self, name: str, reason: str, error: str | None) -> None:
-        watchers = self._watchers.get(name, {})
-        if reason == "crashed":  # whoever watches a keyed child hears of each key's crash
-            watchers = self._watchers.get(child_of(name), {}) | watchers
-        self._notify(watchers, Down(name, reason, error))
-        if exchange := self._office.exchange:
-            exchange.tell_down(Down(name, reason, error))
-            self.on_remote_down(exchange.name, Down(name, reason, error))
-
-    def on_remote_down(self, node: str, down: Down) -> None:
-        """A child of that node is down, or the node itself if `down` has no name."""
-        assert self._office.exchange
-        for name, watchers in list(self._watchers.items()):
-            address = name if node_of(name) else self._office.exchange.names.locate(name)
-            watched = on_node(address, None)
-            is_crash_of_key = down.reason == "crashed" and watched == child_of(down.name)
-            if node_of(address) == node and (down.name in ("", watched) or is_crash_of_key):
-                key = down.name.removeprefix(watched) if down.name else ""
-                self._notify(watchers, Down(name + key, down.reason, down.error))
-
-    def _notify(self, watchers: dict[str, str], down: Down) -> None:
-        for watcher, kind in list(watchers.items()):
-            if watcher != down.name:
-                self._office.post(
-                    [self._office.compose(watcher, kind, frames.pack(dataclasses.asdict(down)))],
-                    resolved=True,
-                )
+            self.watches.watch(by.name, effect.name, effect.kind)
