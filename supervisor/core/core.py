@@ -12,16 +12,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...protocols import frames, pipes
-from ...protocols.envelope import SANDBOXED, Envelope, Failure
-from ...protocols.errors import StartFailed
-from ...protocols.parcels import BRIDGE, Card
+from ...protocols.envelope import SANDBOXED, Failure
+from ...protocols.parcels import Card
 from ...protocols.sealed import unseal
 from ...protocols.specs import Settings, Supervisor
 from ..journal.saved import Saved
 from ..journal.writer import Journal
 from ..tree import Tree
-from . import callers, streams
-from .attempts import CANCELLED, Attempts
+from . import callers
+from .attempts import Attempts
 from .cluster import Exchange
 from .control import Control
 from .crew import Crew
@@ -30,8 +29,8 @@ from .family import Family, KeyBox
 from .intake import Intake
 from .keys import Keys
 from .office import Office
-from .outpost import Outpost
 from .reloader import Reloader
+from .restorer import Restorer
 from .roster import Roster
 from .seats import Seats
 from .timers import Timers
@@ -72,8 +71,8 @@ class Core:
         added = [(parent, unseal(spec)) for _, parent, spec, _ in saved.children]
         self.tree = tree = Tree(root, added, saved.standings if recovering else {})
         self.office = office = Office(self.turn, journal, settings.dead_letter_alert)
-        self._attempts = attempts = Attempts(office)
-        self._timers = timers = Timers(office)
+        attempts = Attempts(office)
+        timers = Timers(office)
         self.intake = Intake(office)
         self.crew = crew = Crew(office, attempts, tree)
         self._keys = Keys(office, crew, attempts)
@@ -93,98 +92,9 @@ class Core:
         if card and settings.cluster:
             office.exchange = Exchange(office, tree, settings.cluster, card)
             office.exchange.on_down = roster.watches.on_remote_down
-        self._restore(saved, recovering)
-
-    def _restore(self, saved: Saved, recovering: bool) -> None:
-        office, roster = self.office, self.roster
-        office.dead_letters, office.feed.last_event = saved.dead_letters, saved.last_event
-        office.versions.history = saved.versions
-        for name in () if recovering else saved.standings:
-            self.journal.save_standing(name, None)
-        for name, _, _, owner in saved.children:
-            if name in self.tree.dropped:
-                self.journal.drop_added(name)
-            elif owner:
-                roster.lend(name, owner)
-        roster.obey()
-        if lack := roster.lack_of_files(0):
-            raise StartFailed(lack.text)
-        for name in saved.paused & office.boxes.keys():
-            office.boxes[name].paused = True
-        for name, watcher, kind in saved.watches:
-            roster.watches.watch(watcher, name, kind if office.box_for(watcher) else "", restoring=True)
-        for at, request in saved.timers:
-            self._timers.schedule(request, at)
-            if not office.takes_mail(request.recipient):
-                self._timers.cancel(request.id)
-        self._restore_mail(saved, recovering)
-        self.turn.agenda.set(
-            "streams",
-            self.turn.now + streams.RETURN_S,
-            lambda: office.streams.leave_all(
-                lambda origin: origin not in self.intake.senders and not origin.startswith(BRIDGE)
-            ),
+        Restorer(office, tree, roster, self.intake, timers, attempts, control.cancellations).restore(
+            saved, recovering
         )
-        self.tree.boot(self.turn.now)
-        for name, _, _, owner in saved.children:
-            if owner and owner not in office.pending:
-                office.cases.pop(owner, None)
-                roster.release(name, owner)
-        if recovering:
-            text = "The supervisor process died, and was replaced from the journal."
-            office.feed.announce(
-                "recovered", "", text, None, {"pending": len(self.journal.ledger.unfinished)}
-            )
-
-    def _restore_mail(self, saved: Saved, recovering: bool) -> None:
-        cancelled = set()
-        for item in saved.mail:
-            if isinstance(item, Envelope):
-                if (progress := saved.progress.get(item.serial)) and progress.cancelled:
-                    cancelled.add(item.id)
-                self._restore_message(item, saved, recovering)
-            elif self.office.takes_mail(item.recipient) and (box := self.office.box_for(item.recipient)):
-                box.put_shelved(item)
-            else:
-                for envelope in self.journal.fetch(item.serials):
-                    self._restore_message(envelope, saved, recovering)
-        for message_id in saved.steps:
-            self.journal.drop_steps(message_id)  # its message was not durable
-        for case in self.office.cases.values():
-            case.calls.clear()  # the handlers that made them are dead
-        self.control.cancellations.restore_calls(cancelled)
-
-    def _restore_message(self, envelope: Envelope, saved: Saved, recovering: bool) -> None:
-        office, box = self.office, self.office.box_for(envelope.recipient)
-        if envelope.id in saved.steps:
-            office.case(envelope.id).steps = saved.steps.pop(envelope.id)
-        if progress := saved.progress.get(envelope.serial):
-            office.case(envelope.id).progress, envelope.attempt = progress, progress.attempt
-        envelope.version = envelope.version or office.versions.when(
-            envelope.recipient, envelope.kind, envelope.born_at
-        )
-        if progress and progress.cancelled:
-            office.finish(envelope, "cancelled", CANCELLED)
-        elif progress and progress.started:
-            text = "it may run only once, and the node ended while it did. Its outcome is unknown."
-            office.bury(envelope, Failure("interrupted", text), envelope.attempt)
-        elif not envelope.payload:
-            text = "its payload's file is missing or cut short. After a power cut, fsync=True prevents that."
-            office.bury(envelope, Failure("payload_lost", text))
-        elif office.exchange and envelope.terms and envelope.terms.pooled:
-            office.exchange.pools.end_loan(envelope)
-        elif box is None and not recovering and not (envelope.terms and envelope.terms.published):
-            office.bury(envelope, Failure("actor_gone", f"{envelope.recipient!r} is no longer in the tree"))
-        else:
-            self._timers.adopt_tick(envelope)
-            office.route_with_care(envelope, box)
-            if box and progress and envelope.id in office.pending and envelope.id not in box.aside:
-                if office.exchange and isinstance(box, Outpost):
-                    office.exchange.pools.restore(box, envelope, progress)
-                else:
-                    self._attempts.wait_to_retry(box, envelope, progress)
-
-    # The turn
 
     def run_turn(
         self,
