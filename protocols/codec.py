@@ -63,7 +63,7 @@ class _Encoder:
             return plain if _is_native(plain) else self._convert(plain)
         for extension in EXTENSIONS:
             if isinstance(value, extension.type):
-                self._outermost.may_merge |= type(value).__eq__ is not extension.type.__eq__
+                self._outermost.may_merge |= _has_own_equality(type(value), extension.type)
                 return self._extend(extension.code, extension.flatten(value))
         raise Unfaithful(
             f"the type {type(value).__name__} cannot be encoded. Send plain data, a dataclass or a model"
@@ -116,6 +116,10 @@ def _merged(what: str, parts: list[Any]) -> Unfaithful:
         f"two of its {what} would both arrive as {twin!r:.60}, since an enum travels as its value "
         f"and a subclass as its base. Use {what} of one type"
     )
+
+
+def _has_own_equality(cls: Any, base: Any) -> bool:
+    return cls.__eq__ is not base.__eq__
 
 
 def _has_fields(value: Any) -> bool:

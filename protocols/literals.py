@@ -40,7 +40,7 @@ class _Walk:
     def restore(self, schema: Schema | None, data: Any) -> Restored:
         if schema is None:
             return Restored(data)
-        match schema["type"]:
+        match schema.get("type"):  # a parameter has none
             case "literal":
                 return _member(schema["expected"], data)
             case "definitions":

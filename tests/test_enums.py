@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import pytest
 from pydantic import BaseModel, ConfigDict, Field, RootModel
+from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
 from bulkheads import Actor, InvalidMessage, handler
 from bulkheads.protocols.codec import decode, decode_classes, encode
+from bulkheads.protocols.literals import restore_members
 from bulkheads.runtime.schema import Mismatch, Shape
 
 
@@ -100,6 +102,12 @@ def litter(depth):
 )
 def test_a_literal_of_an_enum_gets_its_member(annotation, value):
     assert Shape(annotation, "payload").load(encode(value), 0) == value
+
+
+def test_a_named_tuple_is_followed_in_the_schema_of_an_older_pydantic():
+    parameter = core_schema.arguments_parameter("kind", core_schema.literal_schema([Kind.CAT]))
+    schema = core_schema.call_schema(core_schema.arguments_schema([parameter]), Row)
+    assert restore_members(schema, ("cat",)).data == (Kind.CAT,)
 
 
 def test_a_literal_is_found_by_alias_and_in_a_stored_step():

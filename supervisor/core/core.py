@@ -92,9 +92,8 @@ class Core:
         if card and settings.cluster:
             office.exchange = Exchange(office, tree, settings.cluster, card)
             office.exchange.on_down = roster.watches.on_remote_down
-        Restorer(office, tree, roster, self.intake, timers, attempts, control.cancellations).restore(
-            saved, recovering
-        )
+        restorer = Restorer(office, tree, roster, self.intake, timers, attempts, control.cancellations)
+        restorer.restore(saved, recovering)
 
     def run_turn(
         self,
