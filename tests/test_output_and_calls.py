@@ -38,6 +38,12 @@ class Producer(Actor):
             raise Retry(after_s=10) from None
 
     @handler
+    def regret(self, name: str) -> bool:
+        reply = self.ctx.ref(name).submit("take")
+        self.ctx.sleep(1)
+        return self.ctx.cancel(reply.message_id)
+
+    @handler
     def wait_for(self, name: str) -> None:
         if self.ctx.step("first", os.getpid) == os.getpid():
             self.ctx.ref(name).call("take")
@@ -72,6 +78,14 @@ def test_cancel_reaches_the_calls_of_an_earlier_attempt(harness, elapsed_s, call
     assert h.status()["sink"].queued == 1
     assert h.cancel(asked)
     h.advance(1)
+    assert h.status()["sink"].queued == 0
+
+
+@pytest.mark.parametrize("called", ["sink", "relay"])
+def test_a_handler_can_cancel_its_call_even_after_a_forward(harness, called):
+    h = harness(Producer, Relay, Sink)
+    h.pause("sink")
+    assert h.ref("producer").call("regret", called) is True
     assert h.status()["sink"].queued == 0
 
 

@@ -47,6 +47,17 @@ class Cancellations:
             self._turn.agenda.set(("cancel", envelope.id), self._turn.now + grace_s, stop)
         return True
 
+    def cancel_own_call(self, process: Process, message_id: str) -> bool:
+        """False unless a message that this process holds made that call, and it has not ended."""
+        if (call := self._office.pending.get(message_id)) is None:
+            return False
+        for held in process.held:
+            case = self._office.cases.get(held.id)
+            # A call that has been forwarded has its forwarder for a parent.
+            if held.id == call.parent_id or (case and message_id in case.made):
+                return self.cancel(message_id)
+        return False
+
     def restore_calls(self, cancelled: set[str]) -> None:
         """Tie each stored call to its maker again, or cancel it if its maker is one of `cancelled`."""
         office, finder = self._office, self._journal.finder()

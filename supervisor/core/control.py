@@ -105,9 +105,7 @@ class Control:
                     respond(Failure("unknown_message", "This message made no such dead letter."))
                 return True
             case frames.Cancel():
-                call = office.pending.get(request.id)
-                is_its_own = call is not None and any(held.id == call.parent_id for held in process.held)
-                respond(None, is_its_own and self.cancellations.cancel(request.id))
+                respond(None, self.cancellations.cancel_own_call(process, request.id))
                 return True
             case frames.IsParked():
                 respond(None, office.parking.is_parked(request.message_id))
