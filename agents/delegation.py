@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import typing
 from collections.abc import Collection, Sequence
@@ -13,6 +14,7 @@ from pydantic import TypeAdapter
 
 from bulkheads import Context, Reject, Retry
 
+from ..protocols import models
 from .errands import STEPS_PER_TASK, Ending, Errands, Kind, Target, Task
 from .errors import HALTS, DelegationFailed, drop_own_frames
 from .pace import pace_of
@@ -162,5 +164,5 @@ def _ready(tasks: Sequence[Task], results: dict[int, Any], failed: dict[int, End
 def _typed(task: Task, value: Any) -> Any:
     if not callable(handler := task._handler):
         return value
-    gives = typing.get_type_hints(handler, include_extras=True).get("return", Any)
-    return TypeAdapter(gives).validate_python(value, by_alias=True, by_name=True, strict=False)
+    gives = TypeAdapter(typing.get_type_hints(handler, include_extras=True).get("return", Any))
+    return models.validate(functools.partial(gives.validate_python, strict=False), value, gives.core_schema)

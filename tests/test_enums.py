@@ -11,7 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel
 from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
-from bulkheads import Actor, InvalidMessage, handler
+from bulkheads import Actor, Child, InvalidMessage, handler
+from bulkheads.agents import Agent, Parallel, Stage, Task, Workflow
 from bulkheads.protocols.codec import decode, decode_classes, encode
 from bulkheads.protocols.literals import restore_members
 from bulkheads.runtime.schema import Mismatch, Shape
@@ -145,6 +146,33 @@ def test_literals_serve_as_payload_reply_and_state(harness):
     assert h.ref("shelter").call(Shelter.admit, Kitten()) is Kind.CAT
     h.inject_fault("kill", "shelter")
     assert h.actor("shelter").state == Puppy(friend=Kitten())
+
+
+class Breeder(Actor):
+    @handler
+    def run(self, depth: int) -> Puppy:
+        return litter(depth)
+
+
+class Buyer(Agent):
+    @handler
+    def buy(self) -> bool:
+        return self.delegate([Task(Breeder, 1)]) == [litter(1)]
+
+
+def kind_of_friend(only: Puppy) -> str:
+    return only.friend.kind.name
+
+
+class Kennel(Workflow):
+    stages = (Parallel("breed", {"only": [Stage("one", Breeder)]}, reducer=kind_of_friend),)
+
+
+def test_literals_reach_a_delegating_agent_and_a_reducer(harness, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+    h = harness(Child("buyer", Buyer, args={"base_url": "http://127.0.0.1:9", "budget": False}), Kennel)
+    assert h.ref("buyer").call("buy") is True
+    assert h.ref("kennel").call("run", 1) == "CAT"
 
 
 class Holder(BaseModel):

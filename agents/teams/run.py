@@ -20,7 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from bulkheads import Child, Context, InvalidMessage, Park
 
-from ...protocols import codec
+from ...protocols import codec, models
 from ...runtime.asking import MAX_DETAILS_BYTES
 from ..errands import Errands, Task
 from ..errors import HALTS, WorkflowFailed
@@ -304,9 +304,10 @@ def _verdict_fault(answer: Any) -> tuple[str, str] | None:
 
 def _typed(takes: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     """Plain data as the types that a function takes. A copy, since the function may change it."""
+    adapters = {key: TypeAdapter(takes.get(key, Any)) for key in values}
     return {
-        key: TypeAdapter(takes.get(key, Any)).validate_python(copy.deepcopy(value), by_name=True)
-        for key, value in values.items()
+        key: models.validate(adapter.validate_python, copy.deepcopy(values[key]), adapter.core_schema)
+        for key, adapter in adapters.items()
     }
 
 
