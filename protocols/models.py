@@ -82,7 +82,7 @@ def describe(error: Exception, root: str) -> str:
     if not (isinstance(error, ValueError) and hasattr(error, "errors")):
         return f"{root}: {type(error).__name__}: {error}"
     found = error.errors()
-    shown = "; ".join(f"{root}{_path(item['loc'])}: {item['msg']}" for item in found[:5])
+    shown = "; ".join(f"{root}{path_of(item['loc'])}: {item['msg']}" for item in found[:5])
     return shown + (f"; and {len(found) - 5} more" if len(found) > 5 else "")
 
 
@@ -132,7 +132,7 @@ def _with_addresses_as_text(data: Any) -> Any:
     return str(data) if is_address(data) else data
 
 
-def _path(location: tuple[Any, ...]) -> str:
+def path_of(location: tuple[Any, ...]) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
 
 

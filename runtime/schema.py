@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocols import models
+from ..protocols import models, typos
 from ..protocols.codec import decode
 from ..protocols.errors import InvalidSpec, suggest
 from ..protocols.specs import Child
@@ -34,6 +34,7 @@ class Shape:
     def __init__(self, annotation: Any, name: str) -> None:
         self._name = name
         self._validate: Callable[..., Any] | None = None
+        self._extra: str | None = None
         if annotation not in (Any, object, inspect.Signature.empty):
             from pydantic import TypeAdapter
 
@@ -41,11 +42,13 @@ class Shape:
             adapter = TypeAdapter(annotation)
             adapter.rebuild()
             self._validate, self._schema = adapter.validator.validate_python, adapter.core_schema
+            self._optional = typos.optional_fields(self._schema) if name == "payload" else frozenset()
+            self._extra = "forbid" if self._optional else None
         self.takes_none = self._validate is None or annotation is types.NoneType
         self.steps = _upgrades_of(annotation)
         self.version = len(self.steps) + 1
 
-    def load(self, data: bytes, version: int) -> Any:
+    def load(self, data: bytes, version: int, *, with_extras: bool = False) -> Any:
         """Decode, upgrade and validate. A `version` of 0 stands for the current one."""
         try:
             value = decode(data)
@@ -57,10 +60,15 @@ class Shape:
             return value
         if version and version != self.version:
             value = self._upgrade(value, version)
+        extra = None if with_extras else self._extra
         try:
-            return self._validate(value, by_alias=True, by_name=True)
+            return self._validate(value, by_alias=True, by_name=True, extra=extra)
         except Exception as error:
-            return self._validate_again(value, error)
+            if not extra:
+                return self._validate_again(value, error)
+            if typo := typos.find(error, value, self._optional):
+                raise self._mismatch(typo) from None
+        return self.load(data, version, with_extras=True)  # anew, since a validator may have changed `value`
 
     def check(self, value: Any) -> Any:
         if self._validate is None:
