@@ -12,7 +12,7 @@ demo: .venv/demo/ready
 
 # Tests often wait on a timer or a process, so there are more workers than a small machine has cores.
 test: .venv/dev/ready
-	.venv/dev/bin/pytest -q -n 4 --dist worksteal $(ARGS)
+	.venv/dev/bin/pytest -q -n 3 --dist worksteal $(ARGS)
 
 test-full: .venv/dev/ready
 	BULKHEADS_FULL=1 .venv/dev/bin/pytest -q -n 2 --cold --timeout 600 $(ARGS)

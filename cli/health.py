@@ -29,8 +29,12 @@ def _seconds_option(*names: str, default: float | None, help: str) -> click.Opti
 @click.command(
     params=[
         _seconds_option("--timeout", "timeout_s", default=5, help="How long the node may take to answer."),
-        _seconds_option("--max-wait", default=None, help="How long mail that is due may have waited."),
-        _seconds_option("--max-down", default=MAX_DOWN_S, help="How long a child may take to restart."),
+        _seconds_option(
+            "--max-wait", "max_wait_s", default=None, help="How long mail that is due may have waited."
+        ),
+        _seconds_option(
+            "--max-down", "max_down_s", default=MAX_DOWN_S, help="How long a child may take to restart."
+        ),
     ]
 )
 @state_dir_option

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import sys
+import tempfile
 import types
 
 import leftovers
@@ -70,3 +71,11 @@ def run(tmp_path):
             return nodes.enter_context(bulkheads.start(tree, state_dir=state_dir, **settings))
 
         yield start
+
+
+@pytest.fixture
+def own_tmpdir(monkeypatch):
+    """For tests that kill the processes which would have removed their temporary files."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield

@@ -1,5 +1,6 @@
 """An MCP server written with the SDK, for the tests to start: `mcp_program.py FOLDER [stubborn | PORT]`."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -7,9 +8,11 @@ import sys
 import time
 from pathlib import Path
 
-from mcp import types
-from mcp.server.mcpserver import Context, MCPServer
-from mcp.server.mcpserver.exceptions import ToolError
+gc.disable()  # the SDK imports a quarter faster
+
+from mcp import types  # noqa: E402
+from mcp.server.mcpserver import Context, MCPServer  # noqa: E402
+from mcp.server.mcpserver.exceptions import ToolError  # noqa: E402
 
 folder, mode = Path(sys.argv[1]), "".join(sys.argv[2:])
 server = MCPServer("notes", log_level="ERROR")

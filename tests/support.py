@@ -17,10 +17,11 @@ def sized(usual, full):
 
 def until(condition, timeout_s=30):
     """Return the condition's first true value. The bound only turns a hang into a failure."""
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, "the condition never came true"
+        time.sleep(min(max(0.005, waited_s / 10), 0.1))  # a long wait should leave the cores to other tests
     return value
 
 

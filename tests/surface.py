@@ -146,7 +146,11 @@ def _keywords(function, parameter):
         for name in re.findall(r"Unpack\[(\w+)\]", str(overload.__annotations__)):
             names = overload.__globals__[name].__annotations__.keys() - inspect.signature(function).parameters
             return "{" + ", ".join(sorted(names)) + "}"
-    return parameter.name
+    overloaded = (
+        inspect.signature(overload).parameters.values() for overload in typing.get_overloads(function)
+    )
+    names = {each.name for parameters in overloaded for each in parameters if each.kind == each.KEYWORD_ONLY}
+    return "{" + ", ".join(sorted(names)) + "}" if names else parameter.name
 
 
 def _flag(parameter):

@@ -55,7 +55,7 @@ def bred(folder):
 
 
 @pytest.fixture
-def host(tmp_path):
+def host(tmp_path, own_tmpdir):
     """Starts a host, and gives its processes once its actor has begun to start."""
     started = []
 

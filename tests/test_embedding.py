@@ -114,11 +114,11 @@ if __name__ == "__main__":
 """
 
 
-def test_a_daemonic_process_hosts_a_node_whose_actors_have_children(tmp_path):
+def test_a_daemonic_process_hosts_a_node_whose_actors_have_children(tmp_path, own_tmpdir):
     assert run_script(tmp_path, DAEMONIC) == "hello [4, 9, 16]\n" * 2
 
 
-def test_an_actor_s_subprocesses_and_pools_work_and_end_with_it(run):
+def test_an_actor_s_subprocesses_and_pools_work_and_end_with_it(own_tmpdir, run):
     methods = ("fork", "spawn", "forkserver")
     node = run(*(Child(method, Pools) for method in methods))
     for end in (lambda name: kill(pid_of(node, name)), lambda _: node.stop()):

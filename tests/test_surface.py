@@ -1,6 +1,7 @@
 """What a release exports keeps working in every later one."""
 
 import difflib
+import inspect
 
 import pytest
 import surface
@@ -23,3 +24,10 @@ def test_the_snapshot_would_notice_a_renamed_argument(monkeypatch):
     before = set(surface.lines())
     monkeypatch.setattr(bulkheads.Node, "pause", lambda self, actor: None)
     assert before ^ set(surface.lines()) == {"bulkheads.Node.pause(name)", "bulkheads.Node.pause(actor)"}
+
+
+def test_each_command_takes_the_names_of_its_own_options():
+    for path, command in surface.commands():
+        given = {parameter.name: None for parameter in command.params if parameter.expose_value}
+        if not hasattr(command.callback, "__wrapped__"):
+            assert inspect.signature(command.callback).bind(**given), path

@@ -112,24 +112,24 @@ def empty() -> Response:
 SOME_TEXT = say("Here is the beginning of an answer, and here is its end.")
 
 
-def truncated(reply: Response = SOME_TEXT) -> Response:
+def truncated(response: Response = SOME_TEXT) -> Response:
     """The stop reason `max_tokens`, half-way through the last text or the last argument of a call."""
-    if not reply.parts:
-        return replace(reply, stop_reason="max_tokens")
-    *whole, last = reply.parts
+    if not response.parts:
+        return replace(response, stop_reason="max_tokens")
+    *whole, last = response.parts
     tail = to_json(list(last.input.values())[-1]) + "}" if last.input else last.text
     chars = len(last.text) - (len(tail) + 1) // 2
-    return replace(reply, parts=(*whole, last.cut(chars)), stop_reason="max_tokens")
+    return replace(response, parts=(*whole, last.cut(chars)), stop_reason="max_tokens")
 
 
-def model_context_window_exceeded(reply: Response = SOME_TEXT) -> Response:
+def model_context_window_exceeded(response: Response = SOME_TEXT) -> Response:
     """Cut like `truncated`, but because the context window filled up."""
-    return replace(truncated(reply), stop_reason="model_context_window_exceeded")
+    return replace(truncated(response), stop_reason="model_context_window_exceeded")
 
 
-def pause_turn(reply: Response = SOME_TEXT) -> Response:
+def pause_turn(response: Response = SOME_TEXT) -> Response:
     """The stop reason `pause_turn`. A later request may end with this reply, which is not a prefill."""
-    return replace(reply, stop_reason="pause_turn")
+    return replace(response, stop_reason="pause_turn")
 
 
 def fail(
@@ -173,7 +173,7 @@ def too_long(
 
 
 def broken(
-    how: Breakage, reply: Response = SOME_TEXT, *, status: int = 529, stall_s: float = 60.0
+    how: Breakage, response: Response = SOME_TEXT, *, status: int = 529, stall_s: float = 60.0
 ) -> Response:
     """A reply that goes wrong on the wire, most often half-way through its last block.
 
@@ -182,10 +182,10 @@ def broken(
     """
     if how not in get_args(Breakage):
         raise ValueError(f"A reply cannot break by {how!r}. Choose from {', '.join(get_args(Breakage))}.")
-    if reply.error:
+    if response.error:
         raise TypeError("broken takes a reply made by say or use, not a failure.")
     error = fail(status).error if how == "error_event" else None
-    return replace(reply, breakage=how, error=error, stall_s=stall_s)
+    return replace(response, breakage=how, error=error, stall_s=stall_s)
 
 
 def to_json(value: object) -> str:
