@@ -243,8 +243,8 @@ class Harness(Node):
         if not self._closed:
             self._settle()
         for stub in self._stubs:
-            if failed := stub.failed_assertions:
-                stub.failed_assertions = []
+            if failed := stub._failed_assertions:
+                stub._failed_assertions = []
                 raise failed[0]
         if missed := [crash for crash in self._engine.crashes if crash.count < crash.times]:
             self._engine.crashes = []

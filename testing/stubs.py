@@ -40,7 +40,7 @@ class Stub:
         self.name = self.child.name
         self.received: list[Sent] = []
         """One for each attempt, in order."""
-        self.failed_assertions: list[AssertionError] = []
+        self._failed_assertions: list[AssertionError] = []
         self._answers = answers
         cls: Any = actor or (loading.resolve(name._actor_path) if isinstance(name, Child) else None)
         self._handlers = blueprint_of(cls).handlers if cls else None
@@ -78,7 +78,7 @@ class Stub:
         try:
             value = self._play(envelope.kind, payload)
         except AssertionError as error:  # as a mere crash, it could pass unseen
-            self.failed_assertions.append(error)
+            self._failed_assertions.append(error)
             raise
         return (signature.reply.check(value), bool(signature.item)) if signature else (value, False)
 
