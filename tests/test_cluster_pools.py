@@ -160,6 +160,24 @@ def test_queued_work_is_queued_once_across_its_senders_restarts_unless_the_serve
     assert sorted(b.ref("worker@b").call("heard")) == list(range(20))
 
 
+@pytest.mark.parametrize("files", ["as they were", "gone"])
+def test_a_server_that_is_killed_with_an_empty_queue_strands_no_later_work(site, member, files):
+    a, _ = site.node("a", pools=["worker"]), member("b")
+    assert [a.ref("worker").call("double", number) for number in range(5)] == [0, 2, 4, 6, 8]
+    until(lambda: site.server.stored("bulkheads_pool_worker") == 0)
+    (stream,) = site.server.store.glob("jetstream/*/streams/bulkheads_pool_worker")
+    until(
+        lambda: (stream / "obs/normal/o.dat").read_bytes()[2:4] == b"\5\5"
+    )  # the consumer's place, as saved
+    site.server.kill()
+    if (
+        files == "gone"
+    ):  # what a kill sometimes does: the stream counts from 1 again, and its consumers do not
+        shutil.rmtree(stream / "msgs")
+    site.server.start()
+    assert a.ref("worker").call("double", 21, timeout_s=20) == 42
+
+
 def test_work_from_a_queue_that_was_lost_settles_nothing_in_the_new_one(site, member, begun, tmp_path):
     a, b = site.node("a", pools=["worker"]), member("b")
     first = a.ref("worker").send("hold", str(tmp_path / "gate"))

@@ -70,14 +70,14 @@ def run_script(tmp_path, text):
     ("make", "hint"),
     [
         (lambda: Supervisor("s", strategy="one_for_al"), "strategy = 'one_for_al'.*'one_for_all'"),
-        (lambda: Child("c", Plain, max_atempts=2), "max_atempts = 2.*'max_attempts'"),
+        (lambda: Child("c", Plain, max_atempts=2), "'max_atempts' is not a setting.*'max_attempts'"),
         (lambda: Child("c", Plain, replicas=0), "replicas = 0.*nearest valid value is 1"),
         (lambda: Child("c", "counter.Counter"), "'counter:Counter'"),
         (lambda: Child("c", Plain()), "the class itself"),
         (lambda: Child("c", Plain, significant=True), "transient"),
         (lambda: Child("c", Plain, subscribe=["a..b"]), "not a topic"),
         (lambda: Supervisor("s", [Child("c", Plain), Child("c", Plain)]), "used twice"),
-        (lambda: start(Supervisor("s"), fsinc=True), "fsinc = True.*'fsync'"),
+        (lambda: start(Supervisor("s"), fsinc=True), "'fsinc' is not a setting.*'fsync'"),
         (lambda: start(Supervisor("s", [Child("c", Plain, args={"sise": 1})])), "'sise'.*'size'"),
         (lambda: start(Supervisor("s", [Child("c", Stateful, replicas=2)])), "replicas = 2"),
         (lambda: start(Supervisor("s", [Child("c", TwoArguments)])), "one payload argument"),
@@ -103,7 +103,7 @@ def test_a_class_inside_a_function_is_refused():
 @pytest.mark.parametrize(
     ("text", "hint"),
     [
-        ('name = "a"\nstratgy = "one_for_one"', "'stratgy' = 'one_for_one'.*'strategy'"),
+        ('name = "a"\nstratgy = "one_for_one"', "'stratgy' is not a setting.*'strategy'"),
         ('name = "a"\n[[children]]\nname = "c"\nactor = "m:C"\nrestart = "permanant"', "'permanent'"),
         ('name = "a"\n[[children]]\nname = "c"', "has no actor"),
         ('name = "a"\n[[children]]\nname = "c"\nactor = "m:C"\nfsync = true', "top of the file"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 from collections.abc import Callable
 
@@ -31,7 +32,22 @@ class WorkQueue:
     async def _make(self) -> None:
         if not self._is_made:
             await self._streams.make("pool", self._pool)
+            await self._catch_up_with_consumers()
             self._is_made = True
+
+    async def _catch_up_with_consumers(self) -> None:
+        """A server that is killed with this stream empty can number it from 1 again, and not its consumers.
+
+        They would skip new work in silence. A purge up to their place moves the numbers on.
+        """
+        js, place = self._streams.js, 0
+        for lane in PRIORITY_NAMES:
+            with contextlib.suppress(errors.NotFoundError, errors.ServiceUnavailableError):
+                delivered = (await js.consumer_info(self._stream, lane)).delivered
+                place = max(place, delivered.stream_seq if delivered else 0)
+        state = (await js.stream_info(self._stream)).state  # last, so that a sound stream is never behind
+        if state.last_seq < place and not state.messages:
+            await js.purge_stream(self._stream, seq=place + 1)
 
     async def put(self, jobs: list[parcels.Job]) -> None:
         await self._make()
