@@ -1,59 +1,101 @@
 """Notice a misspelt key in a payload, which pydantic would drop while its field took the default.
 
-Other unknown keys still pass, since a subscriber or an older handler may want only part of a payload.
+A key is suspect if it was dropped from a table that also left a field out. Other unknown keys are no sign
+of a mistake, since a subscriber or an older handler may want only part of a payload.
 """
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterator
-from typing import Any
+import dataclasses
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
-from .models import path_of
+from .models import fields_of, is_model, path_of
 
-_MAX_KEYS = 20
-_RECORDS = ("model", "dataclass", "typed-dict")
-
-
-def optional_fields(schema: Any) -> frozenset[str]:
-    """The names that a payload may leave out. Empty if one of its classes has its own rule for extras."""
-    names = set()
-    for node in _nodes(schema):
-        if node.get("type") in _RECORDS and node.get("config", {}).get("extra_fields_behavior"):
-            return frozenset()
-        if node.get("type") in ("model-fields", "typed-dict", "dataclass-args"):
-            fields = node["fields"]
-            for name, field in (
-                fields.items() if isinstance(fields, dict) else ((f["name"], f) for f in fields)
-            ):
-                if field["schema"]["type"] == "default" or field.get("required") is False:
-                    names.add(alias if isinstance(alias := field.get("validation_alias"), str) else name)
-    return frozenset(names)
+_UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")
+_SHORTEST_WITH_A_SLIP = 3
 
 
-def find(error: Exception, value: Any, optional: frozenset[str]) -> str | None:
-    """The complaint, if a key that `extra="forbid"` refused is like a field that was left out beside it."""
-    problems = error.errors() if isinstance(error, ValueError) and hasattr(error, "errors") else []
-    unknown = [p["loc"] for p in problems if p["type"] in ("extra_forbidden", "unexpected_keyword_argument")]
-    for *steps, key in unknown[:_MAX_KEYS]:
-        table = _follow(value, steps)
-        if isinstance(table, dict) and isinstance(key, str) and key not in optional:
-            absent = {name.casefold(): name for name in optional if name not in table}
-            if nearest := difflib.get_close_matches(key[:100].casefold(), absent, n=1):
-                return (
-                    f"payload{path_of((*steps, key))} is not a field. Did you mean {absent[nearest[0]]!r}? "
-                    "If it is to be dropped, give its class extra='ignore'."
-                )
-    return None
+class Suspect(NamedTuple):
+    path: str
+    left_out: list[str]
+    meant: str | None
+    """The field that it is one slip away from, if there is one."""
 
 
-def _follow(value: Any, steps: list[Any]) -> Any:
-    """A step that leads nowhere names a choice of a union."""
-    for step in steps:
-        is_index = isinstance(value, list | tuple) and isinstance(step, int) and step < len(value)
-        if is_index or (isinstance(value, dict) and step in value):
-            value = value[step]
-    return value
+class Speller:
+    """For one annotation. `extra` is what to validate with, so that any unknown key raises."""
+
+    def __init__(self, schema: Any) -> None:
+        nodes = list(_nodes(schema))
+        self._loose_keys = [
+            name
+            for node in nodes
+            if node.get("type") == "typed-dict"
+            for name, field in node["fields"].items()
+            if field.get("required") is False
+        ]
+        has_defaults = self._loose_keys or any(node.get("type") == "default" for node in nodes)
+        keeps_extras = any(node.get("config", {}).get("extra_fields_behavior") == "allow" for node in nodes)
+        self.extra = "forbid" if has_defaults and not keeps_extras else None
+
+    def suspects(self, error: Exception, given: Any, made: Any) -> Iterator[Suspect]:
+        """`error` came of validating `given` with `extra`, and `made` of doing so without."""
+        problems = error.errors() if isinstance(error, ValueError) and hasattr(error, "errors") else []
+        if unknown := {problem["loc"][-1] for problem in problems if problem["type"] in _UNKNOWN}:
+            yield from self._walk(given, made, unknown, ())
+
+    def _walk(self, given: Any, made: Any, unknown: set[Any], steps: tuple[Any, ...]) -> Iterator[Suspect]:
+        if isinstance(given, list | tuple) and isinstance(made, list | tuple):
+            for place, pair in enumerate(zip(given, made, strict=False)):
+                yield from self._walk(*pair, unknown, (*steps, place))
+        elif isinstance(given, dict) and (table := self._table(given, made)):
+            parts, left_out = table
+            for key, part in given.items():
+                if key in parts:
+                    yield from self._walk(part, parts[key], unknown, (*steps, key))
+                elif left_out and key in unknown:
+                    yield Suspect(path_of((*steps, key)), left_out, _meant(str(key), left_out))
+
+    def _table(self, given: dict[Any, Any], made: Any) -> tuple[dict[Any, Any], list[str]] | None:
+        """What each known key became, and the names of the fields that took their defaults."""
+        if isinstance(made, dict):
+            return made, [name for name in self._loose_keys if name not in made]
+        if (fields := fields_of(made)) is None:
+            return None
+        declared = getattr(type(made), "__pydantic_fields__", {})
+        names = {name: [*_aliases(declared.get(name)), name] for name in fields}
+        parts = {key: fields[name] for name, keys in names.items() for key in keys}
+        config = made.model_config if is_model(made) else getattr(made, "__pydantic_config__", {})
+        if "extra" in config:
+            return parts, []
+        if dataclasses.is_dataclass(made):
+            names = {field.name: names[field.name] for field in dataclasses.fields(made) if field.init}
+        return parts, [key for keys in names.values() if given.keys().isdisjoint(keys) for key in keys]
+
+
+def _aliases(field: Any) -> list[str]:
+    alias = getattr(field, "validation_alias", None)
+    return [choice for choice in getattr(alias, "choices", [alias]) if isinstance(choice, str)]
+
+
+def _meant(key: str, names: Collection[str]) -> str | None:
+    return next((name for name in names if _is_a_slip(_bare(key), _bare(name))), None)
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold())
+
+
+def _is_a_slip(given: str, wanted: str) -> bool:
+    """They are equal, or one letter is added, lost, changed or swapped with the next."""
+    if given == wanted or len(wanted) < _SHORTEST_WITH_A_SLIP:
+        return given == wanted
+    same = len(list(itertools.takewhile(bool, map(str.__eq__, given, wanted))))
+    one, other = given[same:], wanted[same:]
+    return other in (one[1:], one[1::-1] + one[2:]) or other[1:] in (one, one[1:])
 
 
 def _nodes(node: Any) -> Iterator[dict[str, Any]]:

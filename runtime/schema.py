@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import logging
+import re
 import sys
 import types
 import typing
@@ -18,6 +20,10 @@ from ..protocols.codec import decode
 from ..protocols.errors import InvalidSpec, suggest
 from ..protocols.specs import Child
 from .actor import MARK, UPGRADES, Actor, HandlerOptions, handlers
+
+log = logging.getLogger("bulkheads")
+
+_MAX_WARNINGS = 20
 
 
 class Mismatch(Exception):
@@ -42,13 +48,14 @@ class Shape:
             adapter = TypeAdapter(annotation)
             adapter.rebuild()
             self._validate, self._schema = adapter.validator.validate_python, adapter.core_schema
-            self._optional = typos.optional_fields(self._schema) if name == "payload" else frozenset()
-            self._extra = "forbid" if self._optional else None
+            if name == "payload":
+                self._speller, self._warned_of = typos.Speller(self._schema), set[str]()
+                self._extra = self._speller.extra
         self.takes_none = self._validate is None or annotation is types.NoneType
         self.steps = _upgrades_of(annotation)
         self.version = len(self.steps) + 1
 
-    def load(self, data: bytes, version: int, *, with_extras: bool = False) -> Any:
+    def load(self, data: bytes, version: int) -> Any:
         """Decode, upgrade and validate. A `version` of 0 stands for the current one."""
         try:
             value = decode(data)
@@ -60,15 +67,30 @@ class Shape:
             return value
         if version and version != self.version:
             value = self._upgrade(value, version)
-        extra = None if with_extras else self._extra
         try:
-            return self._validate(value, by_alias=True, by_name=True, extra=extra)
+            return self._validate(value, by_alias=True, by_name=True, extra=self._extra)
         except Exception as error:
-            if not extra:
+            if not self._extra:
                 return self._validate_again(value, error)
-            if typo := typos.find(error, value, self._optional):
-                raise self._mismatch(typo) from None
-        return self.load(data, version, with_extras=True)  # anew, since a validator may have changed `value`
+            refusal = error
+        # Decoded anew, since a validator may have changed `value`.
+        return self._allow_extras(self._upgrade(decode(data), version or self.version), refusal)
+
+    def _allow_extras(self, value: Any, refusal: Exception) -> Any:
+        made = self.check(value)
+        for path, left_out, meant in self._speller.suspects(refusal, value, made):
+            said, mend = f"payload{path:.200} is not a field", "If it is to be dropped, set extra='ignore'."
+            if meant:
+                raise self._mismatch(f"{said}. Did you mean {meant!r}? {mend}")
+            if (
+                len(self._warned_of) < _MAX_WARNINGS
+                and (kind := re.sub(r"\d+", "", said)) not in self._warned_of
+            ):
+                self._warned_of.add(kind)
+                log.warning(
+                    "The %s, and was dropped. Was it meant for %s? %s", said, " or ".join(left_out), mend
+                )
+        return made
 
     def check(self, value: Any) -> Any:
         if self._validate is None:

@@ -1,10 +1,11 @@
 """A misspelt key in a payload is refused, and a payload that merely has more than is wanted is not."""
 
 import dataclasses
+import enum
 from typing import Literal, NotRequired
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 from typing_extensions import TypedDict
 
 from bulkheads import Actor, CallFailed, Child, handler
@@ -58,7 +59,7 @@ def load(annotation, value):
 
 
 @pytest.mark.parametrize("annotation", [Line, Plain, Typed, Line | None, Line | Refund])
-@pytest.mark.parametrize("key", ["qyt", "QTY", "qty ", "qtty"])
+@pytest.mark.parametrize("key", ["qyt", "QTY", "qty ", "qtty", "qt", "qtys", "kty"])
 def test_a_misspelt_key_is_refused_by_name(annotation, key):
     with pytest.raises(Mismatch, match=f"{key} is not a field. Did you mean 'qty'"):
         load(annotation, {"item": "tea", key: 5})
@@ -76,6 +77,44 @@ def test_other_keys_pass():
     assert load(Line, {"item": "tea", "colour": "green"}) == Line(item="tea")
     assert load(Line, {"item": "tea", "qty": 2, "qty2": 3}) == Line(item="tea", qty=2)
     assert load(Renaming, {"name": "tea", "colour": "green"}).item == "tea"
+
+
+def test_a_key_that_is_no_slip_is_warned_of_once_if_a_field_was_left_out(caplog):
+    shape = Shape(list[Line], "payload")
+    for _ in range(2):
+        assert shape.load(encode([{"item": "tea", "count": 2}] * 3), 0) == [Line(item="tea")] * 3
+        shape.load(encode([{"item": "tea", "qty": 2, "colour": "green"}]), 0)
+    (warning,) = caplog.messages
+    assert "payload[0].count is not a field, and was dropped. Was it meant for qty?" in warning
+
+
+class Tag(enum.Enum):
+    ONE, MANY = 1, 2
+
+
+class One(BaseModel):
+    tag: Literal[Tag.ONE]
+    name: str
+
+
+class Many(BaseModel):
+    tag: Literal[Tag.MANY]
+    names: list[str] = []
+
+
+class View(BaseModel):
+    many: Many
+    updated_at: int = 0
+    size: int = Field(0, validation_alias=AliasChoices("width", "breadth"))
+
+
+def test_a_key_is_compared_only_with_the_class_that_took_it():
+    assert load(Many | One, {"tag": 1, "name": "x", "more": 1}) == One(tag=Tag.ONE, name="x")
+    assert load(View, {"many": {"tag": 2}, "name": "x", "created_at": 5}).updated_at == 0
+    with pytest.raises(Mismatch, match="Did you mean 'breadth'"):
+        load(View, {"many": {"tag": 2}, **{f"key{n}": n for n in range(50)}, "bredth": 1})
+    with pytest.raises(Mismatch, match=r"payload\[1\].qyt"):
+        load(tuple[Ignoring, Line], [{"item": "tea", "qyt": 5}] * 2)
 
 
 def test_a_class_that_has_a_rule_keeps_it():
