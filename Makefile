@@ -2,6 +2,9 @@
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 
+# One more than the cores, up to 8, since tests often wait on a timer or a process.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
+
 # Without bytecode, every process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -10,9 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/demo/ready
 	@.venv/demo/bin/bulkheads demo $(if $(FOLDER),"$$FOLDER")
 
-# Tests often wait on a timer or a process, so there are more workers than a small machine has cores.
 test: .venv/dev/ready
-	.venv/dev/bin/pytest -q -n 3 --dist worksteal $(ARGS)
+	.venv/dev/bin/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-full: .venv/dev/ready
 	BULKHEADS_FULL=1 .venv/dev/bin/pytest -q -n 2 --cold --timeout 600 $(ARGS)

@@ -57,7 +57,7 @@ class _Encoder:
         if plain is not value:
             if dataclasses.is_dataclass(value):
                 models.check_dataclass(value, plain)
-            elif type(plain) is not dict and isinstance(value, Hashable) and plain != value:
+            if isinstance(value, Hashable) and (type(plain) is dict or plain != value):
                 self._outermost.may_merge = True
             # The packer converts only once, and an enum's value or a root model may need it again.
             return plain if _is_native(plain) else self._convert(plain)
@@ -94,7 +94,11 @@ def _unpack_whole(data: bytes) -> Any:
 
 
 def _whole_dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    if len(whole := dict(pairs)) < len(pairs):
+    try:
+        whole = dict(pairs)
+    except TypeError:
+        raise Unfaithful("a model cannot be a key, as it travels as a dict. Use a list of pairs") from None
+    if len(whole) < len(pairs):
         raise _merged("keys", [key for key, _ in pairs])
     return whole
 

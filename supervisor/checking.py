@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import sys
@@ -70,8 +69,12 @@ def _named_actors(child: Child, cls: Any) -> Iterator[tuple[str, str]]:
     if child.sandbox:
         yield from (("sandbox.recipients", name) for name in child.sandbox.recipients or ())
     if named := getattr(cls, "__named_actors__", None):
-        with contextlib.suppress(InvalidSpec):  # a subclass's `__init__` may take them in another form
+        try:
             yield from named(child.args)
+        except InvalidSpec as error:
+            # A user's own `__init__` may take them in another form.
+            if getattr(cls.__init__, "__module__", "bulkheads.").startswith("bulkheads."):
+                raise InvalidSpec(f"child {child.name!r}: {error}") from None
 
 
 def _fault_in_name(

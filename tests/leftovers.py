@@ -40,9 +40,11 @@ def check_files():
 
 
 def _marked(folder):
-    processes = psutil.process_iter(["name", "cmdline", "environ"])
+    processes = psutil.process_iter(["name", "cmdline", "environ", "status"])
+    ours = psutil.Process().children(recursive=True)  # some of which have scrubbed their environment
     return [
         f"{process.pid} {process.info['name']} {process.info['cmdline']}"
         for process in processes
         if (process.info["environ"] or {}).get(_MARKER) == folder
+        or (process in ours and process.info["status"] != psutil.STATUS_ZOMBIE)
     ]

@@ -28,6 +28,7 @@ main(sys.argv[2:])
     [
         ("run", signal.SIGTERM, 0),
         ("run", signal.SIGINT, 0),
+        ("run", signal.SIGHUP, 1),  # a reload, so it goes on to find that there is no file
         ("status", signal.SIGTERM, -signal.SIGTERM),
         ("status", signal.SIGINT, 130),
     ],

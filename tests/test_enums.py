@@ -191,9 +191,16 @@ class Box:
     held: Any
 
 
+@dataclasses.dataclass(frozen=True)
+class Point:
+    x: int
+
+
 @pytest.mark.parametrize(
     ("value", "fault"),
     [
+        ({Point(1): 1}, "payload: a model cannot be a key"),
+        (Box({(Point(1),): 1}), r"payload\.held: a model cannot be a key"),
         ({Kind.CAT: 1, "cat": 2}, "payload: two of its keys would both arrive as 'cat'"),
         ({Kind.CAT: 1, Other.CAT: 2}, "keys would both arrive as 'cat'"),
         ({Kind.ONE: 1, 1.0: 2}, "keys would both arrive as 1"),

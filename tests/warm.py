@@ -97,9 +97,9 @@ class Templates(Source):
         self.with_sdk = False
         self._made = {}
         self._environment, self._cwd = dict(os.environ), os.getcwd()
+        self._start_template()  # now, or a test that counts its children would see one appear
 
-    @contextlib.contextmanager
-    def _maker(self):
+    def _start_template(self):
         if self.with_sdk not in self._made:
             with _listener() as listener:
                 arguments = [str(listener.fileno()), "sdk" * self.with_sdk, " " * _CMDLINE_BYTES]
@@ -107,6 +107,10 @@ class Templates(Source):
                 options = {"env": self._environment, "cwd": self._cwd, "pass_fds": [listener.fileno()]}
                 process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **options)
                 self._made[self.with_sdk] = process, listener.getsockname()
+
+    @contextlib.contextmanager
+    def _maker(self):
+        self._start_template()
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # the template's grandchild is orphaned now, and so becomes ours
         try:
             yield self._made[self.with_sdk][1]
