@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from bulkheads import BulkheadsError, Node, StartFailed
 
+from ..runtime.procs import close_all_but
 from . import STOP_SIGNALS
 from .hosting import host, is_under_nohup, log
 from .nodelog import said_since
@@ -61,8 +62,7 @@ def _be_daemon(
         for standard in range(3):
             os.dup2(os.open(os.devnull, os.O_RDWR), standard)
         # Whoever reads any pipe that we inherited would wait for as long as the node runs.
-        os.closerange(3, report_fd)
-        os.closerange(report_fd + 1, max(os.sysconf("SC_OPEN_MAX"), report_fd + 1))
+        close_all_but({0, 1, 2, report_fd})
         code = _serve(file, state_dir, fsync, watch, reporting, report_fd)
     finally:
         os._exit(code)  # never return into the command's own stack

@@ -77,6 +77,14 @@ def raise_open_file_limit() -> tuple[int, int]:
     return soft, soft
 
 
+def close_all_but(kept: Collection[int]) -> None:
+    """`os.closerange` tries every number up to the limit in some builds of Python, which can take minutes."""
+    for fd in map(int, os.listdir("/proc/self/fd" if LINUX else "/dev/fd")):
+        if fd not in kept:
+            with contextlib.suppress(OSError):  # the listing's own is closed already
+                os.close(fd)
+
+
 def describe_exit(code: int) -> str:
     """An exit status in words. A negative one is a signal, as in `subprocess`."""
     if code >= 0:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import shutil
 import socket
 import subprocess
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from support import is_alive, until
 
 from bulkheads.protocols import sealed
 from bulkheads.protocols.pipes import (
@@ -159,10 +159,7 @@ class Rig:
 
 
 def await_death(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as pidfd:
-        poller = select.poll()
-        poller.register(pidfd, select.POLLIN)
-        assert poller.poll(WAIT_S * 1000)
+    until(lambda: not is_alive(pid), WAIT_S)
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ import types
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkheads.runtime.procs import _prctl
+from bulkheads.runtime.procs import _prctl, close_all_but
 
 COMMAND = str(Path(sys.executable).parent / "bulkheads")
 
@@ -208,10 +208,9 @@ def _keep_only(fds):
     """Give each descriptor its number, and close all others."""
     top = max(*fds, *fds.values()) + 1
     copies = {number: fcntl.fcntl(fd, fcntl.F_DUPFD, top) for number, fd in fds.items()}
-    os.closerange(0, top)
     for number, copy in copies.items():
         os.dup2(copy, number)
-    os.closerange(top, 2**20)
+    close_all_but(fds)
 
 
 def _become(order, fds, pid_fd):
