@@ -2,8 +2,8 @@
 
 Nine tenths of a node's start is two interpreters importing the same modules, and the suite starts a thousand
 nodes. A warm process is still a real one, with the parent, descriptors, environment, limits and session that
-`subprocess` would have given it. It differs in what it has imported, and in its `environ` under /proc.
-A test that depends on those is marked `cold`, and `pytest --cold` runs every test so.
+`subprocess` would have given it. It differs in what it has imported, in its `environ` under /proc, and in
+sharing a hash seed with the others. A test that depends on those is marked `cold`. `--cold` runs all so.
 
 Only the `bulkheads` command, the examples and what `launch` starts are warm. Exec'd actors never are.
 """
@@ -164,10 +164,8 @@ def _accept(listener):
     """The next order from a process of this user's. Anyone can connect to a socket that has no file."""
     while True:
         sock, _ = listener.accept()
-        if (
-            struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-            == os.geteuid()
-        ):
+        _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if user == os.geteuid():
             data, fds, *_ = socket.recv_fds(sock, _MAX_ORDER_BYTES, 32)
             return sock, Order(*pickle.loads(data)), fds
         sock.close()
