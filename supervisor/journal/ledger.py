@@ -106,6 +106,11 @@ class Ledger:
     def unchecked_messages(self) -> int:
         return self.next_serial - self._first_serial
 
+    @property
+    def needs_checkpoint(self) -> bool:
+        """Counts that are forgotten change it without a row."""
+        return bool(self.rows or self._counted)
+
     def note_mail(self, mail: list[Envelope], marks: dict[str, int]) -> None:
         first = self.next_serial
         self.unfinished.add_run(first, len(mail))

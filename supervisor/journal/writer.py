@@ -172,13 +172,14 @@ class Journal:
             or ledger.unchecked_messages >= _CHECKPOINT_MESSAGES
             or self._unchecked_bytes >= min(_CHECKPOINT_BYTES, self._settings.retention_mb * 2**17)
         )
-        pause_s = _CHECKPOINT_S if ledger.rows or self._behind or self.error else _IDLE_PRUNE_S
+        pause_s = _CHECKPOINT_S if ledger.needs_checkpoint or self._behind or self.error else _IDLE_PRUNE_S
         if not (force or (is_long and not self.error) or abs(now - self._tidied_at) >= pause_s):
             return
         self._tidied_at = now
 
         def work() -> bool:
-            if ledger.rows or self.error:  # after a failure, this write shows whether there is room again
+            # After a failure, this write shows whether there is room again.
+            if ledger.needs_checkpoint or self.error:
                 ledger.write_checkpoint(self._db, now)
             return self._retention.prune(self._db, ledger.unfinished, now)
 
