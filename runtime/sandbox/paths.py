@@ -5,6 +5,7 @@ Landlock can only allow. So a folder that holds the state directory is allowed p
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections import deque
@@ -112,7 +113,9 @@ def _code_in(folders: list[Path], passed: set[Path]) -> Iterator[tuple[Path, int
         yield folder, LIST
         for entry in _entries(folder):
             left -= 1
-            if entry.name.endswith(_CODE) or (entry.name.isidentifier() and entry.is_dir()):
+            with contextlib.suppress(OSError):  # another user's folder, or a link that loops
+                if not (entry.name.endswith(_CODE) or (entry.name.isidentifier() and entry.is_dir())):
+                    continue
                 path = Path(os.path.realpath(entry) if entry.is_symlink() else entry.path)
                 if path.name.endswith(_CODE) and entry.is_file():
                     yield path, READ
