@@ -35,6 +35,9 @@ _ERROR_CHARS = 2_000
 _HALTS = HALTS - {"provider_error"}
 """That one may be the fault of what the model asked, so the model is told."""
 
+_holds_tool_loop: contextvars.ContextVar[bool] = contextvars.ContextVar("holds_tool_loop", default=False)
+"""This code runs inside an async tool that has the process's loop for tools until it returns."""
+
 
 class Toolbox:
     def __init__(self, cls: type) -> None:
@@ -200,7 +203,12 @@ class Hands:
                 cancelling.check()
                 raise
         # In a thread, since this one may be inside a running loop.
-        return _tool_thread().submit(_tool_loop().run, wait(), context=contextvars.copy_context()).result()
+        context = contextvars.copy_context()
+        if _holds_tool_loop.get():  # to wait for that loop would be to wait for ourselves
+            with concurrent.futures.ThreadPoolExecutor(1, "bulkheads-tools") as thread:
+                return thread.submit(context.run, asyncio.run, wait()).result()
+        context.run(_holds_tool_loop.set, True)
+        return _tool_thread().submit(_tool_loop().run, wait(), context=context).result()
 
 
 @functools.cache
