@@ -13,6 +13,7 @@ from typing import Any, TypedDict
 
 from bulkheads import Child, InvalidSpec, handlers
 
+from ...runtime.schema import check_arguments
 from ..errands import Task, only_handler
 from ..programs import Output
 from . import fit
@@ -319,6 +320,8 @@ def _reached(onward: dict[str, list[str]], start: str) -> Iterator[str]:
 def _port(stage: Stage, class_of: ClassOf, depth: int) -> Port:
     try:
         cls = class_of(stage.to) if isinstance(stage.to, str) else Task(stage.to)._helper_class
+        if cls and not isinstance(stage.to, str):  # its process starts only when a run gets there
+            check_arguments(stage.to if isinstance(stage.to, Child) else Child(stage.name, cls), cls)
         if not (cls or callable(stage.kind)):
             return Port(stage.kind or WHOLE)
         method, kind = _handler(stage, cls)
