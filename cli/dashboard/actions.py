@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from bulkheads import Node, UnknownMessage
+from bulkheads import BulkheadsError, ChildError, Node, UnknownMessage
 
+from ...protocols.errors import suggest
 from ..approvals import os_user
 from ..display import count
 from ..jsonio import parse_json
 
 Body = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Action:
+    run: Callable[[Node, Body], str]
+    keys: tuple[str, ...]
+
+    def check_keys(self, body: Body) -> None:
+        for key in body:
+            if key not in self.keys:
+                raise ValueError(f"The request takes no {key!r:.80}. {suggest(key, self.keys)}")
 
 
 def _restart(node: Node, body: Body) -> str:
@@ -44,14 +57,19 @@ def _retry_many(node: Node, body: Body) -> str:
     ids = body.get("ids")
     if not (isinstance(ids, list) and all(isinstance(id, str) for id in ids)):
         raise ValueError('The request needs "ids", as a list of text.')
-    gone = 0
+    gone, refusals = 0, []
     for id in dict.fromkeys(ids):
         try:
             node.retry_dead_letter(id)
         except UnknownMessage:
             gone += 1
+        except ChildError as error:  # one refusal must not hold up the rest
+            refusals.append(str(error))
     note = f" {gone} had already left the queue." if gone else ""
-    return f"Queued {count(len(set(ids)) - gone, 'message')} again.{note}"
+    text = f"Queued {count(len(set(ids)) - gone - len(refusals), 'message')} again.{note}"
+    if refusals:
+        raise BulkheadsError(f"{text} {len(refusals)} could not be retried. {refusals[0]}")
+    return text
 
 
 def _approve(node: Node, body: Body) -> str:
@@ -70,13 +88,13 @@ def _text(body: Body, key: str) -> str:
     return value
 
 
-ACTIONS: dict[str, Callable[[Node, Body], str]] = {
-    "restart": _restart,
-    "pause": _pause,
-    "resume": _resume,
-    "cancel": _cancel,
-    "retry": _retry,
-    "retry-many": _retry_many,
-    "approve": _approve,
-    "reject": _reject,
+ACTIONS = {
+    "restart": Action(_restart, ("name",)),
+    "pause": Action(_pause, ("name",)),
+    "resume": Action(_resume, ("name",)),
+    "cancel": Action(_cancel, ("id",)),
+    "retry": Action(_retry, ("id", "payload")),
+    "retry-many": Action(_retry_many, ("ids",)),
+    "approve": Action(_approve, ("id", "note")),
+    "reject": Action(_reject, ("id", "note")),
 }

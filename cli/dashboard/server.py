@@ -71,8 +71,9 @@ def _application(token: str, history: History, link: Link, tree: Tree) -> ASGIAp
         return _json(shared.get((read, *sorted(query.items())), lambda: read(history, query)))
 
     async def act(name: str, request: Request) -> Response:
-        body = await _body(request)
-        answer = link.ask(lambda node: ACTIONS[name](node, body))
+        action, body = ACTIONS[name], await _body(request)
+        action.check_keys(body)
+        answer = link.ask(lambda node: action.run(node, body))
         try:
             return _json(encode({"text": report(await run_in_threadpool(answer.result, _ACTION_S), 1000)}))
         except TimeoutError:
