@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bulkheads import BulkheadsError, Stats, Status
 
-from .probe import Target, check_seconds, reach, run
+from .probe import Target, check_seconds, look, run
 
 MAX_DOWN_S = 3.0
 """A child is stuck if no look in this long finds it up. One that is replaced after a crash is not."""
@@ -47,21 +47,16 @@ async def acheck_health(
     if max_wait_s is not None:
         check_seconds(max_wait_s, "max_wait_s")
     try:
-        stats, tree = await _look(node, timeout_s)
+        stats, tree = await look(node, timeout_s)
         stuck, deadline = _down(tree), clock() + max_down_s
         while stuck and clock() + _LOOK_S < deadline:
             await asyncio.sleep(_LOOK_S)
-            stats, tree = await _look(node, timeout_s)
+            stats, tree = await look(node, timeout_s)
             stuck &= _down(tree)
     except (BulkheadsError, OSError) as error:
         return Health(False, [str(error)])
     reasons = list(_reasons(stats, tree, stuck, max_wait_s))
     return Health(not reasons, reasons)
-
-
-async def _look(target: Target, timeout_s: float) -> tuple[Stats, dict[str, Status]]:
-    async with reach(target, timeout_s) as node:
-        return await node.astats(), await node.astatus()
 
 
 def _down(tree: dict[str, Status]) -> set[str]:

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from bulkheads import BulkheadsError, History, Stats, Status
 
-from .probe import Target, check_seconds, reach, run, state_dir_of
+from .probe import Target, check_seconds, look, run, state_dir_of
 from .spending import Spending
 
 
@@ -82,7 +82,7 @@ class NodeCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         try:
-            stats, tree = run(self._look())
+            stats, tree = run(look(self._node, self._timeout_s))
         except (BulkheadsError, OSError):
             yield _up(False)
         else:
@@ -90,10 +90,6 @@ class NodeCollector(Collector):
             yield from _node_metrics(stats)
             yield from _child_metrics(list(tree.values()))
         yield from self._spending.collect()
-
-    async def _look(self) -> tuple[Stats, dict[str, Status]]:
-        async with reach(self._node, self._timeout_s) as node:
-            return await node.astats(), await node.astatus()
 
 
 def _up(is_up: bool) -> Metric:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 import bulkheads
-from bulkheads import Node, NodeDown
+from bulkheads import Node, NodeDown, Stats, Status
 
 T = TypeVar("T")
 
@@ -31,16 +31,15 @@ def check_seconds(value: float, key: str) -> float:
     return value
 
 
-@contextlib.asynccontextmanager
-async def reach(target: Target, timeout_s: float) -> AsyncIterator[Node]:
-    """Raises `NodeDown` if there is no node, or if the block takes longer than `timeout_s`."""
+async def look(target: Target, timeout_s: float) -> tuple[Stats, dict[str, Status]]:
+    """Raises `NodeDown` if there is no node, or if it takes longer than `timeout_s` to answer."""
     async with contextlib.AsyncExitStack() as stack:
         try:
             async with asyncio.timeout(timeout_s):
                 if not isinstance(target, Node):
                     joined = await bulkheads.aconnect(state_dir_of(target), wait_s=0)
                     target = await stack.enter_async_context(joined)
-                yield target
+                return await target.astats(), await target.astatus()
         except TimeoutError:
             raise NodeDown(f"The supervisor process did not answer within {timeout_s:.3g} s.") from None
 
