@@ -1,4 +1,4 @@
-"""What `run` tells the outside about its node, besides the log: metrics, spans and notices to systemd."""
+"""What `run` tells the outside about its node, besides the log: metrics and spans."""
 
 from __future__ import annotations
 
