@@ -152,6 +152,7 @@ class Trial:
 
     def _strike(self, round: Round) -> tuple[Presence, list[psutil.Process], float]:
         """Deliver the fault. Returns the victim, every process that must die, and the time."""
+        deadline = time.monotonic() + self._patience_s
         while True:  # it misses only if the target has just died by itself
             victim = self._find(round.victim)
             pids = {"kill_supervisor": self._node.pid, "kill_fork_server": victim.fork_server_pid}
@@ -160,6 +161,8 @@ class Trial:
             if doomed and census.strike(doomed[0], _SIGNALS.get(round.kind, signal.SIGKILL)):
                 self._report.delivered[round.kind] += 1
                 return victim, doomed, time.monotonic()
+            if time.monotonic() > deadline:
+                raise CallTimeout(f"{round.victim!r} kept dying by itself before it could be struck.")
 
     def _strike_again(
         self, round: Round, first: psutil.Process, struck_at: float, probe: Reply[Presence]

@@ -85,12 +85,14 @@ class Run:
             self._sent += 1
 
     def _strike(self, kind: Kind, name: str) -> Fault:
-        while True:
+        deadline = time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline:
             at = time.time()
             if pid := self._node.inject_fault(kind, name, replica=len(self.scene.faults) // len(STAGES)):
                 self.scene.faults.append(Fault(kind, name, pid, at))
                 return self.scene.faults[-1]
             self._look(_POLL_S)  # none of its processes is up just now
+        raise CallTimeout(f"{name!r} had no process for {_PATIENCE_S} s.")
 
     def _await_heir(self, fault: Fault) -> None:
         deadline = time.monotonic() + _PATIENCE_S
