@@ -59,6 +59,7 @@ class Journal:
         self._states: dict[str, bytes | None] = {}
         self._unchecked_bytes = 0
         self._tidied_at = 0.0
+        self._idle_s = min(_IDLE_PRUNE_S, max(_CHECKPOINT_S, settings.retention_s))
         self._behind = True
 
     @classmethod
@@ -172,7 +173,7 @@ class Journal:
             or ledger.unchecked_messages >= _CHECKPOINT_MESSAGES
             or self._unchecked_bytes >= min(_CHECKPOINT_BYTES, self._settings.retention_mb * 2**17)
         )
-        pause_s = _CHECKPOINT_S if ledger.needs_checkpoint or self._behind or self.error else _IDLE_PRUNE_S
+        pause_s = _CHECKPOINT_S if ledger.needs_checkpoint or self._behind or self.error else self._idle_s
         if not (force or (is_long and not self.error) or abs(now - self._tidied_at) >= pause_s):
             return
         self._tidied_at = now
