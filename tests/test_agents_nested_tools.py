@@ -11,7 +11,7 @@ from bulkheads.agents.testing import use
 
 pytestmark = pytest.mark.sdk
 
-rig, shared_rig = agents_rig.rig, agents_rig.shared_rig
+rig = agents_rig.harness_rig
 
 
 class Nesting(Agent):
@@ -32,6 +32,6 @@ class Nesting(Agent):
 @pytest.mark.parametrize("in_thread", [False, True])
 def test_a_plain_ask_inside_an_async_tool_can_use_async_tools(rig, in_thread):
     script = [use("consult", in_thread=in_thread), use("look_up"), "aside", "done"]
-    agent = rig.add(Nesting, script, child={"shutdown_s": 0})
+    agent = rig.add(Nesting, script)
     assert agent.call("run", "Go.", timeout_s=20) == "done"
     assert [request.last_text for request in rig.server.requests[2:]] == ["found", "aside"]
