@@ -2,6 +2,9 @@
 
 A key is suspect if it was dropped from a table that also left a field out. Other unknown keys are no sign
 of a mistake, since a subscriber or an older handler may want only part of a payload.
+
+This only compares the input with what was made of it. Validating with `extra="forbid"` would change the
+result wherever a union or a validator absorbs the error.
 """
 
 from __future__ import annotations
@@ -9,13 +12,16 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Iterator
+import unicodedata
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .models import fields_of, is_model, path_of
+from .models import is_model, path_of
 
-_UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")
 _SHORTEST_WITH_A_SLIP = 3
+_CONTAINERS = frozenset({dict, list, tuple})
+_CLASSES = ("model", "dataclass", "typed-dict")
 
 
 class Suspect(NamedTuple):
@@ -25,68 +31,131 @@ class Suspect(NamedTuple):
     """The field that it is one slip away from, if there is one."""
 
 
+class _Table:
+    """The keys of one model, dataclass or `TypedDict`, from its part of a core schema."""
+
+    def __init__(self, node: dict[str, Any]) -> None:
+        self.has_own_rule = "extra_fields_behavior" in node.get("config", {})
+        self.reads_other_keys = bool(node.get("custom_init"))
+        while "schema" in node:
+            self.reads_other_keys |= node["type"] == "function-before"
+            node = node["schema"]
+        fields = node.get("fields", {})  # a class with a schema of its own making may have none
+        fields = fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
+        self.names = {key: name for name, field in fields.items() for key in (*_aliases(field)[0], name)}
+        """The field that each key gives."""
+        self.known = {*self.names, *(key for field in fields.values() for key in _aliases(field)[1])}
+        self.known |= {field["property_name"] for field in node.get("computed_fields", ())}
+        self.optional = {
+            name
+            for name, field in fields.items()
+            if field.get("init", True)
+            and (field["schema"]["type"] == "default" or field.get("required") is False)
+        }
+
+
 class Speller:
-    """For one annotation. `extra` is what to validate with, so that any unknown key raises."""
+    """For one annotation."""
 
     def __init__(self, schema: Any) -> None:
-        nodes = list(_nodes(schema))
-        self._loose_keys = [
-            name
-            for node in nodes
-            if node.get("type") == "typed-dict"
-            for name, field in node["fields"].items()
-            if field.get("required") is False
+        nodes = [
+            node for node in _nodes(schema) if node.get("type") in _CLASSES and not node.get("root_model")
         ]
-        has_defaults = self._loose_keys or any(node.get("type") == "default" for node in nodes)
-        keeps_extras = any(node.get("config", {}).get("extra_fields_behavior") == "allow" for node in nodes)
-        self.extra = "forbid" if has_defaults and not keeps_extras else None
+        tables = [(node, _Table(node)) for node in nodes]
+        self._classes = {node["cls"]: table for node, table in tables if node["type"] != "typed-dict"}
+        self._typed_dicts = [table for node, table in tables if node["type"] == "typed-dict"]
+        self._known = {key for _, table in tables for key in table.known}
+        self.is_needed = any(table.optional and not table.has_own_rule for _, table in tables)
 
-    def suspects(self, error: Exception, given: Any, made: Any) -> Iterator[Suspect]:
-        """`error` came of validating `given` with `extra`, and `made` of doing so without."""
-        problems = error.errors() if isinstance(error, ValueError) and hasattr(error, "errors") else []
-        if unknown := {problem["loc"][-1] for problem in problems if problem["type"] in _UNKNOWN}:
-            yield from self._walk(given, made, unknown, ())
+    def suspects(self, given: Any, made: Any) -> list[Suspect]:
+        found: list[Suspect] = []
+        self._walk(given, made, (), found)
+        return found
 
-    def _walk(self, given: Any, made: Any, unknown: set[Any], steps: tuple[Any, ...]) -> Iterator[Suspect]:
-        if isinstance(given, list | tuple) and isinstance(made, list | tuple):
-            for place, pair in enumerate(zip(given, made, strict=False)):
-                yield from self._walk(*pair, unknown, (*steps, place))
-        elif isinstance(given, dict) and (table := self._table(given, made)):
-            parts, left_out = table
-            for key, part in given.items():
-                if key in parts:
-                    yield from self._walk(part, parts[key], unknown, (*steps, key))
-                elif left_out and key in unknown:
-                    yield Suspect(path_of((*steps, key)), left_out, _meant(str(key), left_out))
+    def _walk(self, given: Any, made: Any, steps: tuple[Any, ...], found: list[Suspect]) -> None:
+        while not (table := self._classes.get(type(made))) and getattr(
+            made, "__pydantic_root_model__", False
+        ):
+            made = made.root
+        if made is given or type(given) not in _CONTAINERS:  # what `Any` took is not entered, however deep
+            return
+        if type(given) is dict:
+            table = table or self._typed_dict(given, made)
+            if table and not given.keys() <= table.known:
+                found += self._dropped(table, given, made, steps)
+        if not _CONTAINERS.isdisjoint(map(type, given.values() if type(given) is dict else given)):
+            for step, part, result in _pairs(table, given, made):
+                if type(part) in _CONTAINERS:
+                    self._walk(part, result, (*steps, step), found)
 
-    def _table(self, given: dict[Any, Any], made: Any) -> tuple[dict[Any, Any], list[str]] | None:
-        """What each known key became, and the names of the fields that took their defaults."""
-        if isinstance(made, dict):
-            return made, [name for name in self._loose_keys if name not in made]
-        if (fields := fields_of(made)) is None:
+    def _typed_dict(self, given: dict[Any, Any], made: Any) -> _Table | None:
+        """A `TypedDict` leaves no mark on its result, so this is the one that fits best."""
+        if not (self._typed_dicts and isinstance(made, dict)) or given.keys() <= made.keys():
             return None
-        declared = getattr(type(made), "__pydantic_fields__", {})
-        names = {name: [*_aliases(declared.get(name)), name] for name in fields}
-        parts = {key: fields[name] for name, keys in names.items() for key in keys}
-        config = made.model_config if is_model(made) else getattr(made, "__pydantic_config__", {})
-        if "extra" in config:
-            return parts, []
-        if dataclasses.is_dataclass(made):
-            names = {field.name: names[field.name] for field in dataclasses.fields(made) if field.init}
-        return parts, [key for keys in names.values() if given.keys().isdisjoint(keys) for key in keys]
+        fitting = (table for table in self._typed_dicts if made.keys() <= table.known)
+        return max(fitting, key=lambda table: len(table.known & given.keys()), default=None)
+
+    def _dropped(self, table: _Table, given: dict[Any, Any], made: Any, steps: Any) -> Iterator[Suspect]:
+        unset = table.optional - {table.names.get(key) for key in given}
+        left_out = [key for key, name in table.names.items() if name in unset and _took_default(made, name)]
+        for key in given if left_out and not table.has_own_rule else ():
+            if key not in table.known:
+                # A validator may have reordered a list, so another class's key is never refused.
+                meant = None if key in self._known else _meant(str(key), left_out)
+                if meant or not table.reads_other_keys:
+                    yield Suspect(path_of((*steps, key)), left_out, meant)
 
 
-def _aliases(field: Any) -> list[str]:
-    alias = getattr(field, "validation_alias", None)
-    return [choice for choice in getattr(alias, "choices", [alias]) if isinstance(choice, str)]
+def _pairs(table: _Table | None, given: Any, made: Any) -> Iterable[tuple[Any, Any, Any]]:
+    """Each step into `given`, the part that is there, and what became of it."""
+    if type(given) is not dict:
+        if isinstance(made, set | frozenset) and made:  # the order is lost, so the emptiest stands for all
+            made = [min(made, key=lambda each: len(getattr(each, "model_fields_set", ())))] * len(given)
+        is_aligned = isinstance(made, list | tuple | deque) and len(made) == len(given)
+        return zip(itertools.count(), given, made) if is_aligned else ()
+    if table:
+        read: Any = made.get if isinstance(made, dict) else lambda name: getattr(made, name, None)
+        return [(key, part, read(table.names[key])) for key, part in given.items() if key in table.names]
+    if not isinstance(made, dict):
+        return ()
+    if len(made) == len(given) and made.keys() != given.keys():  # the keys were converted
+        return zip(given, given.values(), made.values(), strict=True)
+    return [(key, part, made[key]) for key, part in given.items() if key in made]
 
 
-def _meant(key: str, names: Collection[str]) -> str | None:
-    return next((name for name in names if _is_a_slip(_bare(key), _bare(name))), None)
+def _took_default(made: Any, name: str) -> bool:
+    """A validator may have filled it from a key of another name."""
+    if is_model(made):
+        return name not in made.model_fields_set
+    if isinstance(made, dict):
+        return name not in made
+    default = made.__dataclass_fields__[name].default
+    return default is dataclasses.MISSING or getattr(made, name, default) is getattr(
+        default, "default", default
+    )
+
+
+def _aliases(field: dict[str, Any]) -> tuple[list[str], list[Any]]:
+    """The keys that give this field, and all at which its alias paths begin."""
+    alias = field.get("validation_alias") or []
+    paths = (
+        [[alias]] if isinstance(alias, str) else [alias] if alias and type(alias[0]) is not list else alias
+    )
+    return [path[0] for path in paths if len(path) == 1], [path[0] for path in paths]
+
+
+def _meant(key: str, names: list[str]) -> str | None:
+    """`_id` is no slip for `id`, nor `line2` for `line1`."""
+    alike = (name for name in names if _marks(name) == _marks(key))
+    return next((name for name in alike if _is_a_slip(_bare(key), _bare(name))), None)
+
+
+def _marks(name: str) -> list[str]:
+    return re.findall(r"^_|\d", name)
 
 
 def _bare(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.casefold())
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name.casefold()))
 
 
 def _is_a_slip(given: str, wanted: str) -> bool:

@@ -40,7 +40,7 @@ class Shape:
     def __init__(self, annotation: Any, name: str) -> None:
         self._name = name
         self._validate: Callable[..., Any] | None = None
-        self._extra: str | None = None
+        self._speller: typos.Speller | None = None
         if annotation not in (Any, object, inspect.Signature.empty):
             from pydantic import TypeAdapter
 
@@ -48,9 +48,8 @@ class Shape:
             adapter = TypeAdapter(annotation)
             adapter.rebuild()
             self._validate, self._schema = adapter.validator.validate_python, adapter.core_schema
-            if name == "payload":
-                self._speller, self._warned_of = typos.Speller(self._schema), set[str]()
-                self._extra = self._speller.extra
+            if name == "payload" and (speller := typos.Speller(self._schema)).is_needed:
+                self._speller, self._warned_of = speller, set[str]()
         self.takes_none = self._validate is None or annotation is types.NoneType
         self.steps = _upgrades_of(annotation)
         self.version = len(self.steps) + 1
@@ -67,18 +66,16 @@ class Shape:
             return value
         if version and version != self.version:
             value = self._upgrade(value, version)
-        try:
-            return self._validate(value, by_alias=True, by_name=True, extra=self._extra)
+        try:  # `check`, spelt out to spare each message a call
+            made = self._validate(value, by_alias=True, by_name=True)
         except Exception as error:
-            if not self._extra:
-                return self._validate_again(value, error)
-            refusal = error
-        # Decoded anew, since a validator may have changed `value`.
-        return self._allow_extras(self._upgrade(decode(data), version or self.version), refusal)
+            made = self._validate_again(value, error)
+        if self._speller and (suspects := self._speller.suspects(value, made)):
+            self._object_to(suspects)
+        return made
 
-    def _allow_extras(self, value: Any, refusal: Exception) -> Any:
-        made = self.check(value)
-        for path, left_out, meant in self._speller.suspects(refusal, value, made):
+    def _object_to(self, suspects: list[typos.Suspect]) -> None:
+        for path, left_out, meant in suspects:
             said, mend = f"payload{path:.200} is not a field", "If it is to be dropped, set extra='ignore'."
             if meant:
                 raise self._mismatch(f"{said}. Did you mean {meant!r}? {mend}")
@@ -90,7 +87,6 @@ class Shape:
                 log.warning(
                     "The %s, and was dropped. Was it meant for %s? %s", said, " or ".join(left_out), mend
                 )
-        return made
 
     def check(self, value: Any) -> Any:
         if self._validate is None:

@@ -2,13 +2,28 @@
 
 import dataclasses
 import enum
-from typing import Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 import pytest
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    ConfigDict,
+    Field,
+    OnErrorOmit,
+    RootModel,
+    TypeAdapter,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+from pydantic.alias_generators import to_camel
 from typing_extensions import TypedDict
 
 from bulkheads import Actor, CallFailed, Child, handler
+from bulkheads.agents.mcp.messages import Call
 from bulkheads.protocols.codec import encode
 from bulkheads.runtime.schema import Mismatch, Shape
 
@@ -122,6 +137,109 @@ def test_a_class_that_has_a_rule_keeps_it():
     assert load(Keeping, {"item": "tea", "qyt": 5}).qyt == 5
 
 
+def test_a_class_that_keeps_extras_does_not_excuse_its_neighbour():
+    with pytest.raises(Mismatch, match=r"payload\[1\].qyt"):
+        load(tuple[Keeping, Line], [{"item": "tea", "qyt": 5}] * 2)
+
+
+def or_none(value, validate):
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+class Copying(BaseModel):
+    color: str = ""
+    size: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _copy(cls, data):
+        return {"color": data["colour"]} | data
+
+
+class Pathed(BaseModel):
+    name: str = Field("", validation_alias=AliasPath("names", 0))
+
+
+@dataclasses.dataclass
+class Inner:
+    user_name: str = ""
+
+
+class Camel(BaseModel, alias_generator=to_camel):
+    inner: Inner
+
+
+NOTED = {"item": "tea", "qty": 2, "note": "x"}
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (list[OnErrorOmit[Line]], [NOTED]),
+        (list[OnErrorOmit[Line]], [{"qyt": 1}, {"item": "tea"}]),
+        (Annotated[Line | None, WrapValidator(or_none)], NOTED),
+        (Line | dict[str, Any], NOTED),
+        (Copying, {"colour": "red"}),
+        (Pathed, {"names": ["a"], "more": 1}),
+        (Camel, {"inner": {"userName": "a"}}),
+        (dict[int, Line] | Typed, {"1": NOTED}),
+    ],
+)
+def test_a_valid_payload_becomes_what_pydantic_makes_of_it(annotation, value, caplog):
+    assert load(annotation, value) == TypeAdapter(annotation).validate_python(value)
+    assert caplog.messages == []
+
+
+def test_a_validator_runs_once():
+    seen = []
+    load(tuple[Annotated[int, AfterValidator(seen.append)], Line], [1, NOTED])
+    assert seen == [1]
+
+
+def test_a_list_that_a_validator_reorders_is_not_refused():
+    backwards = Annotated[list[Many | One], AfterValidator(lambda items: items[::-1])]
+    assert len(load(backwards, [{"tag": 1, "name": "x"}, {"tag": 2}])) == 2
+
+
+class Frozen(Line, frozen=True):
+    pass
+
+
+SLIP = {"item": "tea", "qyt": 5}
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (RootModel[list[Line]], [SLIP]),
+        (dict[int, Line], {"1": SLIP}),
+        (frozenset[Frozen], [{"item": "jam", "qty": 2}, SLIP]),
+        (list[OnErrorOmit[Line]], [SLIP]),
+        (dict[str, list[Typed]], {"a": [SLIP]}),
+        (Renaming, {"name": "tea", "qyt": 5}),
+    ],
+)
+def test_it_is_found_in_any_container(annotation, value):
+    with pytest.raises(Mismatch, match="qyt is not a field"):
+        load(annotation, value)
+
+
+class Address(BaseModel):
+    id: int = 0
+    line1: str = ""
+    café: str = ""
+
+
+def test_a_digit_or_a_leading_underscore_makes_another_name_but_an_accent_s_encoding_does_not(caplog):
+    assert load(Address, {"_id": 1, "line2": "x"}) == Address()
+    assert len(caplog.messages) == 2
+    with pytest.raises(Mismatch, match="Did you mean 'café'"):
+        load(Address, {"cafe\u0301": "x"})
+
+
 def test_stored_state_may_have_a_field_that_was_renamed():
     assert Shape(Line, "state").load(encode({"item": "tea", "qtty": 5}), 0) == Line(item="tea")
 
@@ -136,3 +254,19 @@ def test_the_caller_is_told(harness):
     with pytest.raises(CallFailed, match="Did you mean 'qty'") as failed:
         harness(Child("shop", Shop)).ref("shop").call("order", {"item": "tea", "qyt": 5})
     assert failed.value.reason == "invalid_payload"
+
+
+class Carrying(Line):
+    anything: Any
+
+
+def test_free_data_may_be_as_deep_as_a_message_can():
+    nested = []
+    for _ in range(990):
+        nested = [nested]
+    assert load(Carrying, {"item": "tea", "anything": nested}).item == "tea"
+
+
+def test_an_mcp_call_takes_no_other_key():
+    with pytest.raises(Mismatch, match=r"payload\.args"):
+        load(Call, {"tool": "read", "args": {"path": "a"}})

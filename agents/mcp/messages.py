@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 
 @dataclass
 class Call:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}  # people type it, and `args` would call with none
+
     tool: str
     arguments: dict[str, Any] = field(default_factory=dict)
 
