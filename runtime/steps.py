@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
+import logging
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
@@ -19,6 +21,8 @@ from .port import ActorPort, Work, inside
 from .state import StateConflict, StateKeeper
 
 T = TypeVar("T")
+
+log = logging.getLogger("bulkheads")
 
 MAX_STEPS = 10_000
 
@@ -37,6 +41,7 @@ class Steps:
         self._running: Work | None = None
         self._state: StateKeeper | None = None
         self._handlers_thread = threading.get_ident()
+        self._has_warned = False
 
     def step(
         self, name: str, fn: Callable[[], T], *, repeat: bool = True, keep_state: bool | None = None
@@ -59,11 +64,23 @@ class Steps:
         return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
 
     async def astep(
-        self, name: str, fn: Callable[[], Awaitable[T]], *, repeat: bool = True, keep_state: bool = False
+        self,
+        name: str,
+        fn: Callable[[], Awaitable[T]],
+        *,
+        repeat: bool = True,
+        keep_state: bool | None = None,
     ) -> T:
+        """`step`, for a coroutine. `keep_state` is the default only if no other task is running."""
         work, stored = self._begin_step(name, repeat)
         if stored is None:
-            with self._attending(work, name, repeat, keep_state):
+            is_alone = threading.get_ident() == self._handlers_thread and len(asyncio.all_tasks()) == 1
+            with (
+                self._attending(work, name, repeat, is_alone if keep_state is None else keep_state),
+                self._warning_of_changes(name)
+                if keep_state is None and not is_alone
+                else contextlib.nullcontext(),
+            ):
                 value = await fn()
             stored = self._end_step(work, name, value)
         return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
@@ -119,6 +136,20 @@ class Steps:
             self._ask(frames.SaveStep(work.envelope.id, name + deeds.SUFFIX, frames.pack(own)))
             steps.pop(name + deeds.SUFFIX, None)
             _note_inner([name])
+
+    @contextlib.contextmanager
+    def _warning_of_changes(self, name: str) -> Iterator[None]:
+        """A change cannot be told from another task's, and to store that would make it twice."""
+        may_look = not self._has_warned and threading.get_ident() == self._handlers_thread
+        before = self._state.fields() if self._state and may_look else None
+        yield
+        if self._state and before is not None and self._state.changes_since(before) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The state changed while the step %r ran beside other tasks. If the step changed it, a retry "
+                "would lose that. Pass keep_state=True to store the change, or False if it made none.",
+                name,
+            )
 
     def _ask_again(self, work: Work, name: str, done: deeds.Deeds) -> None:
         assert work.past

@@ -36,6 +36,22 @@ class Sink(Actor):
         return "done"
 
 
+class Gatherer(Actor):
+    state: Books
+
+    async def visit(self):
+        self.state.visits += 1
+
+    @handler
+    async def alone(self) -> int:
+        await self.ctx.astep("visit", self.visit)
+        return self.state.visits
+
+    @handler
+    async def together(self):
+        await asyncio.gather(self.ctx.astep("one", self.visit), self.ctx.astep("two", self.visit))
+
+
 class Clerk(Actor):
     state: Books
 
@@ -77,6 +93,16 @@ class Clerk(Actor):
         sent = self.ctx.step("outer", outer)
         if self.ctx.message.attempt == 1:
             raise RuntimeError
+        return sent
+
+    @handler
+    async def awaited(self, order: str) -> str:
+        async def refund():
+            await asyncio.sleep(0)
+            return self.refund(order)
+
+        sent = await self.ctx.astep("refund", refund)
+        self.die_once()
         return sent
 
     @handler
@@ -135,12 +161,21 @@ def node():
         yield node
 
 
-@pytest.mark.parametrize("kind", ["plain", "nested", "half_nested", "beside_others"])
+@pytest.mark.parametrize("kind", ["plain", "nested", "half_nested", "awaited", "beside_others"])
 def test_its_send_and_its_change_happen_once(node, kind):
     clerk = node.ref("clerk", kind)
     sent = clerk.call(kind, "A1")
     assert clerk.call("books")["refunds"] == ["A1"]
     assert node.ref("sink").call("empty") == [["A1", sent]]
+
+
+def test_a_change_that_may_be_another_task_s_is_warned_of_once(harness, caplog):
+    node = harness(Child("clerk", Gatherer))
+    assert (node.ref("clerk").call("alone"), caplog.messages) == (1, [])
+    for _ in range(2):
+        node.ref("clerk").call("together")
+    (warning,) = caplog.messages
+    assert "ran beside other tasks" in warning and "keep_state=True" in warning
 
 
 def test_another_field_may_change_while_it_is_parked(node):

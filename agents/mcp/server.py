@@ -98,7 +98,7 @@ class McpServer(Actor):
         ctx.step("sent", lambda: True)
         # Short of the handler's deadline, so that the answer can still be stored.
         timeout_s = min(self._call_timeout_s, (ctx.time_left_s or float("inf")) * 0.9)
-        answer = await ctx.astep("answer", lambda: connection.call(call, timeout_s))
+        answer = await ctx.astep("answer", lambda: connection.call(call, timeout_s), keep_state=False)
         if answer.is_error:
             await connection.check()  # it may have hung, and the next call must not wait on it too
         return answer
