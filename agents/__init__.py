@@ -16,7 +16,7 @@ from .teams.observer import Observer
 from .teams.stages import END, Branch, Gate, Parallel, Review, SignOff, Stage
 from .teams.workflow import Workflow
 from .tools import ToolError, tool
-from .usage import Grouping, Usage, UsageReport, usage, usage_report
+from .usage import Grouping, Usage, usage
 
 __all__ = [
     "END",
@@ -46,7 +46,6 @@ __all__ = [
     "Task",
     "ToolError",
     "Usage",
-    "UsageReport",
     "Verdict",
     "Work",
     "Workflow",
@@ -57,5 +56,4 @@ __all__ = [
     "subagent",
     "tool",
     "usage",
-    "usage_report",
 ]

@@ -57,7 +57,11 @@ def events(
         _print_event(event, as_json)
     if not follow:
         if not found:
-            say("No events.")
+            say(
+                f"No events of the kind {kind!r}. Without --kind, each shows its own."
+                if kind
+                else "No events."
+            )
         return
     try:
         node = attach(state_dir)

@@ -35,5 +35,5 @@ def command(forget: str | None, state_dir: Path, as_json: bool) -> None:
 
 def _row(node: NodeStatus) -> list[object]:
     seen = "never" if node.last_seen_at is None else f"{age(max(0, time.time() - node.last_seen_at))} ago"
-    lists = (", ".join(names) or "-" for names in (node.pools, node.exposes))
+    lists = (", ".join(names) or "-" for names in (node.pools, node.expose))
     return [node.name + " (this one)" * node.here, node.state, seen, f"{node.waiting:,}", *lists]

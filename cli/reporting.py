@@ -43,10 +43,12 @@ class Reporting:
         if self.metrics_host is not None and self.metrics_port is None:
             raise click.UsageError("--metrics-host needs --metrics-port.")
         if self.otlp is not None:
-            export = monitoring.SpanExport  # a missing extra shows before anything starts
+            _ = monitoring.SpanExport  # a missing extra shows before anything starts
+            from ..monitoring.export import url_of
+
             try:
                 if self.otlp:
-                    export.url_of(self.otlp)
+                    url_of(self.otlp)
             except ValueError as error:
                 raise click.UsageError(f"--otlp {error} Put FILE before --otlp.") from None
 

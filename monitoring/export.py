@@ -53,7 +53,7 @@ class SpanExport:
         self._path = state_dir_of(node) / BOOKMARK_FILE
         self._history = History(self._path.parent)
         self._maker = SpanMaker()
-        self._exporter: SpanExporter = OTLPSpanExporter(None if endpoint is None else self.url_of(endpoint))
+        self._exporter: SpanExporter = OTLPSpanExporter(None if endpoint is None else url_of(endpoint))
         self._closing = threading.Event()
         self._has_given_up = False
         self._is_failing = False
@@ -62,15 +62,6 @@ class SpanExport:
         if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() != "true":
             self._fd = self._take_bookmark()
             self._thread.start()
-
-    @staticmethod
-    def url_of(endpoint: str) -> str:
-        """Where spans go: a URL with no path gets /v1/traces. Raises `ValueError` if it is not a URL."""
-        with contextlib.suppress(ValueError):
-            url = urlsplit(endpoint)
-            if url.scheme in ("http", "https") and url.hostname and url.port != 0:
-                return url._replace(path="/v1/traces").geturl() if url.path in ("", "/") else endpoint
-        raise ValueError(f"{endpoint!r:.80} must be an HTTP receiver's URL, such as http://localhost:4318.")
 
     def __enter__(self) -> Self:
         return self
@@ -179,3 +170,12 @@ class SpanExport:
 
 def _backoff_s(failures: int) -> float:
     return float(min(_IDLE_S * 2 ** min(failures - 1, 10), _MAX_BACKOFF_S))
+
+
+def url_of(endpoint: str) -> str:
+    """Where spans go: a URL with no path gets /v1/traces. Raises `ValueError` if it is not a URL."""
+    with contextlib.suppress(ValueError):
+        url = urlsplit(endpoint)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url._replace(path="/v1/traces").geturl() if url.path in ("", "/") else endpoint
+    raise ValueError(f"{endpoint!r:.80} must be an HTTP receiver's URL, such as http://localhost:4318.")

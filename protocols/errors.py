@@ -96,8 +96,8 @@ class Reject(Exception):
 
     reason = "rejected"
 
-    def __init__(self, *args: object, reason: str | None = None) -> None:
-        super().__init__(*args)
+    def __init__(self, why: str = "", *, reason: str | None = None) -> None:
+        super().__init__(why)
         if reason is not None:
             self.reason = _reason(reason)
 

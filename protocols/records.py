@@ -132,7 +132,7 @@ class NodeStatus:
     name: str
     state: str
     last_seen_at: float | None
-    exposes: list[str]
+    expose: list[str]
     pools: list[str]
     waiting: int
     here: bool = False

@@ -30,7 +30,7 @@ def take_lock(state_dir: Path, node_id: str) -> int:
             owner = f" (pid {address.host_pid})" if address and is_taken else ""
             raise StartFailed(
                 f"A node is already running in {state_dir}{owner}. "
-                "Use connect(state_dir) to attach to it, stop it, or choose another state directory."
+                "Stop it, choose another state directory, or from Python attach with connect(state_dir)."
             )
         time.sleep(0.005)
     if token := os.pread(fd, 64, 0).decode(errors="replace").strip():

@@ -27,6 +27,11 @@ MODULES = (
 )
 _MADE_FOR_USERS = ("Context", "Node", "Ref", "Stream")
 """Users are given these, so their constructors are private."""
+_INTERNAL = (
+    "Bookmark.messages Bookmark.row Budget.reserve Budget.settle Conversation.binding Crash.point "
+    "ModelServer.counted Observer.observe Response.breakage Response.parts Stub.child"
+).split()
+"""Not in the manual, so private. They have no `_`, since they are stored or other modules use them."""
 _PROTOCOLS = ("__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "__iter__")
 
 
@@ -57,6 +62,11 @@ def members(cls):
 
 
 def lines():
+    is_internal = re.compile(rf"\.({'|'.join(_INTERNAL)})\b").search
+    return (line for line in _all_lines() if not is_internal(line))
+
+
+def _all_lines():
     exported = {id(value) for *_, value in exports()}
     for module, name, value in exports():
         path = f"{module}.{name}"
@@ -156,7 +166,7 @@ def _keywords(function, parameter):
 def _flag(parameter):
     if isinstance(parameter, click.Argument):
         name = parameter.name.upper() + "..." * (parameter.nargs == -1)
-        return name if parameter.required else f"[{name}]"
+        return parameter.metavar or (name if parameter.required else f"[{name}]")
     names = "/".join(parameter.opts + parameter.secondary_opts)
     if parameter.is_flag:
         return names

@@ -41,8 +41,7 @@ def test_the_pipeline_is_traced_fixed_and_replayed_from_stage_four(tmp_path):
         code = folder / "stages.py"
         code.write_text(code.read_text().replace("[order.currency]", "[order.currency.upper()]"))
         (folder / "orders.csv").unlink()  # so the first stage could not run again
-        cli("stop")
-        cli.detach()
+        cli("reload")
         replay = cli.json("replay", culprit["id"])
 
         until(lambda: cli.json("status")["report"]["handled"], 60)

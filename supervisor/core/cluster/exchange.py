@@ -216,7 +216,7 @@ def _status(
         "name": node,
         "state": state,
         "last_seen_at": at,
-        "exposes": [name for name, offer in offers.items() if offer.exposed],
+        "expose": [name for name, offer in offers.items() if offer.exposed],
         "pools": [name for name, offer in offers.items() if offer.pooled],
         "waiting": waiting,
     }
