@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 import sys
 import tempfile
 import types
@@ -33,6 +34,10 @@ def _surroundings(request, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith("ANTHROPIC_") or name.lower().endswith("_proxy"):
             del os.environ[name]
+    # `nohup` and `&` leave these ignored, and so they would be in each process that a test means to signal.
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     tmp_path_factory.getbasetemp()  # made now, since it is pytest's to remove
     with leftovers.none_allowed():
         if request.config.getoption("--cold") or sys.platform != "linux":
