@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from reload_rig import Site, child
-from support import is_alive, kill, until
+from support import is_alive, kill, sized, until
 
 from bulkheads import NodeDown, ReloadFailed
 
@@ -87,8 +87,14 @@ def test_a_file_that_is_not_toml_or_not_there_leaves_the_old_serving(serving):
         serving.file.unlink()
 
 
-@pytest.mark.parametrize("point", ["import-2", "init-2", "handler"])
-@pytest.mark.parametrize("victim", ["supervisor", "fork server", "actor", "holder", "node"])
+DEATHS = [
+    (point, victim)
+    for victim in ("supervisor", "fork server", "actor", "holder", "node")
+    for point in ("import-2", "init-2", "handler")
+]
+
+
+@pytest.mark.parametrize(("point", "victim"), sized(DEATHS[::2], DEATHS))
 def test_a_death_in_any_phase_loses_nothing(tmp_path, point, victim):
     """The points are in the loading, the rehearsal and the change-over. The holder is what waits there."""
     with ThreadPoolExecutor() as threads, contextlib.closing(Site(tmp_path)) as site:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from simulation import Violation, simulate
+from support import sized
 
 from bulkheads.supervisor.core import callers, crew
 from bulkheads.supervisor.core.core import Core
@@ -21,7 +22,7 @@ from bulkheads.supervisor.core.mailbox import Mailbox
 from bulkheads.supervisor.core.reloader import Reloader
 from bulkheads.supervisor.journal.writer import Journal
 
-QUICK_SEEDS = range(40)
+QUICK_SEEDS = range(sized(16, 200))
 SEEDS = range(int(os.environ.get("BULKHEADS_SIMULATION_SEEDS", len(QUICK_SEEDS))))
 if "BULKHEADS_SIMULATION_SEED" in os.environ:
     SEEDS = [int(os.environ["BULKHEADS_SIMULATION_SEED"])]
