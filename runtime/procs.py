@@ -19,6 +19,8 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 LINUX = sys.platform == "linux"
+TRACKER_GRACE_S = 1.0
+"""How long a resource tracker may outlive the processes that it tidies up after."""
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -149,6 +151,11 @@ def variable_of(pid: int, variable: str) -> str | None:
     return os.fsdecode(rest.partition(b"\0")[0]) if found else None
 
 
+def is_resource_tracker(pid: int) -> bool:
+    """`multiprocessing`'s frees shared memory and semaphores once their users are dead, and then ends."""
+    return b".resource_tracker import main" in read_proc(pid, "cmdline")
+
+
 def children_of(pid: int) -> list[int]:
     """The children of all of a process's threads, zombies included."""
     if pid <= 0:
@@ -172,7 +179,7 @@ def kill_descendants(spare: Collection[int] = (), timeout_s: float = 5) -> None:
 
     Only a subreaper is sure to find them all. Gives up at the timeout on those that will not die.
     """
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     doomed: dict[int, float] = {}
     while True:
         # Earlier finds are kept, since they leave our tree with their parent if we are no subreaper.
@@ -181,11 +188,12 @@ def kill_descendants(spare: Collection[int] = (), timeout_s: float = 5) -> None:
         if not doomed:
             return
         for pid, started_s in doomed.items():
-            _kill(pid, started_s)
+            if not _is_tidying(pid, began):
+                _kill(pid, started_s)
         for pid in doomed:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
-        if time.monotonic() >= deadline:
+        if time.monotonic() >= began + timeout_s:
             return
         time.sleep(_RECHECK_S)
 
@@ -216,7 +224,7 @@ def kill_marked(variable: str, value: str) -> int:
     """
     exempt = _lineage()
     killed: dict[int, float] = {}
-    deadline = time.monotonic() + 5
+    began = time.monotonic()
     while True:
         found = False
         for pid in _own_users_pids():
@@ -224,12 +232,19 @@ def kill_marked(variable: str, value: str) -> int:
                 continue
             if killed.get(pid) == started_s:  # Still dying, though its environment is gone.
                 found = True
-            elif _is_marked(pid, variable, value) and _kill(pid, started_s):
-                killed[pid] = started_s
-                found = True
-        if not found or time.monotonic() >= deadline:  # Else look again: one may have forked meanwhile.
+            elif _is_marked(pid, variable, value):
+                if _is_tidying(pid, began):
+                    found = True
+                elif _kill(pid, started_s):
+                    killed[pid] = started_s
+                    found = True
+        if not found or time.monotonic() >= began + 5:  # Else look again: one may have forked meanwhile.
             return len(killed)
         time.sleep(_RECHECK_S)
+
+
+def _is_tidying(pid: int, since: float) -> bool:
+    return time.monotonic() < since + TRACKER_GRACE_S and is_resource_tracker(pid)
 
 
 def _kill(pid: int, started_s: float) -> bool:

@@ -115,7 +115,7 @@ class Server:
         if self._channel.closed:
             return
         now = time.monotonic()
-        if self._ended or (reaped and self._strays.dying):
+        if self._ended or (reaped and self._strays.dying) or now >= self._strays.due_at:
             self._report_ended(now)
         for _ in range(min(len(self._inbox), _NOTES_PER_TURN)):
             self._obey(self._inbox.popleft())
@@ -134,7 +134,9 @@ class Server:
         if self._kill_by:
             return _DUMP_RECHECK_S
         report_by = self._ended[0].report_by if self._ended else math.inf
-        due_at = min(self._memory.due_at, self._output.due_at, self._dumps.due_at, report_by)
+        due_at = min(
+            report_by, self._memory.due_at, self._output.due_at, self._dumps.due_at, self._strays.due_at
+        )
         return None if due_at == math.inf else due_at - time.monotonic()
 
     def _await_room(self) -> None:

@@ -13,6 +13,7 @@ Strays are our own unreaped children, so their pids cannot be reused while we si
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import resource
 import signal
@@ -53,6 +54,9 @@ class Strays:
         self._server = os.getpid()
         self._own_marker = procs.variable_of(self._server, MARKER)  # Set if our host is an actor itself.
         self._killed_at: dict[int, float] = {}
+        self._spared_until: dict[int, float] = {}
+        self.due_at = math.inf
+        """When to sweep again, though nothing has been reaped."""
 
     @property
     def dying(self) -> bool:
@@ -72,14 +76,31 @@ class Strays:
         """
         waiting: set[int] = set()
         killed_at = {}
-        for pid, owner in self.owners(ended).items():
-            if self._is_wanted(pid, owner) or not self._kill(pid):
+        doomed = {pid: owner for pid, owner in self.owners(ended).items() if not self._is_wanted(pid, owner)}
+        spared = self._trackers_to_spare(doomed, now)
+        for pid, owner in doomed.items():
+            if pid not in spared and not self._kill(pid, spared.values()):
                 continue
             killed_at[pid] = self._killed_at.get(pid, now)
             if now - killed_at[pid] < PATIENCE_S:
                 waiting.update([owner] if owner is not None and owner in ended else ended)
         self._killed_at = killed_at
         return waiting
+
+    def _trackers_to_spare(self, doomed: Collection[int], now: float) -> dict[int, int]:
+        """The group of each resource tracker, at or under these strays, whose grace has not run out."""
+        family = (pid for stray in doomed for pid in (stray, *procs.descendants_of(stray)))
+        self._spared_until = {
+            pid: self._spared_until.get(pid, now + procs.TRACKER_GRACE_S)
+            for pid in filter(procs.is_resource_tracker, family)
+        }
+        groups = {}
+        for pid, until in self._spared_until.items():
+            if now < until:
+                with contextlib.suppress(OSError):
+                    groups[pid] = os.getpgid(pid)
+        self.due_at = min((self._spared_until[pid] for pid in groups), default=math.inf)
+        return groups
 
     def _owner(self, pid: int, ended: Collection[int]) -> int | None:
         with contextlib.suppress(OSError):
@@ -99,10 +120,11 @@ class Strays:
         stray = procs.stat_of(pid)
         return oldest is not None and stray is not None and oldest.started_s <= stray.started_s
 
-    def _kill(self, pid: int) -> bool:
+    def _kill(self, pid: int, spared_groups: Collection[int]) -> bool:
         try:
             # The whole group at once, so that one which keeps forking cannot stay ahead of us.
-            if (group := os.getpgid(pid)) > 1 and group != self._server and group not in self._living:
+            group = os.getpgid(pid)
+            if group > 1 and group not in self._living and group not in (self._server, *spared_groups):
                 os.killpg(group, signal.SIGKILL)
             os.kill(pid, signal.SIGKILL)
         except OSError:
