@@ -83,7 +83,7 @@ def post_twice(self, producer, output):
     post(self, producer, [*output, again])
 
 Dispatch._post_output = post_twice
-Strays._kill = lambda self, pid: False
+Strays._kill = lambda *_: False
 """
 
 SWALLOW_A_REPLY = """
