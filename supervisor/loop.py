@@ -240,7 +240,7 @@ class Loop:
         return seal(tree)
 
     def _leave_cluster(self) -> None:
-        """Send the last outcomes, so that callers elsewhere need not wait for the next start."""
+        """Send the last mail and outcomes, so that other nodes need not wait for the next start."""
         bridge, exchange = self._bridge, self._core.office.exchange
         if not (bridge and exchange):
             return

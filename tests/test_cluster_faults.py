@@ -5,12 +5,13 @@ import logging
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import nats
 import pytest
 from cluster_cast import echo
 from cluster_rig import meet, operator_setup, state_of, waiting
-from support import full_disk, is_alive, kill, notes, until
+from support import full_disk, is_alive, kill, notes, pid_of, until
 
 from bulkheads import CallFailed, StartFailed
 from bulkheads.monitoring import check_health
@@ -36,6 +37,26 @@ def test_mail_for_a_stopped_node_waits_in_the_stream_even_if_its_sender_stops(si
     b.stop()
     a = site.node("a")
     assert [a.result(message_id, 30) for message_id in sent] == [None] * 10
+
+
+def test_a_node_that_stops_waits_for_a_slow_server_to_take_its_mail(site):
+    a, b = site.node("a", echo()), site.node("b", echo(), expose=["echo"])
+    meet(a, b)
+    b.stop()
+    until(lambda: state_of(a, "b") == "left")
+    actor = pid_of(a, "echo")
+    kill(site.server.process.pid, signal.SIGSTOP)
+    for number in range(10):
+        a.ref("echo@b").send("keep", number)
+        a.flush()  # so that the first goes alone, and the others wait until it is stored
+    with ThreadPoolExecutor() as threads:
+        stopping = threads.submit(a.stop)
+        until(lambda: not is_alive(actor))
+        wait([stopping], 0.2)  # this is the server's slowness
+        kill(site.server.process.pid, signal.SIGCONT)
+        stopping.result()
+    b = site.node("b", echo(), expose=["echo"])
+    until(lambda: b.ref("echo").call("heard") == list(range(10)))
 
 
 def test_a_repeat_is_dropped_after_the_server_and_the_history_have_forgotten_it(site, tmp_path):

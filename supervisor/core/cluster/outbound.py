@@ -53,8 +53,11 @@ class Outbound:
 
     @property
     def is_busy(self) -> bool:
+        """Mail counts even for a node that is away, which may come back while this one is."""
         return any(
-            (courier.on_its_way or courier.next != self._empty) and self._directory.is_up(node)
+            (courier.on_its_way or courier.next != self._empty)
+            if self._directory.is_up(node)
+            else (courier.on_its_way and courier.on_its_way.mail)
             for node, courier in self._couriers.items()
         )
 
