@@ -497,8 +497,9 @@ def test_the_key_is_checked():
 
 
 def test_what_is_not_a_request_for_a_message(server, client, monkeypatch):
-    with pytest.raises(anthropic.NotFoundError):
+    with pytest.raises(anthropic.NotFoundError) as raised:
         client.models.retrieve("claude-sonnet-5-5")
+    assert raised.value.response.headers["connection"] == "close"
     with pytest.raises(anthropic.BadRequestError, match="JSON object"):
         client.post("/v1/messages", cast_to=object, body=[1])
     monkeypatch.setattr(connection, "MAX_BODY_BYTES", 1000)

@@ -154,6 +154,8 @@ class Connection(BaseHTTPRequestHandler):
 
     def _begin(self, status: int, headers: dict[str, str]) -> None:
         self.send_response(status)
+        if self.close_connection:  # or the client may send its next request before it notices
+            self.send_header("connection", "close")
         for name, value in ({"content-type": "application/json"} | headers).items():
             self.send_header(name, value)
         self.end_headers()
