@@ -31,6 +31,8 @@ class Work(Struct, gc=False):
     message: Message | None = None
     counts: Counter[str] | None = None
     """How often this run has asked for each sleep and approval."""
+    resent: set[str] | None = None
+    """The ids of what this run has sent again for the steps that it skipped."""
     unheard: bool = False
     """The caller that streamed it has detached."""
     has_effects: bool = False

@@ -27,6 +27,8 @@ class StateKeeper:
         self._shape = shape
         self._committed = b""
         self._stored = b""
+        self._replayed: dict[str, bytes] = {}
+        """What the steps that this run has skipped made of each field."""
 
     def load(self, name: str, stored: bytes | None, new: Any) -> None:
         if stored is None:
@@ -58,6 +60,7 @@ class StateKeeper:
 
     def settle(self) -> None:
         """Make the state as it is now the one that `restore` returns to."""
+        self._replayed.clear()
         try:
             data = codec.encode(getattr(self._actor, "state", None), "state")
         except InvalidMessage as error:
@@ -67,6 +70,7 @@ class StateKeeper:
             self._committed = data
 
     def restore(self) -> None:
+        self._replayed.clear()
         self._actor.state = self._shape.load(self._committed, 0)
 
     # For steps
@@ -91,9 +95,12 @@ class StateKeeper:
         """In place where it can be, since the handler may hold the state in a variable."""
         fields = self.fields() or {}
         for key, (before, after) in changes.items():
-            if not any(_is_same(fields.get(key, _ABSENT), known) for known in (before, after)):
+            # Steps that overlap store the same change. An equal one from elsewhere is a second change.
+            is_made = key in self._replayed and _is_same(self._replayed[key], after)
+            now = fields.get(key, _ABSENT)
+            if not (_is_same(now, before) or (is_made and _is_same(now, after))):
                 raise StateConflict(key)
-            fields[key] = after
+            fields[key] = self._replayed[key] = after
         plain = {key: codec.decode(data) for key, data in fields.items() if data != _ABSENT}
         old, new = self._actor.state, self._shape.load(codec.encode(plain.get(_WHOLE, plain)), 0)
         try:

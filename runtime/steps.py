@@ -156,7 +156,11 @@ class Steps:
         for inner in done.inner:
             work.past.steps.pop(inner + deeds.SUFFIX, None)
         _note_inner([name, *done.inner])
+        work.resent = work.resent or set()
         for envelope in done.output:
+            if envelope.id in work.resent:  # an inner step was reached before this one
+                continue
+            work.resent.add(envelope.id)
             self._port.send_again(envelope)
             work.forwarded = work.forwarded or bool(envelope.terms and envelope.terms.answers)
         for effect in done.effects:
@@ -168,7 +172,7 @@ class Steps:
                 self._state.apply(done.state)
         except StateConflict as conflict:
             text = (
-                f"the step {name!r} changed state.{conflict}, which has since changed in another way. "
+                f"the step {name!r} changed state.{conflict}, which something else has changed since. "
                 "Have the step return its result, or send to this actor, and change the state outside it."
             )
             raise Abandon(Failure("state_conflict", text)) from None

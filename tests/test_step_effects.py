@@ -126,6 +126,24 @@ class Clerk(Actor):
             raise Park(until="go")
 
     @handler
+    def ticket(self, extra: int) -> int:
+        self.state.visits += extra
+        self.ctx.step("ticket", self.visit)
+        self.ctx.approval("Go on?")
+        return self.state.visits
+
+    @handler
+    def inside_out(self, order: str) -> str:
+        def inner():
+            return self.ctx.step("inner", lambda: self.refund(order))
+
+        if self.ctx.has_step("died"):
+            inner()
+        sent = self.ctx.step("outer", inner)
+        self.die_once()
+        return sent
+
+    @handler
     def visit(self):
         self.state.visits += 1
 
@@ -161,7 +179,7 @@ def node():
         yield node
 
 
-@pytest.mark.parametrize("kind", ["plain", "nested", "half_nested", "awaited", "beside_others"])
+@pytest.mark.parametrize("kind", ["plain", "nested", "half_nested", "inside_out", "awaited", "beside_others"])
 def test_its_send_and_its_change_happen_once(node, kind):
     clerk = node.ref("clerk", kind)
     sent = clerk.call(kind, "A1")
@@ -197,6 +215,25 @@ def test_a_conflict_is_a_dead_letter_and_overwrites_nothing(node):
         reply.result(30)
     assert clerk.call("books")["refunds"] == ["B2"]
     assert [what for what, _ in node.ref("sink").call("empty")] == ["B2"]
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_another_message_s_equal_change_does_not_stand_in_for_the_step_s(harness, extra):
+    node = harness(Child("clerk", Clerk))
+    reply = node.ref("clerk").submit("ticket", extra)
+    node.ref("clerk").call("visit")
+    node.approve(node.approvals()[0].id)
+    with pytest.raises(CallFailed, match=r"state_conflict.*state\.visits"):
+        reply.result()
+    assert node.state("clerk").visits == 1
+
+
+def test_two_parked_steps_never_take_the_same_ticket(harness):
+    node = harness(Child("clerk", Clerk))
+    first, second = (node.ref("clerk").submit("ticket", 0) for _ in range(2))
+    for approval in node.approvals():
+        node.approve(approval.id)
+    assert (first.result(), second.exception().reason) == (1, "state_conflict")
 
 
 def test_a_handler_can_retry_only_its_own_dead_calls(node, tmp_path):
