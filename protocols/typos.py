@@ -22,6 +22,7 @@ from .models import is_model, path_of
 _SHORTEST_WITH_A_SLIP = 3
 _CONTAINERS = frozenset({dict, list, tuple})
 _CLASSES = ("model", "dataclass", "typed-dict")
+_TABLES = (*_CLASSES, "model-fields", "dataclass-args", "definition-ref")
 
 
 class Suspect(NamedTuple):
@@ -45,7 +46,8 @@ class _Table:
         self.names = {key: name for name, field in fields.items() for key in (*_aliases(field)[0], name)}
         """The field that each key gives."""
         self.known = {*self.names, *(key for field in fields.values() for key in _aliases(field)[1])}
-        self.known |= {field["property_name"] for field in node.get("computed_fields", ())}
+        for field in node.get("computed_fields", ()):
+            self.known |= {field["property_name"], field.get("alias", field["property_name"])}
         self.optional = {
             name
             for name, field in fields.items()
@@ -65,6 +67,7 @@ class Speller:
         self._classes = {node["cls"]: table for node, table in tables if node["type"] != "typed-dict"}
         self._typed_dicts = [table for node, table in tables if node["type"] == "typed-dict"]
         self._known = {key for _, table in tables for key in table.known}
+        self._may_fill = any(map(_may_fill, _nodes(schema)))
         self.is_needed = any(table.optional and not table.has_own_rule for _, table in tables)
 
     def suspects(self, given: Any, made: Any) -> list[Suspect]:
@@ -97,7 +100,9 @@ class Speller:
 
     def _dropped(self, table: _Table, given: dict[Any, Any], made: Any, steps: Any) -> Iterator[Suspect]:
         unset = table.optional - {table.names.get(key) for key in given}
-        left_out = [key for key, name in table.names.items() if name in unset and _took_default(made, name)]
+        if self._may_fill:
+            unset = {name for name in unset if _took_default(made, name)}
+        left_out = [key for key, name in table.names.items() if name in unset]
         for key in given if left_out and not table.has_own_rule else ():
             if key not in table.known:
                 # A validator may have reordered a list, so another class's key is never refused.
@@ -123,8 +128,15 @@ def _pairs(table: _Table | None, given: Any, made: Any) -> Iterable[tuple[Any, A
     return [(key, part, made[key]) for key, part in given.items() if key in made]
 
 
+def _may_fill(node: dict[str, Any]) -> bool:
+    """Whether this part of a schema may fill a field from a key of another name."""
+    if node.get("type") in ("function-before", "function-wrap", "chain"):
+        return any(inner.get("type") in _TABLES for inner in _nodes(node))
+    whole, starts = _aliases(node)
+    return len(whole) < len(starts) or bool(node.get("custom_init"))
+
+
 def _took_default(made: Any, name: str) -> bool:
-    """A validator may have filled it from a key of another name."""
     if is_model(made):
         return name not in made.model_fields_set
     if isinstance(made, dict):

@@ -10,6 +10,7 @@ from pydantic import (
     AliasChoices,
     AliasPath,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     OnErrorOmit,
@@ -17,9 +18,11 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
     WrapValidator,
+    computed_field,
     model_validator,
 )
 from pydantic.alias_generators import to_camel
+from pydantic.dataclasses import dataclass
 from typing_extensions import TypedDict
 
 from bulkheads import Actor, CallFailed, Child, handler
@@ -172,6 +175,18 @@ class Camel(BaseModel, alias_generator=to_camel):
     inner: Inner
 
 
+class Noting(BaseModel):
+    note: str | None = None
+
+    @computed_field(alias="notes")
+    def all_notes(self) -> list[str]:
+        return [self.note] if self.note else []
+
+
+def with_qty(lines):
+    return [line | {"qty": line["qyt"]} for line in lines]
+
+
 NOTED = {"item": "tea", "qty": 2, "note": "x"}
 
 
@@ -183,6 +198,8 @@ NOTED = {"item": "tea", "qty": 2, "note": "x"}
         (Annotated[Line | None, WrapValidator(or_none)], NOTED),
         (Line | dict[str, Any], NOTED),
         (Copying, {"colour": "red"}),
+        (Noting, {"notes": []}),
+        (Annotated[list[Line], BeforeValidator(with_qty)], [{"item": "tea", "qyt": 5}]),
         (Pathed, {"names": ["a"], "more": 1}),
         (Camel, {"inner": {"userName": "a"}}),
         (dict[int, Line] | Typed, {"1": NOTED}),
@@ -208,6 +225,25 @@ class Frozen(Line, frozen=True):
     pass
 
 
+class Filling(Line):
+    @model_validator(mode="after")
+    def _fill(self):
+        self.qty += 1
+        return self
+
+
+@dataclasses.dataclass
+class FillingLater(Plain):
+    def __post_init__(self):
+        self.qty += 1
+
+
+@dataclass
+class Factory:
+    item: str
+    qty: int = Field(default_factory=int)
+
+
 SLIP = {"item": "tea", "qyt": 5}
 
 
@@ -220,6 +256,10 @@ SLIP = {"item": "tea", "qyt": 5}
         (list[OnErrorOmit[Line]], [SLIP]),
         (dict[str, list[Typed]], {"a": [SLIP]}),
         (Renaming, {"name": "tea", "qyt": 5}),
+        (Filling, SLIP),
+        (FillingLater, SLIP),
+        (Factory, SLIP),
+        (Annotated[list[Line], AfterValidator(lambda lines: lines[::-1])], [SLIP, {"item": "jam", "qty": 2}]),
     ],
 )
 def test_it_is_found_in_any_container(annotation, value):
