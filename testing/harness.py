@@ -75,7 +75,6 @@ class Harness(Node):
 
     # Time
 
-    @property
     def now(self) -> float:
         """The fake time, in seconds since the epoch. Actors read it with `ctx.now()`."""
         return self._scheduler.wall

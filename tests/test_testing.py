@@ -269,7 +269,7 @@ def test_an_assertion_in_a_stub_fails_the_test():
 
 def test_delays_and_timers(harness):
     h = harness(Timed)
-    began = h.now
+    began = h.now()
     h.ref("timed").send("tick", delay_s=86_400)
     h.ref("timed").send("later", 3600.5)
     h.advance(3600)
@@ -286,7 +286,7 @@ def test_delays_and_timers(harness):
 
 def test_backoff_ttl_parking_and_batch_waits(harness):
     h = harness(Child("timed", Timed, retry_backoff_s=10), Sink)
-    began = h.now
+    began = h.now()
     h.ref("timed").send("fail")
     h.ref("timed").send("tick", ttl_s=20)
     h.advance(29)
@@ -294,7 +294,7 @@ def test_backoff_ttl_parking_and_batch_waits(harness):
     h.drain()
     assert offsets(h, began) == [0, 10, 30]
     h.restart("timed")
-    began = h.now
+    began = h.now()
     h.ref("timed").call("park", 86_400)
     assert offsets(h, began) == [0, 86_400]
     reply = h.ref("sink").submit("insert", 1)
@@ -308,7 +308,7 @@ def test_backoff_ttl_parking_and_batch_waits(harness):
 )
 def test_sleeps(harness, kind, payload, ends_at):
     h = harness(Timed)
-    began = h.now
+    began = h.now()
     h.ref("timed").send(kind, payload)
     h.advance(ends_at - 1)
     assert offsets(h, began) == []
@@ -318,7 +318,7 @@ def test_sleeps(harness, kind, payload, ends_at):
 
 def test_background_tasks_follow_the_clock(harness):
     h = harness(Timed)
-    began = h.now
+    began = h.now()
     h.ref("timed").call("beat", 60)
     h.advance(180)
     assert offsets(h, began) == [60, 120, 180]
@@ -326,10 +326,10 @@ def test_background_tasks_follow_the_clock(harness):
 
 def test_a_deadline_in_fake_time(harness):
     h = harness(Child("timed", Timed, handler_timeout_s=5, max_attempts=1))
-    began = h.now
+    began = h.now()
     with pytest.raises(CallFailed, match="handler_timeout_s=5"):
         h.ref("timed").call("doze", 3600)
-    assert h.now - began == pytest.approx(5, abs=0.3)
+    assert h.now() - began == pytest.approx(5, abs=0.3)
 
 
 def test_time_left_is_fake_and_no_cpu_timer_is_set(harness):
@@ -341,7 +341,7 @@ def test_the_real_clock_is_left_alone(harness):
     h.advance(10**6)
     before = time.time()
     real, fake, sent_at = h.ref("timed").call("clocks")
-    assert before <= real <= time.time() < fake == sent_at == h.now
+    assert before <= real <= time.time() < fake == sent_at == h.now()
 
 
 # Crashes

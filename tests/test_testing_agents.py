@@ -62,9 +62,9 @@ def test_an_async_agent_asks_in_parallel(model, harness):
 def test_a_provider_s_pause_passes_on_the_fake_clock(model, harness):
     model.script = [fail(429, retry_after_s=50), say({"value": 1})]
     h = harness(Clerk)
-    began = h.now
+    began = h.now()
     assert h.ref("clerk").call(Clerk.work, "count") == Answer(value=1)
-    assert h.now - began > 45
+    assert h.now() - began > 45
 
 
 def test_delegation(model, harness):
