@@ -8,13 +8,16 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 # Without bytecode, every process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-live check bench clean
+.PHONY: demo test test-slow test-full test-live check bench clean
 
 demo: .venv/demo/ready
 	@.venv/demo/bin/bulkheads demo $(if $(FOLDER),"$$FOLDER")
 
 test: .venv/dev/ready
-	.venv/dev/bin/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+	.venv/dev/bin/pytest -q -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: .venv/dev/ready
+	.venv/dev/bin/pytest -q -n $(WORKERS) --dist worksteal -m slow $(ARGS)
 
 test-full: .venv/dev/ready
 	BULKHEADS_FULL=1 .venv/dev/bin/pytest -q -n 2 --cold --timeout 600 $(ARGS)

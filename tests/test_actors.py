@@ -127,6 +127,7 @@ def node():
         yield started
 
 
+@pytest.mark.slow
 def test_each_actor_has_a_process_of_its_own(node):
     pids = {node.ref(name).call("pid") for name in ("shop", "other", "exec")}
     assert len(pids | {os.getpid(), node.pid}) == 5
@@ -203,6 +204,7 @@ def test_a_bad_send_is_refused_in_the_sender(node, options, hint):
         node.ref("shop").send("echo", **options)
 
 
+@pytest.mark.slow
 def test_a_payload_of_64_mib_travels(node):
     data = os.urandom(2**20) * 64
     assert node.ref("other").call("echo", data) == data

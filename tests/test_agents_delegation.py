@@ -396,6 +396,7 @@ def has_step(rig, text):
 
 @pytest.mark.timeout(300)  # each new supervisor process waits for the SDK to be imported
 @pytest.mark.parametrize("victim", ["lead", "every agent", "supervisor"])
+@pytest.mark.slow
 def test_a_kill_after_each_turn_repeats_no_finished_request_and_no_tool(rig, tmp_path, victim):
     log, gate = str(tmp_path / "log"), tmp_path / "gate"
     replies, struck = story(log), []
@@ -433,6 +434,7 @@ def test_a_kill_after_each_turn_repeats_no_finished_request_and_no_tool(rig, tmp
     until(lambda: not rig.helpers())
 
 
+@pytest.mark.slow
 def test_a_node_that_stops_in_a_delegation_resumes_it(rig, run, tmp_path):
     log = str(tmp_path / "log")
     replies, asked, stopped = story(log), threading.Event(), threading.Event()

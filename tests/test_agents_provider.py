@@ -401,6 +401,7 @@ def test_a_trace_at_its_cap_waits_while_others_go_on(rig):
     assert [request.turn for request in rig.server.requests if topic_of(request) == "long"] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_capped_sub_agent_parks_its_parent_and_both_outlast_a_restart(rig, run):
     def script(request):
         if request.system == "researcher":

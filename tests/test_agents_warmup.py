@@ -3,8 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import os, sys, threading
+import pytest
 from bulkheads.agents import warmup
 
 events, read = [], []
@@ -23,6 +26,7 @@ warmup.warm_up()
 """
 
 
+@pytest.mark.slow
 def test_it_opens_no_socket_starts_no_thread_reads_no_key_and_only_warns_if_it_fails():
     done = subprocess.run([sys.executable, "-c", SCRIPT], env={}, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr

@@ -31,6 +31,7 @@ class Counter(Actor):
 
 
 @pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.slow
 def test_shelved_mail_keeps_its_order_and_can_be_cancelled_and_awaited(run, killed):
     node = run(Child("a", Counter, mailbox_size=10**7, subscribe="news"))
     ref, ids = node.ref("a"), []

@@ -66,11 +66,13 @@ def test_a_scenario_accounts_for_every_message(runs, line, sent, arrived, dead_l
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.slow
 def test_batch_runs_once_for_each_size(runs):
     found = [(run["batch_size"], run["arrived"]) for run in runs("batch --messages 30")]
     assert found == [(size, 30) for size in BATCH_SIZES]
 
 
+@pytest.mark.slow
 def test_rates_are_plotted_on_the_terminal_and_as_svg(bench, tmp_path):
     status, out, err = bench("round-trip --messages 10 --rate 200,400 --plot", tmp_path / "load.svg")
     assert status == 0
@@ -107,6 +109,7 @@ def test_a_users_handler_gets_just_what_was_asked_for(runs, shop, tmp_path):
     assert shop.alive
 
 
+@pytest.mark.slow
 def test_a_sweep_offers_shares_of_the_highest_rate(runs, shop):
     highest, *paced = runs('shop order {"size":2} --messages 2 --sweep --state-dir', shop.state_dir)
     assert highest["offered_rate"] is None

@@ -94,6 +94,7 @@ Turn.reply = lambda self, to, outcome: outcome.reply == codec.encode(25) or repl
 """
 
 
+@pytest.mark.slow
 def test_chaos_fails_if_requeued_mail_is_dropped_or_reversed(sabotage):
     code, report = chaos("--messages 4000 --faults 5 --seed 1", sabotage(MISHANDLE_MAIL))
     assert (code, report["ok"]) == (1, False)
@@ -101,6 +102,7 @@ def test_chaos_fails_if_requeued_mail_is_dropped_or_reversed(sabotage):
     assert not report["duplicated"]
 
 
+@pytest.mark.slow
 def test_chaos_fails_if_output_repeats_or_a_subprocess_outlives_its_actor(sabotage):
     assert plan(SEED_THAT_KILLS_THE_WORKER, 100, 1, 0, 0)[0].victim == "worker"
     line = f"--messages 100 --faults 1 --seed {SEED_THAT_KILLS_THE_WORKER}"
@@ -110,6 +112,7 @@ def test_chaos_fails_if_output_repeats_or_a_subprocess_outlives_its_actor(sabota
     assert not report["lost"]
 
 
+@pytest.mark.slow
 def test_chaos_fails_if_a_call_is_never_answered(sabotage):
     done = command("--messages 100 --faults 0 --patience 2", sabotage(SWALLOW_A_REPLY))
     assert done.returncode == 1
@@ -125,6 +128,7 @@ class Echo(Actor):
         return number
 
 
+@pytest.mark.slow
 def test_a_users_node_is_struck_only_where_it_can_recover(run):
     tight = [
         Child("pool", Echo, replicas=2, heartbeat_timeout_s=3600),
@@ -157,6 +161,7 @@ def test_a_users_node_is_struck_only_where_it_can_recover(run):
     assert (status["pool"].restarts, status["tight"].restarts) == (4, 0)
 
 
+@pytest.mark.slow
 def test_a_users_node_is_never_pushed_past_its_limits(run):
     tree = Supervisor("root", [Child("echo", Echo, heartbeat_timeout_s=1.5)], max_restarts=1, period_s=3600)
     node = run(tree, max_supervisor_restarts=1)

@@ -123,6 +123,7 @@ def test_a_dead_letter_is_retried_with_a_corrected_payload(cli, node):
     assert node.result(message_id) == -14
 
 
+@pytest.mark.slow
 def test_bulk_commands_page_through_all_and_retry_each_letter_once(cli, node):
     ids = [node.ref("worker").send("reject", "no") for _ in range(510)]
     other = node.ref("nobody").send("echo")

@@ -56,6 +56,7 @@ def cli(tmp_path_factory):
     project.close()
 
 
+@pytest.mark.slow
 def test_status_and_stack_show_what_is_stuck_and_leave_it_be(cli):
     held, behind = (cli("send", "stuck", "wait_at_gate", '"gate"').stdout.strip() for _ in range(2))
     until((cli.folder / "gate.held").exists)
@@ -106,6 +107,7 @@ def test_watch_redraws_a_terminal_and_gives_it_back(cli):
     os.close(theirs)
 
 
+@pytest.mark.slow
 def test_watch_says_when_there_is_no_node_or_it_does_not_answer(tmp_path):
     project = Project(tmp_path).write()
     try:

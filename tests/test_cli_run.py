@@ -27,6 +27,7 @@ def cli(tmp_path):
     [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)],
     ids=["term-host", "int-group"],
 )
+@pytest.mark.slow
 def test_a_signal_stops_the_node_in_order_and_a_second_does_not_hurry_it(cli, send, number):
     (cli.folder / "slow-stop").touch()
     host = cli.spawn("run", preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
@@ -77,6 +78,7 @@ def test_run_fails_with_the_reason_when_the_root_gives_up(cli):
     assert "worker" in reason
 
 
+@pytest.mark.slow
 def test_a_daemon_lets_go_of_every_pipe_and_keeps_its_files_private(tmp_path):
     folder = tmp_path / ("données 数据 " * 8) / ("long" * 30)
     with contextlib.closing(Project(folder).write()) as cli:
@@ -93,6 +95,7 @@ def test_a_daemon_lets_go_of_every_pipe_and_keeps_its_files_private(tmp_path):
         assert not any(map(is_alive, pids))
 
 
+@pytest.mark.slow
 def test_the_log_is_bounded_and_a_second_node_leaves_it_alone(cli):
     cli.detach()
     before = until(lambda: "The tree is up" in (text := cli("logs").stdout) and text)

@@ -151,6 +151,7 @@ def test_what_is_wrong_is_named(past):
         usage(History(past.cli.state_dir), by="day")
 
 
+@pytest.mark.slow
 def test_the_largest_of_many_groups_are_exact_and_fit_the_width(run, tmp_path):
     node, long_name = run(Child("office", Office)), HOSTILE + "x" * 60
     # One agent's calls are each the smallest, and lie further apart than the sums that memory holds.

@@ -137,6 +137,7 @@ def test_an_idempotency_key_holds_across_senders(site, pair):
     assert b.ref("echo").call("heard") == ["once"]
 
 
+@pytest.mark.slow
 def test_a_stream_crosses_and_leaving_it_cancels_the_work(pair):
     a, b = pair
     with a.ref("echo@b").stream("count", 300) as stream:
@@ -181,6 +182,7 @@ def test_a_publication_reaches_exposed_subscribers_everywhere_or_on_one_node(sit
     assert "no node named 'nowhere'" in a.dead_letters()[0].error
 
 
+@pytest.mark.slow
 def test_any_size_crosses_whatever_the_server_and_the_stream_carry(site):
     site.serve("max_payload: 65536")
     a, _ = site.node("a", stream_mb=4), site.node("b", echo(), expose=["echo"], stream_mb=4)
@@ -189,6 +191,7 @@ def test_any_size_crosses_whatever_the_server_and_the_stream_carry(site):
         assert a.ref("echo@b").call("echo", blob) == blob
 
 
+@pytest.mark.slow
 def test_a_call_to_a_node_that_nobody_knows_fails_and_a_send_waits_for_it(site, caplog):
     a = site.node("a", timeout_s=2)
     a.ref("echo@late").send("keep", 1)
@@ -200,6 +203,7 @@ def test_a_call_to_a_node_that_nobody_knows_fails_and_a_send_waits_for_it(site, 
     assert a.ref("echo@late").call("heard") == [1]
 
 
+@pytest.mark.slow
 def test_mail_for_an_absent_node_is_bounded(site):
     a = site.node("a")
     with pytest.raises(MailboxFull):
@@ -208,6 +212,7 @@ def test_mail_for_an_absent_node_is_bounded(site):
     assert 100_000 <= waiting(a) < 120_000
 
 
+@pytest.mark.slow
 def test_a_sandbox_lists_remote_recipients_like_any(site):
     site.node("b", echo(), echo("other"), expose=["echo", "other"])
     boxed = site.node("a", echo(sandbox=Sandbox(recipients=["echo@b"]))).ref("echo")
@@ -262,6 +267,7 @@ def test_a_keyed_child_cannot_be_a_pool(run):
         run(echo(keyed=True), cluster=Cluster(node="a", servers="127.0.0.1:1", pools=["echo"]))
 
 
+@pytest.mark.slow
 def test_the_command_lists_nodes_and_forgets_one(site, tmp_path):
     def command(*words):
         line = [sys.executable, "-m", "bulkheads.cli", "nodes", "--state-dir", tmp_path / "a", *words]

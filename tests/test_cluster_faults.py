@@ -59,6 +59,7 @@ def test_a_node_that_stops_waits_for_a_slow_server_to_take_its_mail(site):
     until(lambda: b.ref("echo").call("heard") == list(range(10)))
 
 
+@pytest.mark.slow
 def test_a_repeat_is_dropped_after_the_server_and_the_history_have_forgotten_it(site, tmp_path):
     a = site.node("a")
     b = site.node("b", echo(), expose=["echo"], settings={"retention_s": 0.01})
@@ -110,6 +111,7 @@ def test_a_keyed_message_is_not_handled_again_once_its_key_is_forgotten(site, tm
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_the_server_in_use_can_be_lost_if_there_are_three(site):
     servers = site.serve_three()
     shared = {"servers": [s.url for s in servers], "stream_replicas": 3, "pools": ["worker"], "timeout_s": 4}
@@ -123,6 +125,7 @@ def test_the_server_in_use_can_be_lost_if_there_are_three(site):
     assert a.ref("worker").call("double", 2, timeout_s=90) == 4
 
 
+@pytest.mark.slow
 def test_mail_that_waited_too_long_is_a_dead_letter_and_does_not_also_arrive(site):
     a, b = site.node("a", wait_s=1, timeout_s=1), site.node("b", echo(), expose=["echo"])
     meet(a, b)
@@ -137,6 +140,7 @@ def test_mail_that_waited_too_long_is_a_dead_letter_and_does_not_also_arrive(sit
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_bridge_that_dies_or_hangs_is_replaced(site, number):
     a, _ = site.node("a", timeout_s=2), site.node("b", echo(), expose=["echo"])
     kill(old := a.stats().bridge_pid, number)
@@ -183,6 +187,7 @@ def test_a_full_disk_holds_an_outcome_back_and_loses_none(site, tmp_path):
     assert (held.result(30), late.result(30)) == ("b", 4)
 
 
+@pytest.mark.slow
 def test_watch_reports_a_node_that_stops_hangs_or_was_never_there_and_a_child_that_crashes(site):
     a = site.node("a", echo(), remote=["far@b"])
     b = site.node("b", echo("far", max_attempts=1), expose=["far"], timeout_s=3)
@@ -205,6 +210,7 @@ def test_watch_reports_a_node_that_stops_hangs_or_was_never_there_and_a_child_th
     assert state_of(a, "b") == "left"
 
 
+@pytest.mark.slow
 def test_a_second_node_cannot_take_a_live_ones_name_but_can_a_dead_ones(site):
     first = site.node("a", echo(label="first"), expose=["echo"], timeout_s=3)
     with pytest.raises(StartFailed, match="Another node is running as 'a'"):

@@ -63,6 +63,7 @@ def strike(what, machine, server):
 
 
 @pytest.mark.timeout(120 + 10 * KILLS)
+@pytest.mark.slow
 def test_none_is_lost_duplicated_or_reordered(site, tmp_path):
     server, chance = site.serve(), random.Random(os.environ.get("BULKHEADS_CLUSTER_SEED", "1"))
     each = -(-MESSAGES // (6 * KILLS))

@@ -43,6 +43,7 @@ def test_each_node_takes_only_what_it_has_room_for(member, begun, tmp_path):
     assert (a.stats().accepted, a.stats().handled, waiting(a), c.stats().queued) == (10, 10, 0, 0)
 
 
+@pytest.mark.slow
 def test_what_a_dead_node_had_taken_goes_to_another(site, member, begun, tmp_path):
     a, b = site.node("a", pools=["worker"], timeout_s=2), member("b", 2)
     reply = a.ref("worker").submit("hold", str(tmp_path / "gate"))
@@ -58,6 +59,7 @@ def test_what_a_dead_node_had_taken_goes_to_another(site, member, begun, tmp_pat
     until(lambda: b.trace(reply.message_id)[0].reason == "returned")
 
 
+@pytest.mark.slow
 def test_slow_work_stays_with_its_node(site, member, begun, tmp_path):
     b, c = member("b", 2), member("c", 2)
     reply = b.ref("worker").submit("hold", str(tmp_path / "gate"))
@@ -104,6 +106,7 @@ def test_steps_outlast_a_pause_and_a_restart_of_the_node_that_took_them(site, me
     assert notes(tmp_path / "log") == ["charged", "tried", "tried"]
 
 
+@pytest.mark.slow
 def test_a_senders_own_run_may_be_cut_short_after_another_node_finished(site, member, begun, tmp_path):
     a = member("a", 2, shutdown_s=0)
     sent = a.ref("worker").send("hold_here", ["a", str(tmp_path / "gate")])
@@ -231,6 +234,7 @@ def test_what_the_queue_cannot_carry_runs_at_home_or_is_refused(site, member):
     assert [letter.payload for letter in until(a.dead_letters)] == [blob]
 
 
+@pytest.mark.slow
 def test_a_pool_that_nobody_lists_is_unknown(site):
     with pytest.raises(UnknownActor, match="no node lists 'wroker'"):
         site.node("a", timeout_s=2).ref("wroker@*").call("heard")

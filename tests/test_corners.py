@@ -242,6 +242,7 @@ def test_values_that_msgpack_lacks_arrive_whole_or_are_refused(stage):
         mirror.send("echo", object())
 
 
+@pytest.mark.slow
 def test_environment_is_the_hosts_as_of_start_plus_env(run, tmp_path, monkeypatch):
     secret = os.urandom(12).hex()
     monkeypatch.setenv("INHERITED", secret)

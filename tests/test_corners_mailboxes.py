@@ -140,6 +140,7 @@ def test_call_timeout_does_not_cancel_the_message(stage):
     assert stage.log() == ["ran"]
 
 
+@pytest.mark.slow
 def test_call_timeout_of_a_nested_call_comes_before_its_handlers_deadline(stage):
     stage.add("slow")
     stage.add("a", handler_timeout_s=3, max_attempts=1)
@@ -240,6 +241,7 @@ def test_replicas_restart_alone_only_under_one_for_one(stage, strategy, survivor
     assert len(stage.status("pool").pids) == 3
 
 
+@pytest.mark.slow
 def test_every_message_crashes_the_actor_so_it_is_failing_and_slowed(stage):
     stage.add("a", max_attempts=1)
     act = ("unless", "mended", "die", "raise")
@@ -305,6 +307,7 @@ def test_stop_with_a_temporary_directory_warns_of_what_remains(tmp_path, caplog,
     assert [r for r in caplog.records if r.levelno == logging.WARNING and "3 unhandled" in r.getMessage()]
 
 
+@pytest.mark.slow
 def test_the_fork_server_dies_and_nobody_is_charged(stage):
     children = [puppet("busy", stage.folder, max_attempts=2), puppet("idle", stage.folder)]
     stage.add_group("strict", children=children, max_restarts=0)

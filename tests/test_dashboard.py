@@ -132,6 +132,7 @@ def test_a_crash_has_its_report_and_its_attempts(web, node):
     assert message_id in [trace["id"] for trace in web.get("traces", failed=1)["traces"]]
 
 
+@pytest.mark.slow
 def test_a_long_trace_is_flat_and_cut(web, node):
     message_id = node.ref("worker").send("chain", 2009)
     node.drain()
@@ -209,6 +210,7 @@ def test_tabs_share_a_reading_until_an_action(monkeypatch):
     assert shared.get("a", numbers.__next__) == b"2"
 
 
+@pytest.mark.slow
 def test_it_rides_out_a_node_that_is_down_frozen_or_begun_anew(run):
     def reaches(state):
         return until(lambda: web.get("node")["state"] == state)

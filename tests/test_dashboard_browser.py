@@ -12,6 +12,8 @@ from test_dashboard_rig import HTML, dashboard, tree
 
 import bulkheads
 
+pytestmark = pytest.mark.slow
+
 # Every name fails to resolve, so that the browser can reach nothing but the dashboard's address.
 OFFLINE = [
     "--disable-background-networking",

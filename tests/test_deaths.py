@@ -94,6 +94,7 @@ def test_a_node_recovers_with_no_descendant_left(run, tmp_path, victims):
 
 @pytest.mark.parametrize("victims", [["host"], ["host", "supervisor"], ["host", "fork_server"]], ids="+".join)
 @pytest.mark.parametrize("moment", ["starting", "running"])
+@pytest.mark.slow
 def test_a_node_dies_with_its_host(host, tmp_path, victims, moment):
     pids, everyone = host()
     if moment == "running":
@@ -105,6 +106,7 @@ def test_a_node_dies_with_its_host(host, tmp_path, victims, moment):
     until(lambda: not any(map(is_alive, everyone + bred(tmp_path))))
 
 
+@pytest.mark.slow
 def test_a_node_dies_with_its_host_during_recovery(host, tmp_path):
     pids, everyone = host()
     gate = tmp_path / "may_start"
@@ -119,6 +121,7 @@ def test_a_node_dies_with_its_host_during_recovery(host, tmp_path):
     until(lambda: not any(map(is_alive, everyone)))
 
 
+@pytest.mark.slow
 def test_a_node_dies_with_its_host_though_a_fork_of_the_host_lives(host, tmp_path):
     pids, everyone = host("fork")
     (tmp_path / "may_start").touch()
@@ -130,6 +133,7 @@ def test_a_node_dies_with_its_host_though_a_fork_of_the_host_lives(host, tmp_pat
         kill(fork)
 
 
+@pytest.mark.slow
 def test_the_next_start_clears_what_the_death_of_all_three_left(host, run, tmp_path):
     pids, everyone = host()
     (tmp_path / "may_start").touch()
@@ -182,6 +186,7 @@ def test_a_death_during_recovery_is_recovered_from(run, tmp_path, victims):
     assert not is_alive(actor.pid)
 
 
+@pytest.mark.slow
 def test_deaths_before_a_replacement_has_spoken_are_recovered_from(run, tmp_path):
     stage = Stage(run(puppet("a", tmp_path, Keeper)), tmp_path)
     for number in range(4):
@@ -210,6 +215,7 @@ def test_deaths_under_load_lose_repeat_and_reorder_nothing(run, tmp_path):
     assert (stats.accepted, stats.dead, stats.queued) == (stats.handled, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_frozen_fork_server_is_replaced_once_it_is_needed(run, tmp_path):
     stage = Stage(run(puppet("a", tmp_path)), tmp_path)
     server = stage.node.stats().fork_server_pid

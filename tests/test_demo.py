@@ -4,6 +4,8 @@ import pty
 import subprocess
 import sys
 
+import pytest
+
 from bulkheads.cli.demo import corpus
 
 DEMO = [sys.executable, "-m", "bulkheads.cli", "demo"]
@@ -40,6 +42,7 @@ def test_an_awkward_folder_is_indexed_the_same_under_fire(tmp_path):
     assert "\x1b" not in done.stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_tree_and_a_wrong_index_fails(tmp_path):
     """Sabotage: a restarted actor is not given its state."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -231,6 +231,7 @@ def test_keyed(page):
     assert page.run("class Chat")
 
 
+@pytest.mark.slow
 def test_logging(page):
     (page.folder / "till.py").write_text(
         page.take("class Till").text.replace("Till)]))", "Till)]), state_dir='state')")

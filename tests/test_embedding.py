@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 from stream_actors import Keeper, Pools
 from support import is_alive, kill, pid_of, until
 from web_rig import descendants, uvicorn
@@ -114,10 +115,12 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_daemonic_process_hosts_a_node_whose_actors_have_children(tmp_path, own_tmpdir):
     assert run_script(tmp_path, DAEMONIC) == "hello [4, 9, 16]\n" * 2
 
 
+@pytest.mark.slow
 def test_an_actor_s_subprocesses_and_pools_work_and_end_with_it(own_tmpdir, run):
     methods = ("fork", "spawn", "forkserver")
     node = run(*(Child(method, Pools) for method in methods))
@@ -131,6 +134,7 @@ def test_an_actor_s_subprocesses_and_pools_work_and_end_with_it(own_tmpdir, run)
             until(lambda: not any(is_alive(process.pid) for process in family))  # noqa: B023
 
 
+@pytest.mark.slow
 def test_the_manual_s_service_keeps_its_state_through_uvicorn_s_reload(tmp_path):
     manual = (TESTS.parent / "docs" / "embedding.md").read_text()
     service = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]

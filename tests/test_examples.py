@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import until
 from test_cli_rig import Project
 
@@ -25,6 +26,7 @@ def test_the_counter_runs_from_its_toml_twin(tmp_path):
         cli("stop")
 
 
+@pytest.mark.slow
 def test_the_pipeline_is_traced_fixed_and_replayed_from_stage_four(tmp_path):
     leftovers = shutil.ignore_patterns(".bulkheads", "report.txt", "__pycache__")
     folder = shutil.copytree(EXAMPLES / "pipeline", tmp_path / "pipeline", ignore=leftovers)

@@ -23,6 +23,7 @@ def python(folder, *args, code=0):
     return done
 
 
+@pytest.mark.slow
 def test_the_orchestrator_redoes_failed_tests_and_a_refused_review(tmp_path):
     shown = python(tmp_path, EXAMPLES / "orchestrator" / "build.py", "--offline").stdout
     assert "Ran 2 tests" in python(tmp_path / "out", "-m", "unittest").stderr
@@ -39,6 +40,7 @@ def test_the_orchestrator_redoes_failed_tests_and_a_refused_review(tmp_path):
     assert words == ["write", "test", "changes_requested", "write", "test", "review"]
 
 
+@pytest.mark.slow
 def test_extraction_pauses_at_its_cap_resumes_and_pays_for_nothing_twice(tmp_path):
     folder = shutil.copytree(EXAMPLES / "extraction" / "invoices", tmp_path / "invoices")
     script, out = EXAMPLES / "extraction" / "extract.py", tmp_path / "invoices.jsonl"

@@ -13,7 +13,7 @@ import pytest
 from bulkheads import History, connect
 from bulkheads.agents.testing import ModelServer
 
-pytestmark = pytest.mark.sdk
+pytestmark = [pytest.mark.sdk, pytest.mark.slow]
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "build_loop"
 BUILD = EXAMPLE / "build.py"

@@ -16,7 +16,7 @@ from web_rig import uvicorn
 import bulkheads
 from bulkheads.agents.testing import ModelServer, broken, say
 
-pytestmark = pytest.mark.sdk
+pytestmark = [pytest.mark.sdk, pytest.mark.slow]
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "chat"
 CONVERSATIONS = ["1", "two words", "ünï?code", "%41"]

@@ -353,6 +353,7 @@ def test_memory_shared_with_the_fork_server_is_free(idle_rig: Rig) -> None:
     assert modest.value("1") == 1
 
 
+@pytest.mark.slow
 def test_many_actors_come_and_go_without_a_leak(rig: Rig) -> None:
     held = os.listdir(f"/proc/{rig.server.pid}/fd")
     names = [f"a{index}" for index in range(400)]  # More descriptors than `select` can take.

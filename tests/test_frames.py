@@ -193,6 +193,7 @@ def busy_node():
 
 @unshrunk
 @given(st.lists(any_of(frames.ToNode) | any_of(frames.Ask) | any_of(frames.Post), min_size=1, max_size=5))
+@pytest.mark.slow
 def test_no_frame_from_a_handle_fells_the_core(busy_node, heard):
     node, number = busy_node(), 1
     for frame in heard:
@@ -245,6 +246,7 @@ from_actors = st.tuples(st.sampled_from("ab"), any_of(frames.ToNode) | any_of(fr
 
 @unshrunk
 @given(st.lists(from_actors, min_size=1, max_size=5))
+@pytest.mark.slow
 def test_no_frame_from_an_actor_fells_the_core(busy_node, heard):
     node = busy_node()
     for name, frame in heard:

@@ -126,6 +126,7 @@ def test_a_process_that_is_silent_outside_a_handler_is_replaced(stage, has_mail)
     assert "in _seize_gil" in report
 
 
+@pytest.mark.slow
 def test_a_handler_that_holds_the_gil_is_not_killed(stage):
     stage.add("a", heartbeat_timeout_s=1)
     stage.add("idle", heartbeat_timeout_s=1)
@@ -133,6 +134,7 @@ def test_a_handler_that_holds_the_gil_is_not_killed(stage):
     assert stage.events("crashed") == []
 
 
+@pytest.mark.slow
 def test_pausing_the_whole_tree_kills_nobody(stage):
     stage.add("idle", heartbeat_timeout_s=1.5)
     stage.add("busy", heartbeat_timeout_s=1.5, handler_timeout_s=3)
@@ -153,6 +155,7 @@ def test_pausing_the_whole_tree_kills_nobody(stage):
     assert stage.processes() == pids
 
 
+@pytest.mark.slow
 def test_a_jump_of_the_wall_clock_kills_nobody(run, tmp_path, monkeypatch):
     def shift(seconds):
         (tmp_path / "next").symlink_to(str(seconds))

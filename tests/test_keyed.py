@@ -21,6 +21,7 @@ def asleep(node):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the actors count processes in /proc")
+@pytest.mark.slow
 def test_many_keys_keep_their_state_in_twenty_processes(run):
     node, count = run(chat(max_live=20)), sized(120, 2000)
     stats = node.stats()
@@ -46,6 +47,7 @@ def test_many_keys_keep_their_state_in_twenty_processes(run):
     assert not owners[1].children()
 
 
+@pytest.mark.slow
 def test_any_string_is_a_key_of_its_own(run):
     keys = [
         "",
@@ -155,6 +157,7 @@ def test_a_waiting_key_gets_a_turn_though_one_is_held_and_one_never_rests(run, t
     assert len(notes(tmp_path / "gate.held")) == 1
 
 
+@pytest.mark.slow
 def test_keys_that_take_longer_to_start_than_a_turn_lasts_still_get_their_mail(run):
     node = run(chat(max_live=1, args={"start_s": 1.05}))
     replies = [node.ref("chat", key).submit("add", key) for key in "ab"]

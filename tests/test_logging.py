@@ -250,6 +250,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_configuration_at_import_repeats_nothing_and_an_actors_own_handler_works(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     done = subprocess.run(

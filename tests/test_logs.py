@@ -80,6 +80,7 @@ def test_a_keyed_child_stands_for_its_keys_however_long(node):
     assert {"from b", "from 1", "from 2"} <= {entry.text for entry in printed(node, "chat", "from 1")}
 
 
+@pytest.mark.slow
 def test_a_flood_is_bounded_keeps_its_end_and_rotates_nobody_else_away(run):
     with open(os.devnull, "w") as sink:
         saved = os.dup(1)

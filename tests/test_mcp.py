@@ -153,6 +153,7 @@ def test_a_killed_agent_rejoins_its_call_and_repeats_none(rig, folder):
     assert len(rig.server.requests) == 3 and is_append_only(rig.server.requests)
 
 
+@pytest.mark.slow
 def test_a_call_that_the_server_died_in_is_sent_again_only_if_it_is_harmless(rig, folder):
     before = processes_of(rig.node, "notes")
     agent = rig.add(SimpleAgent, [use("notes-die") + use("notes-die_once"), say("done")], mcp=["notes"])
@@ -167,6 +168,7 @@ def test_a_call_that_the_server_died_in_is_sent_again_only_if_it_is_harmless(rig
 
 
 @pytest.mark.parametrize("victim", ["server", "actor"])
+@pytest.mark.slow
 def test_a_kill_while_idle_replaces_both_and_leaves_no_orphan(rig, folder, victim):
     actor, restarts = pid_of(rig.node, "notes"), rig.node.status()["notes"].restarts
     server, its_child = processes_of(rig.node, "notes")
@@ -176,6 +178,7 @@ def test_a_kill_while_idle_replaces_both_and_leaves_no_orphan(rig, folder, victi
     assert call(rig.node.ref("notes"), "add", a=2, b=3) == {"text": "5", "is_error": False}
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_is_replaced_in_a_call_and_while_idle(rig, tmp_path):
     limits = {"call_timeout_s": 0.3, "check_every_s": 0.05, "check_timeout_s": 1}
     server = rig.add(McpServer, command=[*PROGRAM, str(tmp_path)], legacy=True, **limits)
@@ -191,6 +194,7 @@ def test_a_server_that_hangs_is_replaced_in_a_call_and_while_idle(rig, tmp_path)
 
 
 @pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.slow
 def test_pushed_updates_reach_the_next_turn(rig, tmp_path, legacy):
     command = [*PROGRAM, str(tmp_path)]
     server = rig.add(McpServer, name="live", command=command, resources=["note://a"], legacy=legacy)
@@ -235,12 +239,14 @@ def test_pushed_updates_reach_the_next_turn(rig, tmp_path, legacy):
 
 
 @can_confine
+@pytest.mark.slow
 def test_a_server_in_a_sandbox(rig, tmp_path):
     rules = Sandbox(read=[PROGRAM[1]], write=[str(tmp_path)])
     server = rig.add(McpServer, command=[*PROGRAM, str(tmp_path)], child={"sandbox": rules})
     assert call(server, "add", a=1, b=2) == {"text": "3", "is_error": False}
 
 
+@pytest.mark.slow
 def test_a_server_at_a_url(rig, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
@@ -263,6 +269,7 @@ def test_a_server_at_a_url(rig, tmp_path):
         rig.add(McpServer, **args)
 
 
+@pytest.mark.slow
 def test_in_toml_alone_and_no_orphan_when_the_supervisor_is_killed_or_stops(rig, tmp_path):
     (tmp_path / "bulkheads.toml").write_text(f"""
         name = "app"
@@ -312,6 +319,7 @@ def test_a_wrong_declaration_fails_the_start(rig, actor, args, message):
         rig.add(actor, **args)
 
 
+@pytest.mark.slow
 def test_without_the_sdk_agents_import_and_a_server_names_the_extra(tmp_path):
     (tmp_path / "mcp.py").write_text("raise ImportError('it is not installed')")
     code = """if True:

@@ -38,6 +38,7 @@ def value_of(name, text):
     return value
 
 
+@pytest.mark.slow
 def test_run_serves_metrics_and_exports_the_trace_of_a_command(project):
     with Receiver() as receiver:
         host = project.spawn("run", "--metrics-port", "0", "--otlp", receiver.open().url)
@@ -76,6 +77,7 @@ def test_a_detached_run_exports_what_an_earlier_one_was_not_asked_to(project):
         project("stop")
 
 
+@pytest.mark.slow
 def test_spans_that_a_killed_host_had_not_sent_are_sent_by_the_next(project):
     with Receiver() as receiver:
         host = project.detach("--otlp", receiver.url)
@@ -117,6 +119,7 @@ class Manager:
                 return self.heard[-1].splitlines()
 
 
+@pytest.mark.slow
 def test_systemd_hears_of_the_start_reloads_and_the_stop_and_is_fed_only_by_a_live_supervisor(project):
     with tempfile.TemporaryDirectory() as folder, (systemd := Manager(f"{folder}/notify")).socket:
         variables = {"NOTIFY_SOCKET": f"{folder}/notify", "WATCHDOG_USEC": "400000", "WATCHDOG_PID": ""}

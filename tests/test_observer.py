@@ -97,6 +97,7 @@ def test_changes_are_reverted_last_first_and_are_not_made_again_at_once(node):
     assert ref.call("settings", "flow") == {LOOPS: 2}
 
 
+@pytest.mark.slow
 def test_it_forgets_old_proposals_but_not_what_is_in_force(node):
     fail_runs(ref := node.ref("busy"), 2)
     for number in range(MAX_CHANGES + 5):

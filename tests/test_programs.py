@@ -140,6 +140,7 @@ def test_nothing_is_left_after_a_success(node, tmp_path):
     assert pid_of(node, "script") == actor
 
 
+@pytest.mark.slow
 def test_a_deadline_ends_endless_output_and_leaves_nothing(node, tmp_path):
     task = FAMILY.format(path=str(tmp_path / "pids"), then_s=0) + "while True: print('more ' * 1000)"
     error = failure(node, "hasty", task)

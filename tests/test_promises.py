@@ -268,6 +268,7 @@ def test_the_supervisor_is_supervised_but_a_root_that_gives_up_stays_down(run, t
     assert (stage.node.alive, stage.node.pid, is_alive(pid)) == (False, pid, False)
 
 
+@pytest.mark.slow
 def test_a_polite_guest_changes_no_global_and_never_forks_the_host():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     assert subprocess.check_output([sys.executable, "-c", GUEST], env=environment, text=True) == "[]\n"

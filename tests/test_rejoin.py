@@ -45,6 +45,7 @@ def end(cli, node, how):
 
 
 @pytest.mark.parametrize("how", ["stop", "kill"])
+@pytest.mark.slow
 def test_a_handle_raises_between_nodes_and_works_with_the_next(cli, how):
     # With this wait_s, a call that waited rather than raised would time the test out.
     with bulkheads.connect(cli.state_dir, wait_s=1000) as node:
@@ -68,6 +69,7 @@ def test_a_handle_raises_between_nodes_and_works_with_the_next(cli, how):
 
 
 @pytest.mark.parametrize("how", ["stop", "kill"])
+@pytest.mark.slow
 def test_a_patient_handle_loses_and_repeats_nothing(cli, tmp_path, how):
     with bulkheads.connect(cli.state_dir, wait_s=60, patient=True) as node, ThreadPoolExecutor() as threads:
         a = node.ref("a")
@@ -85,6 +87,7 @@ def test_a_patient_handle_loses_and_repeats_nothing(cli, tmp_path, how):
         assert node.alive
 
 
+@pytest.mark.slow
 def test_patient_calls_made_all_through_restarts_are_each_handled_once(run):
     host = run(Child("a", Keeper))
     with bulkheads.connect(host.state_dir, wait_s=60, patient=True) as node, ThreadPoolExecutor() as threads:
@@ -161,6 +164,7 @@ print(*stream)
 """
 
 
+@pytest.mark.slow
 def test_a_detached_stream_that_ended_while_its_reader_was_away_is_made_whole(run, tmp_path):
     node, log = run(Child("a", Source)), tmp_path / "log"
     command = [sys.executable, "-c", READER, node.state_dir, log]
@@ -209,6 +213,7 @@ with node:
 
 
 @pytest.mark.parametrize("made_by", ["start", "connect"])
+@pytest.mark.slow
 def test_a_fork_reconnects_and_its_exit_harms_nothing(made_by):
     command = [sys.executable, "-c", FORKER, made_by]
     done = subprocess.run(command, cwd=TESTS, capture_output=True, text=True, timeout=60)

@@ -91,12 +91,14 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_tree_given_in_python_with_its_classes_in_the_main_script(tmp_path):
     (tmp_path / "main.py").write_text(SCRIPT)
     printed = subprocess.check_output([sys.executable, tmp_path / "main.py"], text=True, timeout=90)
     assert printed.split() == ["old", "new", "new", "root", "b"]
 
 
+@pytest.mark.slow
 def test_an_edit_that_the_bytecode_cache_would_miss_reaches_forked_and_exec_children(site):
     node, source = (
         site.start(child("forked"), child("execed", start_method="exec")),
@@ -129,6 +131,7 @@ def test_a_long_handler_ends_on_the_old_code_while_the_others_move_on(site):
     assert node.status()["once"].state == "stopped"
 
 
+@pytest.mark.slow
 def test_a_long_handler_holds_up_no_later_reload(site):
     node = site.start(child("a"), child("b"))
     site.shut("handler")
@@ -152,6 +155,7 @@ def test_a_long_handler_holds_up_no_later_reload(site):
     until(lambda: len(psutil.Process(node.pid).children(recursive=True)) == 3)
 
 
+@pytest.mark.slow
 def test_a_key_with_stored_state_is_tried_though_it_has_not_woken_since_the_start(site):
     tree = child("chat", "Keeper", keyed=True)
     site.start(tree).ref("chat", "old").call("add", "text")
@@ -221,6 +225,7 @@ def test_children_are_added_removed_moved_and_changed(site):
         node.ref("gone").call("version")
 
 
+@pytest.mark.slow
 def test_state_is_kept_when_durable_changes_either_way(site):
     def tree(durable):
         return child("a", "Keeper", durable=durable), child("chat", "Keeper", keyed=True, durable=durable)
@@ -334,6 +339,7 @@ def test_waiting_mail_and_state_are_upgraded(site):
     assert [node.result(sent, 60) for sent in waiting] == expected
 
 
+@pytest.mark.slow
 def test_reloads_that_are_asked_for_at_once_take_turns(site):
     node = site.start(child("a"))
     site.code()

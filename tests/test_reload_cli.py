@@ -25,6 +25,7 @@ def multiply(cli, factor):
     (cli.folder / "actors.py").write_text(ACTORS.replace("2 * number", f"{factor} * number"))
 
 
+@pytest.mark.slow
 def test_a_detached_node_reloads_on_the_command_and_on_sighup(cli):
     host = cli.detach()
     assert cli.json("call", "chat/Ann Lee", "add", 2) == 2
@@ -40,6 +41,7 @@ def test_a_detached_node_reloads_on_the_command_and_on_sighup(cli):
     assert cli.json("call", "chat/Ann%20Lee", "add", 2) == 4
 
 
+@pytest.mark.slow
 def test_sighup_reloads_a_foreground_node_and_a_closed_terminal_stops_it(cli):
     def take_terminal():
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -57,6 +59,7 @@ def test_sighup_reloads_a_foreground_node_and_a_closed_terminal_stops_it(cli):
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.slow
 def test_watching_goes_on_after_a_failed_reload(cli):
     host = cli.spawn("run", "--watch")
     read_until(host.stderr, "The tree is up")

@@ -95,6 +95,7 @@ DEATHS = [
 
 
 @pytest.mark.parametrize(("point", "victim"), sized(DEATHS[::2], DEATHS))
+@pytest.mark.slow
 def test_a_death_in_any_phase_loses_nothing(tmp_path, point, victim):
     """The points are in the loading, the rehearsal and the change-over. The holder is what waits there."""
     with ThreadPoolExecutor() as threads, contextlib.closing(Site(tmp_path)) as site:

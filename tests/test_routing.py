@@ -275,6 +275,7 @@ def test_cancel_reaches_a_publications_copies_and_a_timers_waiting_tick(run, tmp
     assert (node.stats().queued, node.stats().cancelled) == (0, 3)
 
 
+@pytest.mark.slow
 def test_forwarded_mail_is_pruned_like_any_other(run):
     node = run(*desks("a", "b"), retention_s=0.1)
     reply = node.ref("a").submit("pass_on", ["b"])

@@ -72,6 +72,7 @@ def scene(tmp_path_factory):
 
 
 @can_confine
+@pytest.mark.slow
 def test_it_has_only_the_variables_that_it_was_given(scene):
     code = "[os.environ.get(name) for name in ('GIVEN_KEY', 'WITHHELD_KEY', 'OWN')]"
     assert scene.tries("strict", code) == ["given", None, "1"]
@@ -80,6 +81,7 @@ def test_it_has_only_the_variables_that_it_was_given(scene):
 
 
 @can_confine
+@pytest.mark.slow
 def test_proc_does_not_give_away_the_others_even_where_all_may_be_read(scene, run):
     code = "b'withheld' in Path('/proc/%d/environ').read_bytes()"
     stats = scene.node.stats()
@@ -138,6 +140,7 @@ def test_a_folder_that_holds_the_state_directory_is_readable_around_it(scene):
 
 
 @can_confine
+@pytest.mark.slow
 def test_a_link_that_it_plants_leads_nowhere_then_or_after_a_restart(scene):
     scene.tries("strict", "os.symlink('~/state/journal.db', '~/out/link.py')")
     assert scene.tries("strict", "os.link('~/state/journal.db', '~/out/hard')") in (DENIED, "OSError")
@@ -219,6 +222,7 @@ def test_it_reaches_only_its_recipients(scene):
 
 
 @can_confine
+@pytest.mark.slow
 def test_a_retry_delivers_what_was_forbidden_only_once_the_sandbox_allows_it(run):
     def tree(**rules):
         return Supervisor(
@@ -258,6 +262,7 @@ def test_it_cannot_slow_a_neighbour_down(scene):
 
 
 @can_confine
+@pytest.mark.slow
 def test_an_agent_keeps_its_base_url_and_is_told_if_it_has_no_network(run, tmp_path):
     def agent(**rules):
         return Child(
@@ -327,6 +332,7 @@ def test_it_can_give_no_commands(scene, on_line):
 
 
 @can_confine
+@pytest.mark.slow
 def test_it_is_still_confined_after_a_reload_and_a_new_supervisor_process(run, tmp_path):
     node = run(Child("confined", Trier, sandbox={}))
     code = f"open({str(tmp_path / 'state/journal.db')!r}).close()"
@@ -345,6 +351,7 @@ def test_it_is_still_confined_after_a_reload_and_a_new_supervisor_process(run, t
         ({"read": ["nil"]}, "not exist"),
     ],
 )
+@pytest.mark.slow
 def test_rules_that_would_not_confine_fail_the_start(run, tmp_path, rules, words):
     sandbox = {key: [tmp_path / path for path in paths] for key, paths in rules.items()}
     with pytest.raises(StartFailed, match=f"^confined failed to start: (read|write) = .*{words}"):
@@ -353,6 +360,7 @@ def test_rules_that_would_not_confine_fail_the_start(run, tmp_path, rules, words
 
 @can_confine
 @pytest.mark.parametrize(("version", "words"), [(0, "has no Landlock"), (5, "can block signals")])
+@pytest.mark.slow
 def test_a_kernel_that_cannot_enforce_it_fails_the_start_before_any_code_runs(run, tmp_path, version, words):
     """The actor's interpreter is made to find an older kernel."""
     (tmp_path / "sitecustomize.py").write_text(
@@ -366,6 +374,7 @@ def test_a_kernel_that_cannot_enforce_it_fails_the_start_before_any_code_runs(ru
 
 
 @can_confine
+@pytest.mark.slow
 def test_paths_in_toml_are_from_its_folder(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/report").write_text("fine")

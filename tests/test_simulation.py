@@ -56,6 +56,7 @@ def test_every_kind_of_trouble_occurs():
     assert [name for name in MUST_OCCUR if not seen[name]] == []
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_run_in_any_process():
     script = "from simulation import simulate; print(*(simulate(s).digest.hexdigest() for s in range(3)))"
     elsewhere = subprocess.check_output(

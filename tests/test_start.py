@@ -143,6 +143,7 @@ def test_a_module_that_kills_or_blocks_its_importer_fails_the_start(tmp_path, co
         start(tmp_path / "tree.toml")
 
 
+@pytest.mark.slow
 def test_a_missing_main_guard_is_named(tmp_path):
     done = run_script(
         tmp_path,
@@ -157,6 +158,7 @@ def test_a_missing_main_guard_is_named(tmp_path):
     assert 'if __name__ == "__main__":' in done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_never_stops_its_node_still_has_its_sends_handled(tmp_path):
     done = run_script(
         tmp_path,
@@ -173,6 +175,7 @@ def test_a_script_that_never_stops_its_node_still_has_its_sends_handled(tmp_path
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_the_supervisor_process_never_loads_pydantic_or_the_users_code(run):
     node = run(Child("a", Plain))
     assert not [found for found in psutil.Process(node.pid).memory_maps() if "pydantic" in found.path]

@@ -147,6 +147,7 @@ def test_a_full_disk_holds_back_a_reply_and_output_that_it_cannot_store(run, tmp
     assert stage.log() == ["output"]
 
 
+@pytest.mark.slow
 def test_a_step_waits_out_a_full_disk_and_its_handler_is_not_killed_for_it(run, tmp_path):
     stage = Stage(run(puppet("a", tmp_path, handler_timeout_s=2)), tmp_path)
     reply = stage.submit("a", ("step", "s", ("hold", "gate")), ("note", "past the step"), ("attempt",))
@@ -160,6 +161,7 @@ def test_a_step_waits_out_a_full_disk_and_its_handler_is_not_killed_for_it(run, 
     assert stage.events("crashed") == []
 
 
+@pytest.mark.slow
 def test_a_node_on_a_full_disk_can_be_stopped_and_loses_nothing(run, tmp_path):
     child = puppet("a", tmp_path, Keeper)
     stage = Stage(run(child), tmp_path)
@@ -173,6 +175,7 @@ def test_a_node_on_a_full_disk_can_be_stopped_and_loses_nothing(run, tmp_path):
 
 
 @pytest.mark.parametrize("also", ["nothing", "kill"])
+@pytest.mark.slow
 def test_a_really_full_file_system(tmp_path, also):
     (tmp_path / "disk").mkdir()
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=4m none disk && exec "$@"', "sh"]
@@ -251,6 +254,7 @@ def test_malformed_frames_are_dropped_and_counted(run, tmp_path):
     assert (node.stats().malformed_frames, stage.processes()) == (len(bad), pids)
 
 
+@pytest.mark.slow
 def test_near_the_descriptor_limit_spawns_are_refused(tmp_path):
     refusal, spawned, later = run_host(tmp_path, FEW_DESCRIPTORS)
     assert "file descriptors" in refusal
@@ -259,6 +263,7 @@ def test_near_the_descriptor_limit_spawns_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("fsync", "level"), [(False, "1"), (True, "2")])
+@pytest.mark.slow
 def test_fsync_makes_sqlite_sync_every_commit(run, tmp_path, monkeypatch, fsync, level):
     (tmp_path / "sitecustomize.py").write_text(SPY.replace("LOG", repr(str(tmp_path / "log"))))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -312,6 +312,7 @@ def test_detached_work_outlasts_a_stalled_reader_which_then_gets_every_item(node
     assert list(stream) == [*POINTS[:WINDOW_ITEMS], Retried(1), *POINTS]
 
 
+@pytest.mark.slow
 def test_a_timeout_says_that_the_handler_waited_for_its_reader(node):
     with (
         node.ref("hasty").stream(Source.points, 40) as stream,

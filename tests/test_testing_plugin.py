@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 USERS_TESTS = """
 from pathlib import Path
 from bulkheads import Actor, handler
@@ -37,6 +39,7 @@ def python(*arguments, cwd):
     return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, timeout=100)
 
 
+@pytest.mark.slow
 def test_a_failed_test_shows_crashes_and_dead_letters(tmp_path):
     (tmp_path / "test_user.py").write_text(USERS_TESTS)
     out = python("-m", "pytest", "--color=no", f"--basetemp={tmp_path / 'tmp'}", cwd=tmp_path).stdout

@@ -21,6 +21,7 @@ def test_the_typed_example_runs():
     assert (done.returncode, done.stdout, done.stderr) == (0, "receipt 2 of 2\ntea\njam\n5\n", "")
 
 
+@pytest.mark.slow
 def test_the_typed_example_passes_mypy_and_each_wrong_payload_fails_it(tmp_path):
     uses = [f"{way}({arguments})" for way in WAYS for arguments in WRONG]
     uses += [f"{way}(1, {arguments})" for way in ("every", "await aevery") for arguments in WRONG]
@@ -65,6 +66,7 @@ node.stop()
 """
 
 
+@pytest.mark.slow
 def test_a_class_from_a_repl_is_refused_with_the_mend():
     done = subprocess.run([sys.executable, "-i"], input=REPL, capture_output=True, text=True)
     refusals = done.stdout.splitlines()

@@ -33,6 +33,7 @@ def is_bare(node):
 
 
 @pytest.mark.parametrize("victim", ["workflow", "stage", "kill_fork_server", "kill_supervisor"])
+@pytest.mark.slow
 def test_a_kill_at_each_stage_repeats_no_finished_stage(run, tmp_path, victim):
     node = run(Child("flow", Relay), Child("last", Held, args={"label": "last"}), max_supervisor_restarts=10)
     reply = node.ref("flow").submit("run", {"folder": str(tmp_path)})
@@ -71,6 +72,7 @@ def test_cancelling_a_run_stops_its_stages(node, tmp_path, waves):
     assert node.dead_letters() == []
 
 
+@pytest.mark.slow
 def test_relative_folders_start_from_the_workflow_s_own(run, tmp_path):
     (tmp_path / "repo").mkdir()
     assert run(Child("flow", Checked, cwd=tmp_path)).ref("flow").call("run", "out", timeout_s=60)
