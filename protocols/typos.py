@@ -132,8 +132,10 @@ def _may_fill(node: dict[str, Any]) -> bool:
     """Whether this part of a schema may fill a field from a key of another name."""
     if node.get("type") in ("function-before", "function-wrap", "chain"):
         return any(inner.get("type") in _TABLES for inner in _nodes(node))
+    if node.get("type") == "function-after":  # it may make a model of a plain dict
+        return node["schema"]["type"] in ("dict", "any")
     whole, starts = _aliases(node)
-    return len(whole) < len(starts) or bool(node.get("custom_init"))
+    return len(whole) < len(starts) or node.get("type") == "function-plain" or bool(node.get("custom_init"))
 
 
 def _took_default(made: Any, name: str) -> bool:

@@ -14,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Field,
     OnErrorOmit,
+    PlainValidator,
     RootModel,
     TypeAdapter,
     ValidationError,
@@ -187,6 +188,10 @@ def with_qty(lines):
     return [line | {"qty": line["qyt"]} for line in lines]
 
 
+def as_many(data):
+    return Many(tag=Tag.MANY, names=[data["name"]])
+
+
 NOTED = {"item": "tea", "qty": 2, "note": "x"}
 
 
@@ -200,6 +205,8 @@ NOTED = {"item": "tea", "qty": 2, "note": "x"}
         (Copying, {"colour": "red"}),
         (Noting, {"notes": []}),
         (Annotated[list[Line], BeforeValidator(with_qty)], [{"item": "tea", "qyt": 5}]),
+        (Annotated[Many, PlainValidator(as_many)] | Many, {"name": "a"}),
+        (Annotated[dict[str, str], AfterValidator(as_many)] | Many, {"name": "a"}),
         (Pathed, {"names": ["a"], "more": 1}),
         (Camel, {"inner": {"userName": "a"}}),
         (dict[int, Line] | Typed, {"1": NOTED}),
