@@ -10,7 +10,7 @@ import asyncio
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from bulkheads import Reject
@@ -46,6 +46,8 @@ class Failed:
     final: bool = False
     """Another attempt would end the same way, so only a retry of the dead letter makes one."""
     steps: int = 0
+    acts: list[str] = field(default_factory=list)
+    """The steps of its tools and its check, which may have sent or changed the state."""
 
     def error(self) -> Exception:
         if not self.final:
@@ -67,6 +69,7 @@ class Inquiry:
     stream: bool
     steps: int = 0
     """About how many this conversation has stored."""
+    acts: list[str] = field(default_factory=list)
 
     def run(self) -> Any:
         ctx, failures = self.agent.ctx, list[Failed]()
@@ -75,12 +78,14 @@ class Inquiry:
             failures.append(failed := ctx.step(name, Failed))
             pace_of(ctx).take_steps(failed.steps, "another conversation")
             if failed.attempt == now:  # the handler caught it, or died before it was charged
+                for act in failed.acts:
+                    ctx.step(act, lambda: None)
                 raise failed.error()
         try:
             return self._converse(f"{self.step}/{len(failures)}", [f for f in failures if not f.final])
         except _Ended as ended:
             why = shorten(self.agent._scrub(ended.why), 2000)
-            failed = Failed(ended.reason, why, now, ended.final, self.steps + 1)
+            failed = Failed(ended.reason, why, now, ended.final, self.steps + 1, self.acts)
         ctx.step(name, lambda: failed)
         raise failed.error()
 
@@ -88,7 +93,7 @@ class Inquiry:
         agent, kept = self.agent, self.kept
         folder = KEPT if kept else agent.ctx.message.id
         desk = Desk(lambda: agent.workspace or agent.ctx.workspace, folder, agent.max_tool_result_tokens)
-        hands, watch = Hands(agent, desk, self.loop), LoopWatch()
+        hands, watch = Hands(agent, desk, self.loop, self.acts), LoopWatch()
         self._take_steps(len(agent.mcp), "the tools of its MCP servers")
         hands.catch_up(f"{step}/tools", None)
         transcript = Transcript(agent.model, sendable(agent.system.strip()), hands.definitions, kept)
@@ -129,6 +134,7 @@ class Inquiry:
 
         if self.check:
             self._take_steps(1, "its check")
+            self.acts.append(f"{step}/check")
         complaint = self.check and agent.ctx.step(f"{step}/check", lambda: self._complaint(hands, result))
         if complaint:
             raise _Ended("check_failed", f"its result failed the check: {complaint}")

@@ -68,13 +68,19 @@ toolbox_of: Callable[[type], Toolbox] = functools.cache(Toolbox)
 
 
 class Hands:
-    """Carries out tool calls for one task. `loop` is the handler's, if the task runs in a thread."""
+    """Carries out tool calls for one task, and adds their steps to `acts`.
 
-    def __init__(self, agent: Agent, desk: Desk, loop: asyncio.AbstractEventLoop | None) -> None:
+    `loop` is the handler's, if the task runs in a thread.
+    """
+
+    def __init__(
+        self, agent: Agent, desk: Desk, loop: asyncio.AbstractEventLoop | None, acts: list[str]
+    ) -> None:
         self._agent = agent
         self._ctx = agent.ctx
         self._desk = desk
         self._loop = loop
+        self._acts = acts
         self._box = box = toolbox_of(type(agent))
         # Offered from the first turn, since a change of tools would cost the cache and the thinking.
         has_tools = box.definitions or agent.mcp
@@ -126,9 +132,11 @@ class Hands:
         run = functools.partial(self._call, step, call)
         token = only_once.set(only_once.get() or not options.repeat)
         try:
-            return self._ctx.step(step, run, repeat=options.repeat, keep_state=True)
+            result = self._ctx.step(step, run, repeat=options.repeat)
         finally:
             only_once.reset(token)
+        self._acts.append(step)
+        return result
 
     def _refusal(self, step: str, call: Block) -> str | None:
         """Parks the message until a person has decided."""

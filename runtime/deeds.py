@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from ..protocols import frames
 from ..protocols.envelope import Envelope
+from .inplace import Moves
 
 SUFFIX = "\tdeeds"
 """Makes the name of the step that holds them. No user's step has a tab in its name."""
@@ -31,6 +32,7 @@ class Deeds(Struct, omit_defaults=True):
     stops: bool = False
     inner: list[str] = []
     """The steps inside it, whose deeds are among its own."""
+    moves: Moves = []
 
     def __bool__(self) -> bool:
         return bool(self.output or self.effects or self.state or self.stops)

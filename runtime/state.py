@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from ..protocols import codec
 from ..protocols.errors import InvalidMessage, StartFailed
-from .deeds import StateChanges
+from . import inplace
+from .actor import WatchedState, before_state_is_used
+from .deeds import Deeds, StateChanges
 from .schema import Mismatch, Shape
 
 _ABSENT = b""
@@ -91,10 +95,33 @@ class StateKeeper:
         pairs = {key: (before.get(key, _ABSENT), after.get(key, _ABSENT)) for key in before | after}
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
-    def apply(self, changes: StateChanges) -> None:
-        """In place where it can be, since the handler may hold the state in a variable."""
+    @contextlib.contextmanager
+    def recording(self, deeds: Deeds, *, only_if_used: bool) -> Iterator[None]:
+        """Note in `deeds` how the state changes meanwhile, or else since the code inside first used it."""
+        began: list[tuple[dict[str, bytes] | None, dict[inplace.Place, Any]]] = []
+
+        def begin() -> None:
+            if not began:
+                began.append((None, {}))  # first, since taking the picture uses the state too
+                if (fields := self.fields()) is not None:
+                    began[0] = fields, inplace.containers(self._actor.state)
+
+        # A class attribute of the user's hides the watch.
+        if not (only_if_used and isinstance(getattr(type(self._actor), "state", None), WatchedState)):
+            begin()
+        token = before_state_is_used.set((*before_state_is_used.get(), begin))
+        try:
+            yield
+        finally:
+            before_state_is_used.reset(token)
+        for fields, containers in began:
+            if fields is not None:
+                deeds.state = self.changes_since(fields)
+                deeds.moves = inplace.moves(containers, self._actor.state) if deeds.state else []
+
+    def apply(self, done: Deeds) -> None:
         fields = self.fields() or {}
-        for key, (before, after) in changes.items():
+        for key, (before, after) in done.state.items():
             # Steps that overlap store the same change. An equal one from elsewhere is a second change.
             is_made = key in self._replayed and _is_same(self._replayed[key], after)
             now = fields.get(key, _ABSENT)
@@ -102,16 +129,8 @@ class StateKeeper:
                 raise StateConflict(key)
             fields[key] = self._replayed[key] = after
         plain = {key: codec.decode(data) for key, data in fields.items() if data != _ABSENT}
-        old, new = self._actor.state, self._shape.load(codec.encode(plain.get(_WHOLE, plain)), 0)
-        try:
-            if isinstance(old, dict):
-                old.clear()
-                old.update(new)
-            else:
-                for key in changes:
-                    setattr(old, key, getattr(new, key))
-        except (AttributeError, TypeError, ValueError):  # it is frozen, or has no fields
-            self._actor.state = new
+        new = self._shape.load(codec.encode(plain.get(_WHOLE, plain)), 0)
+        self._actor.state = inplace.rebuild(self._actor.state, new, done.moves)
 
 
 def _is_same(first: bytes, second: bytes) -> bool:

@@ -50,12 +50,12 @@ class Steps:
 
         A kill inside `fn` runs it again. With `repeat=False` the message is dead-lettered instead.
         What `fn` sends is stored too, and with `keep_state` so is how it changes `state`. That is the
-        default in the handler's own thread, where nothing else can change the state meanwhile.
+        default, but in a thread other than the handler's only if `fn` itself uses `self.state`.
         """
         work, stored = self._begin_step(name, repeat)
         if stored is None:
-            if keep_state is None:
-                keep_state = threading.get_ident() == self._handlers_thread
+            if keep_state is None and threading.get_ident() == self._handlers_thread:
+                keep_state = True
             with self._attending(work, name, repeat, keep_state):
                 if inspect.iscoroutine(value := fn()):
                     value.close()
@@ -111,16 +111,17 @@ class Steps:
         return work, steps.get(name)
 
     @contextlib.contextmanager
-    def _attending(self, work: Work, name: str, repeat: bool, keep_state: bool) -> Iterator[None]:
+    def _attending(self, work: Work, name: str, repeat: bool, keep_state: bool | None) -> Iterator[None]:
         """Store what is asked for meanwhile. It counts only if the step's result is stored after it."""
         assert work.past
-        steps, own, state = work.past.steps, deeds.Deeds(), self._state if keep_state else None
-        before, was_stopping = state.fields() if state else None, work.stops
+        steps, own, was_stopping = work.past.steps, deeds.Deeds(), work.stops
+        state = None if keep_state is False else self._state
         token = deeds.under_way.set((*deeds.under_way.get(), own))
         outer = deeds.scope.get()
         scoped = deeds.scope.set(((*(outer[0] if outer else ()), name), Counter()))
         try:
-            yield
+            with state.recording(own, only_if_used=not keep_state) if state else contextlib.nullcontext():
+                yield
         except Exception:
             if not repeat:  # its outcome is known, so it may be run again
                 self._ask(frames.DropStep(work.envelope.id, name))
@@ -130,12 +131,10 @@ class Steps:
             deeds.under_way.reset(token)
             deeds.scope.reset(scoped)
         own.stops = work.stops and not was_stopping
-        if state and before is not None:
-            own.state = state.changes_since(before)
         if own or name + deeds.SUFFIX in steps:
             self._ask(frames.SaveStep(work.envelope.id, name + deeds.SUFFIX, frames.pack(own)))
             steps.pop(name + deeds.SUFFIX, None)
-            _note_inner([name])
+            _note_inner([name], own)
 
     @contextlib.contextmanager
     def _warning_of_changes(self, name: str) -> Iterator[None]:
@@ -155,7 +154,7 @@ class Steps:
         assert work.past
         for inner in done.inner:
             work.past.steps.pop(inner + deeds.SUFFIX, None)
-        _note_inner([name, *done.inner])
+        _note_inner([name, *done.inner], done)
         work.resent = work.resent or set()
         for envelope in done.output:
             if envelope.id in work.resent:  # an inner step was reached before this one
@@ -169,7 +168,7 @@ class Steps:
             work.stops = work.has_effects = True
         try:
             if self._state and done.state:
-                self._state.apply(done.state)
+                self._state.apply(done)
         except StateConflict as conflict:
             text = (
                 f"the step {name!r} changed state.{conflict}, which something else has changed since. "
@@ -206,6 +205,9 @@ class Steps:
         return work
 
 
-def _note_inner(names: list[str]) -> None:
+def _note_inner(names: list[str], inner: deeds.Deeds) -> None:
+    """An outer step that records the state itself replaces these changes with all of its own."""
     for outer in deeds.under_way.get():
         outer.inner += names
+        for key, (before, after) in inner.state.items():
+            outer.state[key] = outer.state.get(key, (before, after))[0], after
