@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -22,31 +21,6 @@ UPGRADES = "__bulkheads_upgrades__"
 MAX_BATCH = 100_000
 
 
-before_state_is_used: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("bulkheads_state", default=())
-
-
-class WatchedState:
-    """`Actor.state`. It lets a step that runs beside other code know whether it used the state itself."""
-
-    def __get__(self, actor: Any, owner: type | None = None) -> Any:
-        if actor is None:
-            return self
-        for notice in before_state_is_used.get():
-            notice()
-        try:
-            return actor.__dict__["state"]
-        except KeyError:
-            raise AttributeError(f"{type(actor).__name__!r} object has no attribute 'state'") from None
-
-    def __set__(self, actor: Any, value: Any) -> None:
-        for notice in before_state_is_used.get():
-            notice()
-        actor.__dict__["state"] = value
-
-    def __delete__(self, actor: Any) -> None:
-        actor.__dict__.pop("state", None)
-
-
 class Actor:
     """The base of every actor. It claims three names: `ctx`, `on_stop` and `state`.
 
@@ -55,8 +29,6 @@ class Actor:
     """
 
     ctx: Context
-    if not TYPE_CHECKING:
-        state = WatchedState()
 
     def on_stop(self) -> Any:
         """Runs when the actor's supervisor stops it, and only then. It may be `async`."""

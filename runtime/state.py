@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -11,13 +13,13 @@ import msgspec
 from ..protocols import codec
 from ..protocols.errors import InvalidMessage, StartFailed
 from . import inplace
-from .actor import WatchedState, before_state_is_used
+from .actor import Actor
 from .deeds import Deeds, StateChanges
 from .schema import Mismatch, Shape
 
+log = logging.getLogger("bulkheads")
+
 _ABSENT = b""
-_WHOLE = ""
-"""Stands for a state that has no fields, such as a list."""
 _unpack = msgspec.msgpack.Decoder(tuple[int, bytes]).decode
 
 
@@ -25,8 +27,34 @@ class StateConflict(Exception):
     """Its text is the name of the field."""
 
 
+_before_use: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("bulkheads_state", default=())
+
+
+class _Watched:
+    """Stands for `state` in an actor's class, so that a step can know whether its own code used it."""
+
+    def __get__(self, actor: Any, owner: type | None = None) -> Any:
+        if actor is None or "state" not in actor.__dict__:
+            raise AttributeError("state")
+        for notice in _before_use.get():
+            notice()
+        return actor.__dict__["state"]
+
+    def __set__(self, actor: Any, value: Any) -> None:
+        for notice in _before_use.get():
+            notice()
+        actor.__dict__["state"] = value
+
+    def __delete__(self, actor: Any) -> None:
+        actor.__dict__.pop("state", None)
+
+
 class StateKeeper:
     def __init__(self, actor: Any, shape: Shape) -> None:
+        self._is_watched = isinstance(actor, Actor) and not hasattr(type(actor), "state")
+        if self._is_watched:
+            type(actor).state = _Watched()
+        self._has_warned = False
         self._actor = actor
         self._shape = shape
         self._committed = b""
@@ -83,11 +111,16 @@ class StateKeeper:
         """None if it cannot be encoded just now, which the handler may yet put right."""
         try:
             data = codec.encode(self._actor.state, "state")
-        except InvalidMessage:
+        except InvalidMessage as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "A step cannot store how it changes the state, which a retry would lose: %s", error
+                )
             return None
         if isinstance(plain := codec.decode(data), dict) and all(type(key) is str and key for key in plain):
             return {key: codec.encode(value) for key, value in plain.items()}
-        return {_WHOLE: data}
+        return {inplace.WHOLE: data}
 
     def changes_since(self, before: dict[str, bytes]) -> StateChanges:
         if (after := self.fields()) is None:
@@ -104,20 +137,19 @@ class StateKeeper:
             if not began:
                 began.append((None, {}))  # first, since taking the picture uses the state too
                 if (fields := self.fields()) is not None:
-                    began[0] = fields, inplace.containers(self._actor.state)
+                    began[0] = fields, inplace.containers(inplace.view(self._actor.state, fields))
 
-        # A class attribute of the user's hides the watch.
-        if not (only_if_used and isinstance(getattr(type(self._actor), "state", None), WatchedState)):
+        if not (only_if_used and self._is_watched):
             begin()
-        token = before_state_is_used.set((*before_state_is_used.get(), begin))
+        token = _before_use.set((*_before_use.get(), begin))
         try:
             yield
         finally:
-            before_state_is_used.reset(token)
+            _before_use.reset(token)
         for fields, containers in began:
             if fields is not None:
                 deeds.state = self.changes_since(fields)
-                deeds.moves = inplace.moves(containers, self._actor.state) if deeds.state else []
+                deeds.moves = inplace.moves(containers, inplace.view(self._actor.state, deeds.state))
 
     def apply(self, done: Deeds) -> None:
         fields = self.fields() or {}
@@ -129,8 +161,10 @@ class StateKeeper:
                 raise StateConflict(key)
             fields[key] = self._replayed[key] = after
         plain = {key: codec.decode(data) for key, data in fields.items() if data != _ABSENT}
-        new = self._shape.load(codec.encode(plain.get(_WHOLE, plain)), 0)
-        self._actor.state = inplace.rebuild(self._actor.state, new, done.moves)
+        old, new = self._actor.state, self._shape.load(codec.encode(plain.get(inplace.WHOLE, plain)), 0)
+        made = inplace.rebuild(inplace.view(old, done.state), inplace.view(new, done.state), done.moves)
+        if not inplace.adopt(old, made, done.state):
+            self._actor.state = made.get(inplace.WHOLE, new)
 
 
 def _is_same(first: bytes, second: bytes) -> bool:

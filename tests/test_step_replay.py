@@ -2,12 +2,16 @@
 
 import asyncio
 import copy
+import functools
+import itertools
 import threading
+from collections import defaultdict, deque
+from uuid import UUID
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from bulkheads import Actor, Child, handler
 from bulkheads.agents import Agent, AgentFailed, tool
@@ -73,6 +77,31 @@ class Plain(Actor):
         log.append("after")
 
 
+class Odd(BaseModel):
+    n: int = 0
+    by_id: dict[UUID, Shelf] = {}
+    queue: deque[Shelf] = deque()
+    lists: dict[str, list[int]] = Field(default_factory=lambda: defaultdict(list))
+    pair: tuple[list[int]] = ([],)
+
+
+class Looper(Actor):
+    state: Odd
+
+    @handler
+    def loops(self):
+        state, held = self.state, self.state.pair[0]
+        state.by_id |= {UUID(int=n): Shelf() for n in range(4)}
+        del state.by_id[UUID(int=0)]
+        state.queue += [Shelf(), Shelf()]
+        for number, shelf in enumerate(itertools.chain(state.by_id.values(), state.queue)):
+            self.ctx.step(f"fill {number}", functools.partial(shelf.items.append, "step"))
+            shelf.items.append("after")
+        self.ctx.step("list", lambda: state.lists["a"].append(1))
+        state.lists["b"].append(2)
+        held.append(3)
+
+
 class Booker(Agent):
     state: Store
 
@@ -128,7 +157,11 @@ def script(request):
     return refuse() if refuses else say("done")
 
 
-FILLED = Store(shelves={"a": [Shelf(items=["step", "after"])]}, tags={"step", "after"})
+BOTH = Shelf(items=["step", "after"])
+FILLED = Store(shelves={"a": [BOTH]}, tags={"step", "after"})
+LOOPED = Odd(
+    by_id={UUID(int=n): BOTH for n in (1, 2, 3)}, queue=[BOTH] * 2, lists={"a": [1], "b": [2]}, pair=([3],)
+)
 
 
 @pytest.mark.parametrize("crashes", [False, True])
@@ -138,6 +171,7 @@ FILLED = Store(shelves={"a": [Shelf(items=["step", "after"])]}, tags={"step", "a
         (Keeper, "aliases", FILLED, 0),
         (Plain, "aliases", {"log": ["after"], "other": ["x"]}, 0),
         (Keeper, "replaced", Store(shelves={"b": [Shelf(items=["after"])], "a": []}), 0),
+        (Looper, "loops", LOOPED, 0),
         (Keeper, "kept_inside_unkept", Store(n=2), 0),
         (Keeper, "in_a_thread", Store(n=1), 0),
         (Booker, "beside", Store(done=1), 0),
@@ -159,7 +193,7 @@ def test_it_ends_the_same(harness, cls, kind, state, sends, crashes):
 
 KEYS = st.sampled_from(["a", "b", 0, 1])
 TREES = st.recursive(st.integers(0, 2), lambda part: st.lists(part, max_size=3) | st.dictionaries(KEYS, part))
-PLACES = st.lists(KEYS, max_size=2).map(tuple)
+PLACES = st.lists(KEYS.map(repr), max_size=2).map(tuple)
 
 
 @settings(deadline=None, derandomize=True, database=None)
