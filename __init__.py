@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         UnknownActor,
         UnknownMessage,
     )
+    from .protocols.instances import register_codec
     from .protocols.records import (
         Activity,
         Approval,
@@ -120,6 +121,7 @@ __all__ = [
     "connect",
     "handler",
     "handlers",
+    "register_codec",
     "reset_state",
     "start",
     "upgrades",
@@ -129,6 +131,7 @@ _HOMES = (
     "protocols.errors",
     "protocols.records",
     "protocols.specs",
+    "protocols.instances",
     "runtime.actor",
     "supervisor.journal.history",
     "supervisor.journal.tail",

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import typing
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import TypeAdapter
-
 from bulkheads import Context, Reject, Retry
 
-from ..protocols import models
+from ..protocols import codec
+from ..runtime.drafts import kind_of
+from ..runtime.schema import Signature, blueprint_of, signature_of
 from .errands import STEPS_PER_TASK, Ending, Errands, Kind, Target, Task
 from .errors import HALTS, DelegationFailed, drop_own_frames
 from .pace import pace_of
@@ -50,10 +49,8 @@ class subagent:
     def _offer(self, name: str) -> dict[str, Any]:
         """Read the handler's annotations, which may name classes defined after the parent's."""
         handler, takes, described = self._task._handler, dict[str, tuple[Any, Any]](task=(str, ...)), ""
-        if callable(handler):
-            hints = typing.get_type_hints(handler, include_extras=True)
-            parameters = list(inspect.signature(handler).parameters)[1:]
-            takes = {key: (hints.get(key, Any), ...) for key in parameters}
+        if signature := _signature(self._task):
+            takes = {signature.parameter: (signature.payload.annotation, ...)} if signature.payload else {}
             owner = self._task._helper_class
             described = inspect.cleandoc(handler.__doc__ or (owner.__doc__ if owner else None) or "")
         self._arguments = Arguments(name, takes)
@@ -134,7 +131,7 @@ def run_group(
                 if ending.reason:
                     failed[place] = ending
                 else:
-                    results[place] = _typed(tasks[place], ending.value)
+                    results[place] = _typed(tasks[place], ending.result)
         if not failed:
             return [results[place] for place in range(len(tasks))]
         # Failures from before the parent's dead letter was retried are redone, and count for nothing.
@@ -161,8 +158,14 @@ def _ready(tasks: Sequence[Task], results: dict[int, Any], failed: dict[int, End
     ]
 
 
-def _typed(task: Task, value: Any) -> Any:
+def _signature(task: Task) -> Signature | None:
+    """None for a listed child whose handler is given by name."""
     if not callable(handler := task._handler):
-        return value
-    gives = TypeAdapter(typing.get_type_hints(handler, include_extras=True).get("return", Any))
-    return models.validate(functools.partial(gives.validate_python, strict=False), value, gives.core_schema)
+        return None
+    known = blueprint_of(cls).handlers if (cls := task._helper_class) else {}
+    return known.get(kind_of(handler)) or signature_of(handler)
+
+
+def _typed(task: Task, value: Any) -> Any:
+    signature = _signature(task)
+    return signature.reply.load(codec.encode(value), 0) if signature else codec.plain(value)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import dataclasses
-import inspect
 import pkgutil
 import re
 import time
@@ -27,6 +26,10 @@ from bulkheads import (
     handlers,
 )
 
+from ..protocols import codec
+from ..runtime.annotations import is_annotated
+from ..runtime.drafts import kind_of
+from ..runtime.replies import Unread
 from . import cancelling
 from .errors import reason_of
 from .pace import pace_of
@@ -76,7 +79,7 @@ class Task:
             return None
         found = self.to.actor if isinstance(self.to, Child) else self.to
         cls: type = pkgutil.resolve_name(found) if isinstance(found, str) else found
-        if any("state" in inspect.get_annotations(base) for base in cls.__mro__):
+        if is_annotated(cls, "state"):
             raise InvalidSpec(f"{self._name} keeps state, so list it in the tree and delegate to its name.")
         return cls
 
@@ -88,7 +91,7 @@ class Task:
     @property
     def _kind_name(self) -> str:
         handler = self.kind or self._handler
-        return handler if isinstance(handler, str) else handler.__name__
+        return handler if isinstance(handler, str) else kind_of(handler)
 
     @property
     def _name(self) -> str:
@@ -114,11 +117,18 @@ class Ending:
     """How a task ended. Steps store it, so it stays here, and new fields have defaults."""
 
     value: Any = None
+    """The result as plain data, in steps that were stored without `data`."""
     reason: str = ""
     failure: str = ""
     life: float = 0.0
     """The parent message's `sent_at`, which is new when its dead letter is retried."""
     duration_s: float = 0.0
+    data: bytes | None = None
+
+    @property
+    def result(self) -> Any:
+        """Still encoded, so that it keeps classes that only its next receiver may have."""
+        return self.value if self.data is None else codec.Encoded(self.data)
 
 
 @dataclass
@@ -230,7 +240,8 @@ class Errands:
         errand.is_stale = life != self._life and not ctx.step(
             f"{sent}/{self._life}", lambda: ctx.retry_dead_letter(message_id), keep_state=False
         )
-        reply = errand.to.submit(task._kind_name, task.payload, idempotency_key=f"{ctx.message.id}/{sent}")
+        kind = Unread(task._kind_name)
+        reply = errand.to.submit(kind, task.payload, idempotency_key=f"{ctx.message.id}/{sent}")
         ctx.step(sent, lambda: (self._life, reply.message_id), keep_state=False)
         self._waiting[reply] = errand
 
@@ -316,7 +327,7 @@ def _together(parks: Sequence[Park]) -> Park:
 
 def _ending_of(reply: Reply[Any]) -> Ending:
     try:
-        return Ending(reply.result())
+        return Ending(data=reply.result().data)
     except CallFailed as error:
         return Ending(reason=reason_of(error), failure=error.remote_text or str(error))
     except CallTimeout:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from bulkheads import InvalidSpec, Reject, Retry
 
+from ..protocols import codec
 from . import cancelling
 from .conversation import Block, Message
 from .delegation import subagent
@@ -182,7 +183,8 @@ class Hands:
         return self._hand_in(call, result, began)
 
     def _report(self, call: Block, ending: Ending, began: float) -> Result:
-        text = f"It failed ({ending.reason}): {ending.failure}" if ending.reason else render(ending.value)
+        failure = f"It failed ({ending.reason}): {ending.failure}"
+        text = failure if ending.reason else render(codec.plain(ending.result))
         return self._hand_in(call, (text, bool(ending.reason)), began)
 
     def _hand_in(self, call: Block, result: Result, began: float) -> Result:

@@ -13,6 +13,7 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 
 from bulkheads import InvalidSpec
 
+from ..runtime.annotations import hints_of, parameters_of
 from .text import problems, render
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -88,11 +89,11 @@ def definition(name: str, description: str, schema: dict[str, Any]) -> dict[str,
 class MethodTool:
     def __init__(self, name: str, method: Callable[..., Any]) -> None:
         self.options: ToolOptions = getattr(method, MARK, ToolOptions())
-        parameters = list(inspect.signature(method).parameters.values())[1:]
+        parameters = parameters_of(inner := inspect.unwrap(method))[1:]
         try:
             if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
                 raise TypeError("each argument needs a name of its own, so *args and **kwargs will not do")
-            hints = typing.get_type_hints(method, include_extras=True)
+            hints = hints_of(inner, object, [p.name for p in parameters])
             self.arguments = Arguments(
                 name,
                 {

@@ -1,19 +1,23 @@
-"""The standard-library values that msgpack lacks, each as an extension type.
+"""The well-known values that msgpack lacks, each as an extension type. Every receiver gets them as they were.
 
 The journal stores these codes, so they never change meaning.
 """
 
 from __future__ import annotations
 
-from collections import deque
+import re
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from fractions import Fraction
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import MappingProxyType
 from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
+
+from . import arrays, zones
 
 
 class Extension(NamedTuple):
@@ -24,20 +28,26 @@ class Extension(NamedTuple):
 
 
 def _flatten_clock(value: datetime | time) -> list[Any]:
-    zone: str | timedelta | None = value.utcoffset()
-    if isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key:
-        zone = value.tzinfo.key
-    return [value.replace(tzinfo=None).isoformat(), zone, value.fold]
-
-
-def _zone(zone: str | timedelta | None) -> tzinfo | None:
-    if zone is None:
-        return None
-    return ZoneInfo(zone) if isinstance(zone, str) else timezone(zone)
+    """The two usual kinds of zone have a short form: the key of a `ZoneInfo`, or a nameless offset."""
+    zone: Any = value.tzinfo
+    if type(zone) is ZoneInfo and zone.key:
+        zone = zone.key
+    elif type(zone) is timezone and len(zones.flatten(zone)) == 2:
+        zone = value.utcoffset()
+    text = (datetime if isinstance(value, datetime) else time).isoformat(value.replace(tzinfo=None))  # type: ignore[arg-type]
+    # A zone's rules may differ where it arrives, as the local zone's do. The offset keeps the instant.
+    return [text, zone, value.fold, *([value.utcoffset()] if isinstance(zone, tzinfo) else [])]
 
 
 def _restore_clock(cls: type[datetime] | type[time]) -> Callable[[Any], Any]:
-    return lambda flat: cls.fromisoformat(flat[0]).replace(tzinfo=_zone(flat[1]), fold=flat[2])
+    def restore(flat: list[Any]) -> Any:
+        text, zone, fold, *offset = flat
+        if isinstance(zone, str | timedelta):
+            zone = ZoneInfo(zone) if isinstance(zone, str) else timezone(zone)
+        value = cls.fromisoformat(text).replace(tzinfo=zone, fold=fold)
+        return value.replace(tzinfo=timezone(*offset)) if offset and [value.utcoffset()] != offset else value
+
+    return restore
 
 
 def _flatten_int(value: int) -> bytes:
@@ -59,11 +69,22 @@ EXTENSIONS = (
     Extension(74, Fraction, lambda v: [v.numerator, v.denominator], lambda flat: Fraction(*flat)),
     Extension(75, complex, lambda v: [v.real, v.imag], lambda flat: complex(*flat)),
     Extension(76, UUID, lambda v: v.bytes, lambda flat: UUID(bytes=flat)),
-    Extension(77, Path, str, Path),
+    Extension(77, type(Path()), str, Path),
     Extension(78, PurePosixPath, str, PurePosixPath),
+    Extension(82, Counter, dict, Counter),
+    Extension(83, OrderedDict, dict, OrderedDict),
+    Extension(84, MappingProxyType, dict, MappingProxyType),
+    Extension(85, PureWindowsPath, str, PureWindowsPath),
+    Extension(86, re.Pattern, lambda v: [v.pattern, v.flags], lambda flat: re.compile(*flat)),
 )
-BY_CODE = {extension.code: extension for extension in EXTENSIONS}
+ZONE = Extension(87, tzinfo, zones.flatten, zones.restore)
+ARRAY = Extension(88, object, arrays.flatten, arrays.restore)
+BY_CODE = {extension.code: extension for extension in (*EXTENSIONS, ZONE, ARRAY)}
 BY_TYPE = {extension.type: extension for extension in EXTENSIONS}
 
-INSTANCE_CODE = 79
-"""A model, dataclass or enum with the name of its class, for values that have no annotation to follow."""
+INSTANCE_CODE = 80
+"""A value with the name of its class: a `Header`, a zero byte, and its packed parts."""
+EMBEDDED_CODE = 81
+"""A value that was encoded earlier."""
+FORMAT_2_INSTANCE_CODE = 79
+"""What journals of format 2 hold in steps and arguments: the path of a class, and plain data."""

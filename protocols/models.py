@@ -1,47 +1,37 @@
-"""Turn a pydantic model into plain data, refusing one that would come back different."""
+"""Make a model or a dataclass from what arrived, and validate plain data."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
-_FAITHFUL = frozenset(
-    "none bool int float decimal str bytes date time datetime timedelta literal enum uuid list tuple "
-    "set frozenset dict nullable default model-fields model-field".split()
-)
-"""Core schema types that return what was dumped. A model made only of these needs no trial."""
+from msgspec import UNSET, Struct
+
+from . import validators
+from .instances import build_record, clone, private_of, set_private, unset_of
+from .paths import Unfaithful, fields_of, is_equal, path_of
+from .validators import ANY, Schema
 
 _INSTANCE_ERRORS = frozenset({"is_instance_of", "dataclass_exact_type", "model_type", "dataclass_type"})
 
-simple_dumpers: dict[type, Callable[..., Any]] = {}
-"""The serializers of the model classes that have been seen to need no trial."""
 
-_ADDRESS_TYPES = re.compile("url|ipv?[46a]", re.IGNORECASE)
+class Extras(Struct):
+    """What travels beside a record's fields, if it needs any of it. The journal stores these names."""
 
-
-class Unfaithful(Exception):
-    """The value cannot travel unchanged. `path` leads to the part at fault."""
-
-    def __init__(self, why: str, path: str = "") -> None:
-        super().__init__(why)
-        self.path = path
-
-
-def is_model(value: Any) -> bool:
-    return hasattr(type(value), "__pydantic_fields_set__")
+    unset: Collection[str] = ()
+    private: dict[str, Any] = {}
+    """Its attributes that are no fields."""
+    lost: bool = False
+    """One of those could not travel, as a lock cannot, so the class is to make it again."""
+    shown: Any = UNSET
+    """What its own serializers make of it, if it has any. That is its form as plain data."""
+    unvalidated: Collection[str] = ()
+    """The fields that are in the form of input, and not of what the class makes of that."""
 
 
-def fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a model or dataclass instance; None for any other value."""
-    if is_model(value):
-        return dict(iter(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
+NO_EXTRAS = Extras()
 
 
 def validate(validator: Callable[..., Any], data: Any, schema: Any = None) -> Any:
@@ -52,12 +42,8 @@ def validate(validator: Callable[..., Any], data: Any, schema: Any = None) -> An
         return validate_again(validator, schema, data, error)
 
 
-def rebuild(cls: Any, data: Any) -> Any:
-    return validate(cls.__pydantic_validator__.validate_python, data, cls.__pydantic_core_schema__)
-
-
 def validate_again(validator: Any, schema: Any, data: Any, error: Exception) -> Any:
-    """Raise `error`, unless it asks only for enum members and instances, which travel as plain data."""
+    """Raise `error`, unless it asks only for enum members and instances, which plain data cannot hold."""
     if _kinds_of(error):
         from .literals import restore_members  # here, to keep it out of each process's start
 
@@ -72,135 +58,194 @@ def validate_again(validator: Any, schema: Any, data: Any, error: Exception) -> 
     raise error
 
 
+def _errors_of(error: Exception) -> list[Any]:
+    return error.errors() if isinstance(error, ValueError) and hasattr(error, "errors") else []
+
+
 def _kinds_of(error: Exception) -> set[str]:
-    found = error.errors() if isinstance(error, ValueError) and hasattr(error, "errors") else []
-    return {item["type"] for item in found}
+    return {item["type"] for item in _errors_of(error)}
 
 
 def describe(error: Exception, root: str) -> str:
     """One line for a validation error. It leaves out the input, which may be secret or huge."""
-    if not (isinstance(error, ValueError) and hasattr(error, "errors")):
+    if isinstance(error, Unfaithful):
+        cause = error.__cause__
+        return describe(cause, root + error.path) if isinstance(cause, Exception) else f"{root}{error.path}: {error}"
+    if not (found := _errors_of(error)):
         return f"{root}: {type(error).__name__}: {error}"
-    found = error.errors()
     shown = "; ".join(f"{root}{path_of(item['loc'])}: {item['msg']}" for item in found[:5])
     return shown + (f"; and {len(found) - 5} more" if len(found) > 5 else "")
 
 
-def dump(model: Any) -> Any:
-    cls: Any = type(model)
-    try:
-        data = cls.__pydantic_serializer__.to_python(model, by_alias=False, round_trip=True, warnings=False)
-    except (ValueError, TypeError) as error:
-        raise Unfaithful(f"{cls.__name__} cannot be dumped: {error}") from None
-    if _needs_trial(cls):
-        data = _with_addresses_as_text(data) if _has_addresses(cls) else data
-        _try_round_trip(model, data)
-    elif len(simple_dumpers) < 1024:
-        simple_dumpers[cls] = cls.__pydantic_serializer__.to_python
-    return data
+@functools.lru_cache(maxsize=1024)
+def serialized_fields(cls: Any) -> frozenset[str]:
+    """The fields whose form as plain data is not the value itself."""
+    if not getattr(cls, "__pydantic_complete__", False):
+        return frozenset()
+    layout = layout_of(cls)
+    if any("serialization" in layer for layer in validators.layers_of(layout.node)):
+        return frozenset(layout.fields)
+    return frozenset(name for name, field in layout.fields.items() if _is_serialized(field))
 
 
-def check_dataclass(value: Any, fields: dict[str, Any]) -> None:
-    """The receiver calls its `__init__` with the fields, which need not give it back as it is."""
-    given = {field.name: fields[field.name] for field in dataclasses.fields(value) if field.init}
-    if len(given) == len(fields) and not hasattr(value, "__post_init__"):
-        return
-    try:
-        path = _difference(value, type(value)(**copy.deepcopy(given)))
-    except Exception as error:
-        raise Unfaithful(f"the receiver could not rebuild it ({type(error).__name__}: {error})") from None
-    if path is not None:
-        raise Unfaithful("it would arrive changed, by __post_init__ or by a field with init=False", path)
+def _is_serialized(field: Schema) -> bool:
+    def has_no_serializer_of_its_own(node: Schema) -> bool:
+        return not hasattr(node.get("cls"), "__pydantic_serializer__")
+
+    for node in validators.nodes_of(field, has_no_serializer_of_its_own):
+        if node.get("type") == "json" or node.get("serialization_exclude") or node.get("serialization_exclude_if"):
+            return True
+        serializer = node.get("serialization", {})
+        if "function" in serializer and not serializer.get("when_used", "").startswith("json"):
+            inner = serializer.get("schema")
+            if not validators.is_pydantics(serializer["function"]) or (inner and _is_serialized(inner)):
+                return True
+    return False
 
 
-def is_address(value: Any) -> bool:
-    """Whether this is a URL or an IP address, which a model's field rebuilds from its text."""
-    cls = type(value)
-    return cls.__module__ in ("ipaddress", "pydantic.networks") or cls.__name__ in ("Url", "MultiHostUrl")
+class Layout:
+    """The fields of one model or dataclass, as pydantic validates them."""
+
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
+        is_complete = vars(cls).get("__pydantic_complete__")
+        self._schema: Schema = cls.__pydantic_core_schema__ if is_complete else validators.schema_of(cls)
+        self.node = validators.top_of(self._schema)
+        *self._outer, self._inner = validators.layers_of(self.node)
+        self._table = list(validators.layers_of(self._inner.get("schema", ANY)))[-1]
+        self._is_root = bool(self._inner.get("root_model"))
+        listed = {"root": {"schema": self._inner["schema"]}} if self._is_root else self._table.get("fields", {})
+        if isinstance(listed, list):
+            listed = {field["name"]: field for field in listed if not field.get("init_only")}
+        self.fields: dict[str, Schema] = listed
+        self._defaults = {
+            name: field["schema"] for name, field in listed.items() if field["schema"]["type"] == "default"
+        }
+        self._revalidators: dict[frozenset[str], Callable[..., Any]] = {}
+
+    @functools.cached_property
+    def _check_fields(self) -> Callable[..., Any]:
+        fields = {
+            name: {"type": "typed-dict-field", "schema": field["schema"], "required": False}
+            for name, field in self.fields.items()
+        }
+        table = {"type": "typed-dict", "fields": fields, "config": self._inner.get("config", {})}
+        if "extras_schema" in self._table:
+            table |= {"extra_behavior": "allow", "extras_schema": self._table["extras_schema"]}
+        else:
+            table["extra_behavior"] = "ignore"
+        return validators.build(validators.checking(validators.with_definitions(self._schema, table)))
+
+    @functools.cached_property
+    def _check_whole(self) -> Callable[..., Any] | None:
+        schema = ANY
+        for layer in reversed(self._outer):
+            if validators.is_users_check(layer):
+                schema = {"type": "function-after", "function": layer["function"], "schema": schema}
+        return None if schema is ANY else validators.build(validators.checking(schema))
+
+    @functools.cached_property
+    def _checks_may_change(self) -> bool:
+        fields = {"type": "chain", "steps": [*self.fields.values()]}
+        return validators.has_users_checks(validators.with_definitions(self._schema, fields))
+
+    def misfits(self, fields: dict[str, Any], unset: Collection[str] = ()) -> set[str]:
+        """The fields that are not, as they stand, what their annotations say."""
+        given = clone(fields) if self._checks_may_change else fields
+        try:
+            self._check_fields(given, strict=True, by_alias=False, by_name=True)
+        except ValueError as error:
+            names = {str(item["loc"][0]) for item in _errors_of(error)}
+            return {name for name in names if not self._is_default(name, fields.get(name), unset)}
+        return set()
+
+    def _is_default(self, name: str, value: Any, unset: Collection[str]) -> bool:
+        """pydantic does not validate a default, which need not fit: `cursor: str = None`."""
+        if (default := self._defaults.get(name)) is None:
+            return False
+        if "default" in default:
+            return type(value) is type(default["default"]) and is_equal(value, default["default"])
+        is_unset = name in unset or dataclasses.is_dataclass(self._cls)
+        takes_data = default.get("default_factory_takes_data")
+        return is_unset and not takes_data and is_equal(value, default["default_factory"]())
+
+    def check_whole(self, record: Any) -> None:
+        if self._check_whole:
+            self._check_whole(clone(record))
+
+    def revalidate(self, fields: dict[str, Any], kept: frozenset[str]) -> Any:
+        """Run the class's validation, but for the validators of the `kept` fields."""
+        if kept not in self._revalidators:
+            if len(self._revalidators) > 32:
+                self._revalidators.clear()
+            self._revalidators[kept] = validators.build(self._schema_without(kept))
+        given = clone(fields)
+        return validate(self._revalidators[kept], given["root"] if self._is_root else given, self._schema)
+
+    def _schema_without(self, kept: frozenset[str]) -> Schema:
+        skipped = {id(self.fields[name]["schema"]) for name in kept & self.fields.keys()}
+
+        def skip(node: Schema, descend: Callable[[Schema], Schema]) -> Schema:
+            return ANY if id(node) in skipped else descend(node)
+
+        top = {key: part for key, part in validators.inside_class(self.node, skip).items() if key != "ref"}
+        if self._outer:  # `passing` knows a class's own validators by this
+            top["ref"] = self.node["ref"] + "/top"
+        return validators.passing(validators.with_definitions(self._schema, top))
+
+
+layout_of: Callable[[Any], Layout] = functools.lru_cache(maxsize=1024)(Layout)
 
 
 @functools.lru_cache(maxsize=1024)
-def _has_addresses(cls: Any) -> bool:
-    return _ADDRESS_TYPES.search(repr(cls.__pydantic_core_schema__)) is not None
-
-
-def _with_addresses_as_text(data: Any) -> Any:
-    if type(data) is dict:
-        return {_with_addresses_as_text(key): _with_addresses_as_text(part) for key, part in data.items()}
-    if type(data) in (list, tuple, set, frozenset):
-        return type(data)(map(_with_addresses_as_text, data))
-    return str(data) if is_address(data) else data
-
-
-def path_of(location: tuple[Any, ...]) -> str:
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
+def _usable_layout(cls: Any) -> Layout | None:
+    """None for a dataclass whose annotations cannot be read, which no annotation can have named either."""
+    try:
+        return layout_of(cls)
+    except Exception:
+        return None
 
 
 @functools.lru_cache(maxsize=1024)
-def _needs_trial(cls: Any) -> bool:
-    schema = cls.__pydantic_core_schema__
-    if schema["type"] != "model" or schema.get("post_init") or "serialization" in schema:
-        return True
-    if schema.get("config", {}).get("extra_fields_behavior") == "allow":
-        return True
-    return any(
-        node["type"] not in _FAITHFUL or any(key.startswith("serialization") for key in node if node[key])
-        for node in _schemas(schema["schema"])
+def _names_of(cls: Any) -> tuple[frozenset[str], frozenset[str], bool]:
+    """Its fields, its private attributes that have defaults, and whether it takes other fields too."""
+    if not hasattr(cls, "__pydantic_fields_set__"):
+        return frozenset(field.name for field in dataclasses.fields(cls)), frozenset(), False
+    from pydantic_core import PydanticUndefined
+
+    private = (
+        name
+        for name, attribute in cls.__private_attributes__.items()
+        if attribute.default is not PydanticUndefined or attribute.default_factory
     )
+    return frozenset(cls.__pydantic_fields__), frozenset(private), cls.model_config.get("extra") == "allow"
 
 
-def _schemas(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, list):
-        for item in node:
-            yield from _schemas(item)
-    elif isinstance(node, dict):
-        yield node
-        yield from _schemas(list(node.get("fields", {}).values()))
-        for key in ("schema", "items_schema", "keys_schema", "values_schema", "extras_schema"):
-            yield from _schemas(node.get(key))
+def restore(cls: Any, fields: dict[str, Any], extras: Extras, *, checks: bool) -> tuple[Any, set[str]]:
+    """The record, and the fields that had to be converted, as they do after its class has changed."""
+    names, private_names, takes_extras = _names_of(cls)
+    layout = _usable_layout(cls) if checks else None
+    misfits = layout.misfits(fields, extras.unset) if layout else set()
+    is_alike = fields.keys() >= names if takes_extras else fields.keys() == names
+    if is_alike and not (misfits or extras.unvalidated or extras.lost) and private_names <= extras.private.keys():
+        record = build_record(cls, fields, extras.unset, extras.private)
+        if layout:
+            layout.check_whole(record)
+        return record, misfits
+    return _convert(cls, fields, extras, misfits)
 
 
-def _try_round_trip(model: Any, data: Any) -> None:
-    name = type(model).__name__
-    try:
-        arrived = rebuild(type(model), data)
-    except Exception as error:
-        raise Unfaithful(f"the receiver could not rebuild it ({describe(error, name)})") from None
-    if not _equal(model, arrived) and (path := _difference(model, arrived)) is not None:
-        raise Unfaithful(
-            "it would arrive changed. The usual causes are a subclass in a field typed as its base "
-            "(use a union), two classes in a union with the same fields, exclude=True, "
-            "and a validator that changes a value again when run twice",
-            path,
-        )
-
-
-def _equal(sent: Any, arrived: Any) -> bool:
-    try:
-        return bool(sent == arrived)
-    except Exception:  # arrays, for one, have no single answer
-        return False
-
-
-def _difference(sent: Any, arrived: Any) -> str | None:
-    """The path to the first part that differs. NaN equals itself, and a model equals its dict."""
-    if (fields := fields_of(sent)) is not None:
-        rebuilt = fields_of(arrived)
-        if rebuilt is not None and not isinstance(sent, type(arrived)):
-            return ""
-        return _first_difference(fields, arrived if rebuilt is None else rebuilt, ".{}")
-    if isinstance(sent, dict):
-        return _first_difference(sent, arrived, "[{!r}]")
-    if isinstance(sent, list | tuple) and isinstance(arrived, list | tuple):
-        return _first_difference(dict(enumerate(sent)), dict(enumerate(arrived)), "[{}]")
-    return None if _equal(sent, arrived) or repr(sent) == repr(arrived) else ""
-
-
-def _first_difference(sent: dict[Any, Any], arrived: Any, step: str) -> str | None:
-    if not isinstance(arrived, dict) or len(arrived) > len(sent):
-        return ""
-    for key, value in sent.items():
-        path = _difference(value, arrived[key]) if key in arrived else ""
-        if path is not None:
-            return step.format(key) + path
-    return None
+def _convert(cls: Any, fields: dict[str, Any], extras: Extras, misfits: set[str]) -> tuple[Any, set[str]]:
+    """The class validates it anew, and what fitted is then put back as it was."""
+    layout = layout_of(cls)
+    kept = {name: fields[name] for name in (fields.keys() & _names_of(cls)[0]) - misfits - {*extras.unvalidated}}
+    shown = extras.shown if isinstance(extras.shown, dict) else {}
+    given = fields | {name: shown[name] for name in misfits & shown.keys() & serialized_fields(cls)}
+    made = layout.revalidate(given, frozenset(kept))
+    converted = fields_of(made) or {}
+    # If a field's new value fits no better, its validators give another type than they take.
+    kept |= {name: fields[name] for name in misfits and misfits & layout.misfits(converted)}
+    unset = {*unset_of(made, converted), *extras.unset}
+    record = build_record(type(made), converted | kept, unset, private_of(made, converted))
+    set_private(record, extras.private)
+    return record, misfits - kept.keys()

@@ -1,25 +1,37 @@
-"""How one process names a class so that another can import it."""
+"""How one process names a class so that another can find it."""
 
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 MAIN_ALIAS = "__mp_main__"
 """What the main script is called outside the host. It is multiprocessing's name, so process pools work."""
 
 
-def class_path(cls: type) -> str | None:
-    """The class as "module:Class", or None if no other process could find it."""
-    found: object = sys.modules.get(cls.__module__)
-    for name in cls.__qualname__.split("."):
-        found = getattr(found, name, None)
-    if found is not cls:
-        return None
-    module = cls.__module__
+def name_of(named: Any) -> str:
+    """A class or function as "module:Name", the same in the host and in an actor."""
+    module = named.__module__
     if module in ("__main__", MAIN_ALIAS):
-        spec = getattr(sys.modules[module], "__spec__", None)
+        spec = getattr(sys.modules.get(module), "__spec__", None)
         module = spec.name if spec and spec.name not in ("__main__", MAIN_ALIAS) else "__main__"
-    return f"{module}:{cls.__qualname__}"
+    return f"{module}:{named.__qualname__}"
+
+
+def class_path(cls: Any) -> str | None:
+    """Its name, or None if no other process could import it by that."""
+    return name_of(cls) if find_loaded(f"{cls.__module__}:{cls.__qualname__}") is cls else None
+
+
+def find_loaded(name: str) -> Any:
+    """What has this name in a module that is loaded, or None. It runs no lazy import, and no other code."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    if found is None and getattr(getattr(main := sys.modules["__main__"], "__spec__", None), "name", 0) == module:
+        found = main
+    for step in path.split("."):
+        found = getattr(found, "__dict__", {}).get(step)
+    return found
 
 
 def source_file(module: str) -> str:

@@ -44,7 +44,7 @@ def _flatten(spec: Spec, *, encode_args: bool) -> dict[str, Any]:
 
 def _encode_args(child: Child) -> dict[str, bytes]:
     try:
-        return {k: codec.encode(v, f"args[{k!r}]", keep_classes=True) for k, v in child.args.items()}
+        return {k: codec.encode(v, f"args[{k!r}]") for k, v in child.args.items()}
     except InvalidMessage as error:
         raise InvalidSpec(f"child {child.name!r}: {error}") from None
 

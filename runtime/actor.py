@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -17,8 +18,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
 MARK = "__bulkheads_handler__"
+PLACE = "__bulkheads_place__"
+"""Of a handler's method: its class and its kind, which neither an override nor a wrapper knows itself."""
 UPGRADES = "__bulkheads_upgrades__"
 MAX_BATCH = 100_000
+_MAX_DECORATORS = 32
 
 
 class Actor:
@@ -29,6 +33,17 @@ class Actor:
     """
 
     ctx: Context
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for kind in handlers(cls):
+            member = inspect.getattr_static(cls, kind)
+            place = getattr(member, PLACE, None)
+            # `functools.wraps` copies the place of what it wraps. A second name for a method moves nothing.
+            if place is None or vars(place[0]).get(place[1]) is not member:
+                with contextlib.suppress(AttributeError):
+                    owner = next(base for base in cls.__mro__ if kind in vars(base))
+                    setattr(member, PLACE, (owner if kind in handlers(owner) else cls, kind))
 
     def on_stop(self) -> Any:
         """Runs when the actor's supervisor stops it, and only then. It may be `async`."""
@@ -97,10 +112,49 @@ def upgrades(*steps: Callable[[Any], Any]) -> Callable[[C], C]:
 
 
 def handlers(cls: type) -> dict[str, Callable[..., Any]]:
-    """An actor class's handlers, by kind. An override that is not marked keeps its base's annotations."""
+    """An actor class's handlers, by kind. For an override that is not marked, the method that is."""
     return {
-        name: member
+        name: marked
         for base in reversed(cls.__mro__)
         for name, member in vars(base).items()
-        if isinstance(inspect.getattr_static(member, MARK, None), HandlerOptions)
+        if (marked := marked_in(member, name))
     }
+
+
+def marked_in(member: Any, name: str | None) -> Callable[..., Any] | None:
+    marked = (each for each in layers_of(member, name) if inspect.getattr_static(each, MARK, None))
+    return next(marked, None)
+
+
+def layers_of(method: Any, name: str | None) -> Iterator[Any]:
+    """A method, and each function that decorators have wrapped in it, outermost first.
+
+    A wrapper made without `functools.wraps` is known by its closure, which holds the function of that `name`.
+    """
+    for _ in range(_MAX_DECORATORS):
+        yield method
+        if (inner := inspect.getattr_static(method, "__wrapped__", None)) is None:
+            inner = next((each for each in _held_by(method, _MAX_DECORATORS) if _leads_to(each, name)), None)
+        if (method := inner) is None:
+            return
+
+
+def _held_by(function: Any, depth: int) -> Iterator[Any]:
+    for cell in function.__closure__ or () if inspect.isfunction(function) and depth else ():
+        with contextlib.suppress(ValueError):  # the cell is empty
+            if inspect.isfunction(held := cell.cell_contents) and held is not function:
+                yield held
+
+
+def _leads_to(function: Any, name: str | None, depth: int = 4) -> bool:
+    if function.__name__ == name or (name is None and hasattr(function, MARK)):
+        return True
+    return any(_leads_to(each, name, depth - 1) for each in _held_by(function, depth))
+
+
+def place_of(method: Any) -> tuple[type | None, str] | None:
+    """The class and the kind of a handler that is given as its method. None if it is no handler."""
+    method = getattr(method, "__func__", method)
+    if (place := getattr(method, PLACE, None)) is None and (marked := marked_in(method, None)):
+        return getattr(marked, PLACE, (None, marked.__name__))
+    return place

@@ -19,9 +19,22 @@ MAX_DETAILS_BYTES = 2**20
 MAX_QUESTION_CHARS = 10_000
 
 
+def encode_details(details: Any) -> bytes:
+    """Without any class, since an approval is stored under these bytes, and a class may be renamed."""
+
+    def bare(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: bare(part) for key, part in value.items()}
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(bare, value))
+        return value
+
+    return codec.encode(bare(codec.decode(codec.encode(details, "details"))))
+
+
 def ask(ctx: Context, name: str, question: str, details: Any, timeout_s: float) -> Decision:
     """A retried dead letter has a new `sent_at`. What was refused or ran out before that is asked again."""
-    data, life = codec.encode(details, "details"), ctx.message.sent_at
+    data, life = encode_details(details), ctx.message.sent_at
     if len(data) > MAX_DETAILS_BYTES or len(question) > MAX_QUESTION_CHARS:
         raise InvalidMessage(
             f"An approval's question may have {MAX_QUESTION_CHARS:,} characters, and its details 1 MiB. "

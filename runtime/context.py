@@ -118,7 +118,7 @@ class Context(Steps):
         if not (isinstance(question, str) and question.strip()):
             raise InvalidMessage(f"An approval needs a question, as text, not {question!r:.80}.")
         if name is None:
-            name = _numbered(work, repr((question, codec.encode(details, "details"))))
+            name = _numbered(work, repr((question, asking.encode_details(details))))
         return asking.ask(self, _scoped(name), question, details, seconds(timeout_s, "timeout_s"))
 
     def cancel(self, message_id: str) -> bool:

@@ -14,13 +14,11 @@ from msgspec import Struct
 
 from ..protocols import frames
 from ..protocols.envelope import Envelope
-from .inplace import Moves
+from .edits.format import Edits
+from .edits.format2 import Changes
 
 SUFFIX = "\tdeeds"
 """Makes the name of the step that holds them. No user's step has a tab in its name."""
-
-StateChanges = dict[str, tuple[bytes, bytes]]
-"""Each field that changed, as it was before and after."""
 
 
 class Deeds(Struct, omit_defaults=True):
@@ -28,14 +26,15 @@ class Deeds(Struct, omit_defaults=True):
 
     output: list[Envelope] = []
     effects: list[frames.Effect] = []
-    state: StateChanges = {}
+    state: Changes = {}
+    """Only steps that were stored in journal format 2 have this."""
     stops: bool = False
     inner: list[str] = []
     """The steps inside it, whose deeds are among its own."""
-    moves: Moves = []
+    edits: list[Edits] = []
 
     def __bool__(self) -> bool:
-        return bool(self.output or self.effects or self.state or self.stops)
+        return bool(self.output or self.effects or self.edits or self.state or self.stops)
 
 
 under_way: ContextVar[tuple[Deeds, ...]] = ContextVar("bulkheads_steps", default=())

@@ -13,7 +13,7 @@ from ..protocols.codec import encode
 from ..protocols.envelope import PRIORITIES, UNSTATED, Envelope, Priority, Terms, keyed_id
 from ..protocols.errors import InvalidMessage, suggest
 from ..protocols.tracecontext import is_traceparent
-from .actor import MARK, UPGRADES
+from .actor import UPGRADES, place_of
 from .callerspan import TRACE_MODULE, current_traceparent
 
 MAX_NAME = 255
@@ -78,9 +78,9 @@ def check_address(to: Any, key: Any = None) -> str:
 
 def kind_of(kind: Any) -> str:
     if callable(kind):
-        if not hasattr(kind, MARK):
+        if (place := place_of(kind)) is None:
             raise InvalidMessage(f"{getattr(kind, '__qualname__', kind)} is not marked with @handler.")
-        return kind.__name__  # type: ignore[no-any-return]
+        return place[1]
     name = check_name(kind, "the kind")
     if len(_good_kinds) < 1024:
         _good_kinds.add(name)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from contextvars import ContextVar
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from time import perf_counter
+from typing import Any
 
 from msgspec import Struct
 
@@ -50,12 +53,30 @@ class Work(Struct, gc=False):
 
 
 inside: ContextVar[Work | None] = ContextVar("bulkheads_work", default=None)
-"""Tasks and `asyncio.to_thread` inherit it. Plain threads do not, so what they send goes out at once."""
+"""Tasks and the jobs of thread pools inherit it. Plain threads do not, so what they send goes out at once."""
 
 
 def open_work() -> Work | None:
     work = inside.get()
     return work if work and work.open else None
+
+
+@functools.cache
+def carry_context_to_pools() -> None:
+    """Give what a handler submits to a thread pool the handler's context, as `asyncio.to_thread` does.
+
+    That covers `run_in_executor` on any loop. Outside a handler, `submit` does as it did.
+    """
+    submit = ThreadPoolExecutor.submit
+
+    @functools.wraps(submit)
+    def submit_in_context(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **options: Any) -> Any:
+        # A pool of interpreters is a subclass, and takes only what it can pickle.
+        if open_work() and type(pool).__name__ != "InterpreterPoolExecutor":
+            return submit(pool, copy_context().run, function, *args, **options)
+        return submit(pool, function, *args, **options)
+
+    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign,assignment]
 
 
 class ActorPort:

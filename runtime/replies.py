@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from ..protocols import codec
 from ..protocols.envelope import NO_REPLY, Failure, Outcome
-from .schema import Mismatch, signature_of
+from .schema import signature_of
+from .shape import Mismatch
 
 R = TypeVar("R")
 
@@ -29,10 +30,16 @@ class Reply(Future[R]):
         return asyncio.wrap_future(self).__await__()
 
 
+class Unread(str):
+    """A kind whose reply is wanted `Encoded`, to be passed on."""
+
+
 def read_outcome(outcome: Outcome, kind: Any = None) -> Any:
     """The reply, validated if `kind` is the handler itself."""
     if outcome.failure:
         raise outcome.failure.as_error(outcome.id)
+    if type(kind) is Unread:
+        return codec.Encoded(outcome.reply)
     if not callable(kind):
         return None if outcome.reply == NO_REPLY else codec.decode(outcome.reply)
     try:

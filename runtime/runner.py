@@ -6,11 +6,11 @@ import asyncio
 import os
 import signal
 import traceback
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextvars import copy_context
 from dataclasses import dataclass
 from os import lseek
 from time import perf_counter
-from types import CoroutineType
 from typing import Any
 
 from msgspec import Raw
@@ -20,12 +20,15 @@ from ..protocols.codec import encode
 from ..protocols.envelope import NO_REPLY, Failure
 from ..protocols.errors import InvalidMessage, Park, Reject, Retry, suggest
 from ..protocols.frames import Setback
+from ..protocols.instances import FLAT
 from ..protocols.pipes import wire_text
 from ..protocols.specs import Child
 from .context import Context
+from .edits.owners import report_switches
 from .line import Line
-from .port import ActorPort, Work, inside
-from .schema import Blueprint, Mismatch, Signature
+from .port import ActorPort, Work, carry_context_to_pools, inside
+from .schema import Blueprint, Signature
+from .shape import Mismatch, Shape
 from .state import StateKeeper
 from .steps import Abandon
 from .yields import Yields
@@ -33,6 +36,8 @@ from .yields import Yields
 _GATHER_S = 0.006
 _QUICK_S = 0.002
 _GATHER_BYTES = 256 * 1024
+_READY = FLAT | {dict, list}
+"""Types of reply that are neither awaited nor streamed, and are known for that quickly."""
 _OUR_FOLDER = os.path.dirname(__file__)
 
 
@@ -83,7 +88,9 @@ class Runner:
         self._port = port
         self._state = state
         self._cursor_fd = cursor_fd
-        self._loop = loop
+        self._get_loop = loop
+        self._watched_loop: asyncio.AbstractEventLoop | None = None
+        carry_context_to_pools()
         self._handlers = {
             kind: self._bind(actor, kind, signature, spec.max_cpu_s)
             for kind, signature in blueprint.handlers.items()
@@ -112,10 +119,10 @@ class Runner:
                 line.ordinal += 1
                 if line.past or handler.is_batch:
                     self._take_rest(work, handler)
-                inside.set(work)
                 line.lock.release()
                 try:
-                    end = handler.run(work, handler)
+                    # Each message starts from the context variables that the import and `__init__` left.
+                    end = copy_context().run(handler.run, work, handler)
                     work.open = False
                     if self._port.client:
                         self._port.flush()
@@ -161,17 +168,21 @@ class Runner:
 
     def _run(self, work: Work, handler: Handler) -> End:
         envelope, signature = work.envelope, handler.signature
+        inside.set(work)
         try:
-            if signature.payload and not (signature.optional and envelope.payload == NO_REPLY):
+            if envelope.payload == NO_REPLY and (signature.default or not signature.payload):
+                value = handler.method(signature.default()) if signature.default else handler.method()
+            elif signature.payload:
                 value = handler.method(signature.payload.load(envelope.payload, envelope.version))
-            elif envelope.payload == NO_REPLY:
-                value = handler.method()
             else:
                 raise Mismatch("invalid_payload", f"the handler {signature.kind!r} takes no payload")
-            if type(value) is CoroutineType:
-                value = self._loop().run_until_complete(value)
-            if signature.item:
-                reply = self._run_generator(work, signature, value)
+            item = signature.item
+            if type(value) not in _READY:
+                value = self._await(value)
+                if signature.reply.takes_anything and isinstance(value, Iterator | AsyncIterator):
+                    item = signature.reply
+            if item and value is not None:
+                reply = self._run_generator(work, item, value)
             elif work.forwarded or (value is None and signature.reply.takes_none):
                 reply = NO_REPLY
             else:
@@ -183,16 +194,24 @@ class Runner:
             return _setback(error)
         return reply
 
-    def _run_generator(self, work: Work, signature: Signature, items: Any) -> bytes:
-        assert signature.item
-        yields = Yields(self._ctx, work.envelope, signature.item)
-        kept = (
-            self._loop().run_until_complete(yields.arun(items)) if signature.is_async else yields.run(items)
-        )
+    def _await(self, value: Any) -> Any:
+        return self._loop().run_until_complete(value) if isinstance(value, Awaitable) else value
+
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        loop, state = self._get_loop(), self._state
+        if state and loop is not self._watched_loop:
+            report_switches(loop, lambda: state.owners)
+            self._watched_loop = loop
+        return loop
+
+    def _run_generator(self, work: Work, item: Shape, items: Any) -> bytes:
+        yields = Yields(self._ctx, work.envelope, item)
+        kept = self._await(yields.arun(items)) if hasattr(items, "__aiter__") else yields.run(items)
         return NO_REPLY if kept is None or work.forwarded else frames.pack(list(map(Raw, kept)))
 
     def _run_batch(self, work: Work, handler: Handler) -> list[End]:
         assert work.batch
+        inside.set(work)
         mail = work.batch
         signature, ends, items = handler.signature, dict[int, End](), {}
         for place, envelope in enumerate(mail):
@@ -204,9 +223,7 @@ class Runner:
             if items:
                 work.batch = [mail[place] for place in items]
                 work.envelope = work.batch[0]
-                values = handler.method(list(items.values()))
-                if type(values) is CoroutineType:
-                    values = self._loop().run_until_complete(values)
+                values = self._await(handler.method(list(items.values())))
                 ends.update(zip(items, _batch_ends(signature, values, len(items)), strict=True))
                 if all(isinstance(end, Setback) for end in ends.values()):
                     self._undo(work)

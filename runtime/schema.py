@@ -1,161 +1,27 @@
-"""Read an actor class's annotations into validators. Only here is pydantic imported, and only on use."""
+"""Read an actor class: what its handlers take and give, its state, and the arguments of its `__init__`."""
 
 from __future__ import annotations
 
-import dataclasses
+import collections.abc
 import functools
 import inspect
-import itertools
-import logging
-import re
-import sys
-import types
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocols import models, typos
-from ..protocols.codec import decode
 from ..protocols.errors import InvalidSpec, suggest
 from ..protocols.specs import Child
-from .actor import MARK, UPGRADES, Actor, HandlerOptions, handlers
+from .actor import MARK, Actor, HandlerOptions, handlers, layers_of, marked_in, place_of
+from .annotations import annotation_in, bindings_of, hints_of, is_union, parameters_of, substitute
+from .shape import Shape
 
-log = logging.getLogger("bulkheads")
-
-_MAX_WARNINGS = 20
-
-
-class Mismatch(Exception):
-    """A value does not fit its annotation. `reason` is what its dead letter will say."""
-
-    def __init__(self, reason: str, text: str) -> None:
-        super().__init__(text)
-        self.reason = reason
-
-
-class Shape:
-    """One annotation: its validator, and the steps that bring old data up to it."""
-
-    def __init__(self, annotation: Any, name: str) -> None:
-        self._name = name
-        self._validate: Callable[..., Any] | None = None
-        self._speller: typos.Speller | None = None
-        if annotation not in (Any, object, inspect.Signature.empty):
-            from pydantic import TypeAdapter
-
-            _refuse_twins(annotation)
-            adapter = TypeAdapter(annotation)
-            adapter.rebuild()
-            self._validate, self._schema = adapter.validator.validate_python, adapter.core_schema
-            if name == "payload" and (speller := typos.Speller(self._schema)).is_needed:
-                self._speller, self._warned_of = speller, set[str]()
-        self.takes_none = self._validate is None or annotation is types.NoneType
-        self.steps = _upgrades_of(annotation)
-        self.version = len(self.steps) + 1
-
-    def load(self, data: bytes, version: int) -> Any:
-        """Decode, upgrade and validate. A `version` of 0 stands for the current one."""
-        try:
-            value = decode(data)
-        except Exception as error:
-            raise self._mismatch(
-                f"{self._name} cannot be decoded ({type(error).__name__}: {error})"
-            ) from None
-        if self._validate is None:
-            return value
-        if version and version != self.version:
-            value = self._upgrade(value, version)
-        try:  # `check`, spelt out to spare each message a call
-            made = self._validate(value, by_alias=True, by_name=True)
-        except Exception as error:
-            made = self._validate_again(value, error)
-        if self._speller and (suspects := self._speller.suspects(value, made)):
-            self._object_to(suspects)
-        return made
-
-    def _object_to(self, suspects: list[typos.Suspect]) -> None:
-        for path, left_out, meant in suspects:
-            said, mend = f"payload{path:.200} is not a field", "If it is to be dropped, set extra='ignore'."
-            if meant:
-                raise self._mismatch(f"{said}. Did you mean {meant!r}? {mend}")
-            if (
-                len(self._warned_of) < _MAX_WARNINGS
-                and (kind := re.sub(r"\d+", "", said)) not in self._warned_of
-            ):
-                self._warned_of.add(kind)
-                log.warning(
-                    "The %s, and was dropped. Was it meant for %s? %s", said, " or ".join(left_out), mend
-                )
-
-    def check(self, value: Any) -> Any:
-        if self._validate is None:
-            return value
-        try:
-            return self._validate(value, by_alias=True, by_name=True)
-        except Exception as error:
-            return self._validate_again(value, error)
-
-    def _validate_again(self, value: Any, first_error: Exception) -> Any:
-        try:
-            return models.validate_again(self._validate, self._schema, value, first_error)
-        except Exception as error:  # a user's validator may raise anything
-            raise self._mismatch(models.describe(error, self._name)) from None
-
-    def _upgrade(self, value: Any, version: int) -> Any:
-        if version > self.version:
-            raise Mismatch(
-                "unknown_version",
-                f"the {self._name} has schema version {version}, and this code knows only up to "
-                f"{self.version}. Run the newer code, then retry.",
-            )
-        for old, step in enumerate(self.steps[version - 1 :], version):
-            try:
-                value = step(value)
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-                raise self._mismatch(
-                    f"upgrading the {self._name} from version {old} raised {cause}"
-                ) from None
-        return value
-
-    def _mismatch(self, text: str) -> Mismatch:
-        return Mismatch(f"invalid_{self._name}", text)
-
-
-def _is_union(annotation: Any) -> bool:
-    return typing.get_origin(annotation) in (typing.Union, types.UnionType)
-
-
-def _refuse_twins(annotation: Any) -> None:
-    """A model travels as its fields, so a union cannot tell two with the same fields apart."""
-    choices = typing.get_args(annotation)
-    if _is_union(annotation):
-        for first, second in itertools.combinations(choices, 2):
-            if (fields := _field_types(first)) is not None and fields == _field_types(second):
-                raise TypeError(
-                    f"{first.__name__} and {second.__name__} have the same fields, so either would arrive as "
-                    f"the first. Give each a field such as `kind: Literal['{second.__name__.lower()}']`."
-                )
-    for choice in choices:
-        _refuse_twins(choice)
-
-
-def _field_types(cls: Any) -> dict[str, Any] | None:
-    if not isinstance(cls, type):
-        return None
-    if hasattr(cls, "model_fields"):
-        return {name: (field.annotation, field.metadata) for name, field in cls.model_fields.items()}
-    return {f.name: (f.type, []) for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else None
-
-
-def _upgrades_of(annotation: Any) -> tuple[Callable[[Any], Any], ...]:
-    if typing.get_origin(annotation) is typing.Annotated:
-        return _upgrades_of(typing.get_args(annotation)[0])
-    if _is_union(annotation):
-        choices = [choice for choice in typing.get_args(annotation) if choice is not types.NoneType]
-        return _upgrades_of(choices[0]) if len(choices) == 1 else ()
-    return getattr(annotation, UPGRADES, ())
+_EMPTY: Any = inspect.Parameter.empty
+_STREAMS = tuple(
+    getattr(collections.abc, prefix + name)
+    for prefix in ("", "Async")
+    for name in ("Iterable", "Iterator", "Generator")
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,43 +30,116 @@ class Signature:
 
     kind: str
     options: HandlerOptions
+    parameter: str
     payload: Shape | None
     reply: Shape
-    optional: bool
-    """The payload has a default, which stands in for None."""
+    default: Callable[[], Any] | None
+    """Makes the payload that stands in for None, if the parameter has a default."""
     is_async: bool
     item: Shape | None = None
-    """What a generator yields."""
+    """What it yields, if it is known to be a generator."""
 
 
 @functools.lru_cache(maxsize=4096)
-def signature_of(method: Callable[..., Any]) -> Signature:
-    options: HandlerOptions = getattr(method, MARK)
-    label = f"the handler {method.__qualname__}"
-    parameters = list(inspect.signature(method).parameters.values())[1:]
+def signature_of(method: Any) -> Signature:
+    """For a caller, which cannot tell from an inherited method what its type variables stand for."""
+    place = place_of(method)
+    assert place
+    cls, kind = place
+    members = _members(cls, kind) if cls else [(object, getattr(method, "__func__", method))]
+    return _signature(kind, members, None)
+
+
+def _members(cls: type, kind: str) -> list[tuple[type, Any]]:
+    """The method of this name, and those that it overrides as far as one that is marked."""
+    found = []
+    for base in cls.__mro__:
+        if kind in vars(base):
+            found.append((base, member := vars(base)[kind]))
+            if marked_in(member, kind):
+                break
+    return found
+
+
+def _signature(kind: str, members: list[tuple[type, Any]], bindings: dict[type, Any] | None) -> Signature:
+    """Each part is taken from the first override or wrapper that states it."""
+    marked: Any = marked_in(members[-1][1], kind) or members[-1][1]
+    options: HandlerOptions = getattr(marked, MARK)
+    layers = [(owner, layer) for owner, member in members for layer in layers_of(member, kind) if callable(layer)]
+    label = f"the handler {layers[-1][1].__qualname__ if hasattr(layers[-1][1], '__qualname__') else kind}"
+    parameter = _payload_parameter(label, [layer for _, layer in layers])
+    own = list(layers_of(members[0][1], kind))
+    try:
+        takes, gives = _annotations(layers, bindings)
+        is_stream = (typing.get_origin(gives) or gives) in _STREAMS or any(map(_is_generator, own))
+        if options.batch_size and not is_stream:
+            takes, gives = _batch_items(takes, gives)
+        takes, default = _with_default(takes, parameter.default if parameter else _EMPTY)
+        item = None
+        if is_stream:
+            item = Shape(each := next(iter(typing.get_args(gives)), Any), "reply")
+            gives = list[each] | None  # type: ignore[valid-type]
+        payload, reply = Shape(takes, "payload") if parameter else None, Shape(gives, "reply")
+    except Exception as error:
+        raise InvalidSpec(f"{label} has an annotation that cannot be used: {_first_line(error)}") from None
+    if is_stream and options.batch_size:
+        raise InvalidSpec(f"{label} is a generator, which a batch handler cannot be. Return a list.")
+    is_async = any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in own)
+    return Signature(kind, options, parameter.name if parameter else "", payload, reply, default, is_async, item)
+
+
+def _is_generator(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _payload_parameter(label: str, layers: list[Any]) -> inspect.Parameter | None:
+    for layer in layers:
+        parameters = parameters_of(layer)
+        if not any(p.kind is p.VAR_POSITIONAL for p in parameters):  # else it passes on what it is given
+            break
+    parameters = [p for p in parameters[1:] if p.kind is not p.VAR_KEYWORD or layer is layers[-1]]
     if len(parameters) > 1 or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
         raise InvalidSpec(
             f"{label} must take one payload argument by position, or none. Group the rest in a model."
         )
-    yields = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
-    if yields and options.batch_size:
-        raise InvalidSpec(f"{label} is a generator, which a batch handler cannot be. Return a list.")
-    try:
-        hints = typing.get_type_hints(method, include_extras=True)
-        takes = hints.get(parameters[0].name, Any) if parameters else None
-        gives = hints.get("return", Any)
-        if options.batch_size:
-            takes, gives = _batch_items(takes, gives)
-        item = next(iter(typing.get_args(gives)), Any)
-        if yields:
-            gives = list[item] | None  # type: ignore[valid-type]
-        payload, reply = Shape(takes, "payload") if parameters else None, Shape(gives, "reply")
-    except Exception as error:
-        raise InvalidSpec(f"{label} has an annotation that cannot be used: {_first_line(error)}") from None
-    optional = bool(parameters) and parameters[0].default is not inspect.Parameter.empty
-    is_async = inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
-    each = Shape(item, "reply") if yields else None
-    return Signature(method.__name__, options, payload, reply, optional, is_async, each)
+    return parameters[0] if parameters else None
+
+
+def _annotations(layers: list[tuple[type, Any]], bindings: dict[type, Any] | None) -> tuple[Any, Any]:
+    takes = gives = _EMPTY
+    for owner, layer in layers:
+        if inspect.isfunction(layer) and not hasattr(layer, "__wrapped__"):  # else they are only copied
+            names = [p.name for p in parameters_of(layer) if p.kind <= p.POSITIONAL_OR_KEYWORD][1:2]
+            hints = hints_of(layer, owner, [*names, "return"])
+            if layer is not next(layer for _, layer in reversed(layers) if _ is owner):
+                # A decorator's own say only that it passes on whatever it gets.
+                hints = {key: hint for key, hint in hints.items() if not _says_nothing(hint)}
+            hints = {key: substitute(hint, (bindings or {}).get(owner, {})) for key, hint in hints.items()}
+            takes = hints.get(names[0], _EMPTY) if names and takes is _EMPTY else takes
+            gives = hints.get("return", _EMPTY) if gives is _EMPTY else gives
+    if typing.get_origin(gives) in (collections.abc.Awaitable, collections.abc.Coroutine):
+        gives = typing.get_args(gives)[-1]
+    return Any if takes is _EMPTY else takes, Any if gives is _EMPTY else gives
+
+
+def _says_nothing(hint: Any) -> bool:
+    return hint is Any or hint is object or isinstance(hint, typing.TypeVar)
+
+
+def _with_default(takes: Any, default: Any) -> tuple[Any, Callable[[], Any] | None]:
+    """A `Field` in the place of a default, or in `Annotated`, gives both rules and a default."""
+    if _is_field(default):
+        takes, default = typing.Annotated[takes, default], _EMPTY
+    if default is not _EMPTY:
+        return takes, lambda: default
+    for field in filter(_is_field, reversed(getattr(takes, "__metadata__", ()))):
+        if not field.is_required():
+            return takes, functools.partial(field.get_default, call_default_factory=True, validated_data={})
+    return takes, None
+
+
+def _is_field(value: Any) -> bool:
+    return type(value).__name__ == "FieldInfo" and hasattr(value, "is_required")
 
 
 def _first_line(error: Exception) -> str:
@@ -218,7 +157,7 @@ def _batch_items(takes: Any, gives: Any) -> tuple[Any, Any]:
     (result,) = typing.get_args(gives)
     replies = tuple(
         choice
-        for choice in (typing.get_args(result) if _is_union(result) else (result,))
+        for choice in (typing.get_args(result) if is_union(result) else (result,))
         if not (isinstance(choice, type) and issubclass(choice, BaseException))
     )
     return item, typing.Union[replies] if replies else Any  # noqa: UP007
@@ -237,26 +176,16 @@ class Blueprint:
 def blueprint_of(cls: Any) -> Blueprint:
     if not (isinstance(cls, type) and issubclass(cls, Actor)):
         raise InvalidSpec(f"{cls!r} is not an actor. Make it a subclass of bulkheads.Actor.")
-    signatures = {kind: signature_of(method) for kind, method in handlers(cls).items()}
+    bindings = bindings_of(cls)
+    signatures = {kind: _signature(kind, _members(cls, kind), bindings) for kind in handlers(cls)}
     if claimed := signatures.keys() & {"ctx", "state", "on_stop"}:
         raise InvalidSpec(f"{cls.__name__}.{claimed.pop()} cannot be a handler, since Actor claims the name.")
-    state = _state_annotation(cls)
     try:
+        states = (substitute(annotation_in(base, "state"), bindings.get(base, {})) for base in cls.__mro__)
+        state = next((found for found in states if found is not None), None)
         return Blueprint(signatures, None if state is None else Shape(state, "state"), state)
     except Exception as error:
         raise InvalidSpec(f"{cls.__name__}.state cannot be stored: {_first_line(error)}") from None
-
-
-def _state_annotation(cls: type) -> Any:
-    for base in cls.__mro__:
-        if (annotation := inspect.get_annotations(base).get("state")) is not None:
-            # Only this annotation is resolved: the others may name types that exist for checkers alone.
-            holder = types.SimpleNamespace(__annotations__={"state": annotation})
-            try:
-                return typing.get_type_hints(holder, vars(sys.modules[base.__module__]), vars(base))["state"]
-            except Exception as error:
-                raise InvalidSpec(f"{cls.__name__}.state cannot be stored: {_first_line(error)}") from None
-    return None
 
 
 def check_class(child: Child, cls: Any) -> Blueprint:
@@ -274,9 +203,7 @@ def check_class(child: Child, cls: Any) -> Blueprint:
 
 
 def _init_parameters(cls: Any) -> list[inspect.Parameter]:
-    return (
-        [] if cls.__init__ is object.__init__ else [*inspect.signature(cls.__init__).parameters.values()][1:]
-    )
+    return [] if cls.__init__ is object.__init__ else parameters_of(inspect.unwrap(cls.__init__))[1:]
 
 
 def take_settings(actor: Actor, args: dict[str, Any]) -> dict[str, Any]:

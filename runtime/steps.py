@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import inspect
-import logging
-import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
-from ..protocols import codec, frames
+from ..protocols import codec, frames, models
+from ..protocols.decoding import Decoder
 from ..protocols.envelope import Failure
 from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage
+from ..protocols.paths import Unfaithful
 from . import deeds, loading
 from .drafts import check_name
+from .edits.replay import StateConflict
 from .line import Line
 from .port import ActorPort, Work, inside
-from .state import StateConflict, StateKeeper
+from .state import StateKeeper
 
 T = TypeVar("T")
 
-log = logging.getLogger("bulkheads")
-
 MAX_STEPS = 10_000
+
+_OWN_DATA = Decoder(resolve=loading.resolve, checks=False)
 
 
 class Abandon(BaseException):
@@ -40,50 +40,32 @@ class Steps:
         self._port = port
         self._running: Work | None = None
         self._state: StateKeeper | None = None
-        self._handlers_thread = threading.get_ident()
-        self._has_warned = False
 
-    def step(
-        self, name: str, fn: Callable[[], T], *, repeat: bool = True, keep_state: bool | None = None
-    ) -> T:
+    def step(self, name: str, fn: Callable[[], T], *, repeat: bool = True, keep_state: bool = True) -> T:
         """Run `fn` and store its result for this message. A later attempt gets that, and does not run `fn`.
 
         A kill inside `fn` runs it again. With `repeat=False` the message is dead-lettered instead.
-        What `fn` sends is stored too, and with `keep_state` so is how it changes `state`. That is the
-        default, but in a thread other than the handler's only if `fn` itself uses `self.state`.
+        What `fn` sends is stored too, and unless `keep_state` is False, so is how it changes `state`.
         """
         work, stored = self._begin_step(name, repeat)
-        if stored is None:
-            if keep_state is None and threading.get_ident() == self._handlers_thread:
-                keep_state = True
-            with self._attending(work, name, repeat, keep_state):
-                if inspect.iscoroutine(value := fn()):
-                    value.close()
-                    raise TypeError(f"The step {name!r} is async. Use `await self.ctx.astep(...)`.")
-            stored = self._end_step(work, name, value)
-        return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
+        if stored is not None:
+            return _result(name, stored)  # type: ignore[no-any-return]
+        with self._attending(work, name, repeat, fn if keep_state is not False else None, blocks=True):
+            if inspect.iscoroutine(value := fn()):
+                value.close()
+                raise TypeError(f"The step {name!r} is async. Use `await self.ctx.astep(...)`.")
+        return self._end_step(work, name, value)  # type: ignore[no-any-return]
 
     async def astep(
-        self,
-        name: str,
-        fn: Callable[[], Awaitable[T]],
-        *,
-        repeat: bool = True,
-        keep_state: bool | None = None,
+        self, name: str, fn: Callable[[], Awaitable[T]], *, repeat: bool = True, keep_state: bool = True
     ) -> T:
-        """`step`, for a coroutine. `keep_state` is the default only if no other task is running."""
+        """`step`, for a coroutine."""
         work, stored = self._begin_step(name, repeat)
-        if stored is None:
-            is_alone = threading.get_ident() == self._handlers_thread and len(asyncio.all_tasks()) == 1
-            with (
-                self._attending(work, name, repeat, is_alone if keep_state is None else keep_state),
-                self._warning_of_changes(name)
-                if keep_state is None and not is_alone
-                else contextlib.nullcontext(),
-            ):
-                value = await fn()
-            stored = self._end_step(work, name, value)
-        return codec.decode_classes(stored, loading.resolve)  # type: ignore[no-any-return]
+        if stored is not None:
+            return _result(name, stored)  # type: ignore[no-any-return]
+        with self._attending(work, name, repeat, fn if keep_state is not False else None, blocks=False):
+            value = await fn()
+        return self._end_step(work, name, value)  # type: ignore[no-any-return]
 
     def has_step(self, name: str) -> bool:
         """Whether this message has a stored result for that step."""
@@ -111,16 +93,19 @@ class Steps:
         return work, steps.get(name)
 
     @contextlib.contextmanager
-    def _attending(self, work: Work, name: str, repeat: bool, keep_state: bool | None) -> Iterator[None]:
-        """Store what is asked for meanwhile. It counts only if the step's result is stored after it."""
+    def _attending(self, work: Work, name: str, repeat: bool, recorded: Any, *, blocks: bool) -> Iterator[None]:
+        """Store what is asked for meanwhile. It counts only if the step's result is stored after it.
+
+        `recorded` is the step's function, if its changes to the state are to be stored.
+        """
         assert work.past
         steps, own, was_stopping = work.past.steps, deeds.Deeds(), work.stops
-        state = None if keep_state is False else self._state
+        owners = self._state.begin_steps() if self._state and recorded is not None else None
         token = deeds.under_way.set((*deeds.under_way.get(), own))
         outer = deeds.scope.get()
         scoped = deeds.scope.set(((*(outer[0] if outer else ()), name), Counter()))
         try:
-            with state.recording(own, only_if_used=not keep_state) if state else contextlib.nullcontext():
+            with owners.recording(own, recorded, blocks=blocks) if owners else contextlib.nullcontext():
                 yield
         except Exception:
             if not repeat:  # its outcome is known, so it may be run again
@@ -135,20 +120,6 @@ class Steps:
             self._ask(frames.SaveStep(work.envelope.id, name + deeds.SUFFIX, frames.pack(own)))
             steps.pop(name + deeds.SUFFIX, None)
             _note_inner([name], own)
-
-    @contextlib.contextmanager
-    def _warning_of_changes(self, name: str) -> Iterator[None]:
-        """A change cannot be told from another task's, and to store that would make it twice."""
-        may_look = not self._has_warned and threading.get_ident() == self._handlers_thread
-        before = self._state.fields() if self._state and may_look else None
-        yield
-        if self._state and before is not None and self._state.changes_since(before) and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "The state changed while the step %r ran beside other tasks. If the step changed it, a retry "
-                "would lose that. Pass keep_state=True to store the change, or False if it made none.",
-                name,
-            )
 
     def _ask_again(self, work: Work, name: str, done: deeds.Deeds) -> None:
         assert work.past
@@ -167,20 +138,20 @@ class Steps:
         if done.stops:
             work.stops = work.has_effects = True
         try:
-            if self._state and done.state:
-                self._state.apply(done)
+            if self._state and (done.edits or done.state):
+                self._state.replay(done)
         except StateConflict as conflict:
             text = (
-                f"the step {name!r} changed state.{conflict}, which something else has changed since. "
-                "Have the step return its result, or send to this actor, and change the state outside it."
+                f"the step {name!r} replaced or removed {conflict}, which another message has changed since. "
+                "Have the step return its result, and change the state outside it."
             )
             raise Abandon(Failure("state_conflict", text)) from None
 
-    def _end_step(self, work: Work, name: str, value: Any) -> bytes:
+    def _end_step(self, work: Work, name: str, value: Any) -> Any:
         # The caller gets this decoded, so the first attempt sees just what later ones will.
-        stored = codec.encode(value, f"the result of the step {name!r}", keep_classes=True)
+        result = _result(name, stored := codec.encode(value, _label(name)))
         self._save(work, name, stored)
-        return stored
+        return result
 
     def _save(self, work: Work, name: str, value: bytes | None) -> None:
         assert work.past
@@ -205,8 +176,20 @@ class Steps:
         return work
 
 
+def _label(name: str) -> str:
+    return f"the result of the step {name!r}"
+
+
+def _result(name: str, stored: bytes) -> Any:
+    try:
+        value, reading = _OWN_DATA.read(stored)
+        reading.raise_loss(value)
+    except Unfaithful as error:
+        raise InvalidMessage(f"{models.describe(error, _label(name))}.") from None
+    return value
+
+
 def _note_inner(names: list[str], inner: deeds.Deeds) -> None:
-    """An outer step that records the state itself replaces these changes with all of its own."""
     for outer in deeds.under_way.get():
         outer.inner += names
         for key, (before, after) in inner.state.items():

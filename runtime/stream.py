@@ -13,7 +13,8 @@ from ..protocols.errors import BulkheadsError, NodeDown
 from ..protocols.records import Retried
 from . import sockets
 from .replies import read_outcome
-from .schema import Mismatch, signature_of
+from .schema import signature_of
+from .shape import Mismatch
 from .taps import Arrival, Tap
 
 if TYPE_CHECKING:

@@ -19,7 +19,8 @@ from .context import Context
 from .line import Line
 from .port import ActorPort, inside
 from .runner import Runner, failure_of
-from .schema import Blueprint, Shape, blueprint_of, check_arguments, check_class, take_settings
+from .schema import Blueprint, blueprint_of, check_arguments, check_class, take_settings
+from .shape import Shape
 from .state import StateKeeper
 
 _TASKS_END_S = 1.0

@@ -1,17 +1,17 @@
-"""A handler that is a generator: each item is checked and emitted, and the reply is the list of them."""
+"""A handler that is a generator, or returns one: each item is checked and emitted, and the reply is the list of them."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import Iterable
 from typing import Any
 
 from ..protocols.codec import MAX_PAYLOAD_BYTES, encode
 from ..protocols.envelope import Envelope
 from ..protocols.errors import InvalidMessage
 from .context import Context
-from .schema import Mismatch, Shape
+from .shape import Mismatch, Shape
 
 
 class Yields:
@@ -24,14 +24,17 @@ class Yields:
         self._kept: list[bytes] | None = None if is_for_reader else []
         self._size = 0
 
-    def run(self, items: Generator[Any, None, Any]) -> list[bytes] | None:
-        with contextlib.closing(items):
+    def run(self, items: Any) -> list[bytes] | None:
+        if not isinstance(items, Iterable) or isinstance(items, str | bytes):
+            kind = type(items).__name__
+            raise Mismatch("invalid_reply", f"reply: its annotation promises items, and it is a {kind}")
+        with contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext():
             for item in items:
                 self._ctx._emit(self._encode(item))
         return self._kept
 
-    async def arun(self, items: AsyncGenerator[Any, None]) -> list[bytes] | None:
-        async with contextlib.aclosing(items):
+    async def arun(self, items: Any) -> list[bytes] | None:
+        async with contextlib.aclosing(items) if hasattr(items, "aclose") else contextlib.nullcontext():
             async for item in items:
                 data = self._encode(item)
                 if self._ctx.streaming:

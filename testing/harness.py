@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
-import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Unpack
 
@@ -18,7 +17,7 @@ from ..runtime.actor import Actor
 from ..runtime.drafts import check_address, check_name, check_timeout, kind_of, seconds
 from ..runtime.ref import Ref
 from ..runtime.schema import blueprint_of
-from ..runtime.state import StateKeeper
+from ..runtime.state import KEEPER, StateKeeper
 from ..supervisor.checking import StrPath, examine
 from ..supervisor.configfile import read_config
 from ..supervisor.core.mailbox import Mailbox
@@ -89,21 +88,26 @@ class Harness(Node):
     def state(self, name: str, key: str | None = None) -> Any:
         """A copy of the actor's committed state: what its next instance would start with."""
         box = self._box(name := check_address(name, key))
-        blueprint = blueprint_of(loading.resolve(box.spec._actor_path))
+        blueprint = blueprint_of(cls := loading.resolve(box.spec._actor_path))
         if blueprint.state is None or box.spec.name in self._engine.stubs:
             raise BulkheadsError(f"{name!r} declares no state. For its attributes, use actor({name!r}).")
         if box.spec.keyed and name == box.spec.name:
             raise BulkheadsError(f"Each key of {name!r} has its own state. Give the key too.")
         with self._scheduler.lock:
             stored = (box.state if box.name == name else None) or self._engine.journal.state(name)
-        holder = types.SimpleNamespace()
-        StateKeeper(holder, blueprint.state).load(name, stored, blueprint.new_state)
-        return holder.state
+        keeper = StateKeeper(cls, blueprint.state)
+        if stored is None and (live := self._instances(name)):
+            return vars(live[0])[KEEPER].committed()  # `__init__` may have given the first state
+        keeper.load(name, stored, blueprint.new_state)
+        return keeper.use()
+
+    def _instances(self, name: str) -> list[Any]:
+        return [p.actor for p in self._engine.processes.values() if p.name == name and p.actor is not None]
 
     def actor(self, name: str, key: str | None = None, *, replica: int = 0) -> Any:
         """The live instance. A restart makes a new one."""
         self._box(name := check_address(name, key))
-        live = [p.actor for p in self._engine.processes.values() if p.name == name and p.actor is not None]
+        live = self._instances(name)
         if not 0 <= replica < len(live):
             why = f"has {len(live)} replicas" if live else "is stopped, restarting or asleep"
             raise BulkheadsError(f"{name!r} {why}, so there is no such instance.")

@@ -209,11 +209,11 @@ class _Context(Context):
         self._process.pass_point("before_step", self._single_work("step").envelope.kind, name)
         return super()._begin_step(name, repeat)
 
-    def _end_step(self, work: Work, name: str, value: Any) -> bytes:
+    def _end_step(self, work: Work, name: str, value: Any) -> Any:
         self._process.pass_point("in_step", work.envelope.kind, name)
-        stored = super()._end_step(work, name, value)
+        result = super()._end_step(work, name, value)
         self._process.pass_point("after_step", work.envelope.kind, name)
-        return stored
+        return result
 
 
 class _Worker(Worker):

@@ -15,7 +15,8 @@ from ..protocols.errors import InvalidMessage, InvalidSpec, suggest
 from ..protocols.specs import Child
 from ..runtime import loading
 from ..runtime.actor import Actor, handler
-from ..runtime.schema import Mismatch, Signature, blueprint_of
+from ..runtime.schema import Signature, blueprint_of
+from ..runtime.shape import Mismatch
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Stub:
         signature, data = self._signature(envelope.kind), envelope.payload
         if signature is None:
             payload = codec.decode(data)
-        elif signature.payload and not (signature.optional and data == NO_REPLY):
+        elif signature.payload and not (signature.default and data == NO_REPLY):
             payload = signature.payload.load(data, envelope.version)
         elif data == NO_REPLY:
             payload = None

@@ -3,11 +3,13 @@
 Each stage is a step, named by how often it has been visited, so a handler that runs again goes straight
 to where it was, however its tracks happened to interleave. A track is a generator that yields what it
 waits for: the step of a delegated task, or the `Park` of an approval.
+
+Results pass from stage to stage still encoded, since only the stages may have their classes. Whatever looks at
+one takes `codec.plain` of it.
 """
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import itertools
 import os
@@ -16,13 +18,14 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from bulkheads import Child, Context, InvalidMessage, Park
 
-from ...protocols import codec, models
+from ...protocols import codec
 from ...runtime.asking import MAX_DETAILS_BYTES
-from ..errands import Errands, Task
+from ...runtime.shape import Shape
+from ..errands import Ending, Errands, Task
 from ..errors import HALTS, WorkflowFailed
 from ..programs import Output
 from ..text import digest, problems, render, shorten, steady
@@ -145,12 +148,12 @@ class Run:
             self._errands.send(own, task, key=own, timeout_s=timeout_s, halts=_HALTS, role=name)
             while (ending := self._errands.ending(own)) is None:
                 yield [own]
-            failure = (ending.reason, ending.failure) if ending.reason else fault(ending.value)
+            failure = (ending.reason, ending.failure) if ending.reason else fault(codec.plain(ending.result))
             if failure is None or ending.life == self._life:
                 self.reports[name].durations_s.append(ending.duration_s)
                 if failure:
                     raise self._failure(name, *failure)
-                return ending.value
+                return ending.result
 
     def _join(self, step: str, stage: Parallel, value: Any, back: Return | None) -> Steps[Any]:
         """Work that is sent back into one track leaves the results of the others as they are."""
@@ -187,14 +190,15 @@ class Run:
     def _judge(self, step: str, stage: Review | Gate | SignOff, value: Any) -> Steps[list[str]]:
         """What is wrong with the work, if anything is."""
         if isinstance(stage, SignOff):
-            return (yield from self._sign_off(step, stage, value))
+            return (yield from self._sign_off(step, stage, codec.plain(value)))
         if isinstance(stage, Review):
             answer = yield from self._work(step, stage, value, None)
         else:
             timeout_s = 2 * stage.timeout_s + _GATE_MARGIN_S
-            task = Task(Child(stage.name, Gatekeeper, handler_timeout_s=timeout_s), _inspection(stage, value))
+            inspection = _inspection(stage, codec.plain(value))
+            task = Task(Child(stage.name, Gatekeeper, handler_timeout_s=timeout_s), inspection)
             answer = yield from self._delegate(step, stage.name, task, timeout_s, _verdict_fault)
-        verdict = Verdict.model_validate(answer)
+        verdict = Verdict.model_validate(codec.plain(answer))
         return [] if verdict.approved else verdict.findings
 
     def _sign_off(self, step: str, stage: SignOff, value: Any) -> Steps[list[str]]:
@@ -249,9 +253,9 @@ class Run:
         if callable(on := stage.on):
             takes = hints_of(on)[0]
             given = {next(iter(takes), ""): value}
-            found = self._own_code(step, stage, lambda: on(*_typed(takes, given).values()))
+            found = codec.plain(self._own_code(step, stage, lambda: on(*_typed(takes, given).values())))
         else:
-            found = value
+            found = codec.plain(value)
             for key in filter(None, on.split(".")):
                 found = found.get(key) if isinstance(found, dict) else None
         cases = {case_key(case): target for case, target in stage.cases.items()}
@@ -262,14 +266,15 @@ class Run:
     def _own_code(self, step: str, stage: Step, code: Callable[[], Any]) -> Any:
         def run() -> Any:
             try:
-                return TypeAdapter(Any).dump_python(code(), by_alias=False, round_trip=True)
+                return Ending(data=codec.encode(code(), "its result"))
             except WorkflowFailed:
                 raise
             except Exception as error:
                 cause = problems(error) if isinstance(error, ValidationError) else str(error)
                 raise self._failure(stage.name, "crashed", f"{type(error).__name__}: {cause}") from error
 
-        return self._ctx.step(step, run)
+        stored = self._ctx.step(step, run)
+        return stored.result if isinstance(stored, Ending) else stored  # journal format 2 has the plain result
 
     def _failure(self, stage: str, cause: str, why: str) -> WorkflowFailed:
         self.reports[stage].failure = cause
@@ -303,11 +308,9 @@ def _verdict_fault(answer: Any) -> tuple[str, str] | None:
 
 
 def _typed(takes: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """Plain data as the types that a function takes. A copy, since the function may change it."""
-    adapters = {key: TypeAdapter(takes.get(key, Any)) for key in values}
+    """As the types that a function takes. A copy, since the function may change it."""
     return {
-        key: models.validate(adapter.validate_python, copy.deepcopy(values[key]), adapter.core_schema)
-        for key, adapter in adapters.items()
+        key: Shape(takes.get(key, Any), "payload").load(codec.encode(value), 0) for key, value in values.items()
     }
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from bulkheads import Actor, CallFailed, CallTimeout, Child, InvalidSpec, Reject, handler
 
+from ...protocols import codec
 from ..errands import Errands, Task, given_name
 from ..errors import WorkflowFailed, drop_own_frames
 from .messages import RunReport
@@ -90,15 +91,17 @@ class Workflow(Actor):
             )
             self.__tell("observe", told, key=f"{ctx.message.id}/{life}")
 
+        # An override of this method has its own idea of the request and the result, which are plain data to it.
+        is_own = type(self).run is Workflow.run
         try:
-            result = run.finish(request)
+            result = run.finish(codec.Encoded(ctx._work("message").envelope.payload) if is_own else request)
         except WorkflowFailed as error:
             errands.cancel()
             report()
             drop_own_frames(error)
             raise
         report()
-        return result
+        return result if is_own else codec.plain(result)
 
     @property
     def __name(self) -> str:

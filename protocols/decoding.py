@@ -1,0 +1,345 @@
+"""The one decoder of values. A receiver gets the classes that it allows, and plain data for any other."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgpack
+from msgspec import UNSET
+
+from . import instances, models
+from .classes import Classes, annotations_of
+from .dropped import keys_of
+from .extensions import BY_CODE, BY_TYPE, EMBEDDED_CODE, FORMAT_2_INSTANCE_CODE, INSTANCE_CODE
+from .instances import Header, kind_of
+from .naming import find_loaded
+from .paths import Fields, Unfaithful, fields_of, path_to, walk
+
+MAX_EXTENSION_NESTING = 100
+"""Models, tuples and sets inside each other."""
+TEXT_ERRORS = "surrogatepass"  # file names that are not UTF-8 hold lone surrogates
+
+_SHALLOW = 16
+_SETS = (BY_TYPE[set], BY_TYPE[frozenset])
+
+Resolve = Callable[[str], Any]
+
+
+class Decoder:
+    """With no arguments it gives plain data, and looks up no class."""
+
+    def __init__(
+        self,
+        classes: Classes | None = None,
+        *,
+        takes_any: bool = False,
+        resolve: Resolve | None = None,
+        checks: bool = True,
+    ) -> None:
+        """`takes_any` allows each class that is loaded, and `resolve` each that it can import.
+
+        That is only for what an actor stored itself. With `checks`, each record is held to its annotations.
+        """
+        self.classes = classes
+        self.takes_any = takes_any or (resolve is not None and classes is None)
+        self.resolve = resolve
+        self.checks = checks
+        self._found: dict[bytes, tuple[Header, Any]] = {}
+
+    def decode(self, data: bytes) -> Any:
+        """Bad input raises almost any `Exception`."""
+        return self.read(data)[0]
+
+    def read(self, data: bytes) -> tuple[Any, Reading]:
+        reading = Reading(self, 0)
+        value = reading.unpack(data)
+        if reading.has_instances:
+            if reading.fault:
+                reading.raise_fault(value)
+            if reading.may_merge:
+                Reading(self, 0, counts_keys=True).unpack(data)
+        return value, reading
+
+    def find(self, text: bytes) -> tuple[Header, Any]:
+        """The header, and the class that it names if that is allowed here."""
+        if (found := self._found.get(text)) is None:
+            header = instances.read_header(text)
+            found = header, self._find(header)
+            if found[1] is not None and len(self._found) < 1024:
+                self._found[text] = found
+        return found
+
+    def _find(self, header: Header) -> Any:
+        classes = self.classes
+        if classes and (cls := classes.find(header)):
+            return cls
+        if header.kind == "registered" and not self.resolve:
+            cls = find_loaded(header.name)
+            return cls if isinstance(cls, type) and cls in instances.codecs else None
+        # A subclass of a built-in type will do wherever that type will.
+        is_like_builtin = classes is not None and header.kind in ("subclass", "tuple")
+        is_lazy = self.resolve and classes and classes.base_of(header)
+        if not (self.takes_any or is_like_builtin or is_lazy or header.kind == "registered"):
+            return None
+        for name in dict.fromkeys((header.name, header.name.partition("[")[0])):
+            if isinstance(cls := self.look_up(name), type) and kind_of(cls) == header.kind:
+                return cls if header.kind != "subclass" or self.takes_any or _is_builtin(cls) else None
+        return None
+
+    def look_up(self, name: str) -> Any:
+        if (found := find_loaded(name)) is None and self.resolve and not ("<" in name or "[" in name):
+            with contextlib.suppress(ImportError):
+                found = self.resolve(name)
+        return found
+
+
+def _is_builtin(cls: type) -> bool:
+    return any(base.__module__ in ("builtins", "datetime", "decimal") for base in cls.__mro__[:-1])
+
+
+PLAIN = Decoder()
+
+
+@functools.lru_cache(maxsize=1024)
+def _decoder_inside(cls: Any, resolve: Resolve | None) -> Decoder:
+    """For the fields of a record. It is to arrive equal, so a field that takes anything keeps its class."""
+    classes = Classes(annotations_of(cls))
+    # What is no field has no annotation to go by.
+    is_open = classes.is_open or any(getattr(cls, name, None) for name in ("__private_attributes__", "__post_init__"))
+    return Decoder(classes, takes_any=is_open, resolve=resolve)
+
+
+class Loss(NamedTuple):
+    """A value that has become plain data."""
+
+    value: Any
+    why: str
+
+
+class Reading:
+    """One use of a decoder, and what it met."""
+
+    fault: tuple[object, Exception] | None = None
+    """The first failure, and what stands in its place so that the path to it can be found."""
+    losses: list[Loss] | None = None
+    dropped: tuple[str, ...] = ()
+    """The fields that a record had, and that its class here lacks."""
+    has_instances = may_merge = is_converted = is_inside = False
+
+    def __init__(self, decoder: Decoder, depth: int, counts_keys: bool = False) -> None:
+        self._decoder = decoder
+        self._depth = depth
+        self._counts_keys = counts_keys
+
+    def unpack(self, data: bytes) -> Any:
+        pairs = _whole_dict if self._counts_keys else None
+        try:
+            if self._depth < _SHALLOW:
+                return msgpack.unpackb(
+                    data, ext_hook=self._hook, object_pairs_hook=pairs, strict_map_key=False, unicode_errors=TEXT_ERRORS
+                )
+            # `unpackb` takes 40 KB of C stack for each level, where this keeps it on the heap.
+            unpacker = msgpack.Unpacker(
+                ext_hook=self._hook,
+                object_pairs_hook=pairs,
+                strict_map_key=False,
+                unicode_errors=TEXT_ERRORS,
+                max_buffer_size=len(data),
+            )
+            unpacker.feed(data)
+            return unpacker.unpack()
+        except TypeError as error:
+            if self.losses and "unhashable" in str(error):
+                why = f"a key or a set's member cannot become a dict, and {self.losses[-1].why}"
+                raise Unfaithful(why) from None
+            raise
+
+    def raise_fault(self, value: Any) -> None:
+        if self.fault:
+            place, error = self.fault
+            path = path_to(place, value) or ""
+            if isinstance(error, Unfaithful):
+                raise Unfaithful(str(error), path + error.path) from error.__cause__
+            raise Unfaithful(str(error), path) from error
+
+    def raise_loss(self, value: Any, converted: Any = None) -> None:
+        """If `value` holds plain data in place of an instance. What is in `converted` has become one."""
+        if self.losses:
+            mended = {id(part) for _, part in walk(converted)}
+            lost = {id(loss.value): loss for loss in self.losses if id(loss.value) not in mended}
+            for path, part in walk(value) if lost else ():
+                if id(part) in lost:
+                    raise Unfaithful(lost[id(part)].why, path)
+
+    def _hook(self, code: int, data: bytes) -> Any:
+        self._depth += 1
+        try:
+            if self._depth > MAX_EXTENSION_NESTING * 2:  # what is passed on unread adds to the sender's depth
+                raise ValueError("extension types are nested too deep")
+            if extension := BY_CODE.get(code):
+                value = extension.restore(flat := self.unpack(data))
+                if self._counts_keys and extension in _SETS and len(value) < len(flat):
+                    raise _merged("members", flat)
+                return value
+            if code == INSTANCE_CODE:
+                return self._instance(data)
+            if code == EMBEDDED_CODE:
+                return self.unpack(data)
+            if code == FORMAT_2_INSTANCE_CODE:
+                return _restore_format_2(self._decoder, *self.unpack(data))
+            return msgpack.ExtType(code, data)
+        finally:
+            self._depth -= 1
+
+    def _instance(self, data: bytes) -> Any:
+        self.has_instances = True
+        text, _, body = data.partition(b"\0")
+        header, cls = self._decoder.find(text)
+        try:
+            match header.kind:
+                case "record" | "root":
+                    return self._record(cls, body) if cls else self._plain_record(header, body)
+                case "tuple":
+                    names, items = self.unpack(body)
+                    if cls is None or list(cls._fields) != names:
+                        cls = instances.tuple_class(header.name, tuple(names))
+                    return tuple.__new__(cls, items)
+                case "defaultdict":
+                    return self._defaultdict(*self.unpack(body))
+                case "subclass":
+                    return self._subclass(header, cls, *self.unpack(body))
+                case "text" if cls is None and self.is_inside:
+                    cls = found if isinstance(found := find_loaded(header.name), type) else None
+                    cls = cls if cls and kind_of(cls) == "text" else None
+            flat = self.unpack(body)
+            if cls is None:
+                self.may_merge |= header.kind == "enum"
+                return self._lose(flat, _unknown(header))
+            return instances.codecs[cls].decode(flat) if header.kind == "registered" else cls(flat)
+        except RecursionError:
+            raise
+        except Exception as error:
+            self.fault = self.fault or (object(), error)
+            return self.fault[0]
+
+    def _record(self, cls: Any, body: bytes) -> Any:
+        decoder = self._decoder
+        inside = _decoder_inside(cls, decoder.resolve) if decoder.checks else decoder
+        reading = Reading(inside, self._depth, counts_keys=self._counts_keys)
+        reading.is_inside = True
+        fields, extras = _split(reading.unpack(body))
+        if reading.fault:
+            reading.raise_fault(Fields(fields))
+        record, converted = models.restore(cls, fields, extras, checks=decoder.checks)
+        if reading.losses:
+            mended = {*converted, *extras.unvalidated} & fields.keys()
+            kept = fields.keys() & (fields_of(record) or {}).keys()
+            reading.raise_loss(Fields({name: fields[name] for name in kept}), [fields[name] for name in mended])
+        if converted or not fields.keys() <= getattr(record, "__dict__", fields).keys():
+            if (keys := keys_of(cls)) and keys.drops:
+                self.dropped = (*{*self.dropped, *(f".{name}" for name in fields.keys() - keys.fields.keys())},)
+        if reading.dropped:
+            self.dropped = (*{*self.dropped, *(f".*{path}" for path in reading.dropped)},)
+        self.may_merge |= reading.may_merge
+        self.is_converted |= bool(converted) or reading.is_converted
+        return record
+
+    def _plain_record(self, header: Header, body: bytes) -> Any:
+        classes = self._decoder.classes
+        if classes and (base := classes.base_of(header)):
+            raise Unfaithful(f"{_unknown(header)}, or send a {base.__name__}, which it derives from")
+        fields, extras = _split(self.unpack(body))
+        plain = fields["root"] if header.kind == "root" else fields
+        return self._lose(plain if extras.shown is UNSET else extras.shown, _unknown(header))
+
+    def _subclass(self, header: Header, cls: Any, plain: Any, attributes: dict[str, Any] | None) -> Any:
+        if cls and attributes is not None:
+            with contextlib.suppress(TypeError, AttributeError):
+                return instances.build_subclass(cls, plain, attributes)
+        if not self._decoder.resolve:
+            return plain  # the receiver's annotation asks for no more
+        base = type(plain).__name__
+        return self._lose(plain, f"a {_short(header)} would come back as a {base}. Make it a {base} first")
+
+    def _defaultdict(self, items: dict[Any, Any], factory: list[Any]) -> Any:
+        decoder, (how, what) = self._decoder, factory
+        if how == "builtin":
+            return defaultdict(what and instances.FACTORIES[what], items)
+        if how == "constant":
+            return defaultdict(instances.Constant(what, decoder.decode), items)
+        if what and decoder.resolve:
+            found = decoder.look_up(what)
+        else:
+            found = what and decoder.find(f"record\n{what}".encode())[1]
+        why = "its default_factory cannot be found by name. Use a class, or a constant such as `lambda: 0`"
+        return defaultdict(found, items) if callable(found) else self._lose(items, why)
+
+    def _lose(self, plain: Any, why: str) -> Any:
+        self.losses = self.losses or []
+        self.losses.append(Loss(plain, why))
+        return plain
+
+
+def _short(header: Header) -> str:
+    return header.name.partition(":")[2]
+
+
+def _unknown(header: Header) -> str:
+    if "<locals>" in header.name:
+        return f"its class {_short(header)} is defined inside a function. Move it to the top of a module"
+    if header.kind == "registered":
+        return f"its class {header.name} has no codec here. Import the module that registers one"
+    return f"its class {header.name} is not known here. Import it where the value is received"
+
+
+def _split(body: Any) -> tuple[dict[str, Any], models.Extras]:
+    return (body, models.NO_EXTRAS) if type(body) is dict else (body[0], models.Extras(**body[1]))
+
+
+def unpack_shallow(data: bytes) -> Any:
+    """With every extension type left unread."""
+    return msgpack.unpackb(data, strict_map_key=False, unicode_errors=TEXT_ERRORS)
+
+
+def split_record(data: bytes) -> tuple[bytes, dict[str, Any], dict[str, Any]] | None:
+    """If `data` is a record: its header, and its fields and extras as `unpack_shallow` gives them."""
+    top = unpack_shallow(data)
+    while isinstance(top, msgpack.ExtType) and top.code == EMBEDDED_CODE:
+        top = unpack_shallow(top.data)
+    if not (isinstance(top, msgpack.ExtType) and top.code == INSTANCE_CODE and top.data.startswith(b"record\n")):
+        return None
+    header, end, packed = top.data.partition(b"\0")
+    body = unpack_shallow(packed)
+    return (header + end, body, {}) if type(body) is dict else (header + end, *body)
+
+
+def _restore_format_2(decoder: Decoder, path: str, plain: Any) -> Any:
+    if decoder.resolve is None:
+        return plain
+    cls = decoder.resolve(path)
+    if issubclass(cls, enum.Enum):
+        return cls(plain)
+    if dataclasses.is_dataclass(cls):
+        return instances.build_record(cls, plain)
+    return models.validate(cls.__pydantic_validator__.validate_python, plain, cls.__pydantic_core_schema__)
+
+
+def _whole_dict(pairs: Any) -> dict[Any, Any]:
+    pairs = list(pairs)
+    if len(whole := dict(pairs)) < len(pairs):
+        raise _merged("keys", [key for key, _ in pairs])
+    return whole
+
+
+def _merged(what: str, parts: list[Any]) -> Unfaithful:
+    ((twin, _),) = Counter(parts).most_common(1)
+    return Unfaithful(
+        f"two of its {what} would both arrive as {twin!r:.60}, since an enum that the receiver's annotation "
+        f"does not name arrives as its value. Name it there, or use {what} of one type"
+    )

@@ -1,0 +1,211 @@
+"""Make a skipped step's edits again, in place, since the handler may hold parts of the state.
+
+Where no other message has changed a field, each edit in it is made. Where one has, additions are still made,
+and an edit that would overwrite the other's change is a conflict.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ...protocols import instances
+from ...protocols.paths import fields_of, is_equal
+from .format import (
+    ABSENT,
+    Edit,
+    Edits,
+    Place,
+    is_container,
+    mark_of,
+    parts_of,
+    put,
+    refill,
+    remove,
+    text_mark_of,
+)
+
+
+class StateConflict(Exception):
+    """Its text is the path of the value."""
+
+
+class _NotThere(Exception):
+    pass
+
+
+class Replay:
+    """For one attempt."""
+
+    def __init__(self, root: dict[str, Any], decode: Callable[[bytes], Any], stored: Callable[[bytes], int]) -> None:
+        """`stored` gives the checksum of a field as it is stored, by its encoded name."""
+        self._root = root
+        self._decode = decode
+        self._stored = stored
+        self._made: set[bytes] = set()
+        self.waiting: list[Edit] = []
+        """They lead into what a step that ran beside theirs put there, and that has yet to be reached."""
+
+    def apply(self, found: Edits) -> None:
+        """Once, though an outer step stores the edits of those inside it too."""
+        if found.id in self._made:
+            return
+        self._made.add(found.id)
+        changed = {field for field, checksum in found.found.items() if self._stored(field) != checksum}
+        self._taken_out: list[Any] = []
+        self._put_in: list[Any] = []
+        for edit in found.edits:
+            self._try(edit, field_of(edit) in changed)
+        for put_in, taken_out in found.moves if not self.waiting else ():
+            self._keep_identity(*self._put_in[put_in], self._taken_out[taken_out])
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        waiting, self.waiting = self.waiting, []
+        for edit in waiting:
+            self._try(edit, False)
+
+    def describe(self, edit: Edit) -> str:
+        keys = (self._decode(place.key) for place in edit.path[1:])
+        return "state" + "".join(f".{k}" if str(k).isidentifier() else f"[{k!r:.60}]" for k in keys)
+
+    def _try(self, edit: Edit, is_shared: bool) -> None:
+        try:
+            is_inside = edit.action in ("splice", "members", "reorder")
+            holder = self._root
+            for place in edit.path if is_inside else edit.path[:-1]:
+                holder = _part(holder, self._key_in(holder, place, is_shared))
+            if not is_container(holder):
+                raise _NotThere
+            if is_inside:
+                self._edit_inside(edit, holder, is_shared)
+            else:
+                self._edit_at(edit, holder, self._decode(edit.path[-1].key), is_shared)
+        except _NotThere:
+            if is_shared:
+                raise StateConflict(self.describe(edit)) from None
+            self.waiting.append(edit)
+
+    def _key_in(self, holder: Any, place: Place, is_shared: bool) -> Any:
+        key = self._decode(place.key)
+        if isinstance(holder, dict) and key not in holder and len(holder) == place.size and not is_shared:
+            return list(holder)[place.position]  # the handler makes this key anew in each attempt
+        if place.mark is None or not isinstance(holder, list | tuple | deque):
+            return key
+
+        def is_it(item: Any) -> bool:
+            return text_mark_of(parts_of(item)) == place.mark
+
+        if len(holder) == place.size and is_it(holder[key]):
+            return key
+        found = [index for index, item in enumerate(holder) if is_it(item)]
+        if len(found) != 1 and is_shared:
+            raise _NotThere
+        return found[0] if len(found) == 1 else key
+
+    def _edit_at(self, edit: Edit, holder: Any, key: Any, is_shared: bool) -> None:
+        now, values = _part(holder, key), list(map(self._decode, edit.values))
+        if now is ABSENT and (edit.action == "renew" or isinstance(holder, list | deque)):
+            raise _NotThere
+        match edit.action:
+            case "renew":
+                self._taken_out.append(now)
+                put(holder, key, _shallow_copy(now))
+            case "ensure":
+                if not isinstance(now, type(values[0])):
+                    self._refuse_if(is_shared and now is not ABSENT, edit)
+                    put(holder, key, values[0])
+            case "add":
+                put(holder, key, _added(now, values))
+            case _:
+                # Two messages may set one flag. Two that count from 0 to 1 do not agree, though they seem to.
+                is_agreed = is_equal(now, values[0]) and isinstance(now, str | bool | None) if values else now is ABSENT
+                self._refuse_if(is_shared and not is_agreed and edit.marks != [mark_of(now)], edit)
+                self._taken_out += [now] * len(edit.marks)
+                if not values:
+                    remove(holder, key)
+                else:
+                    self._put_in.append((holder, values[0]))
+                    put(holder, key, values[0])
+
+    def _edit_inside(self, edit: Edit, container: Any, is_shared: bool) -> None:
+        values = list(map(self._decode, edit.values))
+        if edit.action == "members" and isinstance(container, set):
+            container.difference_update(values[1])
+            container.update(values[0])
+        elif edit.action == "reorder" and isinstance(container, dict):
+            for key in filter(container.__contains__, values[0]):
+                container[key] = container.pop(key)
+        elif edit.action != "splice" or not isinstance(container, list | deque):
+            raise _NotThere
+        elif edit.start is None:
+            container.extend(values)
+        else:
+            items, count = container if isinstance(container, list) else list(container), len(edit.marks)
+            start = _find(items, edit.marks, edit.start)
+            if start is None and (is_shared or edit.start + count > len(items)):
+                raise _NotThere
+            start = edit.start if start is None else start
+            self._taken_out += items[start : start + count]
+            items[start : start + count] = values
+            if items is not container:
+                refill(container, items)
+        if edit.action == "splice":
+            self._put_in += [(container, value) for value in values]
+
+    def _refuse_if(self, is_conflict: bool, edit: Edit) -> None:
+        if is_conflict:
+            raise StateConflict(self.describe(edit))
+
+    def _keep_identity(self, holder: Any, value: Any, original: Any) -> None:
+        """The step moved an object, which the handler may hold."""
+        if type(original) is not type(value) or isinstance(value, tuple):
+            return
+        parts = parts_of(holder)
+        for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            if part is value:
+                if not is_equal(original, value):
+                    refill(original, value)
+                put(holder, key, original)
+
+
+def field_of(edit: Edit) -> bytes:
+    """The encoded name of the state's field that it is in, or nothing for the state as a whole."""
+    return edit.path[1].key if len(edit.path) > 1 else b""
+
+
+def _part(holder: Any, key: Any) -> Any:
+    if isinstance(holder, dict):
+        return holder.get(key, ABSENT)
+    if isinstance(holder, list | tuple | deque):
+        return holder[key] if isinstance(key, int) and key < len(holder) else ABSENT
+    return (parts_of(holder) or {}).get(key, ABSENT)
+
+
+def _added(now: Any, values: list[Any]) -> Any:
+    try:
+        if len(values) == 1:
+            return now + values[0]
+        before, after = values
+        # The second form keeps a float exact where nothing else has changed it.
+        return after if now is ABSENT and not before or is_equal(now, before) else now + (after - before)
+    except TypeError:
+        raise _NotThere from None
+
+
+def _find(items: list[Any], marks: list[int], start: int) -> int | None:
+    """Where the items with these marks are: where they were, or else at the first place that has them."""
+    if list(map(mark_of, items[start : start + len(marks)])) == marks:
+        return min(start, len(items))
+    have = list(map(mark_of, items))
+    return next((n for n, mark in enumerate(have) if mark == marks[0] and have[n : n + len(marks)] == marks), None)
+
+
+def _shallow_copy(value: Any) -> Any:
+    if (fields := fields_of(value)) is None:
+        return copy.copy(value)
+    return instances.build_record(
+        type(value), fields, instances.unset_of(value, fields), instances.private_of(value, fields)
+    )
