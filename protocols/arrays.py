@@ -180,7 +180,7 @@ def is_mutable(cls: type) -> bool:
 
 
 def flatten(value: Any) -> list[Any]:
-    name = format_of(type(value))
+    name = format_of(value.__class__)
     assert name
     return [name, _FORMATS[name][0](value)]
 

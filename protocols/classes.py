@@ -48,7 +48,9 @@ class Classes:
             return annotations_of(annotation)
         elif isinstance(annotation, dataclasses.InitVar):
             return [annotation.type]
-        return [getattr(annotation, name) for name in ("__value__", "__supertype__") if hasattr(annotation, name)]
+        return [
+            getattr(annotation, name) for name in ("__value__", "__supertype__") if hasattr(annotation, name)
+        ]
 
     def __bool__(self) -> bool:
         return bool(self._named)
@@ -74,7 +76,9 @@ class Classes:
         found = list(self._named)
         for cls in found:
             yield cls
-            found += type.__subclasses__(cls)[::-1]  # the newest first, as when a notebook's cell is run again
+            found += type.__subclasses__(cls)[
+                ::-1
+            ]  # the newest first, as when a notebook's cell is run again
 
 
 def annotations_of(cls: Any) -> list[Any]:

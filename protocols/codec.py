@@ -99,8 +99,8 @@ def _pack(value: Any, depth: int) -> bytes:
     try:
         pack = idle.pop()  # taken, not shared: another thread may run inside `_convert`
     except IndexError:
-        convert = functools.partial(_convert, depth + 1)
-        pack = msgpack.Packer(default=convert, strict_types=True, unicode_errors=TEXT_ERRORS, buf_size=4096).pack
+        options: dict[str, Any] = {"strict_types": True, "unicode_errors": TEXT_ERRORS, "buf_size": 4096}
+        pack = msgpack.Packer(default=functools.partial(_convert, depth + 1), **options).pack
     if type(value) in FLAT or (type(value) is dict and FLAT.issuperset(map(type, value.values()))):
         data = pack(value)
     else:
@@ -116,7 +116,7 @@ def _extension(code: int, data: bytes) -> msgpack.ExtType:
 
 
 def _convert(depth: int, value: Any) -> msgpack.ExtType:
-    cls = type(value)
+    cls: Any = type(value)
     if cls is Encoded:
         return _extension(EMBEDDED_CODE, value.data)
     extension = BY_TYPE.get(cls) or (None if cls in instances.codecs else _library_extension(cls))
@@ -142,7 +142,9 @@ def _library_extension(cls: type) -> Any:
 
 def can_travel(cls: type) -> bool:
     """Whether its instances can, or those of a subclass."""
-    is_known = cls in FLAT or cls in (list, dict) or cls in BY_TYPE or _library_extension(cls) or header_of(cls)
+    is_known = (
+        cls in FLAT or cls in (list, dict) or cls in BY_TYPE or _library_extension(cls) or header_of(cls)
+    )
     return bool(is_known) or any(map(can_travel, type.__subclasses__(cls)))
 
 
@@ -163,7 +165,7 @@ def _flatten_record(record: Any, depth: int) -> Any:
         extras["private"] = _try_each(private, depth)
         if len(extras["private"]) < len(private):
             extras["lost"] = True
-    if serialized := models.serialized_fields(type(record)):
+    if serialized := models.serialized_fields(record.__class__):
         fields = _with_serializers(record, fields, extras, serialized, depth)
     return [fields, extras] if extras else fields
 
@@ -171,7 +173,7 @@ def _flatten_record(record: Any, depth: int) -> Any:
 def _with_serializers(
     record: Any, fields: dict[str, Any], extras: dict[str, Any], serialized: frozenset[str], depth: int
 ) -> dict[str, Any]:
-    """A field that cannot travel as it is goes as its serializer gives it, if that is enough to make it again."""
+    """A field that cannot travel as it is goes as its serializer gives it, if it can be made from that."""
     cls = type(record)
     try:
         shown = cls.__pydantic_serializer__.to_python(record, by_alias=False, round_trip=True, warnings=False)
@@ -187,7 +189,9 @@ def _with_serializers(
     try:
         trial, _ = models.restore(cls, fields | dumped, models.Extras(unvalidated=list(dumped)), checks=False)
     except Exception as error:
-        raise Unfaithful(f"the receiver could not rebuild it ({models.describe(error, cls.__name__)})") from None
+        raise Unfaithful(
+            f"the receiver could not rebuild it ({models.describe(error, cls.__name__)})"
+        ) from None
     for name in dumped:
         made = getattr(trial, name)
         if not (is_equal(made, fields[name]) or _is_alike(made, fields[name])):
@@ -235,7 +239,12 @@ _FLATTENERS: dict[instances.Kind, Callable[[Any, int], Any]] = {
 def _explain(value: Any, path: str, error: Exception) -> str:
     """Follow the parts that fail alone, down to the one at fault."""
     for _ in range(8):
-        if isinstance(error, Unfaithful) and error.path and fields_of(value) and hasattr(value, error.path[1:]):
+        if (
+            isinstance(error, Unfaithful)
+            and error.path
+            and fields_of(value)
+            and hasattr(value, error.path[1:])
+        ):
             break
         for step, part in parts_of(value):
             try:

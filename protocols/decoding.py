@@ -111,7 +111,9 @@ def _decoder_inside(cls: Any, resolve: Resolve | None) -> Decoder:
     """For the fields of a record. It is to arrive equal, so a field that takes anything keeps its class."""
     classes = Classes(annotations_of(cls))
     # What is no field has no annotation to go by.
-    is_open = classes.is_open or any(getattr(cls, name, None) for name in ("__private_attributes__", "__post_init__"))
+    is_open = classes.is_open or any(
+        getattr(cls, name, None) for name in ("__private_attributes__", "__post_init__")
+    )
     return Decoder(classes, takes_any=is_open, resolve=resolve)
 
 
@@ -142,7 +144,11 @@ class Reading:
         try:
             if self._depth < _SHALLOW:
                 return msgpack.unpackb(
-                    data, ext_hook=self._hook, object_pairs_hook=pairs, strict_map_key=False, unicode_errors=TEXT_ERRORS
+                    data,
+                    ext_hook=self._hook,
+                    object_pairs_hook=pairs,
+                    strict_map_key=False,
+                    unicode_errors=TEXT_ERRORS,
                 )
             # `unpackb` takes 40 KB of C stack for each level, where this keeps it on the heap.
             unpacker = msgpack.Unpacker(
@@ -240,12 +246,14 @@ class Reading:
         if reading.losses:
             mended = {*converted, *extras.unvalidated} & fields.keys()
             kept = fields.keys() & (fields_of(record) or {}).keys()
-            reading.raise_loss(Fields({name: fields[name] for name in kept}), [fields[name] for name in mended])
-        if converted or not fields.keys() <= getattr(record, "__dict__", fields).keys():
-            if (keys := keys_of(cls)) and keys.drops:
-                self.dropped = (*{*self.dropped, *(f".{name}" for name in fields.keys() - keys.fields.keys())},)
-        if reading.dropped:
-            self.dropped = (*{*self.dropped, *(f".*{path}" for path in reading.dropped)},)
+            reading.raise_loss(
+                Fields({name: fields[name] for name in kept}), [fields[name] for name in mended]
+            )
+        dropped = [f".*{path}" for path in reading.dropped]
+        if not fields.keys() <= models.field_names(cls) and (keys := keys_of(cls)) and keys.drops:
+            dropped += [f".{name}" for name in fields.keys() - keys.fields.keys()]
+        if dropped:
+            self.dropped = tuple({*self.dropped, *dropped})
         self.may_merge |= reading.may_merge
         self.is_converted |= bool(converted) or reading.is_converted
         return record
@@ -312,11 +320,13 @@ def split_record(data: bytes) -> tuple[bytes, dict[str, Any], dict[str, Any]] | 
     top = unpack_shallow(data)
     while isinstance(top, msgpack.ExtType) and top.code == EMBEDDED_CODE:
         top = unpack_shallow(top.data)
-    if not (isinstance(top, msgpack.ExtType) and top.code == INSTANCE_CODE and top.data.startswith(b"record\n")):
+    if not (
+        isinstance(top, msgpack.ExtType) and top.code == INSTANCE_CODE and top.data.startswith(b"record\n")
+    ):
         return None
     header, end, packed = top.data.partition(b"\0")
     body = unpack_shallow(packed)
-    return (header + end, body, {}) if type(body) is dict else (header + end, *body)
+    return (header + end, body, {}) if type(body) is dict else (header + end, body[0], body[1])
 
 
 def _restore_format_2(decoder: Decoder, path: str, plain: Any) -> Any:

@@ -24,11 +24,13 @@ class DroppedKeys:
     @classmethod
     def under(cls, schema: Schema) -> DroppedKeys | None:
         """None if it drops none, or none without saying so."""
-        tables = [node for node in validators.nodes_of(schema) if node.get("type") in _TABLES and _drops(node)]
+        tables = [
+            node for node in validators.nodes_of(schema) if node.get("type") in _TABLES and _drops(node)
+        ]
         return cls(has_typed_dicts=any(node["type"] == "typed-dict" for node in tables)) if tables else None
 
     def find(self, given: Any, made: Any) -> Iterator[str]:
-        if type(given) is dict and (keys := keys_of(type(made))) and given.keys() <= keys.flat:
+        if type(given) is dict and (keys := keys_of(made.__class__)) and given.keys() <= keys.flat:
             return iter(())  # the usual case, without a walk
         return self._walk(given, made, "")
 
@@ -42,7 +44,7 @@ class DroppedKeys:
                 for part, result in zip(given, made, strict=True):
                     if type(part) in _CONTAINERS:
                         yield from self._walk(part, result, f"{path}[]")
-        elif keys := keys_of(type(made)):
+        elif keys := keys_of(made.__class__):
             for key, part in given.items():
                 if name := keys.fields.get(key):
                     yield from self._walk(part, getattr(made, name, None), f"{path}.{key}")
@@ -76,15 +78,25 @@ class Keys:
         *outer, inner = validators.layers_of(layout.node)
         self.drops = _drops(inner) and all(layer["type"] == "function-after" for layer in outer)
         computed = getattr(cls, "__pydantic_computed_fields__", {})
-        self.fields: dict[Any, str] = dict.fromkeys([*computed, *(each.alias for each in computed.values())], "")
+        self.fields: dict[Any, str] = dict.fromkeys(
+            [*computed, *(each.alias for each in computed.values())], ""
+        )
         """The field that each key gives, or "" for a key that is known and gives none whole."""
         flat = set(self.fields)
         for name, field in layout.fields.items():
             alias = field.get("validation_alias") or []
-            paths = [[alias]] if isinstance(alias, str) else [alias] if alias and type(alias[0]) is not list else alias
+            paths = (
+                [[alias]]
+                if isinstance(alias, str)
+                else [alias]
+                if alias and type(alias[0]) is not list
+                else alias
+            )
             own = {name: name} | {path[0]: name if len(path) == 1 else "" for path in paths}
             self.fields |= own
-            if not any(node.get("type") in (*_TABLES, "definition-ref") for node in validators.nodes_of(field)):
+            if not any(
+                node.get("type") in (*_TABLES, "definition-ref") for node in validators.nodes_of(field)
+            ):
                 flat |= own.keys()
         self.flat = frozenset(flat)
         """The known keys that hold no table."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Annotated, Literal
@@ -28,6 +29,7 @@ SANDBOXED = "s"
 
 MAX_HOPS = 32
 _KEYED_ID_BYTES = 14
+_is_hex = re.compile("[0-9a-f]+").fullmatch
 _HEX_PAIRS = tuple(f"{byte:02x}" for byte in range(256))
 UNSTATED = 0
 """The schema version of plain data, until the node stamps it with the version that is running."""
@@ -169,12 +171,17 @@ def count_ids(origin: str) -> Iterator[str]:
 
 
 def is_keyed_id(message_id: str) -> bool:
-    return len(message_id) == 2 * _KEYED_ID_BYTES
+    return len(message_id) == 2 * _KEYED_ID_BYTES and _is_hex(message_id) is not None
 
 
 def keyed_id(*parts: str) -> str:
     """An id that is the same for every sender, so a repeat has the first id without asking for it."""
     return hashlib.blake2b(repr(parts).encode(), digest_size=_KEYED_ID_BYTES).hexdigest()
+
+
+def for_kind(key_id: str, kind: str) -> str:
+    """The id of an idempotency key that is sent to one handler. Given that id, it gives `key_id` back."""
+    return f"{int(key_id, 16) ^ int(keyed_id('kind', kind), 16):0{2 * _KEYED_ID_BYTES}x}"
 
 
 def private_id(sender: str, seed: str) -> str:

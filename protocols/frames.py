@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from .addresses import child_of
 from .envelope import Count, Envelope, Failure, Outcome, Seconds
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class Frame(Struct, tag=True, array_like=True, gc=False):
@@ -238,6 +238,8 @@ class Bye(Frame):
 class Welcome(Frame):
     protocol: int
     pid: int
+    former_keys: dict[str, tuple[str, float]] = {}
+    """The ids that idempotency keys have in a journal of format 2, each with its kind and when it lapses."""
 
 
 class Stored(Frame):

@@ -208,7 +208,9 @@ def build_subclass(cls: Any, plain: Any, attributes: dict[str, Any]) -> Any:
         value = base.__new__(cls, *plain.__reduce_ex__(4)[1])
     elif base in _MUTABLE and not issubclass(cls, defaultdict):
         value = base.__new__(cls)
-        (dict if base is Counter else base).__init__(value, *((plain, plain.maxlen) if base is deque else [plain]))
+        (dict if base is Counter else base).__init__(
+            value, *((plain, plain.maxlen) if base is deque else [plain])
+        )
     else:
         raise TypeError(cls)
     for name, part in attributes.items():
@@ -220,14 +222,18 @@ def build_subclass(cls: Any, plain: Any, attributes: dict[str, Any]) -> Any:
 # The factories of a `defaultdict`
 
 
-class Constant(NamedTuple):
+class Constant:
     """A factory that arrived as the value that it makes."""
 
-    data: bytes
-    decode: Callable[[bytes], Any]
+    def __init__(self, data: bytes, decode: Callable[[bytes], Any]) -> None:
+        self.data = data
+        self._decode = decode
 
     def __call__(self) -> Any:
-        return self.decode(self.data)
+        return self._decode(self.data)
+
+    def __deepcopy__(self, _: object) -> Constant:
+        return self
 
 
 def names_only_classes(factory: Any) -> bool:

@@ -70,7 +70,11 @@ def describe(error: Exception, root: str) -> str:
     """One line for a validation error. It leaves out the input, which may be secret or huge."""
     if isinstance(error, Unfaithful):
         cause = error.__cause__
-        return describe(cause, root + error.path) if isinstance(cause, Exception) else f"{root}{error.path}: {error}"
+        return (
+            describe(cause, root + error.path)
+            if isinstance(cause, Exception)
+            else f"{root}{error.path}: {error}"
+        )
     if not (found := _errors_of(error)):
         return f"{root}: {type(error).__name__}: {error}"
     shown = "; ".join(f"{root}{path_of(item['loc'])}: {item['msg']}" for item in found[:5])
@@ -93,7 +97,11 @@ def _is_serialized(field: Schema) -> bool:
         return not hasattr(node.get("cls"), "__pydantic_serializer__")
 
     for node in validators.nodes_of(field, has_no_serializer_of_its_own):
-        if node.get("type") == "json" or node.get("serialization_exclude") or node.get("serialization_exclude_if"):
+        if (
+            node.get("type") == "json"
+            or node.get("serialization_exclude")
+            or node.get("serialization_exclude_if")
+        ):
             return True
         serializer = node.get("serialization", {})
         if "function" in serializer and not serializer.get("when_used", "").startswith("json"):
@@ -114,7 +122,9 @@ class Layout:
         *self._outer, self._inner = validators.layers_of(self.node)
         self._table = list(validators.layers_of(self._inner.get("schema", ANY)))[-1]
         self._is_root = bool(self._inner.get("root_model"))
-        listed = {"root": {"schema": self._inner["schema"]}} if self._is_root else self._table.get("fields", {})
+        listed = (
+            {"root": {"schema": self._inner["schema"]}} if self._is_root else self._table.get("fields", {})
+        )
         if isinstance(listed, list):
             listed = {field["name"]: field for field in listed if not field.get("init_only")}
         self.fields: dict[str, Schema] = listed
@@ -221,13 +231,21 @@ def _names_of(cls: Any) -> tuple[frozenset[str], frozenset[str], bool]:
     return frozenset(cls.__pydantic_fields__), frozenset(private), cls.model_config.get("extra") == "allow"
 
 
+def field_names(cls: Any) -> frozenset[str]:
+    return _names_of(cls)[0]
+
+
 def restore(cls: Any, fields: dict[str, Any], extras: Extras, *, checks: bool) -> tuple[Any, set[str]]:
     """The record, and the fields that had to be converted, as they do after its class has changed."""
     names, private_names, takes_extras = _names_of(cls)
     layout = _usable_layout(cls) if checks else None
     misfits = layout.misfits(fields, extras.unset) if layout else set()
     is_alike = fields.keys() >= names if takes_extras else fields.keys() == names
-    if is_alike and not (misfits or extras.unvalidated or extras.lost) and private_names <= extras.private.keys():
+    if (
+        is_alike
+        and not (misfits or extras.unvalidated or extras.lost)
+        and private_names <= extras.private.keys()
+    ):
         record = build_record(cls, fields, extras.unset, extras.private)
         if layout:
             layout.check_whole(record)
@@ -238,7 +256,9 @@ def restore(cls: Any, fields: dict[str, Any], extras: Extras, *, checks: bool) -
 def _convert(cls: Any, fields: dict[str, Any], extras: Extras, misfits: set[str]) -> tuple[Any, set[str]]:
     """The class validates it anew, and what fitted is then put back as it was."""
     layout = layout_of(cls)
-    kept = {name: fields[name] for name in (fields.keys() & _names_of(cls)[0]) - misfits - {*extras.unvalidated}}
+    kept = {
+        name: fields[name] for name in (fields.keys() & field_names(cls)) - misfits - {*extras.unvalidated}
+    }
     shown = extras.shown if isinstance(extras.shown, dict) else {}
     given = fields | {name: shown[name] for name in misfits & shown.keys() & serialized_fields(cls)}
     made = layout.revalidate(given, frozenset(kept))

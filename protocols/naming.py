@@ -27,7 +27,10 @@ def find_loaded(name: str) -> Any:
     """What has this name in a module that is loaded, or None. It runs no lazy import, and no other code."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
-    if found is None and getattr(getattr(main := sys.modules["__main__"], "__spec__", None), "name", 0) == module:
+    if (
+        found is None
+        and getattr(getattr(main := sys.modules["__main__"], "__spec__", None), "name", 0) == module
+    ):
         found = main
     for step in path.split("."):
         found = getattr(found, "__dict__", {}).get(step)

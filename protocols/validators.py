@@ -44,7 +44,7 @@ def top_of(schema: Schema, *, follow: bool = True) -> Schema:
     """Without the definitions around it, and with `follow`, what it refers to."""
     top: Schema = schema["schema"] if schema["type"] == "definitions" else schema
     if follow and top["type"] == "definition-ref":
-        return next(found for found in schema["definitions"] if found["ref"] == top["schema_ref"])
+        (top,) = (found for found in schema["definitions"] if found["ref"] == top["schema_ref"])
     return top
 
 
@@ -136,7 +136,9 @@ def checking(schema: Schema, *, runs_validators: bool = True) -> Schema:
             return _in_place_of(node, {"type": "is-instance", "cls": cls})
         if kind == "default":
             return descend(node) | {"validate_default": False}
-        if kind != "json" and (not kind.startswith("function-") or is_pydantics(node["function"]["function"])):
+        if kind != "json" and (
+            not kind.startswith("function-") or is_pydantics(node["function"]["function"])
+        ):
             return descend(node)
         if kind == "function-after" and not runs_validators:
             return _in_place_of(node, ANY)

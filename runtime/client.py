@@ -12,7 +12,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from ..protocols import frames
-from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin
+from ..protocols.envelope import Envelope, Outcome, count_ids, for_kind, new_origin
 from ..protocols.errors import CallTimeout, MailboxFull, NodeDown
 from . import sockets
 from .link import Farewell, Link, Locate
@@ -38,6 +38,7 @@ class Client(Queries):
     ) -> None:
         self._name, self._given_origin = sender, origin
         self.overfills = False
+        self._former_keys: dict[str, tuple[str, float]] = {}
         super().__init__(locate, seeker)
 
     def _open(self) -> Link:
@@ -183,7 +184,12 @@ class Client(Queries):
                     self._changed.wait(_ROOM_SLICE_S)
         if self._refusal:
             raise self._storage_full()
-        envelope.id = envelope.id or next(self._ids)
+        if not envelope.id:
+            envelope.id = next(self._ids)
+        elif self._former_keys and envelope.terms and envelope.terms.keyed:
+            kind, until = self._former_keys.get(former := for_kind(envelope.id, envelope.kind), ("", 0))
+            if kind in ("", envelope.kind) and envelope.sent_at < until:
+                envelope.id = former
         envelope.sender = self._sender
         envelope.trace_id = envelope.trace_id or envelope.id
         size = len(envelope.payload)
@@ -324,6 +330,7 @@ class Client(Queries):
             if self.down:
                 return  # it was closed a moment ago
             self._connected, self.node_pid, self.ended = True, welcome.pid, None
+            self._former_keys = welcome.former_keys
             for name, account in self._outbox.accounts.items():
                 if account.wanted or account.starved:
                     self._outbox.wants.append(name)

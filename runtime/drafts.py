@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypedDict
 
 from ..protocols import addresses, topics
 from ..protocols.codec import encode
-from ..protocols.envelope import PRIORITIES, UNSTATED, Envelope, Priority, Terms, keyed_id
+from ..protocols.envelope import PRIORITIES, UNSTATED, Envelope, Priority, Terms, for_kind, keyed_id
 from ..protocols.errors import InvalidMessage, suggest
 from ..protocols.tracecontext import is_traceparent
 from .actor import UPGRADES, place_of
@@ -120,8 +120,8 @@ def draft_publication(topic: str, kind: Any, payload: Any, options: CallOptions)
     envelope = draft(topic, kind, payload, options)
     terms = _terms(envelope)
     terms.published = True
-    if terms.keyed:
-        envelope.id = keyed_id("topic", envelope.id)  # a topic may share its name with an actor
+    if terms.keyed:  # a topic may share its name with an actor
+        envelope.id = for_kind(keyed_id("topic", for_kind(envelope.id, envelope.kind)), envelope.kind)
     return envelope
 
 
@@ -180,7 +180,7 @@ def apply_options(
     if idempotency_key is not None:
         if not (isinstance(idempotency_key, str) and idempotency_key):
             raise InvalidMessage(f"idempotency_key={idempotency_key!r:.80} must be text, and not empty.")
-        envelope.id = keyed_id(envelope.recipient, str.__str__(idempotency_key))
+        envelope.id = for_kind(keyed_id(envelope.recipient, str.__str__(idempotency_key)), envelope.kind)
         _terms(envelope).keyed = True
     if delay_s := seconds(delay_s, "delay_s"):
         _terms(envelope).due_at = envelope.sent_at + delay_s

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..protocols import frames
-from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin, private_id
+from ..protocols.envelope import Envelope, Outcome, count_ids, for_kind, new_origin, private_id
 from ..protocols.errors import InvalidMessage
 from ..protocols.records import Message
 from ..protocols.specs import Child
@@ -67,7 +67,7 @@ def carry_context_to_pools() -> None:
 
     That covers `run_in_executor` on any loop. Outside a handler, `submit` does as it did.
     """
-    submit = ThreadPoolExecutor.submit
+    submit: Any = ThreadPoolExecutor.submit
 
     @functools.wraps(submit)
     def submit_in_context(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **options: Any) -> Any:
@@ -76,7 +76,7 @@ def carry_context_to_pools() -> None:
             return submit(pool, copy_context().run, function, *args, **options)
         return submit(pool, function, *args, **options)
 
-    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign,assignment]
+    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign]
 
 
 class ActorPort:
@@ -160,7 +160,10 @@ class ActorPort:
 
     def _make_private(self, envelope: Envelope) -> None:
         terms = envelope.terms
-        if terms and (terms.keyed or terms.every_s) and not terms.seed:
+        if terms and terms.keyed and not terms.seed:
+            terms.seed = for_kind(envelope.id, envelope.kind)
+            envelope.id = for_kind(private_id(self.name, terms.seed), envelope.kind)
+        elif terms and terms.every_s and not terms.seed:
             terms.seed, envelope.id = envelope.id, private_id(self.name, envelope.id)
 
     def connect_now(self) -> None:

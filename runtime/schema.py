@@ -46,8 +46,9 @@ def signature_of(method: Any) -> Signature:
     place = place_of(method)
     assert place
     cls, kind = place
-    members = _members(cls, kind) if cls else [(object, getattr(method, "__func__", method))]
-    return _signature(kind, members, None)
+    if cls is None:
+        return _signature(kind, [(object, getattr(method, "__func__", method))], None)
+    return _signature(kind, _members(cls, kind), None)
 
 
 def _members(cls: type, kind: str) -> list[tuple[type, Any]]:
@@ -65,7 +66,9 @@ def _signature(kind: str, members: list[tuple[type, Any]], bindings: dict[type, 
     """Each part is taken from the first override or wrapper that states it."""
     marked: Any = marked_in(members[-1][1], kind) or members[-1][1]
     options: HandlerOptions = getattr(marked, MARK)
-    layers = [(owner, layer) for owner, member in members for layer in layers_of(member, kind) if callable(layer)]
+    layers = [
+        (owner, layer) for owner, member in members for layer in layers_of(member, kind) if callable(layer)
+    ]
     label = f"the handler {layers[-1][1].__qualname__ if hasattr(layers[-1][1], '__qualname__') else kind}"
     parameter = _payload_parameter(label, [layer for _, layer in layers])
     own = list(layers_of(members[0][1], kind))
@@ -85,7 +88,9 @@ def _signature(kind: str, members: list[tuple[type, Any]], bindings: dict[type, 
     if is_stream and options.batch_size:
         raise InvalidSpec(f"{label} is a generator, which a batch handler cannot be. Return a list.")
     is_async = any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in own)
-    return Signature(kind, options, parameter.name if parameter else "", payload, reply, default, is_async, item)
+    return Signature(
+        kind, options, parameter.name if parameter else "", payload, reply, default, is_async, item
+    )
 
 
 def _is_generator(function: Any) -> bool:
@@ -182,7 +187,7 @@ def blueprint_of(cls: Any) -> Blueprint:
         raise InvalidSpec(f"{cls.__name__}.{claimed.pop()} cannot be a handler, since Actor claims the name.")
     try:
         states = (substitute(annotation_in(base, "state"), bindings.get(base, {})) for base in cls.__mro__)
-        state = next((found for found in states if found is not None), None)
+        state: Any = next((found for found in states if found is not None), None)
         return Blueprint(signatures, None if state is None else Shape(state, "state"), state)
     except Exception as error:
         raise InvalidSpec(f"{cls.__name__}.state cannot be stored: {_first_line(error)}") from None

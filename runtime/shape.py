@@ -113,7 +113,9 @@ class Shape:
         except Unfaithful as error:
             raise self._mismatch(models.describe(error, self._name)) from None
         except Exception as error:
-            raise self._mismatch(f"{self._name} cannot be decoded ({type(error).__name__}: {error})") from None
+            raise self._mismatch(
+                f"{self._name} cannot be decoded ({type(error).__name__}: {error})"
+            ) from None
 
     def _run(self, validate: Callable[..., Any], value: Any) -> Any:
         try:
@@ -148,8 +150,8 @@ class Shape:
         if path not in self._warned_of and len(self._warned_of) < _MAX_WARNINGS:
             self._warned_of.add(path)
             log.warning(
-                "The key payload%.200s is not a field, and was dropped. "
-                "Set extra='forbid' on the class to refuse such keys, or extra='ignore' to drop them in silence.",
+                "The key payload%.200s is not a field, and was dropped. Give the class extra='forbid' "
+                "to refuse such keys, or extra='ignore' to drop them in silence.",
                 path,
             )
 
@@ -176,7 +178,9 @@ class Shape:
 
 def _refuse_what_cannot_travel(schema: validators.Schema) -> None:
     """A model that allows such types may have serializers for them, so it is not entered."""
-    for node in validators.nodes_of(schema, lambda node: not hasattr(node.get("cls"), "__pydantic_serializer__")):
+    for node in validators.nodes_of(
+        schema, lambda node: not hasattr(node.get("cls"), "__pydantic_serializer__")
+    ):
         if node.get("type") == "is-instance" and not (node.get("cls_repr") or codec.can_travel(node["cls"])):
             raise TypeError(f"a {node['cls'].__name__} cannot travel. Give it a codec with register_codec.")
 

@@ -60,7 +60,7 @@ def first_state_of(cls: type) -> Any:
 class StateKeeper:
     def __init__(self, actor: Any, shape: Shape) -> None:
         """`actor` may be the class, to read a state that no instance has."""
-        cls = actor if isinstance(actor, type) else type(actor)
+        cls: Any = actor if isinstance(actor, type) else type(actor)
         self._default = first_state_of(cls)
         if hasattr(self._default, "__set__"):
             raise StartFailed(f"{cls.__name__}.state cannot be a property. Annotate it, or give it a value.")

@@ -93,7 +93,9 @@ class Steps:
         return work, steps.get(name)
 
     @contextlib.contextmanager
-    def _attending(self, work: Work, name: str, repeat: bool, recorded: Any, *, blocks: bool) -> Iterator[None]:
+    def _attending(
+        self, work: Work, name: str, repeat: bool, recorded: Any, *, blocks: bool
+    ) -> Iterator[None]:
         """Store what is asked for meanwhile. It counts only if the step's result is stored after it.
 
         `recorded` is the step's function, if its changes to the state are to be stored.

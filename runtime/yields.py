@@ -1,10 +1,9 @@
-"""A handler that is a generator, or returns one: each item is checked and emitted, and the reply is the list of them."""
+"""A handler that gives a generator: each item is checked and emitted, and the reply is the list of them."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
 from typing import Any
 
 from ..protocols.codec import MAX_PAYLOAD_BYTES, encode
@@ -25,7 +24,7 @@ class Yields:
         self._size = 0
 
     def run(self, items: Any) -> list[bytes] | None:
-        if not isinstance(items, Iterable) or isinstance(items, str | bytes):
+        if not hasattr(items, "__iter__") or isinstance(items, str | bytes):
             kind = type(items).__name__
             raise Mismatch("invalid_reply", f"reply: its annotation promises items, and it is a {kind}")
         with contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext():

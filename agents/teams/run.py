@@ -4,8 +4,8 @@ Each stage is a step, named by how often it has been visited, so a handler that 
 to where it was, however its tracks happened to interleave. A track is a generator that yields what it
 waits for: the step of a delegated task, or the `Park` of an approval.
 
-Results pass from stage to stage still encoded, since only the stages may have their classes. Whatever looks at
-one takes `codec.plain` of it.
+Results pass from stage to stage still encoded, since only the stages may have their classes. Whatever
+looks at one takes `codec.plain` of it.
 """
 
 from __future__ import annotations
@@ -274,7 +274,9 @@ class Run:
                 raise self._failure(stage.name, "crashed", f"{type(error).__name__}: {cause}") from error
 
         stored = self._ctx.step(step, run)
-        return stored.result if isinstance(stored, Ending) else stored  # journal format 2 has the plain result
+        return (
+            stored.result if isinstance(stored, Ending) else stored
+        )  # journal format 2 has the plain result
 
     def _failure(self, stage: str, cause: str, why: str) -> WorkflowFailed:
         self.reports[stage].failure = cause
@@ -310,7 +312,8 @@ def _verdict_fault(answer: Any) -> tuple[str, str] | None:
 def _typed(takes: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     """As the types that a function takes. A copy, since the function may change it."""
     return {
-        key: Shape(takes.get(key, Any), "payload").load(codec.encode(value), 0) for key, value in values.items()
+        key: Shape(takes.get(key, Any), "payload").load(codec.encode(value), 0)
+        for key, value in values.items()
     }
 
 

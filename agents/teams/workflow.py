@@ -91,7 +91,7 @@ class Workflow(Actor):
             )
             self.__tell("observe", told, key=f"{ctx.message.id}/{life}")
 
-        # An override of this method has its own idea of the request and the result, which are plain data to it.
+        # An override of this method may read or change the request and the result, as plain data.
         is_own = type(self).run is Workflow.run
         try:
             result = run.finish(codec.Encoded(ctx._work("message").envelope.payload) if is_own else request)

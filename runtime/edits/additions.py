@@ -32,7 +32,9 @@ class _Function(NamedTuple):
 
 def is_addition(codes: Iterable[CodeType], keys: list[Any], holders: list[Any]) -> bool:
     """Whether that code, with the functions that it names, only ever adds to the value at these keys."""
-    classes = frozenset(cls for holder in holders for cls in type(holder).__mro__ if cls.__module__ != "builtins")
+    classes = frozenset(
+        cls for holder in holders for cls in type(holder).__mro__ if cls.__module__ != "builtins"
+    )
     found = [adds for chain, adds in _writes(frozenset(codes), classes) if _matches(chain, keys)]
     return all(found) and (bool(found) or isinstance(holders[-1], Counter))
 
@@ -133,8 +135,9 @@ def _chain(node: ast.expr, aliases: dict[str, Chain]) -> Chain:
             return aliases.get(name, (name,))
         case ast.Attribute(value=owner, attr=name):
             return (*(_chain(owner, aliases) or ("",)), name)
-        case ast.Subscript(value=owner, slice=key) | ast.Call(
-            func=ast.Attribute(value=owner, attr="get" | "setdefault"), args=[key, *_]
+        case (
+            ast.Subscript(value=owner, slice=key)
+            | ast.Call(func=ast.Attribute(value=owner, attr="get" | "setdefault"), args=[key, *_])
         ):
             return (*(_chain(owner, aliases) or ("",)), key.value if isinstance(key, ast.Constant) else None)
     return ()

@@ -1,4 +1,4 @@
-"""The changes to `state` that steps hold in journals of format 2: each field as plain data, before and after."""
+"""The changes to `state` that steps hold in journals of format 2: plain fields, before and after."""
 
 from __future__ import annotations
 

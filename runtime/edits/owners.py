@@ -1,8 +1,8 @@
 """Which step made a change: the one whose code was running.
 
 The state is looked at whenever another step's code, or the handler's own, begins to run. For tasks that is
-exact, since the event loop tells of each switch. A thread counts as running from when it begins a step or uses
-`self.state`.
+exact, since the event loop tells of each switch. A thread counts as running from when it begins a step or
+uses `self.state`.
 """
 
 from __future__ import annotations
@@ -124,4 +124,4 @@ def report_switches(loop: asyncio.AbstractEventLoop, owners: Callable[[], Owners
             if (after := owners()) and after.is_recording:
                 after.note_paused()
 
-    loop.call_soon = functools.partial(call_soon, run)  # type: ignore[method-assign,assignment]
+    loop.call_soon = functools.partial(call_soon, run)  # type: ignore[method-assign,assignment,arg-type]

@@ -108,8 +108,14 @@ class Recorder:
         elif isinstance(value, tuple):
             kept = value
         elif not isinstance(value, dict | list | set):
-            has_more = is_model(value) and (value.__private_attributes__ or value.__pydantic_extra__ is not None)
-            if isinstance(parts, dict) and not has_more and parts.keys() <= getattr(value, "__dict__", {}).keys():
+            has_more = is_model(value) and (
+                value.__private_attributes__ or value.__pydantic_extra__ is not None
+            )
+            if (
+                isinstance(parts, dict)
+                and not has_more
+                and parts.keys() <= getattr(value, "__dict__", {}).keys()
+            ):
                 live = vars(value)
                 kept = live | {name: part for name, part in parts.items() if name in live}
             else:
@@ -194,8 +200,8 @@ class _Look:
         """By the id of what each holds."""
         if (keys := self._keys.get(parent.index)) is None:
             parts = parts_of(parent.value)
-            pairs = zip(map(id, parts.values()), parts) if isinstance(parts, dict) else zip(map(id, parts), count())  # noqa: B905
-            keys = self._keys[parent.index] = dict(pairs)
+            held, names = (parts.values(), parts) if isinstance(parts, dict) else (parts, count())
+            keys = self._keys[parent.index] = dict(zip(map(id, held), names, strict=False))
         return keys
 
     def _places(self, path: list[_Step], last: _Node | None) -> list[Place]:
@@ -263,7 +269,9 @@ class _Look:
         keys = list(new)
         if isinstance(node.value, dict) and keys[: len(old)] != list(old):
             as_edited = iter([*filter(new.__contains__, old), *(key for key in keys if key not in old)])
-            if (in_order := next((n for n, key in enumerate(keys) if key not in as_edited), None)) is not None:
+            if (
+                in_order := next((n for n, key in enumerate(keys) if key not in as_edited), None)
+            ) is not None:
                 self._emit("reorder", path, node, [keys[in_order:]])
 
     def _examine_list(self, node: _Node, path: list[_Step], old: list[Any], new: list[Any]) -> None:

@@ -39,7 +39,9 @@ class _NotThere(Exception):
 class Replay:
     """For one attempt."""
 
-    def __init__(self, root: dict[str, Any], decode: Callable[[bytes], Any], stored: Callable[[bytes], int]) -> None:
+    def __init__(
+        self, root: dict[str, Any], decode: Callable[[bytes], Any], stored: Callable[[bytes], int]
+    ) -> None:
         """`stored` gives the checksum of a field as it is stored, by its encoded name."""
         self._root = root
         self._decode = decode
@@ -59,7 +61,8 @@ class Replay:
         for edit in found.edits:
             self._try(edit, field_of(edit) in changed)
         for put_in, taken_out in found.moves if not self.waiting else ():
-            self._keep_identity(*self._put_in[put_in], self._taken_out[taken_out])
+            holder, value = self._put_in[put_in]
+            self._keep_identity(holder, value, self._taken_out[taken_out])
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -121,7 +124,11 @@ class Replay:
                 put(holder, key, _added(now, values))
             case _:
                 # Two messages may set one flag. Two that count from 0 to 1 do not agree, though they seem to.
-                is_agreed = is_equal(now, values[0]) and isinstance(now, str | bool | None) if values else now is ABSENT
+                is_agreed = (
+                    is_equal(now, values[0]) and isinstance(now, str | bool | None)
+                    if values
+                    else now is ABSENT
+                )
                 self._refuse_if(is_shared and not is_agreed and edit.marks != [mark_of(now)], edit)
                 self._taken_out += [now] * len(edit.marks)
                 if not values:
@@ -190,7 +197,7 @@ def _added(now: Any, values: list[Any]) -> Any:
             return now + values[0]
         before, after = values
         # The second form keeps a float exact where nothing else has changed it.
-        return after if now is ABSENT and not before or is_equal(now, before) else now + (after - before)
+        return after if (now is ABSENT and not before) or is_equal(now, before) else now + (after - before)
     except TypeError:
         raise _NotThere from None
 
@@ -200,7 +207,9 @@ def _find(items: list[Any], marks: list[int], start: int) -> int | None:
     if list(map(mark_of, items[start : start + len(marks)])) == marks:
         return min(start, len(items))
     have = list(map(mark_of, items))
-    return next((n for n, mark in enumerate(have) if mark == marks[0] and have[n : n + len(marks)] == marks), None)
+    return next(
+        (n for n, mark in enumerate(have) if mark == marks[0] and have[n : n + len(marks)] == marks), None
+    )
 
 
 def _shallow_copy(value: Any) -> Any:

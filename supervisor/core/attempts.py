@@ -63,7 +63,7 @@ class Attempts:
             box.move_aside(envelope)
             box.retrying.add(envelope.id)
         else:
-            box.blocked.setdefault(envelope.priority, envelope)
+            box.blocked.add(envelope.id)
         self._turn.agenda.set(
             ("retry", envelope.id), self._turn.now + wait_s, partial(self._retry, box, envelope)
         )
@@ -72,8 +72,7 @@ class Attempts:
         if envelope.id in box.retrying:
             box.withdraw(envelope)
             box.put_back([envelope])
-        elif box.blocked.get(envelope.priority) is envelope:
-            del box.blocked[envelope.priority]
+        box.blocked.discard(envelope.id)
         self._office.changed[box] = None
 
     def after_setback(self, box: Mailbox, envelope: Envelope, setback: Setback) -> bool:
@@ -85,7 +84,11 @@ class Attempts:
             self._office.progress(envelope).alone = True
             return True
         charge = setback.verdict == "retry"
-        return self._fail(box, envelope, setback.failure, charge, setback.after_s, setback.parked)
+        goes_on = self._fail(box, envelope, setback.failure, charge, setback.after_s, setback.parked)
+        if goes_on and envelope.kind in box.batches:  # it crashed nothing, so it may share a batch again
+            self._office.progress(envelope).alone = False
+            self._office.save_progress(envelope)
+        return goes_on
 
     def charge_next(self, box: Mailbox, failure: Failure) -> None:
         """Take an attempt from the message that is next in line."""

@@ -179,9 +179,13 @@ class Core:
             case frames.Hello():
                 self.intake.greet(origin, frame.settled)
                 if identity == origin:
-                    self.turn.frames.append(
-                        (origin, frames.Welcome(frames.PROTOCOL, self.facts.get("supervisor_pid", 0)))
+                    keys = (
+                        {}
+                        if self._guard.owner_of(origin)
+                        else self.journal.newest_former_keys(self.turn.wall)
                     )
+                    welcome = frames.Welcome(frames.PROTOCOL, self.facts.get("supervisor_pid", 0), keys)
+                    self.turn.frames.append((origin, welcome))
                 else:
                     self.office.streams.greet(origin)
             case frames.Took():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 
 from ...protocols import addresses, frames, topics
-from ...protocols.envelope import Envelope, Failure, Terms, private_id
+from ...protocols.envelope import Envelope, Failure, Terms, for_kind, private_id
 from ...protocols.specs import Sandbox
 from .office import Office
 from .process import Process
@@ -97,7 +97,7 @@ class Guard:
         name, terms = process.box.name, envelope.terms or _NO_TERMS
         parent = next((held for held in process.held if held.id == envelope.parent_id), None)
         if terms.keyed or terms.every_s:
-            is_own_id = envelope.id == private_id(name, terms.seed)
+            is_own_id = envelope.id in (own := private_id(name, terms.seed), for_kind(own, envelope.kind))
         else:
             is_own_id = len(envelope.id) == _ID_LENGTH and envelope.id.startswith(process.origins)
         is_forward = (

@@ -34,8 +34,8 @@ class Mailbox:
         self.lanes: list[deque[Envelope]] = [deque() for _ in range(4)]
         self._overflow: list[deque[Envelope | Shelved]] = [deque() for _ in range(4)]
         """What waits behind a lane that is too long to keep in memory."""
-        self.blocked: dict[int, Envelope] = {}
-        """Lanes that wait for their first message to be retried."""
+        self.blocked: set[str] = set()
+        """The mail that waits in its lane to be retried. Nothing behind it goes first."""
         self.aside: dict[str, Envelope] = {}
         """Mail that is not due: delayed, parked, or a pool's retries."""
         self.parked = 0
@@ -182,8 +182,7 @@ class Mailbox:
         self.size -= 1
         self._payload_bytes -= len(envelope.payload)
         self.retrying.discard(envelope.id)
-        if self.blocked.get(envelope.priority) is envelope:
-            del self.blocked[envelope.priority]
+        self.blocked.discard(envelope.id)
         if self.aside.pop(envelope.id, None) is None:
             self._withdrawn.add(id(envelope))
             if len(self._withdrawn) > self.size:
@@ -225,13 +224,13 @@ class Mailbox:
                     self._withdrawn.remove(id(lane.popleft()))
                 else:
                     break
-            if lane and priority not in self.blocked:
+            if lane and lane[0].id not in self.blocked:
                 return lane
         return None
 
     def take(self, lane: deque[Envelope], count: int, kind: str | None = None) -> list[Envelope]:
         """Take up to `count` messages: all of this `kind` for a batch, or else none of a batch's kind."""
-        if self._withdrawn or self.batches:
+        if self._withdrawn or self.batches or self.blocked:
             mail = self._pick(lane, count, kind)
         else:
             mail = [lane.popleft() for _ in range(min(count, len(lane)))]
@@ -248,6 +247,8 @@ class Mailbox:
         while lane and len(mail) < count:
             if id(lane[0]) in self._withdrawn:
                 self._withdrawn.remove(id(lane.popleft()))
+            elif lane[0].id in self.blocked:
+                break
             elif (lane[0].kind if lane[0].kind in self.batches else None) == kind:
                 mail.append(lane.popleft())
             else:

@@ -23,6 +23,7 @@ from ...protocols.envelope import (
     Outcome,
     Terms,
     count_ids,
+    for_kind,
     id_of,
     is_keyed_id,
     new_origin,
@@ -168,12 +169,34 @@ class Office:
         for envelope in mail:
             if envelope.terms and envelope.terms.keyed:
                 key = envelope.id
-                if key in seen or key in self.pending or self.journal.kept_outcome(key, self.turn.wall):
+                if key in seen or self.knows_key(envelope):
                     repeats.append(envelope)
                     continue
                 seen.add(key)
             fresh.append(envelope)
         return fresh
+
+    def knows_key(self, envelope: Envelope) -> bool:
+        """Whether a message with this idempotency key and kind is pending, or its outcome is kept."""
+        key, journal, wall = envelope.id, self.journal, self.turn.wall
+        if key in self.pending or journal.kept_outcome(key, wall):
+            return True
+        if not (
+            is_keyed_id(key)
+            and journal.former_keys.has(former := for_kind(key, envelope.kind), envelope.kind)
+        ):
+            return False
+        # The first message has the id of journal format 2, which this one is now a second name for.
+        if first := self.pending.get(former):
+            self.pending[key] = first
+            self.case(first.id).afterwards.append(partial(self._end_second_name, key))
+        elif outcome := journal.kept_outcome(former, wall):
+            journal.keep_outcome(key, Outcome(key, outcome.reply, outcome.failure), wall)
+        return bool(first or outcome)
+
+    def _end_second_name(self, key: str) -> None:
+        self.pending.pop(key, None)
+        self.parking.wake(key)
 
     def post(self, mail: list[Envelope], *, resolved: bool = False) -> None:
         """Take in mail from a handler, this node or another. It is never refused.

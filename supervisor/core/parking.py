@@ -57,7 +57,8 @@ class Parking:
             process.missed.clear()
 
     def is_parked(self, message_id: str) -> bool:
-        case = self._office.cases.get(message_id)
+        envelope = self._office.pending.get(message_id)
+        case = self._office.cases.get(envelope.id) if envelope else None
         return bool(case and case.progress and case.progress.parked is not None)
 
     def end(self, envelope: Envelope, progress: Progress) -> None:

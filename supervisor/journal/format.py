@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -75,6 +76,12 @@ UPGRADES = (
     CREATE INDEX activities_by_trace ON activities (trace_id);
     CREATE TABLE arrivals (bucket TEXT PRIMARY KEY, at REAL, bits BLOB) WITHOUT ROWID;
     CREATE INDEX arrivals_by_age ON arrivals (at);
+    """,
+    # From format 3, values and steps also have encodings that earlier releases cannot read.
+    """
+    CREATE TABLE former_keys (id TEXT UNIQUE, kind TEXT);
+    CREATE TRIGGER forget_former_key AFTER DELETE ON outcomes
+    BEGIN DELETE FROM former_keys WHERE id = old.id; END;
     """,
 )
 """`TABLES` is format 1, and each of these makes the next. A reader must also cope with the older ones."""
@@ -172,7 +179,9 @@ def open_to_read(path: Path) -> sqlite3.Connection:
     return db
 
 
-def open_to_write(path: Path, *, fsync: bool) -> sqlite3.Connection:
+def open_to_write(
+    path: Path, *, fsync: bool, former_keys: Sequence[tuple[str, str]] = ()
+) -> sqlite3.Connection:
     """Open a journal that `open_to_read` has passed, or that `create` has made."""
     db = sqlite3.connect(path, isolation_level=None, timeout=1)
     db.execute("PRAGMA journal_mode = WAL")
@@ -181,7 +190,7 @@ def open_to_write(path: Path, *, fsync: bool) -> sqlite3.Connection:
     db.execute("PRAGMA secure_delete = OFF")  # some builds would write zeros over all that is pruned
     db.execute(f"PRAGMA journal_size_limit = {32 * 2**20}")
     try:
-        _upgrade(db)
+        _upgrade(db, former_keys)
     except sqlite3.DatabaseError:
         db.close()
         raise
@@ -192,10 +201,12 @@ def format_of(db: sqlite3.Connection) -> int:
     return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _upgrade(db: sqlite3.Connection) -> None:
+def _upgrade(db: sqlite3.Connection, former_keys: Sequence[tuple[str, str]]) -> None:
     """In one transaction, so a kill leaves the old format or the new."""
     if steps := UPGRADES[format_of(db) - 1 :]:
-        db.executescript(f"BEGIN IMMEDIATE; {''.join(steps)} PRAGMA user_version = {FORMAT}; COMMIT;")
+        db.executescript(f"BEGIN IMMEDIATE; {''.join(steps)} PRAGMA user_version = {FORMAT};")
+        db.executemany("INSERT INTO former_keys VALUES (?, ?)", former_keys)
+        db.execute("COMMIT")
 
 
 def create(path: Path) -> None:

@@ -16,7 +16,7 @@ from ...protocols.envelope import Envelope, Failure, Outcome
 from ...protocols.frames import Record
 from ...protocols.records import Event
 from ...protocols.specs import Settings
-from . import format
+from . import format, former_keys
 from .annex import Annex
 from .arrivals import Arrivals
 from .finder import Finder
@@ -46,6 +46,7 @@ class Journal:
         self._retention = Retention(settings, annex)
         self.ledger = Ledger(db)
         self.arrivals = Arrivals(db)
+        self.former_keys = former_keys.FormerKeys(db)
         self._fetcher = self.finder()
         self.error: str | None = None
         """Why the last commit failed, until one succeeds."""
@@ -70,10 +71,13 @@ class Journal:
             # Everything is read before a writer opens the file, since even closing one can change it.
             reader, annex = format.open_to_read(path), Annex(path, fsync=settings.fsync)
             try:
-                saved = load(reader, annex)
+                saved, keys = load(reader, annex), []
+                if format.format_of(reader) < 3:
+                    keys = former_keys.gather(reader, Finder(reader, Ledger(reader), annex), saved.mail)
             finally:
                 reader.close()
-            return cls(format.open_to_write(path, fsync=settings.fsync), annex, settings), saved
+            db = format.open_to_write(path, fsync=settings.fsync, former_keys=keys)
+            return cls(db, annex, settings), saved
         except (*format.DAMAGE, TypeError, ValueError) as error:
             raise format.damaged(path, error) from None
 
@@ -220,6 +224,9 @@ class Journal:
         query = "SELECT body FROM outcomes WHERE id = ? AND at >= ?"
         found = self._db.execute(query, (message_id, now - self._settings.idempotency_s)).fetchone()
         return format.unpack_outcome(found[0]) if found and found[0] else None
+
+    def newest_former_keys(self, now: float) -> dict[str, tuple[str, float]]:
+        return self.former_keys.newest(now, self._settings.idempotency_s)
 
     def save_progress(self, serial: int, progress: Progress | None) -> None:
         self._put("progress", {"serial": serial}, (pack(progress),) if progress else None)

@@ -65,7 +65,7 @@ def admit(office: Office, cluster: Cluster, parcel: Parcel, refusals: list[Outco
         is_keyed = envelope.terms and envelope.terms.keyed
         mark = f"{envelope.id}:{envelope.sent_at}" if is_keyed else envelope.id  # a key may be used again
         is_new = mark not in journal.arrivals if refusal else journal.arrivals.add(mark)
-        if is_keyed and (envelope.id in office.pending or journal.kept_outcome(envelope.id, wall)):
+        if is_keyed and office.knows_key(envelope):
             is_new = False
         if not is_new:
             repeats.append(envelope.id)
