@@ -15,7 +15,8 @@ def _library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise Unfaithful(f"it travels by way of {name}, which is not installed here. Install it") from None
+        library = name.partition(".")[0]
+        raise Unfaithful(f"it travels by way of {library}, which is not installed here. Install it") from None
 
 
 # NumPy
@@ -73,36 +74,63 @@ def _read_polars(data: bytes) -> Any:
 # pandas. Arrow would change labels and columns of objects, so those travel as values of their own.
 
 
-def _write_frame(frame: Any) -> list[Any]:
-    columns = frame.set_axis([str(place) for place in range(frame.shape[1])], axis=1).reset_index(drop=True)
-    columns.attrs = {}
+def _write_columns(frame: Any) -> list[Any]:
+    """Without their labels and their index."""
+    columns = dict(enumerate(column.reset_index(drop=True) for _, column in frame.items()))
     objects = {place: column.tolist() for place, column in columns.items() if column.dtype == object}
-    typed = columns.drop(columns=list(objects))
+    typed = {str(place): column for place, column in columns.items() if place not in objects}
+    (typed_frame := _library("pandas").DataFrame(typed, copy=False)).attrs = {}
+    arrow = _library("pyarrow")
     try:
-        table = _library("pyarrow").Table.from_pandas(typed, preserve_index=False)
+        table = arrow.Table.from_pandas(typed_frame, preserve_index=False, nthreads=1)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise Unfaithful(f"Arrow cannot hold one of its columns ({error}). Convert that column") from None
-    # Only dtypes other than NumPy's need the trial, and a few rows show the dtype that would arrive.
-    for place, dtype in _from_arrow(table.slice(0, 1)).dtypes.items():
-        if dtype != typed[place].dtype:
-            why = f"its dtype {typed[place].dtype} would arrive as {dtype}. Convert it with astype"
+    return [_write_table(table), objects]
+
+
+def _split_categories(frame: Any) -> tuple[Any, dict[int, Any]]:
+    """With codes in place of each categorical column, since Arrow keeps only some kinds of category."""
+    found = {place: dtype for place, dtype in enumerate(frame.dtypes) if dtype.name == "category"}
+    frame = frame.copy(deep=False) if found else frame
+    for place in found:
+        frame.isetitem(place, frame.iloc[:, place].cat.codes)
+    return frame, {place: [dtype.categories, dtype.ordered] for place, dtype in found.items()}
+
+
+def _write_values(frame: Any) -> list[Any]:
+    frame, categories = _split_categories(frame)
+    flat = [*_write_columns(frame), categories]
+    # Only a trial tells which of its many dtypes Arrow gives back, and a table with no rows is trial enough.
+    empty = _from_arrow(_library("pyarrow").ipc.open_stream(flat[0]).schema.empty_table())
+    for place, dtype in empty.dtypes.items():
+        if dtype != (own := frame.dtypes.iloc[int(place)]):
+            why = f"its dtype {own} would arrive as {dtype}. Convert it with astype"
             raise Unfaithful(why, f"[{frame.columns[int(place)]!r}]")
-    return [_write_table(table), objects, frame.index, frame.columns, frame.attrs]
+    return flat
 
 
 def _from_arrow(table: Any) -> Any:
     return table.to_pandas(use_threads=False)
 
 
-def _read_frame(flat: list[Any]) -> Any:
-    data, objects, index, labels, attrs = flat
+def _read_values(flat: list[Any]) -> dict[int, Any]:
+    data, objects, categories = flat
     pandas = _library("pandas")
-    columns = dict(_from_arrow(_read_table(data)).items())
+    columns = {int(place): column for place, column in _from_arrow(_read_table(data)).items()}
     columns |= {place: pandas.Series(values, dtype=object) for place, values in objects.items()}
+    for place, (known, is_ordered) in categories.items():
+        columns[place] = pandas.Series(pandas.Categorical.from_codes(columns[place], known, is_ordered))
+    return dict(sorted(columns.items()))
+
+
+def _write_frame(frame: Any) -> list[Any]:
+    return [_write_values(frame), frame.index, frame.columns, frame.attrs]
+
+
+def _read_frame(flat: list[Any]) -> Any:
+    values, index, labels, attrs = flat
     # A copy, since what Arrow gives cannot be written to.
-    frame = pandas.DataFrame(
-        {place: columns[str(place)] for place in range(len(labels))}, index=range(len(index)), copy=True
-    )
+    frame = _library("pandas").DataFrame(_read_values(values), index=range(len(index)), copy=True)
     frame.index, frame.columns, frame.attrs = index, labels, attrs
     return frame
 
@@ -120,7 +148,12 @@ def _write_index(index: Any) -> list[Any]:
     if isinstance(index, pandas.MultiIndex):
         return ["levels", list(index.names), list(index.levels), list(index.codes)]
     frequency = None if isinstance(index, pandas.PeriodIndex) else getattr(index, "freqstr", None)
-    return ["values", index.name, pandas.Series(index, dtype=index.dtype).rename(None), frequency]
+    return [
+        "values",
+        index.name,
+        _write_values(pandas.Series(index, dtype=index.dtype).to_frame(0)),
+        frequency,
+    ]
 
 
 def _read_index(flat: list[Any]) -> Any:
@@ -129,7 +162,9 @@ def _read_index(flat: list[Any]) -> Any:
         return pandas.RangeIndex(*rest, name=name)
     if form == "levels":
         return pandas.MultiIndex(*rest, names=name)
-    index = pandas.Index(rest[0], dtype=rest[0].dtype, name=name, tupleize_cols=False)
+    values = _read_values(rest[0])[0]
+    index = pandas.Index(values, dtype=values.dtype, tupleize_cols=False)
+    index.name = name
     if rest[1]:
         index.freq = rest[1]
     return index

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import msgpack
@@ -15,8 +15,7 @@ from msgspec import UNSET
 
 from . import instances, models
 from .classes import Classes, annotations_of
-from .dropped import keys_of
-from .extensions import BY_CODE, BY_TYPE, EMBEDDED_CODE, FORMAT_2_INSTANCE_CODE, INSTANCE_CODE
+from .extensions import ARRAY, BY_CODE, BY_TYPE, EMBEDDED_CODE, FORMAT_2_INSTANCE_CODE, INSTANCE_CODE
 from .instances import Header, kind_of
 from .naming import find_loaded
 from .paths import Fields, Unfaithful, fields_of, path_to, walk
@@ -63,7 +62,8 @@ class Decoder:
             if reading.fault:
                 reading.raise_fault(value)
             if reading.may_merge:
-                Reading(self, 0, counts_keys=True).unpack(data)
+                again = Reading(self, 0, counts_keys=True)
+                again.raise_fault(again.unpack(data))
         return value, reading
 
     def find(self, text: bytes) -> tuple[Header, Any]:
@@ -190,6 +190,8 @@ class Reading:
                 raise ValueError("extension types are nested too deep")
             if extension := BY_CODE.get(code):
                 value = extension.restore(flat := self.unpack(data))
+                # Plain validation would make a dict of a Counter, and round one of NumPy's integers.
+                self.has_instances |= type(flat) is dict or extension is ARRAY
                 if self._counts_keys and extension in _SETS and len(value) < len(flat):
                     raise _merged("members", flat)
                 return value
@@ -250,8 +252,8 @@ class Reading:
                 Fields({name: fields[name] for name in kept}), [fields[name] for name in mended]
             )
         dropped = [f".*{path}" for path in reading.dropped]
-        if not fields.keys() <= models.field_names(cls) and (keys := keys_of(cls)) and keys.drops:
-            dropped += [f".{name}" for name in fields.keys() - keys.fields.keys()]
+        if not fields.keys() <= models.field_names(cls) and "extra" not in getattr(cls, "model_config", ()):
+            dropped += [f".{name}" for name in fields.keys() - models.field_names(cls)]
         if dropped:
             self.dropped = tuple({*self.dropped, *dropped})
         self.may_merge |= reading.may_merge
@@ -270,6 +272,7 @@ class Reading:
         if cls and attributes is not None:
             with contextlib.suppress(TypeError, AttributeError):
                 return instances.build_subclass(cls, plain, attributes)
+        self.may_merge |= isinstance(plain, Hashable)  # it may have had an equality of its own
         if not self._decoder.resolve:
             return plain  # the receiver's annotation asks for no more
         base = type(plain).__name__
@@ -350,6 +353,6 @@ def _whole_dict(pairs: Any) -> dict[Any, Any]:
 def _merged(what: str, parts: list[Any]) -> Unfaithful:
     ((twin, _),) = Counter(parts).most_common(1)
     return Unfaithful(
-        f"two of its {what} would both arrive as {twin!r:.60}, since an enum that the receiver's annotation "
-        f"does not name arrives as its value. Name it there, or use {what} of one type"
+        f"two of its {what} would both arrive as {twin!r:.60}, since the receiver's annotation does not "
+        f"name their class. Name it there, or use {what} of one type"
     )

@@ -1,6 +1,6 @@
 """Put enum members back where a `Literal` names them.
 
-An enum travels as its value. pydantic makes a member of that for a field typed as the enum, but for
+In plain data an enum is its value. pydantic makes a member of that for a field typed as the enum, but for
 `Literal[Colour.RED]` it takes only the member itself. So this follows a core schema through the data.
 """
 
@@ -82,15 +82,16 @@ class _Walk:
         return self._chosen[key]
 
     def _items(self, schemas: Iterable[Schema], data: Any) -> Restored:
-        if type(data) not in _COLLECTIONS:
+        if not isinstance(data, _COLLECTIONS):
             return Restored(data, misfits=1)
         padded = itertools.chain(schemas, itertools.repeat(None))
         parts = [self.restore(schema, item) for schema, item in zip(padded, data, strict=False)]
         items = [part.data for part in parts]
-        return _joined(deque(items, data.maxlen) if type(data) is deque else type(data)(items), parts)
+        base = next(base for base in _COLLECTIONS if isinstance(data, base))
+        return _joined(deque(items, data.maxlen) if isinstance(data, deque) else base(items), parts)
 
     def _entries(self, schema: Schema, data: Any) -> Restored:
-        if type(data) is not dict:
+        if not isinstance(data, dict):
             return Restored(data, misfits=1)
         keys = [self.restore(schema.get("keys_schema"), key) for key in data]
         values = [self.restore(schema.get("values_schema"), value) for value in data.values()]

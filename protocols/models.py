@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -122,16 +123,14 @@ class Layout:
         *self._outer, self._inner = validators.layers_of(self.node)
         self._table = list(validators.layers_of(self._inner.get("schema", ANY)))[-1]
         self._is_root = bool(self._inner.get("root_model"))
-        listed = (
-            {"root": {"schema": self._inner["schema"]}} if self._is_root else self._table.get("fields", {})
-        )
-        if isinstance(listed, list):
-            listed = {field["name"]: field for field in listed if not field.get("init_only")}
-        self.fields: dict[str, Schema] = listed
+        listed = validators.fields_in(self._table)
+        if self._is_root:
+            listed = {"root": {"schema": self._inner["schema"]}}
+        self.fields = listed = {name: field for name, field in listed.items() if not field.get("init_only")}
         self._defaults = {
             name: field["schema"] for name, field in listed.items() if field["schema"]["type"] == "default"
         }
-        self._revalidators: dict[frozenset[str], Callable[..., Any]] = {}
+        self._revalidators: dict[tuple[frozenset[str], bool], Callable[..., Any]] = {}
 
     @functools.cached_property
     def _check_fields(self) -> Callable[..., Any]:
@@ -185,12 +184,12 @@ class Layout:
 
     def revalidate(self, fields: dict[str, Any], kept: frozenset[str]) -> Any:
         """Run the class's validation, but for the validators of the `kept` fields."""
-        if kept not in self._revalidators:
+        if (key := (kept, "numpy" in sys.modules)) not in self._revalidators:
             if len(self._revalidators) > 32:
                 self._revalidators.clear()
-            self._revalidators[kept] = validators.build(self._schema_without(kept))
+            self._revalidators[key] = validators.build(self._schema_without(kept))
         given = clone(fields)
-        return validate(self._revalidators[kept], given["root"] if self._is_root else given, self._schema)
+        return validate(self._revalidators[key], given["root"] if self._is_root else given, self._schema)
 
     def _schema_without(self, kept: frozenset[str]) -> Schema:
         skipped = {id(self.fields[name]["schema"]) for name in kept & self.fields.keys()}

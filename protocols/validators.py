@@ -7,6 +7,7 @@ are only checked: by their types and constraints, and by after validators whose 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -92,6 +93,12 @@ def layers_of(node: Schema) -> Iterator[Schema]:
         yield (node := node["schema"])
 
 
+def fields_in(table: Schema) -> dict[str, Schema]:
+    """Of a model or a dataclass. One with a schema of its own making may have none."""
+    fields = table.get("fields", {})
+    return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
+
+
 def class_of(node: Schema) -> Any:
     """The model or dataclass that this node validates, if it is that with the class's own validators."""
     *functions, inner = layers_of(node)
@@ -112,6 +119,12 @@ def is_pydantics(function: Any) -> bool:
 
 def is_users_check(node: Schema) -> bool:
     return node.get("type") == "function-after" and not is_pydantics(node["function"]["function"])
+
+
+def has_users_code(schema: Schema) -> bool:
+    """Whether it has a validator function of any mode, outside the classes that it names."""
+    nodes = nodes_of(schema, lambda node: not class_of(node))
+    return any("function" in node and not is_pydantics(node["function"]["function"]) for node in nodes)
 
 
 def has_users_checks(schema: Schema) -> bool:
@@ -183,6 +196,8 @@ def passing(schema: Schema) -> Schema:
             members = (class_of(definitions.get(choice.get("schema_ref"), choice)) for choice in choices)
             if classes := tuple(filter(None, members)):
                 return _wrap(node, functools.partial(_pass_instance, classes), descend(node))
+        if node.get("type") == "int" and "numpy" in sys.modules:
+            return _wrap(node, _exact_int, node)
         if node.get("type") in _CONTAINERS:
             return _wrap(node, _keep_subclass, descend(node))
         return descend(node)
@@ -206,6 +221,11 @@ def _wrap(old: Schema, function: Callable[[Any, Any], Any], inner: Schema) -> Sc
 
 def _pass_instance(classes: Any, value: Any, validate: Callable[[Any], Any]) -> Any:
     return value if isinstance(value, classes) else validate(value)
+
+
+def _exact_int(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """pydantic reads one of NumPy's by way of a float, which rounds a large one."""
+    return validate(value.item() if type(value).__module__ == "numpy" and not value.shape else value)
 
 
 def _keep_subclass(value: Any, validate: Callable[[Any], Any]) -> Any:

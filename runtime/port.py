@@ -76,7 +76,7 @@ def carry_context_to_pools() -> None:
             return submit(pool, copy_context().run, function, *args, **options)
         return submit(pool, function, *args, **options)
 
-    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign]
+    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign,assignment]
 
 
 class ActorPort:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -43,6 +44,7 @@ class Shape:
         self._name = name
         self._decoder = PLAIN
         self._validate: Callable[..., Any] | None = None
+        self._mixed: dict[bool, Callable[..., Any]] = {}
         self._dropped: DroppedKeys | None = None
         self._warned_of: set[str] = set()
         self.takes_anything = annotation is Any or annotation is object
@@ -51,7 +53,7 @@ class Shape:
             _refuse_what_cannot_travel(self._schema)
             self._validate = validators.build(self._schema, as_it_is=True)
             if name == "payload":
-                self._dropped = DroppedKeys.under(self._schema)
+                self._dropped = DroppedKeys(self._schema) or None
         if name == "state":
             classes = Classes([annotation])
             self._decoder = Decoder(classes, takes_any=classes.is_open, resolve=loading.resolve)
@@ -73,7 +75,7 @@ class Shape:
         if self._validate is None:
             return value
         made = self._run(self._validate_mixed if reading.has_instances else self._validate, value)
-        if self._dropped:
+        if self._dropped is not None:
             for path in self._dropped.find(value, made):
                 self._warn_of(path)
         for path in reading.dropped:
@@ -126,10 +128,12 @@ class Shape:
         except Exception as error:  # a user's validator may raise anything
             raise self._mismatch(models.describe(error, self._name)) from None
 
-    @functools.cached_property
+    @property
     def _validate_mixed(self) -> Callable[..., Any]:
         """For data that may hold instances. The plain validator is quicker."""
-        return validators.build(validators.passing(self._schema))
+        if (has_numpy := "numpy" in sys.modules) not in self._mixed:
+            self._mixed[has_numpy] = validators.build(validators.passing(self._schema))
+        return self._mixed[has_numpy]
 
     @functools.cached_property
     def _check(self) -> Callable[..., Any]:

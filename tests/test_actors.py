@@ -284,31 +284,3 @@ def test_async_twins():
 
     node, doubled, handled = asyncio.run(use())
     assert (doubled, handled, node.alive) == ([*range(0, 100, 2)], 51, False)
-
-
-class Deposit(BaseModel):
-    amount: int
-
-
-class Withdrawal(BaseModel):
-    amount: int
-
-
-class Entry(BaseModel):
-    change: Deposit | Withdrawal
-
-
-@dataclass
-class Doubled:
-    size: int
-
-    def __post_init__(self):
-        self.size *= 2
-
-
-@pytest.mark.parametrize(
-    ("value", "path"), [(Entry(change=Withdrawal(amount=1)), "change"), (Doubled(1), "size")]
-)
-def test_a_value_that_would_be_rebuilt_differently_is_refused(node, value, path):
-    with pytest.raises(InvalidMessage, match=rf"payload\.{path}: it would arrive changed"):
-        node.ref("shop").send("echo", value)

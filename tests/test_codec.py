@@ -14,12 +14,14 @@ import msgpack
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, Field, SecretBytes, SecretStr, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, SecretBytes, SecretStr
 from support import sized
 
 from bulkheads import InvalidMessage
-from bulkheads.protocols import codec, models
-from bulkheads.protocols.extensions import BY_CODE, INSTANCE_CODE
+from bulkheads.protocols import codec
+from bulkheads.protocols.extensions import BY_CODE, EMBEDDED_CODE, INSTANCE_CODE
+from bulkheads.protocols.paths import fields_of
+from bulkheads.runtime.shape import Shape
 
 repeatable = settings(deadline=None, derandomize=True, database=None, max_examples=sized(50, 150))
 
@@ -62,7 +64,7 @@ values = st.recursive(
 
 def portrait(value):
     """Stricter than `==`: it tells 1 from True, 0.0 from -0.0 and zone from zone, and NaN matches itself."""
-    if (fields := models.fields_of(value)) is not None:
+    if (fields := fields_of(value)) is not None:
         return type(value), portrait(fields)
     if isinstance(value, dict):
         return dict, [(portrait(key), portrait(part)) for key, part in value.items()]
@@ -76,8 +78,7 @@ def portrait(value):
 
 
 def travel(value, annotation=Any):
-    data = codec.decode(codec.encode(value))
-    return data if annotation is Any else models.validate(TypeAdapter(annotation).validate_python, data)
+    return Shape(annotation, "payload").load(codec.encode(value), 0)
 
 
 def refusal(value):
@@ -140,7 +141,7 @@ def test_nested_models_are_rebuilt_by_their_annotation(order):
 @repeatable
 @given(st.lists(items | points | st.sampled_from(Colour) | st.frozensets(points, max_size=2), max_size=3))
 def test_kept_classes_need_no_annotation(value):
-    data = codec.encode(value, keep_classes=True)
+    data = codec.encode(value)
     arrived = codec.decode_classes(data, lambda path: globals()[path.partition(":")[2]])
     assert portrait(arrived) == portrait(value)
 
@@ -152,52 +153,22 @@ class Loose(BaseModel):
 @repeatable
 @given(values)
 @example(Fraction(1, 2))
-def test_a_field_typed_any_arrives_the_same_or_is_refused(value):
-    try:
-        arrived = travel(Loose(anything=value), Loose)
-    except InvalidMessage as error:
-        assert str(error).startswith("payload.anything")
-    else:
-        assert portrait(arrived.anything) == portrait(value)
+def test_a_field_typed_any_arrives_the_same(value):
+    assert portrait(travel(Loose(anything=value), Loose).anything) == portrait(value)
 
 
-def test_a_model_travels_as_a_dict_by_field_name():
+def test_as_plain_data_a_model_is_a_dict_by_field_name():
     item = Item(itemId=1, blob=b"\xff", weight=0.5, colour=Colour.RED, seen_at=datetime(2020, 1, 1))
     assert travel(item) == dict(item) | {"colour": "red"}
-
-
-class Animal(BaseModel):
-    name: str
-
-
-class Dog(Animal):
-    tricks: int
-
-
-class Home(BaseModel):
-    pet: Animal
-
-
-class Kennel(BaseModel):
-    pet: Dog | Animal
 
 
 class Login(BaseModel):
     password: SecretStr
 
 
-class Hidden(BaseModel):
-    kept_back: int = Field(default=0, exclude=True)
-
-
 @dataclasses.dataclass
 class Box:
     inside: Any
-
-
-def test_a_subclass_arrives_in_a_union():
-    kennel = Kennel(pet=Dog(name="Rex", tricks=2))
-    assert portrait(travel(kennel, Kennel)) == portrait(kennel)
 
 
 unsendable = st.sampled_from(
@@ -208,9 +179,6 @@ unsendable = st.sampled_from(
         (SecretStr("hunter2"), ""),
         (SecretBytes(b"hunter2"), ""),
         (Login(password="hunter2"), ".password"),
-        (Home(pet=Dog(name="Rex", tricks=2)), ".pet.tricks"),
-        (Hidden(kept_back=1), ".kept_back"),
-        ({Point(1, frozenset())}, ""),
     ]
 )
 WRAPPERS = {
@@ -281,7 +249,7 @@ def extension(code, body):
     return msgpack.packb(msgpack.ExtType(code, body))
 
 
-codes = st.sampled_from([*BY_CODE, INSTANCE_CODE, 0])
+codes = st.sampled_from([*BY_CODE, INSTANCE_CODE, EMBEDDED_CODE, 0])
 garbage = st.recursive(
     st.binary(max_size=30) | keys.map(codec.encode),
     lambda part: st.builds(extension, codes, part) | st.builds(lambda a, b: b"\x92" + a + b, part, part),
@@ -307,7 +275,7 @@ def test_no_bytes_crash_the_process_that_decodes_them():
         b"\x91" * 100_000,
         b"\xdd\xff\xff\xff\xff",
         nest(lambda body: extension(64, b"\x91" + (body or b"\x00")), 2000),
-        nest(lambda body: extension(64, b"\x91" * 1000 + (body or b"\x00")), 31),
+        nest(lambda body: extension(64, b"\x91" * 1000 + (body or b"\x00")), 199),
     ]
 
     @repeatable

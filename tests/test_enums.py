@@ -1,4 +1,4 @@
-"""An enum travels as its value: a `Literal` gets its member back, and no key is lost to an equal one."""
+"""An enum arrives as its member, from itself or from its value, and no key is lost to an equal one."""
 
 import dataclasses
 import enum
@@ -11,11 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel
 from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
-from bulkheads import Actor, Child, InvalidMessage, handler
+from bulkheads import Actor, Child, handler
 from bulkheads.agents import Agent, Parallel, Stage, Task, Workflow
-from bulkheads.protocols.codec import decode, decode_classes, encode
+from bulkheads.protocols.codec import decode, decode_classes, encode, plain
 from bulkheads.protocols.literals import restore_members
-from bulkheads.runtime.schema import Mismatch, Shape
+from bulkheads.protocols.paths import Unfaithful
+from bulkheads.runtime.shape import Mismatch, Shape
 
 
 class Kind(enum.Enum):
@@ -103,6 +104,7 @@ def litter(depth):
 )
 def test_a_literal_of_an_enum_gets_its_member(annotation, value):
     assert Shape(annotation, "payload").load(encode(value), 0) == value
+    assert Shape(annotation, "payload").load(encode(plain(value)), 0) == value
 
 
 def test_a_named_tuple_is_followed_in_the_schema_of_an_older_pydantic():
@@ -114,7 +116,7 @@ def test_a_named_tuple_is_followed_in_the_schema_of_an_older_pydantic():
 def test_a_literal_is_found_by_alias_and_in_a_stored_step():
     assert Shape(Cat, "payload").load(encode({"Kind": "cat", "lives": 1}), 0) == Cat(lives=1)
     classes = {cls.__name__: cls for cls in (Kitten, Puppy, Kind)}
-    stored = encode(litter(1), keep_classes=True)
+    stored = encode(litter(1))
     assert decode_classes(stored, lambda path: classes[path.partition(":")[2]]) == litter(1)
 
 
@@ -199,25 +201,26 @@ class Point:
 @pytest.mark.parametrize(
     ("value", "fault"),
     [
-        ({Point(1): 1}, "payload: a model cannot be a key"),
-        (Box({(Point(1),): 1}), r"payload\.held: a model cannot be a key"),
-        ({Kind.CAT: 1, "cat": 2}, "payload: two of its keys would both arrive as 'cat'"),
+        ({Point(1): 1}, "cannot become a dict, and its class .*:Point is not known"),
+        (Box({(Point(1),): 1}), "cannot become a dict"),
+        ({Kind.CAT: 1, "cat": 2}, "two of its keys would both arrive as 'cat'"),
         ({Kind.CAT: 1, Other.CAT: 2}, "keys would both arrive as 'cat'"),
         ({Kind.ONE: 1, 1.0: 2}, "keys would both arrive as 1"),
         ({(Kind.CAT, 1): 1, ("cat", 1): 2}, r"keys would both arrive as \('cat', 1\)"),
-        ({"a": [({Kind.PAIR: 1, (1, 2): 2},)]}, r"payload\['a'\]\[0\]\[0\]: two of its keys"),
-        ({Kind.CAT, "cat"}, "payload: two of its members would both arrive as 'cat'"),
+        ({"a": [({Kind.PAIR: 1, (1, 2): 2},)]}, "two of its keys"),
+        ({Kind.CAT, "cat"}, "two of its members would both arrive as 'cat'"),
         ({Handle("a"), Handle("a")}, r"members would both arrive as \('a',\)"),
-        (Box(frozenset({(Kind.CAT,), (Other.CAT,)})), r"payload\.held: two of its members"),
-        (Holder(held={Kind.CAT: 1, "cat": 2}), r"payload\.held: two of its keys"),
+        (Box(frozenset({(Kind.CAT,), (Other.CAT,)})), "two of its members"),
+        (Holder(held={Kind.CAT: 1, "cat": 2}), "two of its keys"),
     ],
 )
-def test_keys_and_members_that_would_merge_are_refused(value, fault):
-    with pytest.raises(InvalidMessage, match=fault):
-        encode(value)
+def test_keys_and_members_that_would_merge_as_plain_data_are_refused(value, fault):
+    with pytest.raises(Unfaithful, match=fault):
+        decode(encode(value))
+    assert len(decode_classes(encode([value]), globals().get)) == 1
 
 
 def test_keys_that_stay_apart_travel():
     assert decode(encode({Kind.CAT: Kind.CAT, "dog": {Kind.DOG}})) == {"cat": "cat", "dog": {"dog"}}
     twins = {Kind.CAT: 1, "cat": 2}
-    assert decode_classes(encode(twins, keep_classes=True), lambda _: Kind) == twins
+    assert decode_classes(encode(twins), lambda _: Kind) == twins

@@ -8,10 +8,11 @@ import json
 import tarfile
 from pathlib import Path
 
+import pytest
 from journals import cast_0_1_0 as cast
 from support import until
 
-from bulkheads import History, start
+from bulkheads import Child, History, Supervisor, start
 from bulkheads.agents.testing import ModelServer, say
 
 ARCHIVE = Path(__file__).parent / "journals" / "release-0.1.0.tar.xz"
@@ -73,6 +74,24 @@ def test_a_node_carries_on_from_it(tmp_path):
         check_agent(node, ids, server)
         check_time(node, ids)
         check_children(node)
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+def test_its_idempotency_keys_count_for_their_own_handlers_only(tmp_path, is_told):
+    """A handle is told of only so many, and a handler's sends and other nodes' of none."""
+    unpack(tmp_path)
+    tree = Supervisor("shop", [Child("diary", cast.Diary)])
+    with start(tree, state_dir=tmp_path / "state", idempotency_s=cast.CENTURIES_S) as node:
+        if not is_told:
+            node._client._former_keys = {}
+        diary = node.ref("diary")
+        joined = diary.submit("write", "twice", idempotency_key="second")
+        node.resume("diary")
+        assert diary.call("write", "again", idempotency_key="first") == 1
+        diary.call("describe", "other", idempotency_key="first")
+        written = lines(node, "diary")
+        assert written[joined.result(60) - 1] == "once"
+        assert not {"twice", "again"} & {*written} and "'other'" in written
 
 
 def lines(node, name, key=None):

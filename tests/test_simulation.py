@@ -22,7 +22,7 @@ from bulkheads.supervisor.core.mailbox import Mailbox
 from bulkheads.supervisor.core.reloader import Reloader
 from bulkheads.supervisor.journal.writer import Journal
 
-QUICK_SEEDS = range(sized(16, 200))
+QUICK_SEEDS = range(sized(17, 200))
 SEEDS = range(int(os.environ.get("BULKHEADS_SIMULATION_SEEDS", len(QUICK_SEEDS))))
 if "BULKHEADS_SIMULATION_SEED" in os.environ:
     SEEDS = [int(os.environ["BULKHEADS_SIMULATION_SEED"])]

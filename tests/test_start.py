@@ -42,19 +42,6 @@ class TwoArguments(Actor):
     def add(self, a: int, b: int): ...
 
 
-class Deposit(BaseModel):
-    amount: int
-
-
-class Withdrawal(BaseModel):
-    amount: int
-
-
-class Bank(Actor):
-    @handler
-    def book(self, entries: list[Deposit | Withdrawal]): ...
-
-
 def own_children():
     return {child.pid for child in psutil.Process().children(recursive=True)}
 
@@ -82,7 +69,6 @@ def run_script(tmp_path, text):
         (lambda: start(Supervisor("s", [Child("c", Stateful, replicas=2)])), "replicas = 2"),
         (lambda: start(Supervisor("s", [Child("c", TwoArguments)])), "one payload argument"),
         (lambda: start(Supervisor("s", [Child("c", Tally)])), "subclass of bulkheads.Actor"),
-        (lambda: start(Supervisor("s", [Child("c", Bank)])), "Deposit and Withdrawal have the same fields"),
         (lambda: start("no-such-file.toml"), "cannot be read"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 from support import until
 
-from bulkheads import Actor, CallFailed, Child, Park, Reject, Supervisor, handler, start
+from bulkheads import Actor, Child, Park, Reject, Supervisor, handler, start
 
 
 class Books(BaseModel):
@@ -34,22 +34,6 @@ class Sink(Actor):
         if not os.path.exists(path):
             raise Reject("not yet")
         return "done"
-
-
-class Gatherer(Actor):
-    state: Books
-
-    async def visit(self):
-        self.state.visits += 1
-
-    @handler
-    async def alone(self) -> int:
-        await self.ctx.astep("visit", self.visit)
-        return self.state.visits
-
-    @handler
-    async def together(self):
-        await asyncio.gather(self.ctx.astep("one", self.visit), self.ctx.astep("two", self.visit))
 
 
 class Clerk(Actor):
@@ -187,15 +171,6 @@ def test_its_send_and_its_change_happen_once(node, kind):
     assert node.ref("sink").call("empty") == [["A1", sent]]
 
 
-def test_a_change_that_may_be_another_task_s_is_warned_of_once(harness, caplog):
-    node = harness(Child("clerk", Gatherer))
-    assert (node.ref("clerk").call("alone"), caplog.messages) == (1, [])
-    for _ in range(2):
-        node.ref("clerk").call("together")
-    (warning,) = caplog.messages
-    assert "ran beside other tasks" in warning and "keep_state=True" in warning
-
-
 def test_another_field_may_change_while_it_is_parked(node):
     clerk = node.ref("clerk", "parked")
     reply = clerk.submit("park", "A1")
@@ -206,15 +181,14 @@ def test_another_field_may_change_while_it_is_parked(node):
     assert [what for what, _ in node.ref("sink").call("empty")] == ["A1"]
 
 
-def test_a_conflict_is_a_dead_letter_and_overwrites_nothing(node):
-    clerk = node.ref("clerk", "conflict")
+def test_the_same_field_may_change_while_it_is_parked(node):
+    clerk = node.ref("clerk", "shared")
     reply = clerk.submit("park", "A1")
     clerk.call("plain", "B2")
     until(lambda: node.wake("go"))
-    with pytest.raises(CallFailed, match=r"state_conflict.*state\.refunds"):
-        reply.result(30)
-    assert clerk.call("books")["refunds"] == ["B2"]
-    assert [what for what, _ in node.ref("sink").call("empty")] == ["B2"]
+    reply.result(30)
+    assert clerk.call("books")["refunds"] == ["B2", "A1"]
+    assert [what for what, _ in node.ref("sink").call("empty")] == ["B2", "A1"]
 
 
 @pytest.mark.parametrize("extra", [0, 1])
@@ -223,9 +197,7 @@ def test_another_message_s_equal_change_does_not_stand_in_for_the_step_s(harness
     reply = node.ref("clerk").submit("ticket", extra)
     node.ref("clerk").call("visit")
     node.approve(node.approvals()[0].id)
-    with pytest.raises(CallFailed, match=r"state_conflict.*state\.visits"):
-        reply.result()
-    assert node.state("clerk").visits == 1
+    assert reply.result() == node.state("clerk").visits == 2 + extra
 
 
 def test_two_parked_steps_never_take_the_same_ticket(harness):
@@ -233,7 +205,7 @@ def test_two_parked_steps_never_take_the_same_ticket(harness):
     first, second = (node.ref("clerk").submit("ticket", 0) for _ in range(2))
     for approval in node.approvals():
         node.approve(approval.id)
-    assert (first.result(), second.exception().reason) == (1, "state_conflict")
+    assert (first.result(), second.result()) == (1, 2)
 
 
 def test_a_handler_can_retry_only_its_own_dead_calls(node, tmp_path):

@@ -1,7 +1,6 @@
 """A crash at the end of a handler changes nothing of what its steps and tools come to."""
 
 import asyncio
-import copy
 import functools
 import itertools
 import threading
@@ -9,14 +8,11 @@ from collections import defaultdict, deque
 from uuid import UUID
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from bulkheads import Actor, Child, handler
 from bulkheads.agents import Agent, AgentFailed, tool
 from bulkheads.agents.testing import ModelServer, refuse, say, use
-from bulkheads.runtime import inplace
 
 
 class Shelf(BaseModel):
@@ -189,24 +185,3 @@ def test_it_ends_the_same(harness, cls, kind, state, sends, crashes):
             h.crash("a", before_commit=True)
         h.ref("a").call(kind)
         assert (h.state("a"), len(sink.received), h.status()["a"].restarts) == (state, sends, crashes)
-
-
-KEYS = st.sampled_from(["a", "b", 0, 1])
-TREES = st.recursive(st.integers(0, 2), lambda part: st.lists(part, max_size=3) | st.dictionaries(KEYS, part))
-PLACES = st.lists(KEYS.map(repr), max_size=2).map(tuple)
-
-
-@settings(deadline=None, derandomize=True, database=None)
-@given(TREES, TREES, st.lists(st.tuples(PLACES, PLACES | st.none())))
-def test_the_content_is_right_whatever_the_moves_say(old, new, moves):
-    wanted = copy.deepcopy([new, old])
-    assert inplace.rebuild([old, old], copy.deepcopy(wanted), moves) == wanted
-
-
-class Fixed(BaseModel, frozen=True):
-    n: int = 0
-
-
-def test_a_frozen_part_is_replaced_and_not_refilled():
-    shared = Fixed()
-    assert (inplace.rebuild([shared], [Fixed(n=1)], []), shared) == ([Fixed(n=1)], Fixed())

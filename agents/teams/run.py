@@ -24,7 +24,7 @@ from bulkheads import Child, Context, InvalidMessage, Park
 
 from ...protocols import codec
 from ...runtime.asking import MAX_DETAILS_BYTES
-from ...runtime.shape import Shape
+from ...runtime.shape import Mismatch, Shape
 from ..errands import Ending, Errands, Task
 from ..errors import HALTS, WorkflowFailed
 from ..programs import Output
@@ -266,12 +266,14 @@ class Run:
     def _own_code(self, step: str, stage: Step, code: Callable[[], Any]) -> Any:
         def run() -> Any:
             try:
-                return Ending(data=codec.encode(code(), "its result"))
+                result = code()
             except WorkflowFailed:
                 raise
             except Exception as error:
                 cause = problems(error) if isinstance(error, ValidationError) else str(error)
-                raise self._failure(stage.name, "crashed", f"{type(error).__name__}: {cause}") from error
+                kind = "ValidationError" if isinstance(error, Mismatch) else type(error).__name__
+                raise self._failure(stage.name, "crashed", f"{kind}: {cause}") from error
+            return Ending(data=codec.encode(result, "its result"))
 
         stored = self._ctx.step(step, run)
         return (

@@ -35,7 +35,9 @@ def is_addition(codes: Iterable[CodeType], keys: list[Any], holders: list[Any]) 
     classes = frozenset(
         cls for holder in holders for cls in type(holder).__mro__ if cls.__module__ != "builtins"
     )
-    found = [adds for chain, adds in _writes(frozenset(codes), classes) if _matches(chain, keys)]
+    writes = [write for write in _writes(frozenset(codes), classes) if _matches(write[0], keys)]
+    # A key that is spelt out says more than one that is computed.
+    found = [adds for chain, adds in writes if chain[-1] is not None] or [adds for _, adds in writes]
     return all(found) and (bool(found) or isinstance(holders[-1], Counter))
 
 

@@ -45,6 +45,8 @@ class Edit(Struct, array_like=True, omit_defaults=True):
 
     action: Literal["set", "delete", "add", "ensure", "renew", "splice", "members", "reorder"]
     path: list[Place]
+    container: tuple[int, int]
+    """A number for the object that was edited, and one for this place of it, since it may be held in two."""
     values: list[bytes] = []
     marks: list[int] = []
     """Of what it replaced."""
@@ -103,7 +105,9 @@ def refill(container: Any, like: Any) -> None:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(parts)
         return
-    for key in parts_of(container).keys() - parts.keys():
+    own = parts_of(container)
+    # A dict is emptied only if its keys change, since the handler may be in a loop over it.
+    for key in own if isinstance(container, dict) and list(own) != list(parts) else own.keys() - parts.keys():
         remove(container, key)
     for key, part in parts.items():
         put(container, key, part)
@@ -116,7 +120,7 @@ def mark_of(value: Any, parts: Any = None) -> int:
     parts = parts_of(value) if parts is None else parts
     if parts is None:
         return _checksum([value])
-    return _checksum(part for part in _values(parts) if not is_container(part))
+    return -_checksum(part for part in _values(parts) if not is_container(part))
 
 
 def text_mark_of(parts: Any) -> int:

@@ -1,174 +1,62 @@
-"""Find the edits that were made to a state since the last look.
-
-It keeps a shallow copy of each container in the state. A look compares them all in C, which is quick since
-unchanged parts are the same objects, and only those that differ are examined, encoded and stored.
-"""
+"""Find the edits that were made to a state since the last look. Only what has changed is encoded."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import logging
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from decimal import Decimal
 from fractions import Fraction
 from itertools import compress, count, repeat
-from operator import is_not, ne
+from operator import is_not
 from typing import Any
 
-from ...protocols import arrays, codec, instances
+from ...protocols import codec
 from ...protocols.errors import InvalidMessage
 from ...protocols.instances import FLAT
-from ...protocols.paths import is_equal, is_model
+from ...protocols.paths import is_equal
 from .format import ABSENT, Edit, Place, is_container, mark_of, parts_of, text_mark_of
+from .shadow import Node, Shadow, can_change, snapshot
 
 log = logging.getLogger("bulkheads")
 
 IsAddition = Callable[[list[Any], list[Any]], bool]
 """Whether the code added to the value that has these keys, and these containers, on its path."""
 
+_Path = list[tuple[Node, Any]]
+"""Each container on the way, with the key or the index that leads on."""
+
 _NUMBERS = (int, float, Decimal, Fraction, complex, timedelta)
 _GROWABLE = (list, dict, set, deque, Counter, OrderedDict, defaultdict)
-
-
-class _Node:
-    """A container, or a value such as an array that can change in place."""
-
-    __slots__ = ("index", "parents", "parts", "value")
-
-    def __init__(self, value: Any, index: int) -> None:
-        self.value = value
-        self.index = index
-        self.parents: list[_Node] = []
-        self.parts: Any = None
-
-    def __ne__(self, parts: object) -> bool:
-        return not is_equal(_snapshot(self.value), parts)
-
-
-def _snapshot(value: Any) -> Any:
-    if (parts := parts_of(value)) is not None:
-        return parts
-    with contextlib.suppress(InvalidMessage):
-        return codec.encode(value)
-    return b""
-
-
-def _is_watched(value: Any) -> bool:
-    cls = type(value)
-    if cls in FLAT:
-        return False
-    return is_container(value) or cls is bytearray or cls in instances.codecs or arrays.is_mutable(cls)
 
 
 class Recorder:
     def __init__(self, root: dict[str, Any]) -> None:
         self._root = root
-        self._begin()
-
-    def _begin(self) -> None:
-        self._by_id: dict[int, _Node] = {}
-        self._nodes: list[_Node] = []
-        self._live: list[Any] = []
-        """For each node, what compares unequal to its entry in `_copies` once it has changed."""
-        self._copies: list[Any] = []
-        self._watch(self._root, None)
-        self._full_at = 2 * len(self._nodes) + 100
-
-    def _watch(self, top: Any, parent: _Node | None) -> None:
-        """Take it and all that it holds as they are now."""
-        waiting, seen = [(top, parent)], set()
-        while waiting:
-            value, parent = waiting.pop()
-            node = self._node_for(value, parent)
-            if id(value) not in seen:
-                seen.add(id(value))
-                self._remember(node, parts := _snapshot(value))
-                if isinstance(parts, dict | list):
-                    held = parts.values() if isinstance(parts, dict) else parts
-                    waiting += [(part, node) for part in held if type(part) not in FLAT and _is_watched(part)]
-
-    def _node_for(self, value: Any, parent: _Node | None) -> _Node:
-        if (node := self._by_id.get(id(value))) is None:
-            node = self._by_id[id(value)] = _Node(value, len(self._nodes))
-            self._nodes.append(node)
-            self._live.append(None)
-            self._copies.append(None)
-        if parent and not any(known is parent for known in node.parents):
-            node.parents.append(parent)
-        return node
-
-    def _remember(self, node: _Node, parts: Any) -> None:
-        value = live = node.value
-        kept = node.parts = parts
-        if isinstance(value, OrderedDict | deque):
-            kept = (OrderedDict if isinstance(value, OrderedDict) else deque)(parts)
-        elif isinstance(value, tuple):
-            kept = value
-        elif not isinstance(value, dict | list | set):
-            has_more = is_model(value) and (
-                value.__private_attributes__ or value.__pydantic_extra__ is not None
-            )
-            if (
-                isinstance(parts, dict)
-                and not has_more
-                and parts.keys() <= getattr(value, "__dict__", {}).keys()
-            ):
-                live = vars(value)
-                kept = live | {name: part for name, part in parts.items() if name in live}
-            else:
-                live = node
-        self._live[node.index], self._copies[node.index] = live, kept
-
-    def _changed(self) -> list[_Node]:
-        try:
-            return list(compress(self._nodes, map(ne, self._live, self._copies)))
-        except Exception:  # an array has been replaced, and two have no single answer
-            pairs = zip(self._nodes, self._live, self._copies, strict=True)
-            return [node for node, live, kept in pairs if live is node or not is_equal(live, kept)]
+        self._shadow = Shadow(root)
 
     def look(self, is_addition: IsAddition | None) -> tuple[list[Edit], list[tuple[int, int]]]:
         """The edits since the last look, and their moves. With no `is_addition` they are only passed over."""
-        look = _Look(self, is_addition)
-        waiting = self._changed()
-        examined: set[int] = set()
-        while waiting:
-            paths = {node.index: path for node in waiting if (path := look.path_to(node)) is not None}
-            if not paths:
-                # They have left the state, or a container above them was replaced by an equal one.
-                above = {parent.index: parent for node in waiting for parent in look.ancestors_of(node)}
-                if not (above := {index: node for index, node in above.items() if index not in examined}):
-                    break
-                waiting += above.values()
-                examined |= above.keys()
-                continue
-            # Outermost first, since a path leads through containers as their own edits left them.
-            depth = min(map(len, paths.values()))
-            for node in waiting:
-                if len(paths.get(node.index, [None] * (depth + 1))) == depth:
-                    look.examine(node, paths[node.index])
-                    examined.add(node.index)
-            waiting = [node for node in waiting if len(paths.get(node.index, [None] * (depth + 1))) != depth]
-        for node in waiting:
-            self._remember(node, _snapshot(node.value))
-        if len(self._nodes) > self._full_at:
-            self._begin()  # lets go of what has left the state
+        if not (changed := self._shadow.changed()):
+            return [], []
+        look = _Look(self._shadow, is_addition)
+        for node in changed:
+            look.reach(node)
+        if self._shadow.is_overgrown:
+            self._shadow = Shadow(self._root)
         return look.edits, look.moves()
 
 
-_Step = tuple[_Node, Any]
-"""A container, and a key or an index in it."""
-
-
 class _Look:
-    def __init__(self, recorder: Recorder, is_addition: IsAddition | None) -> None:
-        self._recorder = recorder
+    def __init__(self, shadow: Shadow, is_addition: IsAddition | None) -> None:
+        self._shadow = shadow
         self._is_addition = is_addition
-        self._keys: dict[int, dict[int, Any]] = {}
         self._before: dict[int, Any] = {}
-        """The earlier parts of each node that has been examined."""
+        """The earlier parts of each node that has been examined, by its index."""
+        self._keys: dict[int, dict[int, Any]] = {}
+        self._objects: dict[int, int] = {}
         self._taken_out: list[Any] = []
         self._put_in: list[Any] = []
         self.edits: list[Edit] = []
@@ -177,81 +65,39 @@ class _Look:
         out = {id(value): place for place, value in enumerate(self._taken_out) if is_container(value)}
         return [(place, out[id(value)]) for place, value in enumerate(self._put_in) if id(value) in out]
 
-    # Paths
+    def reach(self, node: Node) -> _Path | None:
+        """Examine it after all above it, since a path leads through containers as their own edits left them.
 
-    def path_to(self, node: _Node, below: tuple[int, ...] = ()) -> list[_Step] | None:
-        """None if the state no longer holds it."""
-        if node.index == 0:
-            return []
-        for parent in node.parents:
-            key = self._keys_in(parent).get(id(node.value), ABSENT)
-            is_held = key is not ABSENT and parent.index not in below
-            if is_held and (path := self.path_to(parent, (*below, node.index))) is not None:
-                return [*path, (parent, key)]
-        return None
+        Returns its path, or None if it has left the state.
+        """
+        path: _Path = []
+        while parent := node.parent:
+            above = self.reach(parent)
+            if node.parent is not parent:  # a copy of its container has taken that one's place
+                continue
+            is_held = above is not None and parent.children.get(id(node.value)) is node
+            if above is None or not is_held or id(node.value) not in self._keys_in(parent):
+                self._shadow.forget(node)
+                return None
+            path = [*above, (parent, self._keys_in(parent)[id(node.value)])]
+            break
+        if node.index not in self._before:
+            self._examine(node, path)
+        return path
 
-    def ancestors_of(self, node: _Node) -> Iterator[_Node]:
-        found = {parent.index: parent for parent in node.parents}
-        for ancestor in (waiting := list(found.values())):
-            yield ancestor
-            waiting += [found.setdefault(p.index, p) for p in ancestor.parents if p.index not in found]
-
-    def _keys_in(self, parent: _Node) -> dict[int, Any]:
+    def _keys_in(self, parent: Node) -> dict[int, Any]:
         """By the id of what each holds."""
         if (keys := self._keys.get(parent.index)) is None:
-            parts = parts_of(parent.value)
+            parts = parent.parts
             held, names = (parts.values(), parts) if isinstance(parts, dict) else (parts, count())
             keys = self._keys[parent.index] = dict(zip(map(id, held), names, strict=False))
         return keys
 
-    def _places(self, path: list[_Step], last: _Node | None) -> list[Place]:
-        places = []
-        for (holder, key), inner in zip(path, [*(node for node, _ in path[1:]), last], strict=False):
-            place = Place(codec.encode(key), len(holder.parts))
-            if isinstance(holder.parts, list) and inner and not isinstance(inner.parts, bytes):
-                place.mark = text_mark_of(self._before.get(inner.index, inner.parts))
-            elif isinstance(holder.value, dict) and inner:
-                place.position = list(holder.parts).index(key)
-            places.append(place)
-        return places
+    # Comparing
 
-    def _emit(
-        self,
-        action: Any,
-        path: list[_Step],
-        last: _Node | None = None,
-        values: Any = (),
-        *,
-        old: Any = (),
-        new: Any = (),
-        start: int | None = None,
-    ) -> None:
-        """`last` is the container that the path leads to, if the edit is inside that."""
-        if self._is_addition is None:
-            return
-        try:
-            encoded = [codec.encode(value, "it") for value in (*values, *new)]
-            places = self._places(path, last)
-        except InvalidMessage as error:
-            if not any(isinstance(key, str) and key.startswith("_") for _, key in path):
-                log.warning("A step cannot store a change to the state, which a retry would lose: %s", error)
-            return
-        self.edits.append(Edit(action, places, encoded, [self._mark_of(value) for value in old], start))
-        self._taken_out += old
-        self._put_in += new
-
-    def _mark_of(self, value: Any) -> int:
-        """As it was before this look."""
-        if (node := self._recorder._by_id.get(id(value))) is None or isinstance(node.parts, bytes):
-            return mark_of(value)
-        return mark_of(value, self._before.get(node.index, node.parts))
-
-    # Containers
-
-    def examine(self, node: _Node, path: list[_Step]) -> None:
-        old, new = node.parts, _snapshot(node.value)
-        self._before.setdefault(node.index, old)
-        self._recorder._remember(node, new)
+    def _examine(self, node: Node, path: _Path) -> None:
+        old = self._before[node.index] = node.parts
+        self._shadow.remember(node, new := snapshot(node.value))
         if isinstance(new, dict):
             self._examine_dict(node, path, old, new)
         elif isinstance(new, list):
@@ -261,7 +107,7 @@ class _Look:
         elif new != old:
             self._emit("set", path, new=[node.value])
 
-    def _examine_dict(self, node: _Node, path: list[_Step], old: Any, new: Any) -> None:
+    def _examine_dict(self, node: Node, path: _Path, old: Any, new: Any) -> None:
         for key in old.keys() - new.keys():
             self._emit("delete", [*path, (node, key)], old=[old[key]])
         for key in list(compress(new, map(is_not, new.values(), map(old.get, new, repeat(ABSENT))))):
@@ -274,7 +120,7 @@ class _Look:
             ) is not None:
                 self._emit("reorder", path, node, [keys[in_order:]])
 
-    def _examine_list(self, node: _Node, path: list[_Step], old: list[Any], new: list[Any]) -> None:
+    def _examine_list(self, node: Node, path: _Path, old: list[Any], new: list[Any]) -> None:
         start = _alike(old, new)
         end = _alike(old[start:][::-1], new[start:][::-1])
         gone, come = old[start : len(old) - end], new[start : len(new) - end]
@@ -291,57 +137,99 @@ class _Look:
         else:
             self._splice(node, path, start if gone or end else None, gone, come)
 
-    def _splice(self, node: _Node, path: list[_Step], start: int | None, old: Any, new: Any) -> None:
+    def _splice(self, node: Node, path: _Path, start: int | None, old: Any, new: Any) -> None:
         if old or new:
             self._emit("splice", path, node, old=old, new=new, start=start)
-        for item in filter(_is_watched, new):
-            self._recorder._watch(item, node)
+        for item in filter(can_change, new):
+            self._shadow.add(item, node)
 
-    def _replace(self, path: list[_Step], old: Any, new: Any) -> None:
-        recorder, holder = self._recorder, path[-1][0]
-        is_fresh = id(new) not in recorder._by_id and not isinstance(new, tuple)
-        if is_fresh and type(new) is type(old) and is_container(new) and _has_same_settings(old, new):
+    def _replace(self, path: _Path, old: Any, new: Any) -> None:
+        holder = path[-1][0]
+        is_fresh = id(new) not in self._shadow.ids and not isinstance(new, tuple)
+        earlier = holder.children.get(id(old))
+        if is_fresh and earlier and type(new) is type(old) and is_container(new) and _is_made_alike(old, new):
             self._emit("renew", path, old=[old])
-            earlier = recorder._by_id[id(old)]
-            self._examine_anew(new, path, self._before.get(earlier.index, earlier.parts))
+            node = self._shadow.add_node(new, holder)
+            node.parts, node.children, earlier.children = earlier.parts, earlier.children, {}
+            for child in node.children.values():
+                child.parent = node
+            self._examine(node, path)
         elif is_fresh and old is ABSENT and type(new) in _GROWABLE:
             (empty := copy.copy(new)).clear()
             self._emit("ensure", path, values=[empty])
-            self._examine_anew(new, path, parts_of(empty))
+            (node := self._shadow.add_node(new, holder)).parts = parts_of(empty)
+            self._examine(node, path)
         else:
             if added := self._addition(path, old, new):
                 self._emit("add", path, values=added)
-            elif _is_watched(new) or not (type(old) is type(new) and is_equal(old, new)):
+            elif can_change(new) or not (type(old) is type(new) and is_equal(old, new)):
                 self._emit("set", path, old=[old], new=[new])
-            if _is_watched(new):
-                recorder._watch(new, holder)
+            if can_change(new):
+                self._shadow.add(new, holder)
 
-    def _examine_anew(self, value: Any, path: list[_Step], parts: Any) -> None:
-        """A container that has taken another's place, as a change to what that one held."""
-        node = self._recorder._node_for(value, path[-1][0])
-        node.parts = parts
-        for part in filter(_is_watched, parts.values() if isinstance(parts, dict) else parts):
-            self._recorder._node_for(part, node)
-        self.examine(node, path)
-
-    def _addition(self, path: list[_Step], old: Any, new: Any) -> list[Any] | None:
-        if self._is_addition is None or isinstance(new, bool):
+    def _addition(self, path: _Path, old: Any, new: Any) -> list[Any] | None:
+        if self._is_addition is None or isinstance(new, bool) or is_equal(old, new):
             return None
         if isinstance(new, _NUMBERS) and (old is ABSENT or isinstance(old, _NUMBERS)):
-            values = [new - new if old is ABSENT else old, new]  # type: ignore[operator]
-            if is_equal(*values) and old is not ABSENT:
-                return None
-        elif type(new) in (str, bytes, tuple) and type(old) is type(new) and len(new) > len(old):
-            if not is_equal(new[: len(old)], old):
-                return None
+            values = [type(new)() if old is ABSENT else old, new]
+        elif type(new) in (str, bytes, tuple) and type(old) is type(new) and is_equal(new[: len(old)], old):
             values = [new[len(old) :]]
         else:
             return None
-        holders = [node.value for node, _ in path]
-        return values if self._is_addition([key for _, key in path], holders) else None
+        if isinstance(old, tuple) and any(map(can_change, old)):  # those may have changed as well
+            return None
+        return (
+            values if self._is_addition([key for _, key in path], [node.value for node, _ in path]) else None
+        )
+
+    # Writing
+
+    def _emit(
+        self,
+        action: Any,
+        path: _Path,
+        inside: Node | None = None,
+        values: Any = (),
+        *,
+        old: Any = (),
+        new: Any = (),
+        start: int | None = None,
+    ) -> None:
+        """`inside` is the container that the path leads to, if the edit is to that and not to its place."""
+        if self._is_addition is None:
+            return
+        try:
+            encoded = [codec.encode(value, "it") for value in (*values, *new)]
+            places = self._places(path, inside)
+        except InvalidMessage as error:
+            if not any(isinstance(key, str) and key.startswith("_") for _, key in path):
+                log.warning("A step cannot store a change to the state, which a retry would lose: %s", error)
+            return
+        holder = inside or path[-1][0]
+        nodes = (holder.children.get(id(value)) for value in old)
+        marks = [mark_of(v, self._parts_before(node)) for v, node in zip(old, nodes, strict=True)]
+        number = self._objects.setdefault(id(holder.value), len(self._objects))
+        self.edits.append(Edit(action, places, (number, holder.index), encoded, marks, start))
+        self._taken_out += old
+        self._put_in += new
+
+    def _places(self, path: _Path, inside: Node | None) -> list[Place]:
+        places = []
+        for (holder, key), inner in zip(path, [*(node for node, _ in path[1:]), inside], strict=True):
+            place = Place(codec.encode(key), len(holder.parts))
+            if inner and isinstance(holder.parts, list):
+                place.mark = text_mark_of(self._parts_before(inner))
+            elif inner and isinstance(holder.value, dict):
+                place.position = list(holder.parts).index(key)
+            places.append(place)
+        return places
+
+    def _parts_before(self, node: Node | None) -> Any:
+        parts = node and self._before.get(node.index, node.parts)
+        return None if isinstance(parts, bytes) else parts
 
 
-def _has_same_settings(old: Any, new: Any) -> bool:
+def _is_made_alike(old: Any, new: Any) -> bool:
     return all(getattr(old, name, None) == getattr(new, name, None) for name in ("maxlen", "default_factory"))
 
 

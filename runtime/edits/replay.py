@@ -47,6 +47,11 @@ class Replay:
         self._decode = decode
         self._stored = stored
         self._made: set[bytes] = set()
+        # These four are of the edits that are being made.
+        self._taken_out: list[Any] = []
+        self._put_in: list[tuple[Any, Any]] = []
+        self._indexes: dict[tuple[int, int], int] = {}
+        self._edited: dict[tuple[int, int], int] = {}
         self.waiting: list[Edit] = []
         """They lead into what a step that ran beside theirs put there, and that has yet to be reached."""
 
@@ -56,8 +61,7 @@ class Replay:
             return
         self._made.add(found.id)
         changed = {field for field, checksum in found.found.items() if self._stored(field) != checksum}
-        self._taken_out: list[Any] = []
-        self._put_in: list[Any] = []
+        self._taken_out, self._put_in, self._indexes, self._edited = [], [], {}, {}
         for edit in found.edits:
             self._try(edit, field_of(edit) in changed)
         for put_in, taken_out in found.moves if not self.waiting else ():
@@ -68,6 +72,7 @@ class Replay:
     def catch_up(self) -> None:
         waiting, self.waiting = self.waiting, []
         for edit in waiting:
+            self._indexes, self._edited = {}, {}
             self._try(edit, False)
 
     def describe(self, edit: Edit) -> str:
@@ -80,9 +85,12 @@ class Replay:
             holder = self._root
             for place in edit.path if is_inside else edit.path[:-1]:
                 holder = _part(holder, self._key_in(holder, place, is_shared))
-            if not is_container(holder):
+            if not is_container(holder) or (isinstance(holder, set) and not is_inside):
                 raise _NotThere
-            if is_inside:
+            number, place_number = edit.container
+            if self._edited.setdefault((number, id(holder)), place_number) != place_number:
+                self._pass_over(edit)  # it is one object here too, and has had this edit by its other path
+            elif is_inside:
                 self._edit_inside(edit, holder, is_shared)
             else:
                 self._edit_at(edit, holder, self._decode(edit.path[-1].key), is_shared)
@@ -91,22 +99,20 @@ class Replay:
                 raise StateConflict(self.describe(edit)) from None
             self.waiting.append(edit)
 
+    def _pass_over(self, edit: Edit) -> None:
+        self._taken_out += [ABSENT] * len(edit.marks)
+        self._put_in += [(None, None)] * (len(edit.values) if edit.action in ("set", "splice") else 0)
+
     def _key_in(self, holder: Any, place: Place, is_shared: bool) -> Any:
         key = self._decode(place.key)
         if isinstance(holder, dict) and key not in holder and len(holder) == place.size and not is_shared:
             return list(holder)[place.position]  # the handler makes this key anew in each attempt
         if place.mark is None or not isinstance(holder, list | tuple | deque):
             return key
-
-        def is_it(item: Any) -> bool:
-            return text_mark_of(parts_of(item)) == place.mark
-
-        if len(holder) == place.size and is_it(holder[key]):
-            return key
-        found = [index for index, item in enumerate(holder) if is_it(item)]
-        if len(found) != 1 and is_shared:
-            raise _NotThere
-        return found[0] if len(found) == 1 else key
+        # Found once, since the first edit of an item may change the text that it is known by.
+        if (known := (id(holder), key)) not in self._indexes:
+            self._indexes[known] = _index_of(holder, key, place, is_shared)
+        return self._indexes[known]
 
     def _edit_at(self, edit: Edit, holder: Any, key: Any, is_shared: bool) -> None:
         now, values = _part(holder, key), list(map(self._decode, edit.values))
@@ -189,6 +195,19 @@ def _part(holder: Any, key: Any) -> Any:
     if isinstance(holder, list | tuple | deque):
         return holder[key] if isinstance(key, int) and key < len(holder) else ABSENT
     return (parts_of(holder) or {}).get(key, ABSENT)
+
+
+def _index_of(items: Any, index: int, place: Place, is_shared: bool) -> int:
+    def is_it(item: Any) -> bool:
+        return is_container(item) and text_mark_of(parts_of(item)) == place.mark
+
+    has_no_text = place.mark == text_mark_of(None)
+    if len(items) == place.size and (is_it(items[index]) or (has_no_text and not is_shared)):
+        return index
+    found = [number for number, item in enumerate(items) if is_it(item)]
+    if len(found) != 1 and is_shared:
+        raise _NotThere
+    return found[0] if len(found) == 1 else index
 
 
 def _added(now: Any, values: list[Any]) -> Any:

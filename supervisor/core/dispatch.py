@@ -67,6 +67,8 @@ class Dispatch:
             return
         if alone:
             count = 1
+        elif kind and case and case.progress:  # it has waited for its batch once, and then for its retry
+            count, box.gathered_since = box.batches[kind].size, None
         elif kind:
             count = self._batch_size(box, lane, box.batches[kind])
         else:

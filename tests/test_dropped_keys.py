@@ -1,4 +1,4 @@
-"""A misspelt key in a payload is refused, and a payload that merely has more than is wanted is not."""
+"""The class's `extra` rule decides about a key that is no field. One that is dropped is logged once."""
 
 import dataclasses
 import enum
@@ -26,10 +26,10 @@ from pydantic.alias_generators import to_camel
 from pydantic.dataclasses import dataclass
 from typing_extensions import TypedDict
 
-from bulkheads import Actor, CallFailed, Child, handler
+from bulkheads import Actor, Child, handler
 from bulkheads.agents.mcp.messages import Call
 from bulkheads.protocols.codec import encode
-from bulkheads.runtime.schema import Mismatch, Shape
+from bulkheads.runtime.shape import Mismatch, Shape
 
 
 class Line(BaseModel):
@@ -73,38 +73,43 @@ class Renaming(Line):
         return data
 
 
+SLIP = {"item": "tea", "qyt": 5}
+
+
 def load(annotation, value):
     return Shape(annotation, "payload").load(encode(value), 0)
 
 
+class Forbidding(Line, extra="forbid"):
+    pass
+
+
+def dropped(caplog):
+    return [message.split()[2] for message in caplog.messages]
+
+
 @pytest.mark.parametrize("annotation", [Line, Plain, Typed, Line | None, Line | Refund])
-@pytest.mark.parametrize("key", ["qyt", "QTY", "qty ", "qtty", "qt", "qtys", "kty"])
-def test_a_misspelt_key_is_refused_by_name(annotation, key):
-    with pytest.raises(Mismatch, match=f"{key} is not a field. Did you mean 'qty'"):
-        load(annotation, {"item": "tea", key: 5})
+def test_a_key_is_dropped_however_like_a_field_it_is(annotation, caplog):
+    assert load(annotation, SLIP) == TypeAdapter(annotation).validate_python(SLIP)
+    assert dropped(caplog) == ["payload.qyt"]
 
 
-def test_at_any_depth_and_for_an_alias():
-    with pytest.raises(Mismatch, match=r"payload.lines\[1\].qyt is not a field"):
-        load(Order, {"lines": [{"item": "tea"}, {"item": "jam", "qyt": 5}]})
-    with pytest.raises(Mismatch, match="Did you mean 'giftNote'"):
-        load(Order, {"lines": [], "giftnote": "hi"})
-    assert load(Order, {"lines": [], "gift_note": "hi"}).gift_note == "hi"
-
-
-def test_other_keys_pass():
-    assert load(Line, {"item": "tea", "colour": "green"}) == Line(item="tea")
-    assert load(Line, {"item": "tea", "qty": 2, "qty2": 3}) == Line(item="tea", qty=2)
-    assert load(Renaming, {"name": "tea", "colour": "green"}).item == "tea"
-
-
-def test_a_key_that_is_no_slip_is_warned_of_once_if_a_field_was_left_out(caplog):
-    shape = Shape(list[Line], "payload")
+def test_each_is_logged_once_at_any_depth(caplog):
+    shape = Shape(Order, "payload")
     for _ in range(2):
-        assert shape.load(encode([{"item": "tea", "count": 2}] * 3), 0) == [Line(item="tea")] * 3
-        shape.load(encode([{"item": "tea", "qty": 2, "colour": "green"}]), 0)
-    (warning,) = caplog.messages
-    assert "payload[0].count is not a field, and was dropped. Was it meant for qty?" in warning
+        shape.load(encode({"lines": [SLIP] * 3, "giftNote": "", "giftnote": ""}), 0)
+    assert dropped(caplog) == ["payload.lines[].qyt", "payload.giftnote"]
+
+
+def test_the_warnings_are_bounded(caplog):
+    load(Line, {"item": "tea"} | {f"key{number}": 1 for number in range(1000)})
+    assert len(caplog.messages) == 100
+
+
+def test_a_field_of_another_class_is_logged_too(caplog):
+    assert load(Line, Keeping(item="tea", note="x").model_dump()) == Line(item="tea")
+    assert load(Plain, Noting(note="x").model_dump() | {"item": "tea"}) == Plain("tea")
+    assert dropped(caplog) == ["payload.note", "payload.note", "payload.all_notes"]
 
 
 class Tag(enum.Enum):
@@ -127,23 +132,21 @@ class View(BaseModel):
     size: int = Field(0, validation_alias=AliasChoices("width", "breadth"))
 
 
-def test_a_key_is_compared_only_with_the_class_that_took_it():
-    assert load(Many | One, {"tag": 1, "name": "x", "more": 1}) == One(tag=Tag.ONE, name="x")
-    assert load(View, {"many": {"tag": 2}, "name": "x", "created_at": 5}).updated_at == 0
-    with pytest.raises(Mismatch, match="Did you mean 'breadth'"):
-        load(View, {"many": {"tag": 2}, **{f"key{n}": n for n in range(50)}, "bredth": 1})
-    with pytest.raises(Mismatch, match=r"payload\[1\].qyt"):
-        load(tuple[Ignoring, Line], [{"item": "tea", "qyt": 5}] * 2)
+def test_a_key_is_compared_only_with_the_class_that_took_it(caplog):
+    assert load(Many | One, {"tag": 1, "name": "x"}) == One(tag=Tag.ONE, name="x")
+    assert load(View, {"many": {"tag": 2}, "breadth": 5}).size == 5
+    assert caplog.messages == []
 
 
-def test_a_class_that_has_a_rule_keeps_it():
-    assert load(Ignoring, {"item": "tea", "qyt": 5}) == Ignoring(item="tea")
-    assert load(Keeping, {"item": "tea", "qyt": 5}).qyt == 5
-
-
-def test_a_class_that_keeps_extras_does_not_excuse_its_neighbour():
-    with pytest.raises(Mismatch, match=r"payload\[1\].qyt"):
-        load(tuple[Keeping, Line], [{"item": "tea", "qyt": 5}] * 2)
+def test_a_class_that_has_a_rule_keeps_it(caplog):
+    assert load(Ignoring, SLIP) == Ignoring(item="tea")
+    assert load(Keeping, SLIP).qyt == 5
+    assert load(Renaming, {"name": "tea"}).item == "tea"
+    with pytest.raises(Mismatch, match=r"payload\.qyt: Extra inputs"):
+        load(Forbidding, SLIP)
+    assert caplog.messages == []
+    load(tuple[Keeping, Line], [SLIP] * 2)
+    assert dropped(caplog) == ["payload[].qyt"]
 
 
 def or_none(value, validate):
@@ -192,7 +195,7 @@ def as_many(data):
     return Many(tag=Tag.MANY, names=[data["name"]])
 
 
-NOTED = {"item": "tea", "qty": 2, "note": "x"}
+NOTED = {"item": "tea", "qty": 2}
 
 
 @pytest.mark.parametrize(
@@ -207,7 +210,7 @@ NOTED = {"item": "tea", "qty": 2, "note": "x"}
         (Annotated[list[Line], BeforeValidator(with_qty)], [{"item": "tea", "qyt": 5}]),
         (Annotated[Many, PlainValidator(as_many)] | Many, {"name": "a"}),
         (Annotated[dict[str, str], AfterValidator(as_many)] | Many, {"name": "a"}),
-        (Pathed, {"names": ["a"], "more": 1}),
+        (Pathed, {"names": ["a"]}),
         (Camel, {"inner": {"userName": "a"}}),
         (dict[int, Line] | Typed, {"1": NOTED}),
     ],
@@ -226,10 +229,6 @@ def test_a_validator_runs_once():
 def test_a_list_that_a_validator_reorders_is_not_refused():
     backwards = Annotated[list[Many | One], AfterValidator(lambda items: items[::-1])]
     assert len(load(backwards, [{"tag": 1, "name": "x"}, {"tag": 2}])) == 2
-
-
-class Frozen(Line, frozen=True):
-    pass
 
 
 class Filling(Line):
@@ -251,40 +250,22 @@ class Factory:
     qty: int = Field(default_factory=int)
 
 
-SLIP = {"item": "tea", "qyt": 5}
-
-
 @pytest.mark.parametrize(
     ("annotation", "value"),
     [
         (RootModel[list[Line]], [SLIP]),
         (dict[int, Line], {"1": SLIP}),
-        (frozenset[Frozen], [{"item": "jam", "qty": 2}, SLIP]),
         (list[OnErrorOmit[Line]], [SLIP]),
         (dict[str, list[Typed]], {"a": [SLIP]}),
-        (Renaming, {"name": "tea", "qyt": 5}),
         (Filling, SLIP),
         (FillingLater, SLIP),
         (Factory, SLIP),
-        (Annotated[list[Line], AfterValidator(lambda lines: lines[::-1])], [SLIP, {"item": "jam", "qty": 2}]),
     ],
 )
-def test_it_is_found_in_any_container(annotation, value):
-    with pytest.raises(Mismatch, match="qyt is not a field"):
-        load(annotation, value)
-
-
-class Address(BaseModel):
-    id: int = 0
-    line1: str = ""
-    café: str = ""
-
-
-def test_a_digit_or_a_leading_underscore_makes_another_name_but_an_accent_s_encoding_does_not(caplog):
-    assert load(Address, {"_id": 1, "line2": "x"}) == Address()
-    assert len(caplog.messages) == 2
-    with pytest.raises(Mismatch, match="Did you mean 'café'"):
-        load(Address, {"cafe\u0301": "x"})
+def test_it_is_found_in_any_container(annotation, value, caplog):
+    load(annotation, value)
+    (path,) = dropped(caplog)
+    assert path.endswith(".qyt")
 
 
 def test_stored_state_may_have_a_field_that_was_renamed():
@@ -297,10 +278,9 @@ class Shop(Actor):
         return line.qty
 
 
-def test_the_caller_is_told(harness):
-    with pytest.raises(CallFailed, match="Did you mean 'qty'") as failed:
-        harness(Child("shop", Shop)).ref("shop").call("order", {"item": "tea", "qyt": 5})
-    assert failed.value.reason == "invalid_payload"
+def test_the_message_is_handled(harness, caplog):
+    harness(Child("shop", Shop)).ref("shop").call("order", SLIP)
+    assert dropped(caplog) == ["payload.qyt"]
 
 
 class Carrying(Line):
