@@ -20,6 +20,7 @@ import click
 
 from bulkheads import InvalidMessage
 
+from ..protocols.arrays import as_lists
 from .text import UNSAFE_IN_BLOCK
 
 _HUGE = 10**4000  # Python's own JSON reader refuses numbers that are not much longer
@@ -103,7 +104,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def _plain(value: Any) -> Any:
-    match value:
+    match value := as_lists(value):
         case Enum():
             return _plain(value.value)
         case None | str():

@@ -210,6 +210,26 @@ def format_of(cls: type) -> str | None:
     return next((name for base in cls.__mro__ if (name := f"{library}.{base.__name__}") in _FAMILIES), None)
 
 
+def as_lists(value: Any, most_rows: int | None = None) -> Any:
+    """For JSON: an array as lists, and a table as a dict for each row. Any other value as it is."""
+    name = format_of(value.__class__) or ""
+    if name.startswith("numpy."):
+        value = value.astype(str) if value.dtype.kind in "Mm" else value  # else they would be bare counts
+        return value[:most_rows].tolist() if value.ndim else value.tolist()
+    if name == "pandas.DataFrame":
+        rows = value.iloc[:most_rows]
+        has_labels = type(rows.index).__name__ != "RangeIndex"
+        return (rows.reset_index(allow_duplicates=True) if has_labels else rows).to_dict("records")
+    if name == "pandas.Series":
+        return value.iloc[:most_rows].tolist()
+    if name in ("pandas.NAType", "pandas.NaTType"):
+        return None
+    method = next(
+        (each for each in ("to_pylist", "to_dicts", "to_list") if name and hasattr(value, each)), None
+    )
+    return getattr(value[:most_rows], method)() if method else value
+
+
 def is_mutable(cls: type) -> bool:
     return format_of(cls) in _MUTABLE
 

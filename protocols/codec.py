@@ -17,7 +17,7 @@ from . import arrays, instances, models
 from .decoding import MAX_EXTENSION_NESTING, PLAIN, TEXT_ERRORS, Decoder, split_record, unpack_shallow
 from .errors import InvalidMessage
 from .extensions import ARRAY, BY_TYPE, EMBEDDED_CODE, INSTANCE_CODE, ZONE
-from .instances import FLAT, Constant, header_of
+from .instances import FLAT, Constant
 from .naming import class_path
 from .paths import Unfaithful, fields_of, is_equal, parts_of
 
@@ -119,11 +119,21 @@ def _convert(depth: int, value: Any) -> msgpack.ExtType:
     cls: Any = type(value)
     if cls is Encoded:
         return _extension(EMBEDDED_CODE, value.data)
-    extension = BY_TYPE.get(cls) or (None if cls in instances.codecs else _library_extension(cls))
-    if extension:
-        return _extension(extension.code, _pack(extension.flatten(value), depth))
-    if named := header_of(cls):
-        return _extension(INSTANCE_CODE, named[1] + _pack(_FLATTENERS[named[0]](value, depth), depth))
+    code, header, flatten = _format_of(cls, cls in instances.codecs)
+    return _extension(code, header + _pack(flatten(value, depth), depth))
+
+
+@functools.lru_cache(maxsize=1024)
+def _format_of(cls: Any, has_codec: bool) -> tuple[int, bytes, Callable[[Any, int], Any]]:
+    """Its extension code, what goes before its parts, and the function that gives those."""
+    library = ARRAY if arrays.format_of(cls) else ZONE if issubclass(cls, tzinfo) else None
+    if not has_codec and (extension := BY_TYPE.get(cls, library)):
+        return extension.code, b"", lambda value, _: extension.flatten(value)
+    if kind := instances.kind_of(cls):
+        flatten = _FLATTENERS[kind]
+        if flatten is _flatten_record and models.is_only_fields(cls):
+            flatten = functools.partial(_flatten_simple_model, len(cls.__pydantic_fields__))
+        return INSTANCE_CODE, instances.header_of(cls, kind), flatten
     if any(base.__name__ in _SECRETS for base in cls.__mro__):
         raise Unfaithful(
             "a secret would be stored in the journal as plain text. "
@@ -135,17 +145,11 @@ def _convert(depth: int, value: Any) -> msgpack.ExtType:
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def _library_extension(cls: type) -> Any:
-    return ARRAY if arrays.format_of(cls) else ZONE if issubclass(cls, tzinfo) else None
-
-
 def can_travel(cls: type) -> bool:
     """Whether its instances can, or those of a subclass."""
-    is_known = (
-        cls in FLAT or cls in (list, dict) or cls in BY_TYPE or _library_extension(cls) or header_of(cls)
-    )
-    return bool(is_known) or any(map(can_travel, type.__subclasses__(cls)))
+    with contextlib.suppress(Unfaithful):
+        return cls in FLAT or cls in (list, dict) or bool(_format_of(cls, cls in instances.codecs))
+    return any(map(can_travel, type.__subclasses__(cls)))
 
 
 def _try_each(values: dict[str, Any], depth: int) -> dict[str, Encoded]:
@@ -155,6 +159,15 @@ def _try_each(values: dict[str, Any], depth: int) -> dict[str, Encoded]:
         with contextlib.suppress(Exception):
             encoded[name] = Encoded(_pack(value, depth + 1))
     return encoded
+
+
+def _flatten_simple_model(count: int, model: Any, depth: int) -> Any:
+    """The same as `_flatten_record`, in a third of the time."""
+    if len(fields := model.__dict__) != count:
+        return _flatten_record(model, depth)
+    if len(given := model.__pydantic_fields_set__) == count:
+        return fields
+    return [fields, {"unset": [name for name in fields if name not in given]}]
 
 
 def _flatten_record(record: Any, depth: int) -> Any:
@@ -213,11 +226,9 @@ def _flatten_subclass(value: Any, depth: int) -> list[Any]:
 def _flatten_factory(factory: Any, depth: int) -> list[Any]:
     if factory is None or instances.FACTORIES.get(getattr(factory, "__name__", "")) is factory:
         return ["builtin", factory and factory.__name__]
-    if isinstance(factory, Constant):
-        return ["constant", factory.data]
     if isinstance(factory, type):
         return ["named", class_path(factory)]
-    if instances.names_only_classes(factory):
+    if isinstance(factory, Constant) or instances.names_only_classes(factory):
         with contextlib.suppress(Exception):
             if (data := _pack(factory(), depth + 1)) == _pack(factory(), depth + 1):
                 return ["constant", data]

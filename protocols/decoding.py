@@ -8,7 +8,7 @@ import enum
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 from msgspec import UNSET
@@ -71,7 +71,9 @@ class Decoder:
         if (found := self._found.get(text)) is None:
             header = instances.read_header(text)
             found = header, self._find(header)
-            if found[1] is not None and len(self._found) < 1024:
+            # A class that is not known may be loaded later.
+            is_final = found[1] is not None or (self is PLAIN and header.kind != "registered")
+            if is_final and len(self._found) < 1024:
                 self._found[text] = found
         return found
 
@@ -88,7 +90,8 @@ class Decoder:
         if not (self.takes_any or is_like_builtin or is_lazy or header.kind == "registered"):
             return None
         for name in dict.fromkeys((header.name, header.name.partition("[")[0])):
-            if isinstance(cls := self.look_up(name), type) and kind_of(cls) == header.kind:
+            cls = find_loaded(name) if instances.STAND_IN in header.bases else self.look_up(name)
+            if isinstance(cls, type) and kind_of(cls) == header.kind:
                 return cls if header.kind != "subclass" or self.takes_any or _is_builtin(cls) else None
         return None
 
@@ -111,17 +114,12 @@ def _decoder_inside(cls: Any, resolve: Resolve | None) -> Decoder:
     """For the fields of a record. It is to arrive equal, so a field that takes anything keeps its class."""
     classes = Classes(annotations_of(cls))
     # What is no field has no annotation to go by.
-    is_open = classes.is_open or any(
-        getattr(cls, name, None) for name in ("__private_attributes__", "__post_init__")
-    )
-    return Decoder(classes, takes_any=is_open, resolve=resolve)
+    has_more = getattr(cls, "__private_attributes__", None) or hasattr(cls, "__post_init__")
+    return Decoder(classes, takes_any=classes.is_open or bool(has_more), resolve=resolve)
 
 
-class Loss(NamedTuple):
-    """A value that has become plain data."""
-
-    value: Any
-    why: str
+Loss = tuple[Any, str]
+"""A value that has become plain data, and why."""
 
 
 class Reading:
@@ -133,13 +131,15 @@ class Reading:
     dropped: tuple[str, ...] = ()
     """The fields that a record had, and that its class here lacks."""
     has_instances = may_merge = is_converted = is_inside = False
+    is_eventful = False
+    """It may have met a fault, a loss, a merge, a conversion or a dropped field."""
 
     def __init__(self, decoder: Decoder, depth: int, counts_keys: bool = False) -> None:
         self._decoder = decoder
         self._depth = depth
         self._counts_keys = counts_keys
 
-    def unpack(self, data: bytes) -> Any:
+    def unpack(self, data: bytes | memoryview) -> Any:
         pairs = _whole_dict if self._counts_keys else None
         try:
             if self._depth < _SHALLOW:
@@ -162,7 +162,7 @@ class Reading:
             return unpacker.unpack()
         except TypeError as error:
             if self.losses and "unhashable" in str(error):
-                why = f"a key or a set's member cannot become a dict, and {self.losses[-1].why}"
+                why = f"a key or a set's member cannot become a dict, and {self.losses[-1][1]}"
                 raise Unfaithful(why) from None
             raise
 
@@ -178,16 +178,18 @@ class Reading:
         """If `value` holds plain data in place of an instance. What is in `converted` has become one."""
         if self.losses:
             mended = {id(part) for _, part in walk(converted)}
-            lost = {id(loss.value): loss for loss in self.losses if id(loss.value) not in mended}
+            lost = {id(plain): why for plain, why in self.losses if id(plain) not in mended}
             for path, part in walk(value) if lost else ():
                 if id(part) in lost:
-                    raise Unfaithful(lost[id(part)].why, path)
+                    raise Unfaithful(lost[id(part)], path)
 
     def _hook(self, code: int, data: bytes) -> Any:
         self._depth += 1
         try:
             if self._depth > MAX_EXTENSION_NESTING * 2:  # what is passed on unread adds to the sender's depth
                 raise ValueError("extension types are nested too deep")
+            if code == INSTANCE_CODE:
+                return self._instance(data)
             if extension := BY_CODE.get(code):
                 value = extension.restore(flat := self.unpack(data))
                 # Plain validation would make a dict of a Counter, and round one of NumPy's integers.
@@ -195,8 +197,6 @@ class Reading:
                 if self._counts_keys and extension in _SETS and len(value) < len(flat):
                     raise _merged("members", flat)
                 return value
-            if code == INSTANCE_CODE:
-                return self._instance(data)
             if code == EMBEDDED_CODE:
                 return self.unpack(data)
             if code == FORMAT_2_INSTANCE_CODE:
@@ -207,8 +207,8 @@ class Reading:
 
     def _instance(self, data: bytes) -> Any:
         self.has_instances = True
-        text, _, body = data.partition(b"\0")
-        header, cls = self._decoder.find(text)
+        end = data.index(0)
+        (header, cls), body = self._decoder.find(data[:end]), memoryview(data)[end + 1 :]
         try:
             match header.kind:
                 case "record" | "root":
@@ -233,15 +233,19 @@ class Reading:
         except RecursionError:
             raise
         except Exception as error:
-            self.fault = self.fault or (object(), error)
+            self.fault, self.is_eventful = self.fault or (object(), error), True
             return self.fault[0]
 
-    def _record(self, cls: Any, body: bytes) -> Any:
+    def _record(self, cls: Any, body: memoryview) -> Any:
         decoder = self._decoder
         inside = _decoder_inside(cls, decoder.resolve) if decoder.checks else decoder
-        reading = Reading(inside, self._depth, counts_keys=self._counts_keys)
+        reading = Reading(inside, self._depth, self._counts_keys)
         reading.is_inside = True
         fields, extras = _split(reading.unpack(body))
+        is_usual = decoder.checks and not reading.is_eventful
+        if is_usual and (record := models.restore_simple(cls, fields, extras)) is not None:
+            return record
+        self.is_eventful = True
         if reading.fault:
             reading.raise_fault(Fields(fields))
         record, converted = models.restore(cls, fields, extras, checks=decoder.checks)
@@ -260,7 +264,7 @@ class Reading:
         self.is_converted |= bool(converted) or reading.is_converted
         return record
 
-    def _plain_record(self, header: Header, body: bytes) -> Any:
+    def _plain_record(self, header: Header, body: memoryview) -> Any:
         classes = self._decoder.classes
         if classes and (base := classes.base_of(header)):
             raise Unfaithful(f"{_unknown(header)}, or send a {base.__name__}, which it derives from")
@@ -272,6 +276,7 @@ class Reading:
         if cls and attributes is not None:
             with contextlib.suppress(TypeError, AttributeError):
                 return instances.build_subclass(cls, plain, attributes)
+        self.is_eventful = True
         self.may_merge |= isinstance(plain, Hashable)  # it may have had an equality of its own
         if not self._decoder.resolve:
             return plain  # the receiver's annotation asks for no more
@@ -292,8 +297,8 @@ class Reading:
         return defaultdict(found, items) if callable(found) else self._lose(items, why)
 
     def _lose(self, plain: Any, why: str) -> Any:
-        self.losses = self.losses or []
-        self.losses.append(Loss(plain, why))
+        self.losses, self.is_eventful = self.losses or [], True
+        self.losses.append((plain, why))
         return plain
 
 
@@ -301,6 +306,7 @@ def _short(header: Header) -> str:
     return header.name.partition(":")[2]
 
 
+@functools.lru_cache(maxsize=256)
 def _unknown(header: Header) -> str:
     if "<locals>" in header.name:
         return f"its class {_short(header)} is defined inside a function. Move it to the top of a module"

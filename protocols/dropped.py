@@ -25,20 +25,13 @@ class _Keys:
         )
         self.drops = not (has_code or _has_own_rule(inner))
         self.fields: dict[Any, str] = {}
-        """The field that each known key gives. It is "" unless the field is made of that key's value alone."""
+        """The field that each known key gives. It is "" unless the field is made of that key alone."""
         for computed in table.get("computed_fields", ()):
             self.fields[computed["property_name"]] = self.fields[computed.get("alias")] = ""
         self.flat = set(self.fields)
         """The known keys that hold no table."""
         for name, field in validators.fields_in(table).items():
-            alias = field.get("validation_alias") or []
-            paths = (
-                [[alias]]
-                if isinstance(alias, str)
-                else alias
-                if type(next(iter(alias), [])) is list
-                else [alias]
-            )
+            paths = validators.alias_paths(field)
             own = {name: name} | {path[0]: name if len(path) == 1 else "" for path in paths}
             self.fields |= dict.fromkeys(own, "") if has_code or validators.has_users_code(field) else own
             if not any(part.get("type") in _TABLES for part in validators.nodes_of(field)):

@@ -28,6 +28,9 @@ FACTORIES: dict[str, type] = {
 }
 """The factories of a `defaultdict` that travel by name."""
 
+STAND_IN = "?"
+"""Among a header's bases: its name came from another process, and so is never to be imported."""
+
 _IMMUTABLE = (str, bytes, int, float, complex, tuple, frozenset, Decimal)
 _MUTABLE = (Counter, OrderedDict, list, dict, set, deque)
 _CLOCKS = (datetime, date, time, timedelta)
@@ -52,7 +55,6 @@ def register_codec(cls: type[T], encode: Callable[[T], Any], decode: Callable[[A
     if cls in FLAT or cls in _BASES:
         raise TypeError(f"{cls.__name__} travels already, and its encoding is fixed. Register a subclass.")
     codecs[cls] = Codec(encode, decode)
-    header_of.cache_clear()
 
 
 class Header(NamedTuple):
@@ -62,14 +64,11 @@ class Header(NamedTuple):
     """Of a record. They tell a subclass that the receiver lacks from a class that is merely alike."""
 
 
-@functools.lru_cache(maxsize=1024)
-def header_of(cls: type) -> tuple[Kind, bytes] | None:
-    """None unless its instances travel with its name."""
-    if (kind := kind_of(cls)) is None:
-        return None
+def header_of(cls: type, kind: Kind) -> bytes:
     bases = [base for base in cls.__mro__[1:] if is_record_class(base)] if kind in ("record", "root") else []
     names = [name_of(base) for base in bases if not base.__module__.startswith("pydantic.")]
-    return kind, "\n".join([kind, name_of(cls), *names]).encode(errors="replace") + b"\0"
+    names += [STAND_IN] * (STAND_IN in vars(cls))
+    return "\n".join([kind, name_of(cls), *names]).encode(errors="replace") + b"\0"
 
 
 def read_header(data: bytes) -> Header:
@@ -179,6 +178,7 @@ def tuple_class(name: str, fields: tuple[str, ...]) -> Any:
     module, _, qualified = name.partition(":")
     cls: Any = namedtuple(qualified.rpartition(".")[2], fields, rename=True, module=module)  # type: ignore[misc]
     cls.__qualname__ = qualified  # so that it travels on under the first name
+    setattr(cls, STAND_IN, True)
     return cls
 
 
@@ -226,11 +226,11 @@ class Constant:
     """A factory that arrived as the value that it makes."""
 
     def __init__(self, data: bytes, decode: Callable[[bytes], Any]) -> None:
-        self.data = data
+        self._data = data
         self._decode = decode
 
     def __call__(self) -> Any:
-        return self._decode(self.data)
+        return self._decode(self._data)
 
     def __deepcopy__(self, _: object) -> Constant:
         return self

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from .validators import alias_paths
+
 Schema = Mapping[str, Any]
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
@@ -110,9 +112,7 @@ class _Walk:
 
 
 def _aliases(field: Schema) -> list[str]:
-    alias = field.get("validation_alias") or []
-    paths = [[alias]] if isinstance(alias, str) else alias
-    return [path[0] for path in paths if isinstance(path, list) and len(path) == 1]
+    return [path[0] for path in alias_paths(field) if len(path) == 1]
 
 
 def _member(expected: list[Any], data: Any) -> Restored:

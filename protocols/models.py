@@ -93,6 +93,13 @@ def serialized_fields(cls: Any) -> frozenset[str]:
     return frozenset(name for name, field in layout.fields.items() if _is_serialized(field))
 
 
+def is_only_fields(cls: Any) -> bool:
+    """Whether it is a model with no extra fields, private attributes or serializers."""
+    if not hasattr(cls, "__pydantic_fields_set__") or not cls.__pydantic_complete__:
+        return False
+    return not (cls.__private_attributes__ or _names_of(cls)[2] or serialized_fields(cls))
+
+
 def _is_serialized(field: Schema) -> bool:
     def has_no_serializer_of_its_own(node: Schema) -> bool:
         return not hasattr(node.get("cls"), "__pydantic_serializer__")
@@ -157,6 +164,10 @@ class Layout:
     def _checks_may_change(self) -> bool:
         fields = {"type": "chain", "steps": [*self.fields.values()]}
         return validators.has_users_checks(validators.with_definitions(self._schema, fields))
+
+    @property
+    def has_users_checks(self) -> bool:
+        return self._checks_may_change or self._check_whole is not None
 
     def misfits(self, fields: dict[str, Any], unset: Collection[str] = ()) -> set[str]:
         """The fields that are not, as they stand, what their annotations say."""
@@ -232,6 +243,27 @@ def _names_of(cls: Any) -> tuple[frozenset[str], frozenset[str], bool]:
 
 def field_names(cls: Any) -> frozenset[str]:
     return _names_of(cls)[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _simple_layout(cls: Any) -> Layout | None:
+    is_simple = is_only_fields(cls) and not cls.__pydantic_root_model__
+    return layout_of(cls) if is_simple and not layout_of(cls).has_users_checks else None
+
+
+def restore_simple(cls: Any, fields: dict[str, Any], extras: Extras) -> Any:
+    """`restore` in half the time, for a model that is only fields and has only those. None for any other."""
+    layout = _simple_layout(cls)
+    if layout is None or fields.keys() != layout.fields.keys():
+        return None
+    if extras.private or extras.lost or extras.unvalidated or layout.misfits(fields, extras.unset):
+        return None
+    model, put = object.__new__(cls), object.__setattr__
+    put(model, "__dict__", fields)
+    put(model, "__pydantic_fields_set__", fields.keys() - extras.unset)
+    put(model, "__pydantic_extra__", None)
+    put(model, "__pydantic_private__", None)
+    return model
 
 
 def restore(cls: Any, fields: dict[str, Any], extras: Extras, *, checks: bool) -> tuple[Any, set[str]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .paths import is_equal
@@ -97,6 +97,13 @@ def fields_in(table: Schema) -> dict[str, Schema]:
     """Of a model or a dataclass. One with a schema of its own making may have none."""
     fields = table.get("fields", {})
     return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
+
+
+def alias_paths(field: Mapping[str, Any]) -> list[list[Any]]:
+    alias = field.get("validation_alias") or []
+    if isinstance(alias, str):
+        return [[alias]]
+    return [alias] if alias and type(alias[0]) is not list else alias
 
 
 def class_of(node: Schema) -> Any:

@@ -102,6 +102,12 @@ class Line:
                 self.wakeup.set()  # this may have read frames that the idle loop is waiting for
             return frame
 
+    def ask_ahead(self, request: frames.Request) -> None:
+        """The node takes requests in order, so the wait for the next one does for this one too."""
+        with self.lock:
+            self._asked += 1
+            self.send(frames.Ask(self._asked, request))
+
     def tell(self, frame: frames.Frame) -> None:
         """Send a frame that has no answer. Now and then this waits for the node, which bounds its queue."""
         with self.lock:

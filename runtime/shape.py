@@ -15,7 +15,7 @@ from ..protocols.classes import Classes
 from ..protocols.decoding import PLAIN, Decoder, Reading
 from ..protocols.dropped import DroppedKeys
 from ..protocols.instances import FLAT, clone
-from ..protocols.paths import Unfaithful
+from ..protocols.paths import Unfaithful, is_record_class
 from . import loading
 from .actor import UPGRADES
 from .annotations import has_type_variable, is_union
@@ -42,6 +42,9 @@ class Shape:
     def __init__(self, annotation: Any, name: Literal["payload", "reply", "state"]) -> None:
         self.annotation = annotation
         self._name = name
+        self._record_class = (
+            annotation if isinstance(annotation, type) and is_record_class(annotation) else None
+        )
         self._decoder = PLAIN
         self._validate: Callable[..., Any] | None = None
         self._mixed: dict[bool, Callable[..., Any]] = {}
@@ -74,7 +77,10 @@ class Shape:
         value, reading = self._read(data)
         if self._validate is None:
             return value
-        made = self._run(self._validate_mixed if reading.has_instances else self._validate, value)
+        if type(value) is self._record_class:
+            made = value
+        else:
+            made = self._run(self._validate_mixed if reading.has_instances else self._validate, value)
         if self._dropped is not None:
             for path in self._dropped.find(value, made):
                 self._warn_of(path)
@@ -86,7 +92,11 @@ class Shape:
         """What has been through this annotation once, and whether any of it had to be converted."""
         is_old = bool(version and version != self.version and self._validate)
         value, reading = self._read(self._upgrade(data, version) if is_old else data)
-        if self._validate is not None and (is_old or not self._fits(value)):
+        if (
+            self._validate is not None
+            and type(value) is not self._record_class
+            and (is_old or not self._fits(value))
+        ):
             made = self._run(self._validate_mixed, value)
             # If it fits no better, the annotation's validators give another type than they take.
             if is_old or self._fits(made) or reading.losses or not self._has_users_checks:
@@ -105,7 +115,7 @@ class Shape:
 
     def check(self, value: Any) -> Any:
         """Validate what a handler gives."""
-        if self._validate is None:
+        if self._validate is None or type(value) is self._record_class:
             return value
         return self._run(self._validate if type(value) in FLAT else self._validate_mixed, value)
 

@@ -119,7 +119,7 @@ class Steps:
             deeds.scope.reset(scoped)
         own.stops = work.stops and not was_stopping
         if own or name + deeds.SUFFIX in steps:
-            self._ask(frames.SaveStep(work.envelope.id, name + deeds.SUFFIX, frames.pack(own)))
+            self._line.ask_ahead(frames.SaveStep(work.envelope.id, name + deeds.SUFFIX, frames.pack(own)))
             steps.pop(name + deeds.SUFFIX, None)
             _note_inner([name], own)
 

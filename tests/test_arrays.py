@@ -1,10 +1,13 @@
 """NumPy's values, and the tables of pandas, Polars and Arrow, arrive equal."""
 
+import json
 import subprocess
 import sys
+from collections import Counter, defaultdict
 from datetime import date
 from decimal import Decimal
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import pandas as pd
@@ -15,6 +18,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from bulkheads import InvalidMessage
+from bulkheads.cli.dashboard.excerpts import excerpt
+from bulkheads.cli.jsonio import to_json
 from bulkheads.protocols import codec
 from bulkheads.runtime.shape import Shape
 
@@ -144,6 +149,20 @@ def test_they_serve_as_fields_and_for_plain_numbers():
 def test_what_would_need_pickle_is_refused(value, fault):
     with pytest.raises(InvalidMessage, match=fault):
         codec.encode({"it": value})
+
+
+def test_the_commands_and_the_dashboard_show_their_data():
+    value = [np.arange(2), np.float32(0.5), FRAME[["n", "maybe"]][:2], POLARS[["n"]], TABLE["text"]]
+    shown = [
+        [0, 1],
+        0.5,
+        [{"n": 1, "maybe": 1}, {"n": 2, "maybe": None}],
+        [{"n": 1}, {"n": None}],
+        ["a", "b"],
+    ]
+    assert json.loads(to_json(value)) == json.loads(excerpt(value)["text"]) == shown
+    assert not excerpt(value)["exact"] and excerpt(np.zeros(10**6))["cut"]
+    assert json.loads(excerpt([Counter("a"), urlsplit("/a"), defaultdict(list)])["text"])[0] == {"a": 1}
 
 
 def test_none_of_the_libraries_is_needed_until_a_value_is():

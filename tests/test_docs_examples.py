@@ -113,6 +113,17 @@ def test_actors(page, harness):
     assert node.ref("jobs").call("run", {"name": "a b"}, version=1) == ["a", "b"]
 
 
+def test_values(page, harness):
+    page.run("class Audit")
+    page.run("class Money")
+    audit = harness(page.Audit).ref("audit")
+    assert audit.call("take", page.Charged(id=1, cents=5)) == "Charged(id=1, note=None, cents=5)"
+    assert vars(harness(Echo).ref("echo").call("run", page.Money(5, "EUR"))) == {
+        "cents": 5,
+        "currency": "EUR",
+    }
+
+
 def test_agents(page, model):
     (page.folder / "reports").mkdir()
     (page.folder / "reports/q3.txt").write_text("Sales were flat.")

@@ -15,7 +15,8 @@ def test_the_surface_is_as_released():
         changes = "\n".join(difflib.unified_diff(released, now, "released", "now", n=0, lineterm=""))
         pytest.fail(
             f"{changes}\n\nA name, argument, default or flag that goes or changes breaks users' programs. "
-            "If you have only added some, run `python tests/surface.py` and commit the snapshot.",
+            "If that is meant, put the upgrade step in CHANGELOG.md. "
+            "Then run `python tests/surface.py` and commit the snapshot.",
             pytrace=False,
         )
 

@@ -182,12 +182,18 @@ def test_a_field_of_the_wrong_type_is_converted_and_its_neighbours_are_not():
 
 @pytest.fixture
 def stranger(tmp_path, monkeypatch):
-    """A value whose module can be imported, and is not loaded."""
+    """Encodes a class under the name of a module that can be imported, and is not loaded."""
     (tmp_path / "stranger.py").write_text("from value_cases import Event\nclass Odd(Event):\n    n: int = 1")
     monkeypatch.syspath_prepend(tmp_path)
-    data = codec.encode(Charged(id=1, cents=5))
-    yield lambda value: codec.encode(value).replace(b"value_cases:Charged", b"stranger:Odd".ljust(19, b"d"))
-    assert "stranger" not in sys.modules and data
+
+    def encode(value, cls=Charged):
+        name = f"value_cases:{cls.__name__}".encode()
+        data = codec.encode(value)
+        assert name in data
+        return data.replace(name, b"stranger:Odd".ljust(len(name), b"d"))
+
+    yield encode
+    assert "stranger" not in sys.modules
 
 
 @pytest.mark.parametrize(
@@ -202,6 +208,13 @@ def test_a_class_that_the_receiver_lacks_is_refused_and_not_imported(stranger, a
     with pytest.raises(Mismatch) as caught:
         Shape(annotation, "payload").load(stranger(value), 0)
     assert str(caught.value).startswith(f"payload{path}: its class stranger:Odd")
+
+
+def test_nor_is_it_imported_once_the_receiver_has_stored_it(stranger):
+    sent = Holder([Row(1, None), defaultdict(lambda: Row(2, None))])
+    held = Shape(Holder, "payload").load(stranger(sent, Row), 0)
+    held = Shape(Holder, "state").load(codec.encode(held), 0).held
+    assert (held[0].id, held[1]["new"].id) == (1, 2)
 
 
 def test_a_name_chooses_only_among_the_classes_that_the_annotation_allows():

@@ -118,9 +118,9 @@ class Run:
         if port.takes_nothing:
             payload = None
         elif port.takes_work or back or stage.sees:
-            payload = {"input": value, "seen": {name: self._results.get(name) for name in stage.sees}}
+            payload = {"input": value, "seen": {name: self._plain_result(name) for name in stage.sees}}
             if back:
-                payload |= {"findings": back.findings, "previous": self._results.get(stage.name)}
+                payload |= {"findings": back.findings, "previous": self._plain_result(stage.name)}
         may_be_empty = stage.allow_empty or fit.choices_of(port.gives) == (type(None),)
 
         def fault(result: Any) -> tuple[str, str] | None:
@@ -133,6 +133,9 @@ class Run:
             to = dataclasses.replace(to, cwd=os.path.abspath(to.cwd))
         task = Task(to, payload, kind=port.kind)
         return (yield from self._delegate(step, stage.name, task, stage.timeout_s, fault))
+
+    def _plain_result(self, stage: str) -> Any:
+        return codec.plain(self._results.get(stage))
 
     def _delegate(
         self,

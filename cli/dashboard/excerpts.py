@@ -7,12 +7,14 @@ from typing import Any
 
 from bulkheads import InvalidMessage
 
+from ...protocols.arrays import as_lists, format_of
 from ..display import headline
 from ..jsonio import parse_json, to_json
 from ..text import safe
 
 MAX_CHARS = 32_000
 _MAX_DEPTH = 40
+_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset)
 
 
 def line(text: str | None, limit: int = 300) -> str:
@@ -35,7 +37,7 @@ def excerpt(value: Any, limit: int = MAX_CHARS, indent: int | None = 2) -> dict[
     text = to_json(trimmer.trim(value, 0), indent)
     is_cut, is_exact = trimmer.has_cut or len(text) > limit, False
     with contextlib.suppress(InvalidMessage):
-        is_exact = not is_cut and parse_json(text) == value
+        is_exact = not is_cut and not trimmer.has_array and parse_json(text) == value
     return {"text": text[:limit], "cut": is_cut, "exact": is_exact}
 
 
@@ -44,10 +46,12 @@ class _Trimmer:
 
     def __init__(self, room: int) -> None:
         self._room = room
-        self.has_cut = False
+        self.has_cut = self.has_array = False
 
     def trim(self, value: Any, depth: int) -> Any:
         self._room -= 1
+        if format_of(value.__class__):
+            value, self.has_array = as_lists(value, max(self._room, 0) + 1), True
         if isinstance(value, str | bytes):
             kept = value[: max(self._room, 0)]
             self._room -= len(kept)
@@ -56,7 +60,7 @@ class _Trimmer:
         if isinstance(value, int) and value.bit_length() > 4 * MAX_CHARS:
             self.has_cut = True
             return f"[an integer of {value.bit_length():,} bits]"
-        if not isinstance(value, dict | list | tuple | set | frozenset):
+        if not isinstance(value, _CONTAINERS):
             return value
         items = []
         for item in value.items() if isinstance(value, dict) else value:
@@ -67,4 +71,4 @@ class _Trimmer:
                 items.append((self.trim(item[0], depth + 1), self.trim(item[1], depth + 1)))
             else:
                 items.append(self.trim(item, depth + 1))
-        return type(value)(items)
+        return next(base for base in _CONTAINERS if isinstance(value, base))(items)
