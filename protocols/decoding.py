@@ -49,6 +49,8 @@ class Decoder:
         self.takes_any = takes_any or (resolve is not None and classes is None)
         self.resolve = resolve
         self.checks = checks
+        self.is_for_fields = resolve is not None
+        """What it gives is not validated again, so nothing converts a subclass to its base."""
         self._found: dict[bytes, tuple[Header, Any]] = {}
 
     def decode(self, data: bytes) -> Any:
@@ -85,7 +87,10 @@ class Decoder:
             cls = find_loaded(header.name)
             return cls if isinstance(cls, type) and cls in instances.codecs else None
         # A subclass of a built-in type will do wherever that type will.
-        is_like_builtin = classes is not None and header.kind in ("subclass", "tuple")
+        is_like_builtin = classes is not None and (
+            header.kind in ("subclass", "tuple")
+            or (self.is_for_fields and instances.BUILT_IN in header.bases)
+        )
         is_lazy = self.resolve and classes and classes.base_of(header)
         if not (self.takes_any or is_like_builtin or is_lazy or header.kind == "registered"):
             return None
@@ -115,7 +120,9 @@ def _decoder_inside(cls: Any, resolve: Resolve | None) -> Decoder:
     classes = Classes(annotations_of(cls))
     # What is no field has no annotation to go by.
     has_more = getattr(cls, "__private_attributes__", None) or hasattr(cls, "__post_init__")
-    return Decoder(classes, takes_any=classes.is_open or bool(has_more), resolve=resolve)
+    decoder = Decoder(classes, takes_any=classes.is_open or bool(has_more), resolve=resolve)
+    decoder.is_for_fields = True
+    return decoder
 
 
 Loss = tuple[Any, str]
@@ -130,7 +137,8 @@ class Reading:
     losses: list[Loss] | None = None
     dropped: tuple[str, ...] = ()
     """The fields that a record had, and that its class here lacks."""
-    has_instances = may_merge = is_converted = is_inside = False
+    has_instances = may_merge = is_converted = False
+    _unknown_class: Header | None = None
     is_eventful = False
     """It may have met a fault, a loss, a merge, a conversion or a dropped field."""
 
@@ -161,8 +169,8 @@ class Reading:
             unpacker.feed(data)
             return unpacker.unpack()
         except TypeError as error:
-            if self.losses and "unhashable" in str(error):
-                why = f"a key or a set's member cannot become a dict, and {self.losses[-1][1]}"
+            if self._unknown_class and "unhashable" in str(error):
+                why = f"a key or a set's member cannot become a dict, and {_unknown(self._unknown_class)}"
                 raise Unfaithful(why) from None
             raise
 
@@ -222,13 +230,13 @@ class Reading:
                     return self._defaultdict(*self.unpack(body))
                 case "subclass":
                     return self._subclass(header, cls, *self.unpack(body))
-                case "text" if cls is None and self.is_inside:
+                case "text" if cls is None and self._decoder.is_for_fields:
                     cls = found if isinstance(found := find_loaded(header.name), type) else None
                     cls = cls if cls and kind_of(cls) == "text" else None
             flat = self.unpack(body)
             if cls is None:
                 self.may_merge |= header.kind == "enum"
-                return self._lose(flat, _unknown(header))
+                return self._convert(flat, header)
             return instances.codecs[cls].decode(flat) if header.kind == "registered" else cls(flat)
         except RecursionError:
             raise
@@ -240,7 +248,6 @@ class Reading:
         decoder = self._decoder
         inside = _decoder_inside(cls, decoder.resolve) if decoder.checks else decoder
         reading = Reading(inside, self._depth, self._counts_keys)
-        reading.is_inside = True
         fields, extras = _split(reading.unpack(body))
         is_usual = decoder.checks and not reading.is_eventful
         if is_usual and (record := models.restore_simple(cls, fields, extras)) is not None:
@@ -270,7 +277,7 @@ class Reading:
             raise Unfaithful(f"{_unknown(header)}, or send a {base.__name__}, which it derives from")
         fields, extras = _split(self.unpack(body))
         plain = fields["root"] if header.kind == "root" else fields
-        return self._lose(plain if extras.shown is UNSET else extras.shown, _unknown(header))
+        return self._convert(plain if extras.shown is UNSET else extras.shown, header)
 
     def _subclass(self, header: Header, cls: Any, plain: Any, attributes: dict[str, Any] | None) -> Any:
         if cls and attributes is not None:
@@ -295,6 +302,12 @@ class Reading:
             found = what and decoder.find(f"record\n{what}".encode())[1]
         why = "its default_factory cannot be found by name. Use a class, or a constant such as `lambda: 0`"
         return defaultdict(found, items) if callable(found) else self._lose(items, why)
+
+    def _convert(self, plain: Any, header: Header) -> Any:
+        """An annotation that does not allow its class asks for whatever its plain data makes."""
+        self.is_converted = self.is_eventful = True
+        self._unknown_class = header
+        return self._lose(plain, _unknown(header)) if self._decoder.takes_any else plain
 
     def _lose(self, plain: Any, why: str) -> Any:
         self.losses, self.is_eventful = self.losses or [], True

@@ -28,6 +28,8 @@ FACTORIES: dict[str, type] = {
 }
 """The factories of a `defaultdict` that travel by name."""
 
+BUILT_IN = "builtins"
+"""Among an enum's bases: its members are text or numbers too."""
 STAND_IN = "?"
 """Among a header's bases: its name came from another process, and so is never to be imported."""
 
@@ -67,6 +69,7 @@ class Header(NamedTuple):
 def header_of(cls: type, kind: Kind) -> bytes:
     bases = [base for base in cls.__mro__[1:] if is_record_class(base)] if kind in ("record", "root") else []
     names = [name_of(base) for base in bases if not base.__module__.startswith("pydantic.")]
+    names += [BUILT_IN] * (kind == "enum" and issubclass(cls, str | int))
     names += [STAND_IN] * (STAND_IN in vars(cls))
     return "\n".join([kind, name_of(cls), *names]).encode(errors="replace") + b"\0"
 

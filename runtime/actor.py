@@ -133,7 +133,9 @@ def layers_of(method: Any, name: str | None) -> Iterator[Any]:
     """
     for _ in range(_MAX_DECORATORS):
         yield method
-        if (inner := inspect.getattr_static(method, "__wrapped__", None)) is None:
+        if inspect.getattr_static(method, "__wrapped__", None) is not None:
+            inner = method.__wrapped__
+        else:
             inner = next((each for each in _held_by(method, _MAX_DECORATORS) if _leads_to(each, name)), None)
         if (method := inner) is None:
             return

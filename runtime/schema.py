@@ -98,7 +98,7 @@ def _is_generator(function: Any) -> bool:
 
 
 def _payload_parameter(label: str, layers: list[Any]) -> inspect.Parameter | None:
-    for layer in layers:
+    for layer in [layer for layer in layers if inspect.isfunction(layer)] or layers:
         parameters = parameters_of(layer)
         if not any(p.kind is p.VAR_POSITIONAL for p in parameters):  # else it passes on what it is given
             break

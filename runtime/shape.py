@@ -99,7 +99,7 @@ class Shape:
         ):
             made = self._run(self._validate_mixed, value)
             # If it fits no better, the annotation's validators give another type than they take.
-            if is_old or self._fits(made) or reading.losses or not self._has_users_checks:
+            if is_old or self._fits(made) or reading.is_converted or not self._has_users_checks:
                 return made, True
         if self._name == "state":
             try:

@@ -90,7 +90,7 @@ class StateKeeper:
 
     def use(self) -> Any:
         if self.owners and self.owners.is_recording and (inside.get() or under_way.get()):
-            self.owners.note_running(sys._getframe(2).f_code)
+            self.owners.note_running(sys._getframe(2))
         try:
             return self._root["state"]
         except KeyError:
@@ -101,7 +101,7 @@ class StateKeeper:
             # `__init__` gives only the first state. It may go on to read this, and to fill it in vain.
             value, self._is_assigned = self._shape.load(self._loaded, 0), True
         elif self.owners and self.owners.is_recording and (inside.get() or under_way.get()):
-            self.owners.note_running(sys._getframe(2).f_code)
+            self.owners.note_running(sys._getframe(2))
         self._root["state"] = value
 
     # Between messages

@@ -42,6 +42,17 @@ def careless(function):
     return wrapper
 
 
+class Counted:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __get__(self, actor, owner):
+        return self if actor is None else functools.partial(self, actor)
+
+    def __call__(self, *args):
+        return self.__wrapped__(*args)
+
+
 def with_session(function):
     @functools.wraps(function)
     def wrapper(self, payload):
@@ -108,12 +119,22 @@ class Decorated(Actor):
         return Invoice(cents=n)
 
     @handler
+    @functools.cache  # noqa: B019
+    def cached(self, n: int) -> Invoice:
+        return Invoice(cents=n)
+
+    @Counted
+    @handler
+    def by_class(self, n: int) -> Invoice:
+        return Invoice(cents=n)
+
+    @handler
     @with_session
     def injected(self, n: int, session: str) -> Invoice:
         return Invoice(cents=n)
 
 
-@pytest.mark.parametrize("kind", ["inside", "outside", "stacked", "injected"])
+@pytest.mark.parametrize("kind", ["inside", "outside", "stacked", "cached", "by_class", "injected"])
 def test_decorators(harness, kind):
     actor = harness(Decorated).ref("decorated")
     assert (actor.call(kind, "5"), actor.call(getattr(Decorated, kind), "5")) == (

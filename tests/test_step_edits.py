@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import pytest
+import value_cases
 from pydantic import BaseModel, Field
 from support import sized
 
@@ -94,6 +95,9 @@ class Clerk(Actor):
     def add_by_function(self, who):
         bump(self.state)
 
+    def add_from_afar(self, who):
+        value_cases.add_one(self.state)
+
     def add_by_alias(self, who):
         n = self.state.n
         self.state.n = n + 1
@@ -168,7 +172,14 @@ def two_wait(harness, change, *, approves=True):
     [
         *(
             (name, {"n": 2})
-            for name in ("add", "add_long", "add_by_method", "add_by_function", "add_by_alias")
+            for name in (
+                "add",
+                "add_long",
+                "add_by_method",
+                "add_by_function",
+                "add_from_afar",
+                "add_by_alias",
+            )
         ),
         ("spend", {"cost": 0.5, "money": Decimal("-0.2"), "totals": Totals(10), "limits": Limits(used=2)}),
         ("note", {"text": "ab", "lines": ["a", "b"], "recent": deque("ab"), "tags": {"a", "b"}}),

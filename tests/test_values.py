@@ -39,6 +39,7 @@ from bulkheads import (
     Child,
     InvalidMessage,
     InvalidSpec,
+    Result,
     Retry,
     handler,
     register_codec,
@@ -371,6 +372,35 @@ class Page(Actor):
     @handler
     def basket(self, cents: int) -> Basket:
         return Basket(prices=[Price(cents=cents)])
+
+
+class Sloppy(Actor):
+    state: Note = Note(text="")
+
+    @handler
+    def change(self) -> None:
+        self.state.mode, self.state.gone, self.state.event = Size.SMALL, "5", {"id": 1}
+
+    @handler
+    def result(self, result: Result[Basket]) -> None:
+        self.state.gone = result.value.total
+
+    @handler
+    def show(self) -> str:
+        return repr([self.state.mode, self.state.gone, self.state.event])
+
+
+def test_state_of_the_wrong_type_is_converted_at_once_and_not_at_the_next_start(harness):
+    sloppy = harness(Sloppy).ref("sloppy")
+    sloppy.call("change")
+    assert sloppy.call("show") == "['small', 5, Event(id=1)]"
+
+
+def test_a_result_holds_the_reply_as_it_was(harness):
+    node = harness(Sloppy, Page)
+    node.ref("page").send("basket", 1, reply_to="sloppy")
+    node.drain()
+    assert node.state("sloppy").gone == 5
 
 
 def test_a_reply_is_validated_once(harness):

@@ -12,6 +12,7 @@ from collections import Counter, OrderedDict, UserDict, defaultdict, deque, name
 from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from http import HTTPStatus
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
@@ -282,6 +283,16 @@ class Holder:
     vector: Vector | None = None
 
 
+@dataclasses.dataclass
+class Response:
+    status: int
+    mode: str
+
+
+def add_one(counter):
+    counter.n += 1
+
+
 def ticket():
     made = Ticket()
     assert made.lock
@@ -316,6 +327,7 @@ CASES = {
     "a later member of a union": (Failed | Paid, Paid(order=1)),
     "twins in a union": (list[Paid | Twin], [Twin(order=1), Paid(order=1)]),
     "an enum beside text": (list[str | Size | Mode], ["small", Size.SMALL, Mode.FAST, "fast"]),
+    "enums in fields of their base types": (Response, Response(HTTPStatus.OK, Mode.FAST)),
     "flags": (Rights, Rights.READ | Rights.WRITE),
     "classes in fields": (
         Log,

@@ -13,7 +13,7 @@ import inspect
 import linecache
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 Chain = tuple[Any, ...]
@@ -42,10 +42,17 @@ def is_addition(codes: Iterable[CodeType], keys: list[Any], holders: list[Any]) 
 
 
 def code_of(function: Any) -> list[CodeType]:
+    """Its own, and that of the functions that it names, wherever they are defined."""
     while isinstance(function, functools.partial):
         function = function.func
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return [code] if isinstance(code, CodeType) else []
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    return code_with_callees(function.__code__, function.__globals__) if inspect.isfunction(function) else []
+
+
+def code_with_callees(code: CodeType, module: dict[str, Any]) -> list[CodeType]:
+    named = [module.get(name) for name in code.co_names]
+    named += [vars(each).get(name) for each in named if type(each) is ModuleType for name in code.co_names]
+    return [code, *(each.__code__ for each in named if type(each) is FunctionType)]
 
 
 def _matches(chain: Chain, keys: list[Any]) -> bool:

@@ -13,11 +13,11 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from ..deeds import Deeds, under_way
-from .additions import code_of, is_addition
+from .additions import code_of, code_with_callees, is_addition
 from .format import Edits
 from .recorder import Recorder
 from .replay import field_of
@@ -60,11 +60,11 @@ class Owners:
                 del self._codes[id(step)]
                 self._running = self._recording_steps() or self._in_background()
 
-    def note_running(self, code: CodeType | None = None) -> None:
+    def note_running(self, frame: FrameType | None = None) -> None:
         with self._lock:
             self._switch(steps := self._recording_steps())
-            if steps and code:
-                self._codes[id(steps[-1])].add(code)
+            if steps and frame and frame.f_code not in (codes := self._codes[id(steps[-1])]):
+                codes.update(code_with_callees(frame.f_code, frame.f_globals))
 
     def note_paused(self) -> None:
         with self._lock:
