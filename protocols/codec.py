@@ -8,12 +8,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from datetime import tzinfo
+from datetime import datetime, time, tzinfo
 from typing import Any
 
 import msgpack
 
-from . import arrays, instances, models
+from . import arrays, instances, models, zones
 from .decoding import MAX_EXTENSION_NESTING, PLAIN, TEXT_ERRORS, Decoder, split_record, unpack_shallow
 from .errors import InvalidMessage
 from .extensions import ARRAY, BY_TYPE, EMBEDDED_CODE, INSTANCE_CODE, ZONE
@@ -178,38 +178,42 @@ def _flatten_record(record: Any, depth: int) -> Any:
         extras["private"] = _try_each(private, depth)
         if len(extras["private"]) < len(private):
             extras["lost"] = True
-    if serialized := models.serialized_fields(record.__class__):
-        fields = _with_serializers(record, fields, extras, serialized, depth)
+    cls: Any = type(record)
+    if models.serialized_fields(cls):
+        extras["shown"] = _dump(record, "python")
+    if special := models.fields_with_serializers(cls) & fields.keys():
+        fields = _with_serializers(record, fields, extras, special, depth)
     return [fields, extras] if extras else fields
 
 
+def _dump(record: Any, mode: str, **options: Any) -> Any:
+    serializer = record.__pydantic_serializer__
+    try:
+        return serializer.to_python(
+            record, mode=mode, by_alias=False, round_trip=True, warnings=False, **options
+        )
+    except (ValueError, TypeError) as error:
+        raise Unfaithful(f"{type(record).__name__} cannot be dumped: {error}") from None
+
+
 def _with_serializers(
-    record: Any, fields: dict[str, Any], extras: dict[str, Any], serialized: frozenset[str], depth: int
+    record: Any, fields: dict[str, Any], extras: dict[str, Any], special: frozenset[str], depth: int
 ) -> dict[str, Any]:
     """A field that cannot travel as it is goes as its serializer gives it, if it can be made from that."""
-    cls = type(record)
-    try:
-        shown = cls.__pydantic_serializer__.to_python(record, by_alias=False, round_trip=True, warnings=False)
-    except (ValueError, TypeError) as error:
-        raise Unfaithful(f"{cls.__name__} cannot be dumped: {error}") from None
-    extras["shown"] = shown
-    by_field = {"root": shown} if instances.kind_of(cls) == "root" else shown if type(shown) is dict else {}
-    own = {name: fields[name] for name in serialized & fields.keys()}
-    encoded = _try_each(own, depth)
-    if not (dumped := {name: by_field[name] for name in (own.keys() - encoded.keys()) & by_field.keys()}):
-        return fields | encoded
-    extras["unvalidated"] = sorted(dumped)
-    try:
-        trial, _ = models.restore(cls, fields | dumped, models.Extras(unvalidated=list(dumped)), checks=False)
-    except Exception as error:
-        raise Unfaithful(
-            f"the receiver could not rebuild it ({models.describe(error, cls.__name__)})"
-        ) from None
-    for name in dumped:
-        made = getattr(trial, name)
-        if not (is_equal(made, fields[name]) or _is_alike(made, fields[name])):
-            raise Unfaithful("its serializer and its validator do not give it back as it is", f".{name}")
-    return fields | encoded | dumped
+    encoded = _try_each({name: fields[name] for name in special}, depth)
+    fields, is_root = fields | encoded, instances.kind_of(type(record)) == "root"
+    for name in sorted(special - encoded.keys()):
+        for mode in ("python", "json"):
+            with contextlib.suppress(Exception):  # the field then fails as it is, which names the cause
+                dumped = _dump(record, mode) if is_root else _dump(record, mode, include={name})[name]
+                data = _pack(dumped, depth + 1)
+                given, trial = (fields_of(record) or {}) | {name: dumped}, models.Extras(unvalidated=[name])
+                made = getattr(models.restore(type(record), given, trial, checks=False)[0], name)
+                if is_equal(made, fields[name]) or _is_alike(made, fields[name]):
+                    fields[name] = Encoded(data)
+                    extras.setdefault("unvalidated", []).append(name)
+                    break
+    return fields
 
 
 def _is_alike(first: Any, second: Any) -> bool:
@@ -220,7 +224,15 @@ def _is_alike(first: Any, second: Any) -> bool:
 def _flatten_subclass(value: Any, depth: int) -> list[Any]:
     attributes = instances.attributes_of(value)
     encoded = _try_each(attributes, depth)
-    return [instances.as_base(value), encoded if len(encoded) == len(attributes) else None]
+    base = instances.as_base(value)
+    is_whole = len(encoded) == len(attributes) and _zone_class(base) is _zone_class(value)
+    return [base, encoded if is_whole else None]
+
+
+def _zone_class(value: Any) -> type:
+    """As it would arrive. A subclass of `datetime` may work only with its library's own zones."""
+    zone = value.tzinfo if isinstance(value, datetime | time) else None
+    return type(zones.restore(zones.flatten(zone)) if zone and type(value) in BY_TYPE else zone)
 
 
 def _flatten_factory(factory: Any, depth: int) -> list[Any]:
@@ -250,13 +262,6 @@ _FLATTENERS: dict[instances.Kind, Callable[[Any, int], Any]] = {
 def _explain(value: Any, path: str, error: Exception) -> str:
     """Follow the parts that fail alone, down to the one at fault."""
     for _ in range(8):
-        if (
-            isinstance(error, Unfaithful)
-            and error.path
-            and fields_of(value)
-            and hasattr(value, error.path[1:])
-        ):
-            break
         for step, part in parts_of(value):
             try:
                 _pack(part, 0)

@@ -125,6 +125,11 @@ def _decoder_inside(cls: Any, resolve: Resolve | None) -> Decoder:
     return decoder
 
 
+@functools.cache
+def _decoder_of_parts(resolve: Resolve | None) -> Decoder:
+    return Decoder(takes_any=True, resolve=resolve)
+
+
 Loss = tuple[Any, str]
 """A value that has become plain data, and why."""
 
@@ -199,7 +204,9 @@ class Reading:
             if code == INSTANCE_CODE:
                 return self._instance(data)
             if extension := BY_CODE.get(code):
-                value = extension.restore(flat := self.unpack(data))
+                value = extension.restore(
+                    flat := (self._unpack_whole if extension is ARRAY else self.unpack)(data)
+                )
                 # Plain validation would make a dict of a Counter, and round one of NumPy's integers.
                 self.has_instances |= type(flat) is dict or extension is ARRAY
                 if self._counts_keys and extension in _SETS and len(value) < len(flat):
@@ -213,6 +220,14 @@ class Reading:
         finally:
             self._depth -= 1
 
+    def _unpack_whole(self, data: bytes | memoryview) -> Any:
+        """The parts of a value that has no annotations for them, which are to keep their classes too."""
+        reading = Reading(_decoder_of_parts(self._decoder.resolve), self._depth)
+        reading.raise_fault(parts := reading.unpack(data))
+        if self._decoder is not PLAIN:
+            reading.raise_loss(parts)
+        return parts
+
     def _instance(self, data: bytes) -> Any:
         self.has_instances = True
         end = data.index(0)
@@ -223,9 +238,9 @@ class Reading:
                     return self._record(cls, body) if cls else self._plain_record(header, body)
                 case "tuple":
                     names, items = self.unpack(body)
-                    if cls is None or list(cls._fields) != names:
-                        cls = instances.tuple_class(header.name, tuple(names))
-                    return tuple.__new__(cls, items)
+                    if cls and list(cls._fields) != names:
+                        return cls(**{k: v for k, v in zip(names, items, strict=True) if k in cls._fields})
+                    return tuple.__new__(cls or instances.tuple_class(header.name, tuple(names)), items)
                 case "defaultdict":
                     return self._defaultdict(*self.unpack(body))
                 case "subclass":
@@ -233,7 +248,7 @@ class Reading:
                 case "text" if cls is None and self._decoder.is_for_fields:
                     cls = found if isinstance(found := find_loaded(header.name), type) else None
                     cls = cls if cls and kind_of(cls) == "text" else None
-            flat = self.unpack(body)
+            flat = self._unpack_whole(body) if cls else self.unpack(body)
             if cls is None:
                 self.may_merge |= header.kind == "enum"
                 return self._convert(flat, header)

@@ -93,18 +93,32 @@ def serialized_fields(cls: Any) -> frozenset[str]:
     return frozenset(name for name, field in layout.fields.items() if _is_serialized(field))
 
 
+@functools.lru_cache(maxsize=1024)
+def fields_with_serializers(cls: Any) -> frozenset[str]:
+    """Of any kind, so that one may serve for a value that cannot be encoded."""
+    if not getattr(cls, "__pydantic_complete__", False):
+        return frozenset()
+    nodes = {
+        name: validators.nodes_of(field, _has_no_serializer) for name, field in layout_of(cls).fields.items()
+    }
+    return serialized_fields(cls) | {
+        name for name in nodes if any("serialization" in node for node in nodes[name])
+    }
+
+
+def _has_no_serializer(node: Schema) -> bool:
+    return not hasattr(node.get("cls"), "__pydantic_serializer__")
+
+
 def is_only_fields(cls: Any) -> bool:
     """Whether it is a model with no extra fields, private attributes or serializers."""
     if not hasattr(cls, "__pydantic_fields_set__") or not cls.__pydantic_complete__:
         return False
-    return not (cls.__private_attributes__ or _names_of(cls)[2] or serialized_fields(cls))
+    return not (cls.__private_attributes__ or _names_of(cls)[2] or fields_with_serializers(cls))
 
 
 def _is_serialized(field: Schema) -> bool:
-    def has_no_serializer_of_its_own(node: Schema) -> bool:
-        return not hasattr(node.get("cls"), "__pydantic_serializer__")
-
-    for node in validators.nodes_of(field, has_no_serializer_of_its_own):
+    for node in validators.nodes_of(field, _has_no_serializer):
         if (
             node.get("type") == "json"
             or node.get("serialization_exclude")
@@ -270,7 +284,7 @@ def restore(cls: Any, fields: dict[str, Any], extras: Extras, *, checks: bool) -
     """The record, and the fields that had to be converted, as they do after its class has changed."""
     names, private_names, takes_extras = _names_of(cls)
     layout = _usable_layout(cls) if checks else None
-    misfits = layout.misfits(fields, extras.unset) if layout else set()
+    misfits = layout.misfits(fields, extras.unset).difference(extras.unvalidated) if layout else set()
     is_alike = fields.keys() >= names if takes_extras else fields.keys() == names
     if (
         is_alike

@@ -154,6 +154,8 @@ def checking(schema: Schema, *, runs_validators: bool = True) -> Schema:
         kind = node.get("type", "")
         if cls := class_of(node):
             return _in_place_of(node, {"type": "is-instance", "cls": cls})
+        if "now_op" in node:  # a time that was in the future when it was validated does not stay there
+            return {key: part for key, part in node.items() if key != "now_op"}
         if kind == "default":
             return descend(node) | {"validate_default": False}
         if kind != "json" and (

@@ -1,4 +1,4 @@
-"""Time zones as plain data. Each keeps its rules, and the zones of dateutil and pytz their class."""
+"""Time zones as plain data. Each keeps its rules, and those of other libraries their class."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _KEY = re.compile(r"[\w+-]+(/[\w+-]+)*")
 
 def flatten(zone: Any) -> list[Any]:
     library, name = type(zone).__module__.partition(".")[0], type(zone).__name__
+    if library == "pendulum":  # its datetimes take any other zone for none
+        return ["pendulum", zone.key] if isinstance(zone, ZoneInfo) else ["pendulum", zone.offset, zone.name]
     if isinstance(zone, ZoneInfo) and zone.key:
         return ["zoneinfo", zone.key]
     if library == "pytz" and zone.zone:
@@ -40,6 +42,9 @@ def restore(flat: list[Any]) -> tzinfo:
             zone = ZoneInfo(key)
         case ["fixed", *arguments]:
             zone = timezone(*arguments)
+        case ["pendulum", *arguments]:
+            pendulum = importlib.import_module("pendulum")
+            zone = (pendulum.Timezone if len(arguments) == 1 else pendulum.FixedTimezone)(*arguments)
         case ["pytz", *arguments]:
             zone = importlib.import_module("pytz.tzinfo").unpickler(*arguments)
         case ["dateutil", ""]:

@@ -18,7 +18,7 @@ from ..protocols.records import Message
 from ..protocols.specs import Child
 from ..protocols.tracecontext import inherit
 from .client import Client
-from .deeds import under_way
+from .deeds import Deeds, under_way
 from .line import Line
 from .waiters import Listener
 
@@ -36,6 +36,8 @@ class Work(Struct, gc=False):
     """How often this run has asked for each sleep and approval."""
     resent: set[str] | None = None
     """The ids of what this run has sent again for the steps that it skipped."""
+    failed: dict[str, Deeds] | None = None
+    """What each step had done when it raised."""
     unheard: bool = False
     """The caller that streamed it has detached."""
     has_effects: bool = False

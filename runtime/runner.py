@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import decimal
 import os
 import signal
 import traceback
@@ -29,7 +30,7 @@ from .line import Line
 from .port import ActorPort, Work, carry_context_to_pools, inside
 from .schema import Blueprint, Signature
 from .shape import Mismatch, Shape
-from .state import StateKeeper
+from .state import StateKeeper, refuse_undeclared
 from .steps import Abandon
 from .yields import Yields
 
@@ -68,6 +69,16 @@ def _within(max_cpu_s: float, run: Run) -> Run:
     return limited
 
 
+def _with_own_decimal_context(run: Run) -> Run:
+    """It is a context variable too, but one that is changed in place."""
+
+    def run_in_a_copy(work: Work, handler: Handler) -> End | list[End]:
+        with decimal.localcontext():
+            return run(work, handler)
+
+    return run_in_a_copy
+
+
 class Runner:
     """Any exception that leaves `work` is a crash."""
 
@@ -91,6 +102,8 @@ class Runner:
         self._get_loop = loop
         self._watched_loop: asyncio.AbstractEventLoop | None = None
         carry_context_to_pools()
+        if state is None:
+            refuse_undeclared(actor)
         self._handlers = {
             kind: self._bind(actor, kind, signature, spec.max_cpu_s)
             for kind, signature in blueprint.handlers.items()
@@ -155,6 +168,8 @@ class Runner:
     def _bind(self, actor: Any, kind: str, signature: Signature, max_cpu_s: float | None) -> Handler:
         is_batch = bool(signature.options.batch_size)
         run: Run = self._run_batch if is_batch else self._run
+        if any(isinstance(value, decimal.Context) for value in copy_context().values()):
+            run = _with_own_decimal_context(run)
         return Handler(
             _within(max_cpu_s, run) if max_cpu_s else run, getattr(actor, kind), signature, is_batch
         )

@@ -110,7 +110,7 @@ class Shape:
 
     @functools.cached_property
     def decode_part(self) -> Callable[[bytes], Any]:
-        """For a part of a state that a step has stored."""
+        """For a state, or a part of one, that needs no check."""
         return Decoder(self._decoder.classes, takes_any=True, resolve=loading.resolve, checks=False).decode
 
     def check(self, value: Any) -> Any:

@@ -13,10 +13,13 @@ import msgspec
 
 from ..protocols import codec
 from ..protocols.errors import InvalidMessage, StartFailed
+from ..protocols.paths import is_model
 from .deeds import Deeds, under_way
 from .edits import format2
+from .edits.format import is_container, refill
 from .edits.owners import Owners
 from .edits.replay import Replay
+from .edits.source import captures_of
 from .port import inside
 from .shape import Mismatch, Shape
 
@@ -78,7 +81,7 @@ class StateKeeper:
         self._loaded = b""
         self._is_assigned = False
         self._why_none = ""
-        self._checksums: dict[bytes, int] | None = None
+        self._checksums: tuple[dict[bytes, int], dict[bytes, int]] | None = None
         self._forget_attempt()
 
     def _forget_attempt(self) -> None:
@@ -99,10 +102,23 @@ class StateKeeper:
     def assign(self, value: Any) -> None:
         if self._loaded:
             # `__init__` gives only the first state. It may go on to read this, and to fill it in vain.
-            value, self._is_assigned = self._shape.load(self._loaded, 0), True
+            value, self._is_assigned = self._filled_with_loaded(value), True
         elif self.owners and self.owners.is_recording and (inside.get() or under_way.get()):
             self.owners.note_running(sys._getframe(2))
         self._root["state"] = value
+
+    def _filled_with_loaded(self, first: Any) -> Any:
+        """In place, since `__init__` may hold it."""
+        loaded = self._shape.load(self._loaded, 0)
+        is_shared = (
+            first is self._default or type(first).__hash__ is not None
+        )  # a frozen one may be a constant
+        if type(first) is not type(loaded) or is_shared or not is_container(first):
+            return loaded
+        refill(first, loaded)
+        if is_model(first):
+            object.__setattr__(first, "__pydantic_fields_set__", loaded.__pydantic_fields_set__)
+        return first
 
     # Between messages
 
@@ -155,8 +171,8 @@ class StateKeeper:
             self._forget_attempt()
         data = self._encode()
         if self._loaded:
-            if self._is_assigned and data != codec.encode(loaded := self._shape.load(self._loaded, 0)):
-                self._root["state"] = loaded
+            if self._is_assigned and data != codec.encode(self._shape.load(self._loaded, 0)):
+                self._root["state"] = self._filled_with_loaded(self._root["state"])
                 data = self._encode()
             self._loaded = b""
         if data != self._committed:
@@ -171,7 +187,8 @@ class StateKeeper:
         self._root["state"] = self.committed()
 
     def committed(self) -> Any:
-        return self._shape.load(self._committed, 0)
+        """It was checked when it was committed."""
+        return self._shape.decode_part(self._committed)
 
     def _encode(self) -> bytes:
         try:
@@ -182,25 +199,44 @@ class StateKeeper:
     # For steps
 
     def begin_steps(self) -> Owners:
-        self.owners = self.owners or Owners(self._root, self._checksum_of)
+        self.owners = self.owners or Owners(self._root, self._shape.version, self._checksums_of)
         return self.owners
 
-    def replay(self, done: Deeds) -> None:
+    def replay(self, done: Deeds, function: Any) -> None:
         """Raises `StateConflict`."""
         with self.begin_steps().replaying(done.edits):
             if done.state:
                 format2.apply(self._root, done.state, self._load_plain, self._made_by_old_steps)
-            self._replay = self._replay or Replay(self._root, self._shape.decode_part, self._checksum_of)
+            self._replay = self._replay or Replay(
+                self._root, self._shape.decode_part, self._shape.version, self._checksums_of
+            )
             for edits in done.edits:
-                self._replay.apply(edits)
+                self._replay.apply(edits, captures_of(function))
 
     def _load_plain(self, data: bytes) -> Any:
         return self._shape.load(data, 0)
 
-    def _checksum_of(self, field: bytes) -> int:
-        """As it is stored, which tells whether another message has changed it between two attempts."""
+    def _checksums_of(self, field: bytes) -> tuple[int, int]:
+        """As stored, which only another message changes, and as loaded, which an upgrade changes too."""
         if self._checksums is None:
-            fields = codec.encoded_fields(self._stored) if self._stored else {}
-            self._checksums = {name: zlib.crc32(data) for name, data in fields.items()}
-            self._checksums[b""] = zlib.crc32(self._stored)
-        return self._checksums.get(field, self._checksums[b""] if len(self._checksums) == 1 else 0)
+            stored = _checksums_in(self._stored)
+            self._checksums = (
+                stored,
+                stored if self._committed == self._stored else _checksums_in(self._committed),
+            )
+        # A state that has no fields, such as a list, is one field.
+        first, second = (each.get(field, each[b""] if len(each) == 1 else 0) for each in self._checksums)
+        return first, second
+
+
+def _checksums_in(state: bytes) -> dict[bytes, int]:
+    fields = codec.encoded_fields(state) if state else {}
+    return {name: zlib.crc32(data) for name, data in (fields | {b"": state}).items()}
+
+
+def refuse_undeclared(actor: Any) -> None:
+    if "state" in vars(actor) or first_state_of(type(actor)) is not _NONE:
+        raise StartFailed(
+            f"{type(actor).__name__}.state has no annotation in the class, so it would not be stored. "
+            "Add one, as in `state: Books`, or give the attribute another name."
+        )

@@ -47,7 +47,7 @@ class Steps:
         A kill inside `fn` runs it again. With `repeat=False` the message is dead-lettered instead.
         What `fn` sends is stored too, and unless `keep_state` is False, so is how it changes `state`.
         """
-        work, stored = self._begin_step(name, repeat)
+        work, stored = self._begin_step(name, fn, repeat)
         if stored is not None:
             return _result(name, stored)  # type: ignore[no-any-return]
         with self._attending(work, name, repeat, fn if keep_state is not False else None, blocks=True):
@@ -60,7 +60,7 @@ class Steps:
         self, name: str, fn: Callable[[], Awaitable[T]], *, repeat: bool = True, keep_state: bool = True
     ) -> T:
         """`step`, for a coroutine."""
-        work, stored = self._begin_step(name, repeat)
+        work, stored = self._begin_step(name, fn, repeat)
         if stored is not None:
             return _result(name, stored)  # type: ignore[no-any-return]
         with self._attending(work, name, repeat, fn if keep_state is not False else None, blocks=False):
@@ -72,7 +72,7 @@ class Steps:
         past = self._single_work("has_step").past
         return past is not None and past.steps.get(name) is not None
 
-    def _begin_step(self, name: str, repeat: bool) -> tuple[Work, bytes | None]:
+    def _begin_step(self, name: str, function: Any, repeat: bool) -> tuple[Work, bytes | None]:
         work = self._single_work("step")
         with self._line.lock:
             work.past = work.past or frames.Past(None, {})
@@ -89,7 +89,7 @@ class Steps:
             self._save(work, name, None)
         # Taken out, so that they are asked for once in each run.
         if steps.get(name) is not None and (stored := steps.pop(name + deeds.SUFFIX, None)):
-            self._ask_again(work, name, deeds.unpack(stored))
+            self._ask_again(work, name, deeds.unpack(stored), function)
         return work, steps.get(name)
 
     @contextlib.contextmanager
@@ -101,7 +101,9 @@ class Steps:
         `recorded` is the step's function, if its changes to the state are to be stored.
         """
         assert work.past
-        steps, own, was_stopping = work.past.steps, deeds.Deeds(), work.stops
+        # What a call of it did before it raised still stands, and a later attempt makes only one call.
+        work.failed = work.failed or {}
+        steps, own, was_stopping = work.past.steps, work.failed.pop(name, None) or deeds.Deeds(), work.stops
         owners = self._state.begin_steps() if self._state and recorded is not None else None
         token = deeds.under_way.set((*deeds.under_way.get(), own))
         outer = deeds.scope.get()
@@ -110,6 +112,8 @@ class Steps:
             with owners.recording(own, recorded, blocks=blocks) if owners else contextlib.nullcontext():
                 yield
         except Exception:
+            if own:
+                work.failed[name] = own
             if not repeat:  # its outcome is known, so it may be run again
                 self._ask(frames.DropStep(work.envelope.id, name))
                 steps.pop(name, None)
@@ -123,7 +127,7 @@ class Steps:
             steps.pop(name + deeds.SUFFIX, None)
             _note_inner([name], own)
 
-    def _ask_again(self, work: Work, name: str, done: deeds.Deeds) -> None:
+    def _ask_again(self, work: Work, name: str, done: deeds.Deeds, function: Any) -> None:
         assert work.past
         for inner in done.inner:
             work.past.steps.pop(inner + deeds.SUFFIX, None)
@@ -141,10 +145,10 @@ class Steps:
             work.stops = work.has_effects = True
         try:
             if self._state and (done.edits or done.state):
-                self._state.replay(done)
+                self._state.replay(done, function)
         except StateConflict as conflict:
             text = (
-                f"the step {name!r} replaced or removed {conflict}, which another message has changed since. "
+                f"the step {name!r} changed {conflict}, and the two changes cannot both count. "
                 "Have the step return its result, and change the state outside it."
             )
             raise Abandon(Failure("state_conflict", text)) from None

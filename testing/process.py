@@ -205,9 +205,9 @@ class _Context(Context):
         until = process.scheduler.after(max(rest_s, 1e-6))
         process.scheduler.park(process, lambda: process.arrived or process.line.stopping, until)
 
-    def _begin_step(self, name: str, repeat: bool) -> tuple[Work, bytes | None]:
+    def _begin_step(self, name: str, function: Any, repeat: bool) -> tuple[Work, bytes | None]:
         self._process.pass_point("before_step", self._single_work("step").envelope.kind, name)
-        return super()._begin_step(name, repeat)
+        return super()._begin_step(name, function, repeat)
 
     def _end_step(self, work: Work, name: str, value: Any) -> Any:
         self._process.pass_point("in_step", work.envelope.kind, name)

@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import decimal
 import functools
 import sys
 import textwrap
@@ -290,6 +291,49 @@ class Stateless(Actor):
 def test_a_state_that_nothing_makes_fails_the_start(harness):
     with pytest.raises(StartFailed, match=r"give `state` a value in the class or in __init__"):
         harness(Stateless)
+
+
+class Undeclared(Actor):
+    def __init__(self):
+        self.state = Count(total=1)
+
+
+def test_a_state_with_no_annotation_fails_the_start(harness):
+    with pytest.raises(StartFailed, match=r"Undeclared\.state has no annotation"):
+        harness(Undeclared)
+
+
+class Holding(OnTheClass):
+    def __init__(self):
+        self.state = first = Count(total=0)
+        self.seeds = first.seeds
+
+    @handler
+    def sow(self):
+        self.seeds.append("seed")
+
+
+def test_init_may_hold_on_to_the_first_state(harness):
+    node = harness(Holding)
+    for _ in range(2):
+        node.ref("holding").call("sow")
+        node.restart("holding")
+    assert node.state("holding").seeds == ["seed", "seed"]
+
+
+class Rounding(Actor):
+    def __init__(self):
+        decimal.setcontext(decimal.Context(prec=20))
+
+    @handler
+    def digits(self) -> int:
+        before, decimal.getcontext().prec = decimal.getcontext().prec, 3
+        return before
+
+
+def test_the_decimal_context_is_fresh_too(harness):
+    rounding = harness(Rounding).ref("rounding")
+    assert [rounding.call("digits") for _ in range(2)] == [20, 20]
 
 
 TENANT = ContextVar("tenant", default=None)

@@ -1,8 +1,10 @@
 """A skipped step makes its edits to the state again: alone, beside other tasks, and after other messages."""
 
 import asyncio
+import contextlib
 import copy
 import dataclasses
+import functools
 import random
 import threading
 import time
@@ -19,11 +21,12 @@ import value_cases
 from pydantic import BaseModel, Field
 from support import sized
 
-from bulkheads import Actor, CallFailed, Park, Reject, Retry, handler
+from bulkheads import Actor, CallFailed, Child, Park, Reject, Retry, Supervisor, handler, upgrades
 from bulkheads.protocols import codec, frames
 from bulkheads.runtime.edits.format import Edits
 from bulkheads.runtime.edits.recorder import Recorder
-from bulkheads.runtime.edits.replay import Replay
+from bulkheads.runtime.edits.replay import Replay, field_of
+from bulkheads.runtime.edits.source import Intent
 
 
 class Job(BaseModel):
@@ -39,6 +42,7 @@ class Totals:
 
 class Limits(BaseModel, frozen=True):
     used: int = 0
+    most: int = 0
 
 
 class Books(BaseModel, arbitrary_types_allowed=True):
@@ -59,6 +63,8 @@ class Books(BaseModel, arbitrary_types_allowed=True):
     by_id: dict[str, Job] = {}
     totals: Totals = Field(default_factory=Totals)
     limits: Limits = Limits()
+    slots: list[int] = [5, 6]
+    current: Job | None = None
     weights: Any = None
 
     def count(self):
@@ -125,6 +131,34 @@ class Clerk(Actor):
         self.state.words.update(["all"])
         self.state.by_user["all"].append(who)
 
+    def draw(self, who):
+        counts = self.state.counts
+        counts["stock"] = counts.get("stock", 100) - 3
+        if "sold" not in counts:
+            counts["sold"] = 0
+        counts["sold"] += 3
+        self.state.slots[1] += 1
+
+    def choose(self, who):
+        self.state.lines = [who]
+
+    def choose_for_all(self, who):
+        self.state.by_id["all"] = Job(name=who)
+
+    def move(self, who):
+        self.state.limits = Limits(used=1) if who == "a" else Limits(most=1)
+
+    def merge_in(self, who):
+        counts = Counter()
+        counts["all"] += ord(who)
+        self.state.counts.update(counts)
+
+    def shift(self, who):
+        if who == "a":
+            self.state.slots.insert(0, 9)
+        else:
+            self.state.slots[1] += 100
+
     def flag(self, who):
         self.state.status = "busy"
 
@@ -188,6 +222,7 @@ def two_wait(harness, change, *, approves=True):
             "tally",
             {"counts": {"all": 2, "a": 7, "b": 7}, "words": {"all": 2}, "by_user": {"all": ["a", "b"]}},
         ),
+        ("draw", {"counts": {"stock": 94, "sold": 6}, "slots": [5, 8]}),
         ("flag", {"status": "busy"}),
     ],
 )
@@ -210,6 +245,11 @@ def test_a_message_that_fails_leaves_nothing_of_its_step(harness):
         ("assign_a_sum", "counts.last", {"counts": {"last": 97}}),
         ("raise_the_mark", "last", {"last": 97}),
         ("double", "n", {"n": 2}),
+        ("choose", "lines", {"lines": ["a"]}),
+        ("choose_for_all", "by_id.all", {"by_id": {"all": Job(name="a")}}),
+        ("move", "limits", {"limits": Limits(used=1)}),
+        ("merge_in", "counts.all", {"counts": {"all": 97}}),
+        ("shift", r"slots\[1\]", {"slots": [9, 5, 6]}),
         ("rename", "status", {"status": "a"}),
     ],
 )
@@ -318,6 +358,37 @@ class Lone(Actor):
         self.again()
 
     @handler
+    def made_outside(self):
+        first, others = Job(name="a"), [Job(name="b")]
+        self.state.current = Job(name="none")
+        self.ctx.step("first", lambda: setattr(self.state, "current", first))
+        self.ctx.step("others", functools.partial(self.state.jobs.extend, others))
+        self.ctx.step("link", lambda: self.state.done.append(self.state.jobs[0]))
+        first.tries += 1
+        others[0].tries += 1
+        self.again()
+
+    @handler
+    def called_again(self):
+        def flaky():
+            self.state.n += 1
+            assert self.state.n == 3
+
+        for _ in range(3):
+            with contextlib.suppress(AssertionError):
+                self.ctx.step("flaky", flaky)
+        self.again()
+
+    @handler
+    def cache(self):
+        counts = self.state.counts
+        counts.update({"a": 1, "b": 2, (key := uuid.uuid4().hex): 3})
+        self.ctx.step("pop", lambda: counts.pop(key))
+        self.ctx.step("touch", lambda: counts.update(a=counts.pop("a")))
+        del counts[next(iter(counts))]
+        self.again()
+
+    @handler
     def array(self):
         self.state.weights = np.zeros(2)
         self.ctx.step("fill", lambda: self.state.weights.fill(2))
@@ -395,6 +466,9 @@ A_TRIED, B_TRIED = Job(name="a", tries=1), Job(name="b", tries=1)
         ("takes_the_batch", {"text": "ab"}),
         ("moves", {"done": [Job(name="a", is_done=True, tries=1)]}),
         ("held_twice", {"jobs": [A_TRIED], "done": [B_TRIED], "by_id": {"a": A_TRIED, "b": B_TRIED}}),
+        ("made_outside", {"current": A_TRIED, "jobs": [B_TRIED], "done": [B_TRIED]}),
+        ("called_again", {"n": 3}),
+        ("cache", {"counts": {"a": 1}}),
         ("array", {"cost": 6}),
         ("side_by_side", {"n": 2, "by_user": {"all": ["a", "b"]}, "lines": ["0", "1", "2", "3"]}),
         ("one_unfinished", {"n": 11}),
@@ -405,6 +479,26 @@ def test_a_lone_message_counts_each_change_once(harness, kind, fields):
     node = harness(Lone)
     node.ref("lone").call(kind)
     assert node.state("lone") == Books(**fields)
+
+
+@upgrades(lambda old: old | {"cost": old["cost"] / 100})
+class BooksInEuros(Books):
+    pass
+
+
+class ClerkInEuros(Clerk):
+    state: BooksInEuros
+
+
+def test_an_edit_is_not_made_to_a_field_that_an_upgrade_has_changed(harness):
+    node = harness(Clerk)
+    node.ref("clerk").call("now", ("spend", ""))
+    spent, added = (node.ref("clerk").submit("wait", (change, "")) for change in ("spend", "add"))
+    node.reload(Supervisor("root", [Child("clerk", ClerkInEuros)]))
+    for approval in node.approvals():
+        node.approve(approval.id)
+    assert "state.cost, which has another schema version now" in str(spent.exception())
+    assert (added.result(), node.state("clerk").n) == (None, 1)
 
 
 class Crawler(Actor):
@@ -496,14 +590,16 @@ def test_any_changes_are_made_again_exactly(seed):
         state = {"moved": [], "x": random_value(chance), "y": [random_value(chance) for _ in range(3)]}
         replayed = {"state": copy.deepcopy(state)}
         recorder = Recorder({"state": state})
-        replay = Replay(replayed, lambda data: codec.decode_classes(data, globals().get), lambda _: 0)
+        replay = Replay(replayed, lambda data: codec.decode_classes(data, globals().get), 1, lambda _: (0, 0))
         for step in range(6):
             for _ in range(chance.randrange(4)):
                 change_at_random(chance, state)
-            edits, moves = recorder.look(lambda *_: chance.random() < 0.5)
-            replay.apply(stored(Edits(bytes([step]), edits, {}, moves)))
+            replay_look(chance, recorder, replay, step)
             assert (replayed["state"], replay.waiting) == (state, [])
 
 
-def stored(edits):
-    return msgspec.msgpack.decode(frames.pack(edits), type=Edits)
+def replay_look(chance, recorder, replay, step):
+    if look := recorder.look(lambda *_: Intent(*chance.choices([True, False], k=3)), [[]]):
+        found = dict.fromkeys(map(field_of, look.edits), (0, 0))
+        stored = frames.pack(Edits(bytes([step]), look.edits, look.origins[0], 1, found))
+        replay.apply(msgspec.msgpack.decode(stored, type=Edits), [])

@@ -7,13 +7,22 @@ import sys
 import threading
 import time
 import types
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
 from typing import Annotated, Any, Generic, TypeVar
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, HttpUrl, PrivateAttr, create_model, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    FutureDatetime,
+    HttpUrl,
+    PrivateAttr,
+    create_model,
+    field_validator,
+)
 from value_cases import (
     CASES,
     ORDINARY,
@@ -259,6 +268,20 @@ def test_an_upgrade_validates_only_the_fields_that_it_changed(name):
     upgrades(lambda old: {"text": old["text"], "event": old["event"], "title": "<"})(new)
     arrived = load(new, NOTE, name, version=1)
     assert portrait(dict(arrived)) == portrait({"text": "R&amp;D", "event": NOTE.event, "title": "&lt;"})
+
+
+def test_a_named_tuple_may_gain_a_field():
+    new = namedtuple("Row", ["id", "event", "note"], defaults=["none"])
+    assert portrait(load(new | None, Row(1, None))) == portrait(new(1, None))
+
+
+class Lease(BaseModel):
+    until: FutureDatetime
+
+
+def test_a_time_that_was_in_the_future_need_not_stay_there():
+    lapsed = changed(Lease(until=datetime.max), until=datetime.min)
+    assert load(Lease, lapsed, "state") == lapsed
 
 
 class Guarded(BaseModel):

@@ -19,6 +19,7 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 from urllib.parse import urlparse
 from zoneinfo import ZoneInfo
 
+import pendulum
 import pydantic
 import pytz
 from dateutil import tz
@@ -209,6 +210,10 @@ class Serialized(BaseModel):
         return "****"
 
 
+class Priced(BaseModel):
+    money: Annotated[Any, PlainValidator(Money), PlainSerializer(lambda money: money.text, when_used="json")]
+
+
 class Whole(BaseModel):
     n: int
 
@@ -375,6 +380,10 @@ CASES = {
     "a zone of dateutil": (datetime, SPRING.replace(tzinfo=tz.gettz("America/New_York"))),
     "the local zone": (datetime, SPRING.replace(tzinfo=tz.tzlocal())),
     "a zone of pytz": (datetime, pytz.timezone("America/New_York").localize(SPRING)),
+    "a zone of pendulum": (datetime, pendulum.datetime(2026, 3, 7, tz="America/New_York")),
+    "an offset of pendulum": (datetime, pendulum.parse("2026-03-07T09:00+02:00")),
+    "classes in a codec's parts": (Vector, Vector(Size.SMALL, Paid(order=1))),
+    "a serializer for JSON alone": (Priced, Priced(money="5 EUR")),
     "a named offset": (datetime, SPRING.replace(tzinfo=timezone(timedelta(hours=1), "CET"))),
     "a codec of one's own": (list[Vector], [Vector(1, (2, 3))]),
     "a codec in a field": (Holder, Holder(Vector(1), Vector(2))),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import zlib
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import count
 from typing import Any, Literal
 from uuid import UUID
 
@@ -24,8 +25,8 @@ class Place(Struct, array_like=True, omit_defaults=True):
     key: bytes
     size: int = 0
     """Of the list or dict that it was in."""
-    position: int = 0
-    """Of a key in its dict."""
+    position: int | None = None
+    """Of a key in its dict, if it was there before."""
     mark: int | None = None
     """Of the text in a list's item, by which the item is known if the list has changed."""
 
@@ -37,7 +38,7 @@ class Edit(Struct, array_like=True, omit_defaults=True):
     | set, delete | the new value, or none |
     | add | the number before and after, or what was added to text or a tuple |
     | ensure | the empty container to put there, unless there is one |
-    | renew | none: the container is replaced by a shallow copy |
+    | renew | none: the container is replaced by a shallow copy, which later edits change |
     | splice | the items that replace those with `marks`, from `start`, or at the end if that is None |
     | members | a list of those added to a set, and a list of those removed |
     | reorder | a list of the keys that moved to the end |
@@ -49,8 +50,18 @@ class Edit(Struct, array_like=True, omit_defaults=True):
     """A number for the object that was edited, and one for this place of it, since it may be held in two."""
     values: list[bytes] = []
     marks: list[int] = []
-    """Of what it replaced."""
+    """Of what it replaced. With none, an `ensure` or a `renew` builds on whatever is there."""
     start: int | None = None
+
+
+class Origin(Struct, array_like=True):
+    """Where an object that was put in the state came from. The handler may hold it, and change it later."""
+
+    put_in: int
+    """Its ordinal among those that the edits put in."""
+    source: Literal["taken_out", "state", "captures"]
+    keys: bytes
+    """The path to it from there."""
 
 
 class Edits(Struct, array_like=True):
@@ -58,10 +69,11 @@ class Edits(Struct, array_like=True):
 
     id: bytes
     edits: list[Edit]
-    found: dict[bytes, int]
-    """A checksum of each field that they are in, as it was stored when their attempt began."""
-    moves: list[tuple[int, int]]
-    """Each object that was put in and also taken out, as its ordinal among each of those."""
+    origins: list[Origin]
+    version: int
+    """The state's schema version."""
+    found: dict[bytes, tuple[int, int]]
+    """Two checksums of each field that they are in, as their attempt began: as stored, and as loaded."""
 
 
 def parts_of(value: Any) -> Any:
@@ -75,6 +87,20 @@ def parts_of(value: Any) -> Any:
     if type(value) in FLAT or (fields := fields_of(value)) is None:
         return None
     return fields | private_of(value, fields)
+
+
+def part_of(holder: Any, key: Any) -> Any:
+    if isinstance(holder, dict):
+        return holder.get(key, ABSENT)
+    if isinstance(holder, list | tuple | deque):
+        return holder[key] if isinstance(key, int) and key < len(holder) else ABSENT
+    return parts.get(key, ABSENT) if isinstance(parts := parts_of(holder), dict) else ABSENT
+
+
+def keys_by_id(parts: Any) -> dict[int, Any]:
+    """The key or index of each of these parts."""
+    held, keys = (parts.values(), parts) if isinstance(parts, dict) else (parts, count())
+    return dict(zip(map(id, held), keys, strict=False))
 
 
 def put(holder: Any, key: Any, value: Any) -> None:
@@ -113,14 +139,16 @@ def refill(container: Any, like: Any) -> None:
         put(container, key, part)
 
 
-def mark_of(value: Any, parts: Any = None) -> int:
-    """A checksum of a value, or of the scalars in a container. `parts` are the container's, if known."""
+def mark_of(value: Any, parts_before: Callable[[Any], Any] = parts_of) -> int:
+    """A checksum of a value and all that it holds. Sums, since a set's order differs between processes."""
     if value is ABSENT:
         return 0
-    parts = parts_of(value) if parts is None else parts
-    if parts is None:
+    if (parts := parts_before(value)) is None:
         return _checksum([value])
-    return -_checksum(part for part in _values(parts) if not is_container(part))
+    if isinstance(parts, set):
+        return -_checksum(parts)
+    pairs = parts.items() if isinstance(parts, dict) else enumerate(parts)
+    return -_checksum([key, mark_of(part, parts_before)] for key, part in pairs)
 
 
 def text_mark_of(parts: Any) -> int:

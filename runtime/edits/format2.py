@@ -28,7 +28,7 @@ def apply(root: dict[str, Any], changes: Changes, load: Callable[[bytes], Any], 
         elif type(before) is type(after) is type(now) is list and after[: len(before)] == before:
             fields[key] = now + after[len(before) :]
         else:
-            raise StateConflict(f"state.{key}".rstrip("."))
+            raise StateConflict(f"state.{key}".rstrip(".") + ", which has changed since")
         made[key] = fields[key]
     new = load(codec.encode(fields.get(_WHOLE, {k: v for k, v in fields.items() if v is not ABSENT})))
     state = root["state"]

@@ -16,11 +16,13 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+import msgspec
+
 from ..deeds import Deeds, under_way
-from .additions import code_of, code_with_callees, is_addition
 from .format import Edits
 from .recorder import Recorder
-from .replay import field_of
+from .replay import Checksums, field_of
+from .source import captures_of, code_of, code_with_callees, intent_of
 
 _Steps = tuple[Deeds, ...]
 
@@ -28,9 +30,11 @@ _Steps = tuple[Deeds, ...]
 class Owners:
     """For one attempt."""
 
-    def __init__(self, root: dict[str, Any], stored: Callable[[bytes], int]) -> None:
+    def __init__(self, root: dict[str, Any], version: int, checksums: Checksums) -> None:
         self._root = root
-        self._stored = stored
+        self._version = version
+        self._checksums = checksums
+        self._functions: dict[int, Any] = {}
         self._lock = threading.RLock()
         self._recorder: Recorder | None = None
         self._running: _Steps = ()
@@ -47,7 +51,7 @@ class Owners:
     def recording(self, step: Deeds, function: Any, *, blocks: bool) -> Iterator[None]:
         """Around the function of the innermost step that is under way."""
         with self._lock:
-            self._codes[id(step)] = set(code_of(function))
+            self._codes[id(step)], self._functions[id(step)] = set(code_of(function)), function
             steps = self._recording_steps()
             self._switch(steps)
             self._blocking += [steps] * blocks
@@ -57,7 +61,7 @@ class Owners:
             with self._lock:
                 self._blocking = [other for other in self._blocking if other is not steps]
                 self._look()
-                del self._codes[id(step)]
+                del self._codes[id(step)], self._functions[id(step)]
                 self._running = self._recording_steps() or self._in_background()
 
     def note_running(self, frame: FrameType | None = None) -> None:
@@ -79,7 +83,7 @@ class Owners:
             self._switch(())
             yield
             for step in under_way.get():
-                step.edits += edits
+                step.edits += map(_without_captures, edits)
             self._switch(self._recording_steps() or before)
 
     def _in_background(self) -> _Steps:
@@ -103,12 +107,22 @@ class Owners:
             self._recorder = Recorder(self._root)
             return
         codes = self._codes.get(id(steps[-1])) if steps else None
-        edits, moves = self._recorder.look(None if codes is None else functools.partial(is_addition, codes))
-        if edits:
-            fields = {field: self._stored(field) for field in {*map(field_of, edits)}}
-            found = Edits(os.urandom(8), edits, fields, moves)
-            for step in steps:
-                step.edits.append(found)
+        if codes is None:
+            self._recorder.look(None)
+            return
+        captures = [captures_of(self._functions.get(id(step))) for step in steps]
+        if (look := self._recorder.look(functools.partial(intent_of, codes), captures)) and look.edits:
+            fields = {field: self._checksums(field) for field in {*map(field_of, look.edits)}}
+            shared_id = os.urandom(8)
+            for step, origins in zip(steps, look.origins, strict=True):
+                step.edits.append(Edits(shared_id, look.edits, origins, self._version, fields))
+
+
+def _without_captures(edits: Edits) -> Edits:
+    """For another step than the one whose function had them."""
+    return msgspec.structs.replace(
+        edits, origins=[each for each in edits.origins if each.source != "captures"]
+    )
 
 
 def report_switches(loop: asyncio.AbstractEventLoop, owners: Callable[[], Owners | None]) -> None:

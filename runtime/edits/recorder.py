@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -16,14 +17,15 @@ from typing import Any
 from ...protocols import codec
 from ...protocols.errors import InvalidMessage
 from ...protocols.instances import FLAT
-from ...protocols.paths import is_equal
-from .format import ABSENT, Edit, Place, is_container, mark_of, parts_of, text_mark_of
+from ...protocols.paths import is_equal, is_record_class
+from .format import ABSENT, Edit, Origin, Place, is_container, keys_by_id, mark_of, parts_of, text_mark_of
 from .shadow import Node, Shadow, can_change, snapshot
+from .source import Intent
 
 log = logging.getLogger("bulkheads")
 
-IsAddition = Callable[[list[Any], list[Any]], bool]
-"""Whether the code added to the value that has these keys, and these containers, on its path."""
+Intents = Callable[[list[Any], list[Any]], Intent]
+"""What the code does to the value that has these keys, and these containers, on its path."""
 
 _Path = list[tuple[Node, Any]]
 """Each container on the way, with the key or the index that leads on."""
@@ -37,33 +39,57 @@ class Recorder:
         self._root = root
         self._shadow = Shadow(root)
 
-    def look(self, is_addition: IsAddition | None) -> tuple[list[Edit], list[tuple[int, int]]]:
-        """The edits since the last look, and their moves. With no `is_addition` they are only passed over."""
+    def look(self, intents: Intents | None, captures: Sequence[list[Any]] = ()) -> Look | None:
+        """None if nothing has changed. With no `intents`, the changes are only passed over.
+
+        `captures` has what the handler gave to the function of each step that is to store the edits.
+        """
         if not (changed := self._shadow.changed()):
-            return [], []
-        look = _Look(self._shadow, is_addition)
+            return None
+        look = Look(self._shadow, intents, captures)
         for node in changed:
             look.reach(node)
+        look.find_origins()
+        self._shadow.end_look()
         if self._shadow.is_overgrown:
             self._shadow = Shadow(self._root)
-        return look.edits, look.moves()
+        return look
 
 
-class _Look:
-    def __init__(self, shadow: Shadow, is_addition: IsAddition | None) -> None:
+class Look:
+    def __init__(self, shadow: Shadow, intents: Intents | None, captures: Sequence[list[Any]]) -> None:
         self._shadow = shadow
-        self._is_addition = is_addition
+        self._intents = intents
+        self._captures = captures
         self._before: dict[int, Any] = {}
         """The earlier parts of each node that has been examined, by its index."""
         self._keys: dict[int, dict[int, Any]] = {}
+        self._positions: dict[int, dict[Any, int]] = {}
         self._objects: dict[int, int] = {}
         self._taken_out: list[Any] = []
         self._put_in: list[Any] = []
         self.edits: list[Edit] = []
+        self.origins: list[list[Origin]] = [[] for _ in captures]
+        """For each step."""
 
-    def moves(self) -> list[tuple[int, int]]:
-        out = {id(value): place for place, value in enumerate(self._taken_out) if is_container(value)}
-        return [(place, out[id(value)]) for place, value in enumerate(self._put_in) if id(value) in out]
+    def find_origins(self) -> None:
+        taken_out = keys_by_id(self._taken_out)
+        for ordinal, value in list(enumerate(self._put_in)):
+            if not is_container(value) or isinstance(value, tuple):
+                continue
+            held_at = self.reach(node) if (node := self._shadow.known.get(id(value))) else None
+            for step, origins in enumerate(self.origins):
+                found: tuple[Any, Any] = "captures", self._captured[step](value)
+                if id(value) in taken_out:
+                    found = "taken_out", [taken_out[id(value)]]
+                elif held_at:
+                    found = "state", [key for _, key in held_at]
+                if found[1]:
+                    origins.append(Origin(ordinal, found[0], codec.encode(found[1])))
+
+    @functools.cached_property
+    def _captured(self) -> list[Callable[[Any], list[Any] | None]]:
+        return [_finder_in(captures, self._shadow.known) for captures in self._captures]
 
     def reach(self, node: Node) -> _Path | None:
         """Examine it after all above it, since a path leads through containers as their own edits left them.
@@ -88,9 +114,7 @@ class _Look:
     def _keys_in(self, parent: Node) -> dict[int, Any]:
         """By the id of what each holds."""
         if (keys := self._keys.get(parent.index)) is None:
-            parts = parent.parts
-            held, names = (parts.values(), parts) if isinstance(parts, dict) else (parts, count())
-            keys = self._keys[parent.index] = dict(zip(map(id, held), names, strict=False))
+            keys = self._keys[parent.index] = keys_by_id(parent.parts)
         return keys
 
     # Comparing
@@ -145,10 +169,11 @@ class _Look:
 
     def _replace(self, path: _Path, old: Any, new: Any) -> None:
         holder = path[-1][0]
-        is_fresh = id(new) not in self._shadow.ids and not isinstance(new, tuple)
         earlier = holder.children.get(id(old))
-        if is_fresh and earlier and type(new) is type(old) and is_container(new) and _is_made_alike(old, new):
-            self._emit("renew", path, old=[old])
+        is_fresh = is_container(new) and not self._shadow.has(new) and not isinstance(new, tuple)
+        is_fresh = is_fresh and not any(find(new) for find in self._captured)
+        if is_fresh and earlier and type(new) is type(old) and _is_made_alike(old, new):
+            self._emit("renew", path, old=[old], is_checked=not self._intent(path).derives)
             node = self._shadow.add_node(new, holder)
             node.parts, node.children, earlier.children = earlier.parts, earlier.children, {}
             for child in node.children.values():
@@ -156,7 +181,8 @@ class _Look:
             self._examine(node, path)
         elif is_fresh and old is ABSENT and type(new) in _GROWABLE:
             (empty := copy.copy(new)).clear()
-            self._emit("ensure", path, values=[empty])
+            fills_in = isinstance(holder.value, defaultdict) or self._intent(path).fills_in
+            self._emit("ensure", path, values=[empty], old=[] if fills_in else [ABSENT])
             (node := self._shadow.add_node(new, holder)).parts = parts_of(empty)
             self._examine(node, path)
         else:
@@ -167,19 +193,26 @@ class _Look:
             if can_change(new):
                 self._shadow.add(new, holder)
 
+    def _intent(self, path: _Path) -> Intent:
+        keys, holders = [key for _, key in path], [node.value for node, _ in path]
+        return self._intents(keys, holders) if self._intents else Intent()
+
     def _addition(self, path: _Path, old: Any, new: Any) -> list[Any] | None:
-        if self._is_addition is None or isinstance(new, bool) or is_equal(old, new):
+        is_number = isinstance(new, _NUMBERS) and not isinstance(new, bool)
+        if not (is_number or type(new) in (str, bytes, tuple)) or not (intent := self._intent(path)).adds:
             return None
-        if isinstance(new, _NUMBERS) and (old is ABSENT or isinstance(old, _NUMBERS)):
-            values = [type(new)() if old is ABSENT else old, new]
-        elif type(new) in (str, bytes, tuple) and type(old) is type(new) and is_equal(new[: len(old)], old):
-            values = [new[len(old) :]]
-        else:
-            return None
-        if isinstance(old, tuple) and any(map(can_change, old)):  # those may have changed as well
-            return None
+        if old is ABSENT and is_number:
+            table = path[-1][0].value
+            factory = getattr(table, "default_factory", None)
+            old = 0 if isinstance(table, Counter) else factory() if factory else intent.default
+        if is_number:
+            return [old, new] if isinstance(old, _NUMBERS) else None
+        is_longer = type(old) is type(new) and len(new) > len(old) and is_equal(new[: len(old)], old)
+        # The containers in a tuple may have changed as well.
         return (
-            values if self._is_addition([key for _, key in path], [node.value for node, _ in path]) else None
+            [new[len(old) :]]
+            if is_longer and not (type(old) is tuple and any(map(can_change, old)))
+            else None
         )
 
     # Writing
@@ -194,9 +227,10 @@ class _Look:
         old: Any = (),
         new: Any = (),
         start: int | None = None,
+        is_checked: bool = True,
     ) -> None:
         """`inside` is the container that the path leads to, if the edit is to that and not to its place."""
-        if self._is_addition is None:
+        if self._intents is None:
             return
         try:
             encoded = [codec.encode(value, "it") for value in (*values, *new)]
@@ -206,8 +240,7 @@ class _Look:
                 log.warning("A step cannot store a change to the state, which a retry would lose: %s", error)
             return
         holder = inside or path[-1][0]
-        nodes = (holder.children.get(id(value)) for value in old)
-        marks = [mark_of(v, self._parts_before(node)) for v, node in zip(old, nodes, strict=True)]
+        marks = [mark_of(value, self._earlier_parts) for value in old if is_checked]
         number = self._objects.setdefault(id(holder.value), len(self._objects))
         self.edits.append(Edit(action, places, (number, holder.index), encoded, marks, start))
         self._taken_out += old
@@ -219,14 +252,34 @@ class _Look:
             place = Place(codec.encode(key), len(holder.parts))
             if inner and isinstance(holder.parts, list):
                 place.mark = text_mark_of(self._parts_before(inner))
-            elif inner and isinstance(holder.value, dict):
-                place.position = list(holder.parts).index(key)
+            elif isinstance(holder.value, dict):
+                # A path leads through a dict as it is now, and ends in one as it was.
+                keys = holder.parts if inner else self._parts_before(holder)
+                if id(keys) not in self._positions:
+                    self._positions[id(keys)] = dict(zip(keys, count()))
+                place.size, place.position = len(keys), self._positions[id(keys)].get(key)
             places.append(place)
         return places
 
     def _parts_before(self, node: Node | None) -> Any:
         parts = node and self._before.get(node.index, node.parts)
         return None if isinstance(parts, bytes) else parts
+
+    def _earlier_parts(self, value: Any) -> Any:
+        node = self._shadow.known.get(id(value))
+        return self._parts_before(node) if node else parts_of(value)
+
+
+def _finder_in(captures: list[Any], in_state: Collection[int]) -> Callable[[Any], list[Any] | None]:
+    """Gives the path to an object that is one of these, in one, or in a field of one."""
+    tables: list[tuple[list[Any], dict[int, Any]]] = [([], keys_by_id(captures))]
+    for index, capture in enumerate(captures):
+        if is_container(capture) and not isinstance(capture, set) and id(capture) not in in_state:
+            tables.append(([index], keys_by_id(parts := parts_of(capture))))
+            for name, field in parts.items() if is_record_class(type(capture)) else ():
+                if isinstance(field, dict | list | tuple):
+                    tables.append(([index, name], keys_by_id(field)))
+    return lambda value: next(([*path, keys[id(value)]] for path, keys in tables if id(value) in keys), None)
 
 
 def _is_made_alike(old: Any, new: Any) -> bool:

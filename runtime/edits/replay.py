@@ -7,6 +7,7 @@ and an edit that would overwrite the other's change is a conflict.
 from __future__ import annotations
 
 import copy
+import functools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,9 @@ from .format import (
     Edits,
     Place,
     is_container,
+    keys_by_id,
     mark_of,
+    part_of,
     parts_of,
     put,
     refill,
@@ -27,9 +30,12 @@ from .format import (
     text_mark_of,
 )
 
+Checksums = Callable[[bytes], tuple[int, int]]
+"""Of a field as it is stored and as it was loaded, by its encoded name."""
+
 
 class StateConflict(Exception):
-    """Its text is the path of the value."""
+    """Its text says what the step changed, and what has happened to that since."""
 
 
 class _NotThere(Exception):
@@ -40,12 +46,12 @@ class Replay:
     """For one attempt."""
 
     def __init__(
-        self, root: dict[str, Any], decode: Callable[[bytes], Any], stored: Callable[[bytes], int]
+        self, root: dict[str, Any], decode: Callable[[bytes], Any], version: int, checksums: Checksums
     ) -> None:
-        """`stored` gives the checksum of a field as it is stored, by its encoded name."""
         self._root = root
         self._decode = decode
-        self._stored = stored
+        self._version = version
+        self._checksums = checksums
         self._made: set[bytes] = set()
         # These four are of the edits that are being made.
         self._taken_out: list[Any] = []
@@ -55,18 +61,25 @@ class Replay:
         self.waiting: list[Edit] = []
         """They lead into what a step that ran beside theirs put there, and that has yet to be reached."""
 
-    def apply(self, found: Edits) -> None:
+    def apply(self, found: Edits, captures: list[Any]) -> None:
         """Once, though an outer step stores the edits of those inside it too."""
         if found.id in self._made:
             return
         self._made.add(found.id)
-        changed = {field for field, checksum in found.found.items() if self._stored(field) != checksum}
         self._taken_out, self._put_in, self._indexes, self._edited = [], [], {}, {}
+        waited = len(self.waiting)
         for edit in found.edits:
-            self._try(edit, field_of(edit) in changed)
-        for put_in, taken_out in found.moves if not self.waiting else ():
-            holder, value = self._put_in[put_in]
-            self._keep_identity(holder, value, self._taken_out[taken_out])
+            then, now = found.found[field_of(edit)], self._checksums(field_of(edit))
+            if found.version != self._version and then[1] != now[1]:
+                raise StateConflict(f"{self.describe(edit)}, which has another schema version now")
+            self._try(edit, found.version == self._version and then[0] != now[0])
+        sources = {"taken_out": self._taken_out, "state": self._root, "captures": captures}
+        for origin in found.origins if len(self.waiting) == waited else ():
+            original = functools.reduce(part_of, self._decode(origin.keys), sources[origin.source])
+            holder, value = self._put_in[origin.put_in]
+            # What is still in the state may have been changed by another message, or be another object.
+            if origin.source != "state" or is_equal(original, value):
+                _keep_identity(holder, value, original)
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -84,7 +97,7 @@ class Replay:
             is_inside = edit.action in ("splice", "members", "reorder")
             holder = self._root
             for place in edit.path if is_inside else edit.path[:-1]:
-                holder = _part(holder, self._key_in(holder, place, is_shared))
+                holder = part_of(holder, self._key_in(holder, place, is_shared))
             if not is_container(holder) or (isinstance(holder, set) and not is_inside):
                 raise _NotThere
             number, place_number = edit.container
@@ -93,21 +106,27 @@ class Replay:
             elif is_inside:
                 self._edit_inside(edit, holder, is_shared)
             else:
-                self._edit_at(edit, holder, self._decode(edit.path[-1].key), is_shared)
+                self._edit_at(edit, holder, self._key_in(holder, edit.path[-1], is_shared), is_shared)
         except _NotThere:
             if is_shared:
-                raise StateConflict(self.describe(edit)) from None
+                self._refuse_if(True, edit)
             self.waiting.append(edit)
 
     def _pass_over(self, edit: Edit) -> None:
-        self._taken_out += [ABSENT] * len(edit.marks)
+        self._taken_out += [ABSENT] * (1 if edit.action == "renew" else len(edit.marks))
         self._put_in += [(None, None)] * (len(edit.values) if edit.action in ("set", "splice") else 0)
 
     def _key_in(self, holder: Any, place: Place, is_shared: bool) -> Any:
         key = self._decode(place.key)
-        if isinstance(holder, dict) and key not in holder and len(holder) == place.size and not is_shared:
-            return list(holder)[place.position]  # the handler makes this key anew in each attempt
-        if place.mark is None or not isinstance(holder, list | tuple | deque):
+        if isinstance(holder, dict):
+            is_gone = place.position is not None and key not in holder
+            if is_gone and len(holder) == place.size and not is_shared:
+                return list(holder)[place.position or 0]  # the handler makes this key anew in each attempt
+        if not isinstance(holder, list | tuple | deque):
+            return key
+        if place.mark is None:
+            if is_shared and len(holder) != place.size:
+                raise _NotThere
             return key
         # Found once, since the first edit of an item may change the text that it is known by.
         if (known := (id(holder), key)) not in self._indexes:
@@ -115,15 +134,17 @@ class Replay:
         return self._indexes[known]
 
     def _edit_at(self, edit: Edit, holder: Any, key: Any, is_shared: bool) -> None:
-        now, values = _part(holder, key), list(map(self._decode, edit.values))
+        now, values = part_of(holder, key), list(map(self._decode, edit.values))
         if now is ABSENT and (edit.action == "renew" or isinstance(holder, list | deque)):
             raise _NotThere
         match edit.action:
             case "renew":
+                self._refuse_if(is_shared and edit.marks not in ([], [mark_of(now)]), edit)
                 self._taken_out.append(now)
                 put(holder, key, _shallow_copy(now))
             case "ensure":
-                if not isinstance(now, type(values[0])):
+                self._taken_out += [now] * len(edit.marks)
+                if edit.marks or not isinstance(now, type(values[0])):
                     self._refuse_if(is_shared and now is not ABSENT, edit)
                     put(holder, key, values[0])
             case "add":
@@ -170,31 +191,22 @@ class Replay:
 
     def _refuse_if(self, is_conflict: bool, edit: Edit) -> None:
         if is_conflict:
-            raise StateConflict(self.describe(edit))
+            raise StateConflict(f"{self.describe(edit)}, which another message has changed since") from None
 
-    def _keep_identity(self, holder: Any, value: Any, original: Any) -> None:
-        """The step moved an object, which the handler may hold."""
-        if type(original) is not type(value) or isinstance(value, tuple):
-            return
-        parts = parts_of(holder)
-        for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
-            if part is value:
-                if not is_equal(original, value):
-                    refill(original, value)
-                put(holder, key, original)
+
+def _keep_identity(holder: Any, value: Any, original: Any) -> None:
+    if (
+        type(original) is type(value)
+        and (key := keys_by_id(parts_of(holder)).get(id(value), ABSENT)) is not ABSENT
+    ):
+        if not is_equal(original, value):
+            refill(original, value)
+        put(holder, key, original)
 
 
 def field_of(edit: Edit) -> bytes:
     """The encoded name of the state's field that it is in, or nothing for the state as a whole."""
     return edit.path[1].key if len(edit.path) > 1 else b""
-
-
-def _part(holder: Any, key: Any) -> Any:
-    if isinstance(holder, dict):
-        return holder.get(key, ABSENT)
-    if isinstance(holder, list | tuple | deque):
-        return holder[key] if isinstance(key, int) and key < len(holder) else ABSENT
-    return (parts_of(holder) or {}).get(key, ABSENT)
 
 
 def _index_of(items: Any, index: int, place: Place, is_shared: bool) -> int:
@@ -216,7 +228,7 @@ def _added(now: Any, values: list[Any]) -> Any:
             return now + values[0]
         before, after = values
         # The second form keeps a float exact where nothing else has changed it.
-        return after if (now is ABSENT and not before) or is_equal(now, before) else now + (after - before)
+        return after if now is ABSENT or is_equal(now, before) else now + (after - before)
     except TypeError:
         raise _NotThere from None
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 import contextlib
 from collections import OrderedDict, deque
 from collections.abc import Iterable
-from itertools import compress
-from operator import ne
+from itertools import compress, repeat
+from operator import is_not, ne
 from typing import Any
 
 from ...protocols import arrays, codec, instances
@@ -61,14 +61,26 @@ def can_change(value: Any) -> bool:
 
 class Shadow:
     def __init__(self, root: dict[str, Any]) -> None:
-        self.ids: set[int] = set()
-        """Of all that it has held."""
+        self.known: dict[int, Node] = {}
+        """The latest node of each value that it held before this look, by the value's id."""
+        self._added: dict[int, Node] = {}
         self._nodes: list[Node] = []
         self._live: list[Any] = []
         """For each node, what compares unequal to its entry in `_copies` once it has changed."""
         self._copies: list[Any] = []
+        self._dicts: dict[Node, Any] = {}
+        self._last_keys: dict[Node, Any] = {}
+        """Dicts are equal in any order, but to use a key as a cache does moves it to the end."""
         self.add(root, None)
+        self.end_look()
         self._first_size = len(self._nodes)
+
+    def has(self, value: Any) -> bool:
+        return id(value) in self.known or id(value) in self._added
+
+    def end_look(self) -> None:
+        self.known.update(self._added)
+        self._added.clear()
 
     @property
     def is_overgrown(self) -> bool:
@@ -80,7 +92,7 @@ class Shadow:
         waiting = [(top, parent)]
         while waiting:
             value, parent = waiting.pop()
-            if id(value) in self.ids and parent and any(node.value is value for node in parent.lineage()):
+            if self.has(value) and parent and any(node.value is value for node in parent.lineage()):
                 continue  # it holds itself
             self.remember(node := self.add_node(value, parent), parts := snapshot(value))
             if isinstance(parts, dict | list):
@@ -91,7 +103,7 @@ class Shadow:
         self._nodes.append(node := Node(value, parent, len(self._nodes)))
         self._live.append(None)
         self._copies.append(None)
-        self.ids.add(id(value))
+        self._added[id(value)] = node
         if parent:
             parent.children[id(value)] = node
         return node
@@ -109,11 +121,19 @@ class Shadow:
         elif not isinstance(value, dict | list | set):
             live = node
         self._live[node.index], self._copies[node.index] = live, kept
+        if isinstance(value, dict):
+            self._dicts[node], self._last_keys[node] = value, next(reversed(parts), None)
 
     def forget(self, node: Node) -> None:
         self._live[node.index] = self._copies[node.index] = None
+        self._dicts.pop(node, None)
+        self._last_keys.pop(node, None)
 
     def changed(self) -> list[Node]:
+        last_keys = map(next, map(reversed, self._dicts.values()), repeat(None))
+        return [*self._unequal(), *compress(self._dicts, map(is_not, last_keys, self._last_keys.values()))]
+
+    def _unequal(self) -> list[Node]:
         try:
             return list(compress(self._nodes, map(ne, self._live, self._copies)))
         except Exception:  # an array has been replaced, and two have no single answer
