@@ -12,6 +12,9 @@ from .specs import Settings
 OUTPUT_LOGGER = "bulkheads.output"
 """If the host gives this logger a handler, what actors print goes there and not to the terminal."""
 
+RELABELLED = ("name", "levelname", "trace_id", "message_id")
+"""A filter may change these for the host's handlers, but not for the choice of logger or for the log."""
+
 _RECORD_WEIGHT = 200
 _Label = Annotated[str, Meta(max_length=300)]
 
@@ -29,6 +32,15 @@ class Imports(Struct, array_like=True):
     """Where modules were loaded from, for those that `path` does not lead to."""
 
 
+class Code(Struct, array_like=True):
+    """The user's modules as they were at one moment."""
+
+    files: dict[str, bytes] = {}
+    """Where each module was found."""
+    compiled: dict[bytes, bytes] = {}
+    """The marshalled code of each file."""
+
+
 class LogSetup(Struct, array_like=True):
     """The host's logging as of `start`."""
 
@@ -38,6 +50,8 @@ class LogSetup(Struct, array_like=True):
     """Descriptions of the host's handlers. An actor's copy of one would repeat each record."""
     output: Literal["terminal", "records", "none"] = "terminal"
     """Where what actors print goes, besides the log."""
+    variables: set[str] = set()
+    """The names of the host's context variables."""
 
 
 class Record(Struct, array_like=True):
@@ -57,6 +71,12 @@ class Record(Struct, array_like=True):
     pid: int = 0
     thread: str = ""
     extra: dict[str, Any] = {}
+    verdicts: dict[str, bool] = {}
+    """Of the filters and the record factory that the actor has run, which the host must not run again."""
+    relabelled: dict[str, Any] = {}
+    """Those of `RELABELLED` that a filter has changed."""
+    context: dict[str, Any] = {}
+    """The values of the context variables that the host has too."""
 
 
 class Records(Note):
@@ -137,6 +157,10 @@ class Preload(Note):
     open_files: int
     generation: int = 0
     logs: LogSetup = field(default_factory=LogSetup)
+    runs_user_code: bool = False
+    """It serves the start method "fork", and so imports `modules` itself, and not only their libraries."""
+    timeout_s: float = 60
+    """For the survey of each of `modules`."""
 
 
 class Fork(Note):
@@ -184,6 +208,12 @@ class Loaded(Note):
     generation: int = 0
 
 
+class Deferred(Note):
+    """Its `Fork` was heard, and waits for imports."""
+
+    process: str
+
+
 class Forked(Note):
     process: str
     pid: int
@@ -209,7 +239,7 @@ class Exited(Note):
 ToSupervisor = Boot | Close
 ToHost = Up | Reloaded | Log | Records | Ending
 ToForkServer = Preload | Fork | Kill | Signal | Probe | Dump
-FromForkServer = Loaded | Forked | Frozen | Idle | Dumped | Exited
+FromForkServer = Loaded | Deferred | Forked | Frozen | Idle | Dumped | Exited
 ForkServerNote = FromForkServer | Records
 """Records pass the core by."""
 

@@ -4,22 +4,26 @@ A record is one packet, written before the logging call returns. So it survives 
 forks and signal handlers need no lock.
 
 This wraps `Logger.callHandlers`. A handler on the root logger would turn the user's
-`basicConfig(filename=...)` into a no-op, and `dictConfig` would remove it.
+`basicConfig(filename=...)` into a no-op, and `dictConfig` would remove it. It wraps
+`StreamHandler.emit` too, since a console handler may get its records from a queue or a buffer.
 """
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import json
 import logging
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from typing import Any
+from uuid import UUID
 
 import msgspec
 
-from ..protocols.pipes import LogSetup, Record, wire_text
+from ..protocols.pipes import RELABELLED, LogSetup, Record, wire_text
+from . import logfilters
 from .port import open_work
 
 RECORD = b"\x01"
@@ -40,17 +44,13 @@ OWN_FIELDS = frozenset(
 _TEXT_LIMITS = (16_000, 2000, 400)
 _FIELD_CHARS = 4000
 _call_handlers = logging.Logger.callHandlers
+_handle = logging.Logger.handle
+_emit = logging.StreamHandler.emit
 
 
 def loggers() -> list[logging.Logger]:
     named = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
-
-
-def describe_handler(logger: logging.Logger, handler: logging.Handler) -> str:
-    """The same in two processes that have run the same logging configuration."""
-    target = getattr(handler, "baseFilename", None) or getattr(getattr(handler, "stream", None), "name", "")
-    return ascii((logger.name, type(handler).__qualname__, target))
 
 
 class _Sender:
@@ -59,22 +59,43 @@ class _Sender:
         self.fd = -1
         self.actor = ""
         self.pid = 0
+        self._unsent: logging.LogRecord | None = None
+
+    def emit(self, handler: Any, record: logging.LogRecord) -> None:
+        if not (self.fd >= 0 and _is_console(handler) and self._was_sent(record)):
+            _emit(handler, record)
+
+    def _was_sent(self, record: logging.LogRecord) -> bool:
+        """A queue may have copied it since, so this goes by what it holds."""
+        if record is self._unsent or getattr(record, "actor", None) != self.actor:
+            return False
+        chain = list(logfilters.chain(logging.getLogger(record.name)))
+        return chain[-1] is logging.root and record.levelno >= self._level(chain)
+
+    def handle(self, logger: logging.Logger, record: logging.LogRecord) -> None:
+        if self.fd >= 0:
+            vars(record).update(self._labels())  # before the logger's filters, which the host will not run
+        _handle(logger, record)
+
+    def _labels(self) -> dict[str, Any]:
+        # A pool's worker has a copy of the handler that forked it, which may have ended long ago.
+        work = open_work() if os.getpid() == self.pid else None
+        trace_id, message_id = (work.envelope.trace_id, work.envelope.id) if work else (None, None)
+        return {"actor": self.actor, "trace_id": trace_id, "message_id": message_id}
 
     def call_handlers(self, logger: logging.Logger, record: logging.LogRecord) -> None:
         if self.fd < 0 or not self._deliver(logger, record):
             _call_handlers(logger, record)
 
     def _deliver(self, logger: logging.Logger, record: logging.LogRecord) -> bool:
-        # A pool's worker has a copy of the handler that forked it, which may have ended long ago.
-        work = open_work() if os.getpid() == self.pid else None
-        record.actor = self.actor
-        record.trace_id = work.envelope.trace_id if work else None
-        record.message_id = work.envelope.id if work else None
-        chain = list(_chain(logger))
+        if not hasattr(record, "actor"):  # it did not come through `handle`
+            vars(record).update(self._labels())
+        chain = list(logfilters.chain(logger))
         if chain[-1] is not logging.root:
             return False
-        is_sent = record.levelno >= self._level(chain)
-        if is_sent and not self._send(record):
+        is_sent, name = record.levelno >= self._level(chain), record.name
+        if is_sent and not self._send(name, *self._filter(chain, record)):
+            self._unsent = record
             return False
         for owner in chain:
             for handler in owner.handlers:
@@ -82,19 +103,38 @@ class _Sender:
                     handler.handle(record)
         return True
 
+    def _filter(
+        self, chain: list[logging.Logger], record: logging.LogRecord
+    ) -> tuple[logging.LogRecord, dict[str, bool]]:
+        """Run the filters of each handler whose twin in the host will write the record."""
+        verdicts = dict.fromkeys(logfilters.filters_of(chain[0]), True)
+        if logging.getLogRecordFactory() is not logging.LogRecord:
+            verdicts[logfilters.describe_factory()] = True
+        for owner in chain:
+            for handler in owner.handlers:
+                if handler.filters and record.levelno >= handler.level and self._has_twin(owner, handler):
+                    for name, each in logfilters.filters_of(owner, handler).items():
+                        passed = logfilters.apply(each, record)
+                        verdicts[name] = passed is not None
+                        if passed is None:
+                            break
+                        record = passed
+        return record, verdicts
+
     def _level(self, chain: list[logging.Logger]) -> int:
         levels = self.setup.levels
         return next((levels[logger.name] for logger in chain if logger.name in levels), logging.WARNING)
 
     def _would_repeat(self, logger: logging.Logger, handler: logging.Handler) -> bool:
-        stream = getattr(handler, "stream", None)
-        if stream is not None and stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-            return True
-        return describe_handler(logger, handler) in self.setup.handlers
+        return _is_console(handler) or self._has_twin(logger, handler)
 
-    def _send(self, record: logging.LogRecord) -> bool:
+    def _has_twin(self, logger: logging.Logger, handler: logging.Handler) -> bool:
+        return logfilters.describe_handler(logger, handler) in self.setup.handlers
+
+    def _send(self, name: str, record: logging.LogRecord, verdicts: dict[str, bool]) -> bool:
+        labels = self._labels() | {"name": name, "levelname": logging.getLevelName(record.levelno)}
         try:
-            os.write(self.fd, _packet(record))
+            os.write(self.fd, _packet(record, labels, verdicts, _context(self.setup.variables)))
         except (OSError, ValueError, TypeError, RecursionError):
             return False
         return True
@@ -104,24 +144,38 @@ _sender = _Sender()
 
 
 def adopt(setup: LogSetup) -> None:
-    """Let through what the host's levels do. Call it again after imports, which may have set levels."""
     _sender.setup = setup
-    for name, level in setup.levels.items():
+    lower_levels()
+    if logging.Logger.callHandlers is _call_handlers:
+        logging.Logger.callHandlers = lambda self, record: _sender.call_handlers(self, record)  # type: ignore[method-assign]
+        logging.Logger.handle = lambda self, record: _sender.handle(self, record)  # type: ignore[method-assign]
+        logging.StreamHandler.emit = lambda self, record: _sender.emit(self, record)  # type: ignore[method-assign]
+
+
+def lower_levels() -> None:
+    """Let through what the host's levels do. Call it after the user's imports, which may have set levels."""
+    for name, level in _sender.setup.levels.items():
         logger = logging.getLogger(name)
         if not logger.level or level < logger.level:
             logger.setLevel(level)
-    if logging.Logger.callHandlers is _call_handlers:
-        logging.Logger.callHandlers = lambda self, record: _sender.call_handlers(self, record)  # type: ignore[method-assign]
 
 
 def begin(fd: int, actor: str) -> None:
     _sender.fd, _sender.actor, _sender.pid = fd, actor, os.getpid()
 
 
-def _chain(logger: logging.Logger | None) -> Iterator[logging.Logger]:
-    while logger:
-        yield logger
-        logger = logger.parent if logger.propagate else None
+def _is_console(handler: logging.Handler) -> bool:
+    stream = getattr(handler, "stream", None)
+    return stream is not None and stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+
+
+def _context(names: set[str]) -> dict[str, object]:
+    """Only what arrives as its own kind, since a filter would trip over the text of an object."""
+    return {
+        variable.name: _plain(str(value) if isinstance(value, UUID) else value)
+        for variable, value in contextvars.copy_context().items()
+        if variable.name in names and isinstance(value, str | UUID | int | float | list | tuple | dict)
+    }
 
 
 def message_of(record: logging.LogRecord) -> str:
@@ -138,30 +192,36 @@ def traceback_of(record: logging.LogRecord) -> str:
     return record.exc_text or ""
 
 
-def _packet(record: logging.LogRecord) -> bytes:
+def _packet(
+    record: logging.LogRecord, labels: dict[str, Any], verdicts: dict[str, bool], context: dict[str, object]
+) -> bytes:
     text, trace, fields = message_of(record), traceback_of(record), vars(record)
     extra = {
         wire_text(str(key), 200): _plain(value)
         for key, value in list(fields.items())
         if key not in OWN_FIELDS
     }
+    relabelled = {key: _plain(fields.get(key)) for key in RELABELLED if fields.get(key) != labels[key]}
     for limit in _TEXT_LIMITS:
         packet = RECORD + msgspec.json.encode(
             Record(
                 record.created,
                 int(record.levelno),
-                wire_text(str(record.name), 200),
+                wire_text(str(labels["name"]), 200),
                 wire_text(text, limit),
                 wire_text(trace, limit),
                 wire_text(record.stack_info or "", limit),
-                fields["trace_id"],
-                fields["message_id"],
+                labels["trace_id"],
+                labels["message_id"],
                 wire_text(str(record.pathname), 1000),
                 record.lineno or 0,
                 wire_text(record.funcName or "", 200),
                 os.getpid(),
                 wire_text(record.threadName or "", 200),
                 extra if limit > _TEXT_LIMITS[-1] else {},
+                verdicts,
+                relabelled,
+                context if limit > _TEXT_LIMITS[-1] else {},
             )
         )
         if len(packet) <= MAX_PACKET_BYTES:

@@ -57,6 +57,7 @@ class Host:
             raise StartFailed(f"The state directory cannot be used: {error}. Choose another.") from None
         self._socket_dir = _socket_dir(self.state_dir, f"bulkheads-{self._node_id}")
         self._environment = dict(os.environ)
+        self._log = hostlog.HostLog(self.state_dir)
         self._boot = pipes.Boot(
             self._node_id,
             tree,
@@ -68,7 +69,7 @@ class Host:
             os.getpid(),
             recovering=False,
             config=config,
-            logs=hostlog.current_setup(self.state_dir),
+            logs=self._log.setup,
         )
         self.pid = 0
         self.ending: pipes.Ending | None = None
@@ -81,7 +82,6 @@ class Host:
         self._channel: Channel[pipes.ToHost] | None = None
         self._stopping = threading.Event()
         self._last_why = ""
-        self._log = hostlog.HostLog(self.state_dir)
         threading.Thread(target=self._supervise, name="bulkheads-host", daemon=True).start()
 
     def locate(self) -> bytes | None:

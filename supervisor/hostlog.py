@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import logging
 import os
 import threading
@@ -17,7 +18,7 @@ import msgspec
 from ..protocols import pipes
 from ..protocols.pipes import OUTPUT_LOGGER, wire_text
 from ..protocols.records import LogEntry
-from ..runtime import logsender
+from ..runtime import logfilters, logsender
 from ..runtime.lines import Lines
 from ..runtime.logbook import Logbook
 from .logrelay import entry_of
@@ -32,7 +33,7 @@ _FLUSH_S = 5.0
 _STUCK_S = 1.0
 
 
-def current_setup(state_dir: Path) -> pipes.LogSetup:
+def _current_setup(state_dir: Path, variables: set[str]) -> pipes.LogSetup:
     loggers = logsender.loggers()
     floor = logging.root.manager.disable + 1
     levels = {
@@ -40,11 +41,11 @@ def current_setup(state_dir: Path) -> pipes.LogSetup:
         for logger in loggers
         if logger.level or logger is logging.root
     }
-    handlers = {logsender.describe_handler(logger, each) for logger in loggers for each in logger.handlers}
+    handlers = {logfilters.describe_handler(logger, each) for logger in loggers for each in logger.handlers}
     output: Literal["terminal", "records", "none"] = "terminal"
     if (printed := _nearest(OUTPUT_LOGGER)).name == OUTPUT_LOGGER and printed.handlers:
         output = "records" if printed.isEnabledFor(logging.INFO) else "none"
-    return pipes.LogSetup(os.fsencode(state_dir), levels, handlers, output)
+    return pipes.LogSetup(os.fsencode(state_dir), levels, handlers, output, variables)
 
 
 class LogHandler(logging.Handler):
@@ -72,6 +73,8 @@ class HostLog:
     THREAD_NAME = "bulkheads-log"
 
     def __init__(self, state_dir: Path) -> None:
+        self._variables = logfilters.context_variables()
+        self.setup = _current_setup(state_dir, {wire_text(variable.name) for variable in self._variables})
         self._logbook = Logbook(state_dir)
         self._printed = Lines()
         self._changed = threading.Condition()
@@ -133,7 +136,13 @@ class HostLog:
                 for fields, extra in _unpack(note):
                     self._busy_since = time.monotonic()
                     with contextlib.suppress(Exception, SystemExit):  # a filter's fault, or a handler's
-                        _handle(fields, extra)
+                        contextvars.copy_context().run(self._handle_in_context, fields, extra)
+
+    def _handle_in_context(self, fields: pipes.Record, extra: dict[str, Any]) -> None:
+        for variable in self._variables if fields.context else ():
+            if variable.name in fields.context:
+                variable.set(fields.context[variable.name])
+        _handle(fields, extra)
 
     def _next(self) -> _Note | None:
         with self._changed:
@@ -193,6 +202,7 @@ def _unpack(note: _Note) -> Iterator[tuple[pipes.Record, dict[str, Any]]]:
     for fields in msgspec.json.decode(note.body, type=list[pipes.Record]):
         extra = {key: value for key, value in fields.extra.items() if key not in logsender.OWN_FIELDS}
         extra.update(actor=note.actor, trace_id=fields.trace_id, message_id=fields.message_id)
+        extra.update((key, fields.relabelled[key]) for key in pipes.RELABELLED if key in fields.relabelled)
         for text in fields.text.split("\n") if note.printed else [fields.text]:
             yield msgspec.structs.replace(fields, text=text), extra
 
@@ -210,7 +220,8 @@ def _handle(fields: pipes.Record, extra: dict[str, Any]) -> None:
     logger = _nearest(fields.logger)
     if fields.level < max(logger.getEffectiveLevel(), logging.root.manager.disable + 1):
         return
-    record = logging.getLogRecordFactory()(
+    is_made = fields.verdicts and logfilters.describe_factory() in fields.verdicts
+    record = (logging.LogRecord if is_made else logging.getLogRecordFactory())(
         fields.logger, fields.level, fields.file, fields.line, fields.text, (), None, fields.function, None
     )
     record.relativeCreated += (fields.at - record.created) * 1000
@@ -218,7 +229,37 @@ def _handle(fields: pipes.Record, extra: dict[str, Any]) -> None:
     record.exc_text, record.stack_info = fields.traceback or None, fields.stack or None
     record.process, record.threadName = fields.pid, fields.thread or record.threadName
     vars(record).update(extra)
-    if logger.name == fields.logger:
-        logger.handle(record)
-    else:
-        logger.callHandlers(record)  # an ancestor's filters do not apply
+    if logger.name != fields.logger:  # an ancestor's filters do not apply
+        _call_handlers(logger, record, fields.verdicts)
+    elif not logger.disabled and (passed := _filter(logfilters.filters_of(logger), record, fields.verdicts)):
+        _call_handlers(logger, passed, fields.verdicts)
+
+
+def _call_handlers(logger: logging.Logger, record: logging.LogRecord, verdicts: dict[str, bool]) -> None:
+    """As the logger's own method, but without the filters that the actor has run."""
+    handlers = (
+        [(owner, each) for owner in logfilters.chain(logger) for each in owner.handlers] if verdicts else []
+    )
+    filters = [logfilters.filters_of(owner, handler) for owner, handler in handlers]
+    if all(verdicts.keys().isdisjoint(own) for own in filters):
+        logger.callHandlers(record)
+        return
+    for (_, handler), own in zip(handlers, filters, strict=True):
+        if record.levelno < handler.level:
+            continue
+        if verdicts.keys().isdisjoint(own):
+            handler.handle(record)
+        elif passed := _filter(own, record, verdicts):
+            with handler.lock or contextlib.nullcontext():
+                handler.emit(passed)
+
+
+def _filter(
+    filters: dict[str, Any], record: logging.LogRecord, verdicts: dict[str, bool]
+) -> logging.LogRecord | None:
+    for name, each in filters.items():
+        if name not in verdicts and (passed := logfilters.apply(each, record)):
+            record = passed
+        elif not verdicts.get(name):
+            return None
+    return record
