@@ -294,6 +294,11 @@ def _retry_after_s(headers: httpx2.Headers) -> float:
     return 0.0
 
 
-@functools.cache
 def tls_context() -> ssl.SSLContext:
+    return _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@functools.lru_cache(maxsize=4)
+def _tls_context(*trusted: str | None) -> ssl.SSLContext:
+    """Keyed by what it trusts, since an actor's module may change that after the fork server has made one."""
     return httpx2.create_ssl_context()

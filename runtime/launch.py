@@ -94,8 +94,13 @@ def needs_exec(child: Child) -> bool:
 
     Variables and the working directory must be in place before the actor's module is imported.
     """
-    method = child.start_method or ("exec" if sys.platform == "darwin" else "fork")
+    method = child.start_method or (None if sys.platform == "linux" else "exec")
     return method == "exec" or bool(child.env) or child.cwd is not None or child.sandbox is not None
+
+
+def shares_user_code(child: Child) -> bool:
+    """Whether this actor is a copy of a process that has imported its module, and not only the libraries."""
+    return child.start_method == "fork" and not needs_exec(child)
 
 
 def python_command(title: str, function: Callable[..., object], *args: str | int) -> list[str]:

@@ -6,16 +6,17 @@ import contextlib
 import difflib
 import importlib
 import importlib.util
+import marshal
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, all_suffixes
 from types import CodeType, ModuleType
 from typing import Any
 
 from ..protocols.errors import suggest
 from ..protocols.naming import MAIN_ALIAS, source_file
-from ..protocols.pipes import Imports
+from ..protocols.pipes import Code, Imports
 
 _GUARD = 'if __name__ == "__main__":'
 _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
@@ -23,16 +24,19 @@ _get_code = SourceFileLoader.get_code
 
 
 class _Adopted:
-    """What this process has taken on from its host. It is also the finder of the host's `files`."""
+    """What this process has taken on from its host. It is also the finder of the host's and pinned files."""
 
     def __init__(self) -> None:
         self.active = False
         self.files: dict[str, str] = {}
         self.main: ModuleType | None = None
         self.imports_running = 0
+        self.pinned_files: dict[str, bytes] = {}
+        self.pinned_code: dict[str, CodeType] = {}
+        self.on_code: Callable[[str, str, CodeType], None] = lambda name, file, code: None
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        file = self.files.get(name)
+        file = os.fsdecode(self.pinned_files[name]) if name in self.pinned_files else self.files.get(name)
         if file is None or name == "__main__":
             return None
         if not file or os.path.isdir(file):  # A package with no code, perhaps made up by a test runner.
@@ -72,12 +76,51 @@ def adopt(imports: Imports) -> None:
     if not _adopted.active:
         _adopted.active = True
         sys.meta_path.insert(0, _adopted)
-        SourceFileLoader.get_code = _get_fresh_code  # type: ignore[method-assign,assignment]
+        SourceFileLoader.get_code = _get_pinned_code  # type: ignore[method-assign,assignment]
+
+
+def pin(code: Code) -> None:
+    """From now on, these files hold this code whatever is on disk. An earlier pin of a file stands."""
+    for file, compiled in code.compiled.items():
+        if (name := os.fsdecode(file)) not in _adopted.pinned_code:
+            _adopted.pinned_code[name] = marshal.loads(compiled)
+
+
+def find_in(files: dict[str, bytes]) -> None:
+    """Find these modules where they were when they were pinned, even if their files are gone."""
+    _adopted.pinned_files = files
+
+
+def pinned(files: dict[str, bytes]) -> Code:
+    """For another interpreter to `pin`."""
+    compiled = {os.fsencode(file): marshal.dumps(code) for file, code in _adopted.pinned_code.items()}
+    return Code(files, compiled)
+
+
+def report_code_to(listener: Callable[[str, str, CodeType], None]) -> None:
+    """It gets the name, the file and the code of each module that is about to run."""
+    _adopted.on_code = listener
+
+
+def is_installed(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in file
+
+
+def is_loaded(path: str) -> bool:
+    """Whether the module of "module:Class" has been imported."""
+    module = path.partition(":")[0]
+    return _adopted.main is not None if module == "__main__" else module in sys.modules
+
+
+def _get_pinned_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+    if code := _adopted.pinned_code.get(loader.path) or _get_fresh_code(loader, name):
+        _adopted.on_code(name, loader.path, code)
+    return code
 
 
 def _get_fresh_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     """Python's cache misses an edit that keeps a file's size and its second, which a reload must not."""
-    if loader.path.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in loader.path:
+    if is_installed(loader.path):
         return _get_code(loader, name)  # an image's files may all have one time, and compiling them is slow
     with contextlib.suppress(OSError, NotImplementedError):
         cache = importlib.util.cache_from_source(loader.path)
@@ -176,7 +219,9 @@ def _load_main() -> ModuleType:
     module.__file__ = script
     _install_main(module)  # First, since dataclasses and pydantic look a class's module up as it is made.
     try:
-        exec(_compile_script(script), vars(module))
+        code = _adopted.pinned_code.get(script) or _compile_script(script)
+        _adopted.on_code(MAIN_ALIAS, script, code)
+        exec(code, vars(module))
     except BaseException:
         _install_main(previous)
         _adopted.main = None

@@ -1,10 +1,16 @@
-"""The supervisor process's hold on its fork servers: one, or during a reload one for each generation."""
+"""The supervisor process's hold on its fork servers: one, or during a reload one for each generation.
+
+A generation that has children with the start method "fork" has a second one for them, since no other child
+may inherit what their modules make. Once both are up, they live and die together.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import signal
 import subprocess
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
@@ -13,11 +19,12 @@ from ..protocols.errors import StartFailed
 from ..protocols.specs import Child
 from ..runtime import procs
 from ..runtime.channel import Channel
-from ..runtime.launch import launch, needs_exec
+from ..runtime.launch import launch, needs_exec, shares_user_code
 from .bridge.keeper import Bridge
 from .core import Core
 
 _MAX_FAILED_LOADS = 20
+_TRIES_WITH_USER_CODE = 2
 
 
 class ForkServer:
@@ -26,6 +33,17 @@ class ForkServer:
         self.process, sock = launch("bulkheads.runtime.forkserver", keep_fds=[lock_fd])
         self.channel: Channel[pipes.ForkServerNote] = Channel(sock, pipes.ForkServerNote)
         self.channel.send(preload)
+
+
+class UserCodeServer(ForkServer):
+    """Its imports may hang or kill it, so its orders are held until they are done."""
+
+    def __init__(self, preload: pipes.Preload, lock_fd: int, failed_loads: int) -> None:
+        super().__init__(preload, lock_fd)
+        self.preload = preload
+        self.failed_loads = failed_loads
+        self.is_loaded = False
+        self.held: list[pipes.Fork | pipes.Signal] = []
 
 
 class Forks:
@@ -44,7 +62,20 @@ class Forks:
         self._lock_fd = lock_fd
         self._failed_loads = 0
         self.servers: dict[int, ForkServer] = {}
+        self._user_code_servers: dict[int, UserCodeServer] = {}
+        self._notes: list[pipes.ForkServerNote] = []
+        self._half_loaded: set[int] = set()
+        """The reloads whose first fork server is up, and whose second is not."""
         self._launch_current()
+
+    @property
+    def channels(self) -> list[Channel[Any]]:
+        return [server.channel for server in self._all_servers()]
+
+    @property
+    def has_notes(self) -> bool:
+        """Whether `receive` has something that no channel will announce."""
+        return bool(self._notes)
 
     @property
     def pid(self) -> int:
@@ -54,21 +85,46 @@ class Forks:
         assert not isinstance(order, pipes.Preload)
         process = self._core.crew.processes.get(order.process)
         if process and (server := self.servers.get(process.generation)):
-            server.channel.send(order)
+            if shares_user_code(process.spec):
+                self._send_for_user_code(order, process.generation, process.spec)
+            else:
+                server.channel.send(order)
 
     def receive(self) -> list[pipes.ForkServerNote]:
-        notes: list[pipes.ForkServerNote] = []
+        notes, self._notes = self._notes, []
         for server in self.servers.values():
             server.channel.flush()
-            notes += server.channel.receive()
+            for note in server.channel.receive():
+                if isinstance(note, pipes.Loaded) and self._is_reloading_user_code(note.generation):
+                    self._half_loaded.add(note.generation)
+                else:
+                    notes.append(note)
+        for second in self._user_code_servers.values():
+            second.channel.flush()
+            for note in second.channel.receive():
+                if isinstance(note, pipes.Loaded):
+                    second.is_loaded = True
+                    if note.generation in self._half_loaded:
+                        self._half_loaded.remove(note.generation)
+                        notes.append(note)
+                    while second.held:
+                        second.channel.send(second.held.pop(0))
+                else:
+                    notes.append(note)
         return notes
 
     def review(self) -> bool:
         """Replace, start and end fork servers as the core needs. True if one was lost."""
         core, crew, lost = self._core, self._core.crew, []
         for generation, server in self.servers.items():
+            second = self._user_code_servers.get(generation)
             if server.channel.closed or generation in crew.stuck:
                 lost.append(generation)
+            elif second and second.channel.closed:
+                if second.is_loaded or second.failed_loads > _TRIES_WITH_USER_CODE:
+                    lost.append(generation)
+                else:
+                    self._relaunch_user_code(generation, second)
         for generation in lost:
             self._lose(generation)
         if (reload := core.reloader.current) or len(self.servers) > 1:
@@ -84,6 +140,41 @@ class Forks:
     def close(self) -> None:
         for generation in list(self.servers):
             self._end(generation, patience_s=0.5 if self._core.crew.loaded else 0)
+
+    def _all_servers(self) -> list[ForkServer]:
+        return [*self.servers.values(), *self._user_code_servers.values()]
+
+    def _is_reloading_user_code(self, generation: int) -> bool:
+        second = self._user_code_servers.get(generation)
+        return bool(second and not second.is_loaded and generation != self._core.crew.generation)
+
+    def _send_for_user_code(self, order: pipes.ToForkServer, generation: int, spec: Child) -> None:
+        if isinstance(order, pipes.Fork) and generation not in self._user_code_servers:
+            self._launch_user_code(generation, [spec, *self._listed()])
+        server = self._user_code_servers.get(generation)
+        if server and server.is_loaded:
+            server.channel.send(order)
+        elif isinstance(order, pipes.Dump):
+            self._notes.append(pipes.Dumped(order.process, "", "Its module is still being imported."))
+        elif server and isinstance(order, pipes.Fork | pipes.Signal):
+            server.held.append(order)
+            self._notes.append(pipes.Deferred(order.process))
+        elif server and isinstance(order, pipes.Kill):
+            server.held = [held for held in server.held if held.process != order.process]
+            self._notes.append(pipes.Exited(order.process, -signal.SIGKILL))
+            if not server.held:  # the import may never end
+                self._stop(self._user_code_servers.pop(generation))
+
+    def _relaunch_user_code(self, generation: int, dead: UserCodeServer) -> None:
+        """If importing kills it, let each actor import for itself, and so report the cause as its own."""
+        self._stop(self._user_code_servers.pop(generation))
+        failed_loads = dead.failed_loads + 1
+        if failed_loads >= _TRIES_WITH_USER_CODE:
+            dead.preload.modules = []
+        server = self._user_code_servers[generation] = UserCodeServer(
+            dead.preload, self._lock_fd, failed_loads
+        )
+        server.held = dead.held
 
     def _lose(self, generation: int) -> None:
         core, crew = self._core, self._core.crew
@@ -102,23 +193,42 @@ class Forks:
 
     def _launch_current(self) -> None:
         # If importing kills it, let each actor import for itself, and so report the cause as its own.
-        specs = [box.spec for box in self._core.office.boxes.values()] if self._failed_loads < 2 else []
-        self._launch(self._core.crew.generation, specs)
+        self._launch(self._core.crew.generation, self._listed() if self._failed_loads < 2 else [])
         self._core.facts["fork_server_pid"] = self.pid
 
-    def _launch(self, generation: int, specs: Iterable[Child]) -> None:
-        paths = dict.fromkeys(spec._actor_path for spec in specs if not needs_exec(spec))
-        preload = msgspec.structs.replace(self._preload, modules=list(paths), generation=generation)
+    def _listed(self) -> list[Child]:
+        return [box.spec for box in self._core.office.boxes.values()]
+
+    def _launch(self, generation: int, specs: list[Child]) -> None:
+        plain = [spec for spec in specs if not (needs_exec(spec) or shares_user_code(spec))]
+        preload = self._preload_of(generation, plain)
+        preload.timeout_s = max((spec.start_timeout_s for spec in plain), default=0)
         self.servers[generation] = ForkServer(preload, self._lock_fd)
+        if any(map(shares_user_code, specs)):
+            self._launch_user_code(generation, specs)
+
+    def _launch_user_code(self, generation: int, specs: Iterable[Child]) -> None:
+        preload = self._preload_of(generation, filter(shares_user_code, specs))
+        preload.runs_user_code = True
+        self._user_code_servers[generation] = UserCodeServer(preload, self._lock_fd, 0)
+
+    def _preload_of(self, generation: int, specs: Iterable[Child]) -> pipes.Preload:
+        paths = dict.fromkeys(spec._actor_path for spec in specs)
+        return msgspec.structs.replace(self._preload, modules=list(paths), generation=generation)
 
     def _end(self, generation: int, patience_s: float = 0) -> int:
+        self._half_loaded.discard(generation)
+        if second := self._user_code_servers.pop(generation, None):
+            self._stop(second, patience_s if second.is_loaded else 0)
+        return self._stop(self.servers.pop(generation), patience_s)
+
+    def _stop(self, server: ForkServer, patience_s: float = 0) -> int:
         """Return once it and all that it made are dead. They come to us, as the subreaper."""
-        server = self.servers.pop(generation)
         server.channel.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             server.process.wait(patience_s)
         server.process.kill()
         code = server.process.wait()
-        others = [other.process for other in (*self.servers.values(), self._bridge) if other]
+        others = [other.process for other in (*self._all_servers(), self._bridge) if other]
         procs.kill_descendants(spare=[other.pid for other in others if other.returncode is None])
         return code

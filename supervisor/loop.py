@@ -148,9 +148,9 @@ class Loop:
         self._finish()
 
     def _wait(self) -> list[pipes.FromForkServer]:
-        socket, wait_s = self._board.socket, self._core.wait_s()
+        socket, wait_s = self._board.socket, 0 if self._forks.has_notes else self._core.wait_s()
         watched: list[tuple[object, int]] = [(socket, READ)]
-        channels: list[Channel[Any]] = [server.channel for server in self._forks.servers.values()]
+        channels: list[Channel[Any]] = self._forks.channels
         for channel in (self._host, *channels, *([self._bridge.channel] if self._bridge else [])):
             if not channel.closed:
                 watched.append((channel.fileno(), READ_WRITE if channel.pending else READ))

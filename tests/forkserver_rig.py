@@ -106,13 +106,14 @@ class Rig:
         self.listener.listen(128)
         self.listener.settimeout(WAIT_S)
 
-    def launch(self, *modules: str, **options: Any) -> None:
+    def launch(self, *modules: str, runs_user_code: bool = True, **options: Any) -> None:
         self.server, sock = launch("bulkheads.runtime.forkserver", env=self.env, **options)
         self.channel: Channel[Any] = Channel(sock, ForkServerNote)
         self.stack.callback(self.stop)
         imports = Imports([bytes(self.directory)], [b"host", b"--flag"], {})
         logs = LogSetup(bytes(self.directory))
-        self.channel.send(Preload(imports, list(modules), bytes(self.directory / "s"), 500, logs=logs))
+        endpoint = bytes(self.directory / "s")
+        self.channel.send(Preload(imports, list(modules), endpoint, 500, 0, logs, runs_user_code))
 
     def start(self, *modules: str, **options: Any) -> None:
         self.launch(*modules, **options)

@@ -38,7 +38,7 @@ def test_logs_follows_a_detached_node_and_reads_a_stopped_one(cli):
     follower = cli.spawn("logs", "-f", "b")
     trace_id = cli.json("call", "a", "say", json.dumps("\x1b[2Jone\ntwo"))
     cli("call", "b", "say", '"followed"')
-    assert re.search(r"stdout +b\[\d+\] followed$", read_until(follower.stdout, "stdout"))
+    assert re.search(r"stdout +b\[\d+\] followed$", read_until(follower.stdout, "] followed"))
     cli("stop")
     read_until(follower.stdout, "'b' stopped")
     follower.send_signal(signal.SIGINT)
@@ -47,8 +47,9 @@ def test_logs_follows_a_detached_node_and_reads_a_stopped_one(cli):
     text = cli("logs").stdout
     assert f"[trace {trace_id}] shop: said \\x1b[2Jone\n    two\n" in text
     assert "\x1b" not in text
-    for once in ("imported", "The tree is up", "'a' stopped", "Stopped.", "said followed"):
+    for once in ("The tree is up", "'a' stopped", "Stopped.", "said followed"):
         assert text.count(once) == 1
+    assert re.findall(r"(\w*)\[\d+\] imported", text) == ["a", "b"]
     entries = [json.loads(line) for line in cli("logs", "--json", "--trace", trace_id).stdout.splitlines()]
     assert [(e["actor"], e["level"], e["extra"]) for e in entries] == [("a", 10, {}), ("a", 30, {"n": 1})]
     assert cli("logs", "-n", 2).stdout.splitlines() == text.splitlines()[-2:]
@@ -66,7 +67,7 @@ def said_in_the_foreground(cli, *flags):
 
 def test_a_foreground_run_shows_each_record_once_and_passes_prints_through(cli):
     _, printed, errors = said_in_the_foreground(cli)
-    assert printed == "imported\nhello\n"
+    assert printed == "imported\nimported\nhello\n"
     assert errors.count("said hello") == errors.count("WARNING a shop: said hello\n") == 1
     assert "detail" not in errors
 

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pytest
 from support import note, notes, until
 
@@ -138,6 +139,7 @@ def node(tmp_path_factory):
         Child("pool", Clerk, replicas=2, handler_timeout_s=None),
         Child("plain", Framework),
         Child("widget", Widget, args={"label": "init", "colour": "red", "size": 2}),
+        Child("forked", Framework, start_method="fork"),
     ]
     with start(Supervisor("root", children), state_dir=tmp_path_factory.mktemp("context")) as node:
         yield node
@@ -284,8 +286,9 @@ def test_settings_are_set_before_init_and_ready_runs_after_it(node):
     assert (widget["colour"], widget["size"], widget["order"]) == ("red", 2, ["init", "red", 2, "ready"])
 
 
-def test_preload_runs_in_the_fork_server(node):
-    assert node.ref("widget").call("describe")["preloaded_in"] == node.stats().fork_server_pid
+def test_preload_runs_in_the_fork_server_of_a_forked_child(node):
+    (pid,) = node.status()["forked"].pids
+    assert node.ref("forked").call("describe")["preloaded_in"] == psutil.Process(pid).ppid()
 
 
 def test_a_misspelt_setting_or_a_failing_ready_fails_the_start(run):

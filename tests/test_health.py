@@ -189,7 +189,8 @@ def test_the_memory_limit_counts_subprocesses(stage):
 def test_the_memory_limit_does_not_count_pages_shared_with_the_fork_server(run, tmp_path, monkeypatch):
     (tmp_path / "heavy.py").write_text(HEAVY_MODULE)
     monkeypatch.syspath_prepend(tmp_path)
-    children = [puppet(name, tmp_path, "heavy:Heavy", max_memory_mb=60) for name in ("modest", "greedy")]
+    settings = {"max_memory_mb": 60, "start_method": "fork"}
+    children = [puppet(name, tmp_path, "heavy:Heavy", **settings) for name in ("modest", "greedy")]
     stage = Stage(run(*children), tmp_path)
     pid = stage.call("modest", ("read_ballast",), ("allocate", 20), ("pid",))
     assert psutil.Process(pid).memory_info().rss > 120 * 2**20

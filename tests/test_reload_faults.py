@@ -122,7 +122,7 @@ def test_a_death_in_any_phase_loses_nothing(tmp_path, point, victim):
             pids = {"supervisor": node.pid, "fork server": stats.fork_server_pid, "actor": old["keeper"][0]}
             kill(pids.get(victim, holder))
             site.open(point)
-            if victim == "holder" and point != "handler":
+            if victim == "holder" and point == "init-2":  # a survey that is killed is made again
                 assert "SIGKILL" in str(reload.exception(60))
                 assert site.pids() == old
                 node.reload()

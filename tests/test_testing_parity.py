@@ -13,7 +13,7 @@ from bulkheads.testing import Harness
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    # The child is there so that the fork server imports the actors' module, once.
+    # The child is there so that the fork server imports the actors' libraries at the start.
     with start(
         Supervisor("root", [Child("preloaded", Log)]), state_dir=tmp_path_factory.mktemp("state")
     ) as node:

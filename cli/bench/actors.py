@@ -114,6 +114,6 @@ def tree(plan: Plan, folder: Path) -> Supervisor:
             children = [child(n, Stage, args={"onward": actor_name(n + 1)}) for n in numbers[:-1]]
             children.append(child(numbers[-1], Sink, args=sink))
         case _:
-            # Spawning starts with one too, so that the fork server has imported this module.
+            # Spawning starts with one too, so that the fork server has surveyed this class.
             children = [child(n, _REPLIERS[plan.batch_size]) for n in numbers or [0]]
     return Supervisor(ROOT, children, max_restarts=None)

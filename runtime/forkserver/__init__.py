@@ -1,4 +1,4 @@
-"""The fork server: it imports the user's code once, forks actors from itself, and reports how they end.
+"""The fork server: it imports what actors can share, forks actors from itself, and reports how they end.
 
 It has one thread and no ZeroMQ context, since neither survives a fork. It outlives the supervisor
 process just long enough to kill everything under it.
@@ -56,7 +56,6 @@ def _serve(channel: Channel[ToForkServer]) -> None:
     origin = Origin.here(first)
     logsender.adopt(first.logs)
     preload(first)
-    logsender.adopt(first.logs)
 
     procs.die_with_parent(signal.SIGCONT)  # If we are stopped then, we must wake to clean up.
     Server(channel, origin, signals).run(rest)

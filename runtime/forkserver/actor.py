@@ -17,7 +17,7 @@ from typing import NamedTuple, NoReturn, Self
 
 import msgspec
 
-from ...protocols.pipes import Fork, Imports, Preload
+from ...protocols.pipes import Code, Fork, Imports, Preload
 from ...protocols.sealed import unseal_child
 from ...protocols.specs import Child, Sandbox
 from .. import launch, loading, logsender, procs, sandbox
@@ -41,6 +41,16 @@ class Origin(NamedTuple):
         return cls(preload, os.getpid(), dict(os.environ))
 
 
+class Start(NamedTuple):
+    """How one actor starts."""
+
+    name: str
+    spec: Child
+    is_exec: bool
+    files: dict[str, bytes] | None
+    """Of its pinned modules, or None if it is to read its code from disk."""
+
+
 class _Refused(Exception):
     """The process cannot be set up as its spec asks."""
 
@@ -53,26 +63,30 @@ def prepare(imports: Imports) -> None:
     loading.adopt(imports)
 
 
-def become(
-    order: Fork, name: str, spec: Child, origin: Origin, ends: ActorEnds, leave: Callable[[], None]
-) -> NoReturn:
-    """Turn a fresh fork into an actor. `leave` lets go of what belongs to the fork server."""
-    process = order.process
+def detach(origin: Origin, leave: Callable[[], None]) -> None:
+    """In a fresh fork. `leave` lets go of what belongs to the fork server."""
+    gc.freeze()  # The fork server's objects are never collected here, so their pages stay shared.
+    os.setsid()
+    procs.die_with_parent(signal.SIGKILL)
+    if os.getppid() != origin.server_pid:
+        os._exit(1)
+    strays.brand()
+    leave()
+
+
+def become(order: Fork, start: Start, origin: Origin, ends: ActorEnds, leave: Callable[[], None]) -> NoReturn:
+    """Turn a fresh fork into an actor."""
+    process, (name, spec, is_exec, files) = order.process, start
 
     def run() -> int:
-        gc.freeze()  # The fork server's objects are never collected here, so their pages stay shared.
-        os.setsid()
-        procs.die_with_parent(signal.SIGKILL)
-        if os.getppid() != origin.server_pid:
-            return 1
-        strays.brand()
-        leave()
+        detach(origin, leave)
         for fd, standard in ((ends.stdout, 1), (ends.stderr, 2)):
             os.dup2(fd, standard)
             os.close(fd)
         _apply(spec, origin)
-        if launch.needs_exec(spec):
-            _exec(order, name, spec, origin, ends)
+        if is_exec:
+            _exec(order, name, spec, origin, ends, Code() if files is None else loading.pinned(files))
+        loading.find_in(files or {})
         os.environ[strays.MARKER] = process
         _reseed()
         return _work(process, name, origin.preload.endpoint, ends.log, ends.cursor, ends.stack)
@@ -85,12 +99,15 @@ def resume(process: str, preload_fd: int, log_fd: int, cursor_fd: int, stack_fd:
 
     def run() -> int:
         with open(preload_fd, "rb") as file:
-            preload, order, name = msgspec.msgpack.decode(file.read(), type=tuple[Preload, Fork, str])
+            kinds = tuple[Preload, Fork, str, Code]
+            preload, order, name, pinned = msgspec.msgpack.decode(file.read(), type=kinds)
         for fd in (log_fd, cursor_fd, stack_fd):
             os.set_inheritable(fd, False)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         logsender.adopt(preload.logs)
         prepare(preload.imports)
+        loading.pin(pinned)
+        loading.find_in(pinned.files)
         if rules := unseal_child(order.spec).sandbox:
             state_dir, files = (
                 Path(os.fsdecode(order.state_dir)),
@@ -149,14 +166,14 @@ def _apply(spec: Child, origin: Origin) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, soft if spec.max_open_files else hard))
 
 
-def _exec(order: Fork, name: str, spec: Child, origin: Origin, ends: ActorEnds) -> NoReturn:
+def _exec(order: Fork, name: str, spec: Child, origin: Origin, ends: ActorEnds, code: Code) -> NoReturn:
     process, inherited = order.process, origin.environment
     if spec.sandbox:
         inherited = sandbox.environment(spec.sandbox, inherited)
         sandbox.keep_no_files()
     preload_fd = scratch_file("preload")
     with open(preload_fd, "wb", closefd=False) as file:
-        file.write(msgspec.msgpack.encode((origin.preload, order, name)))
+        file.write(msgspec.msgpack.encode((origin.preload, order, name, code)))
         file.seek(0)
     fds = (preload_fd, ends.log, ends.cursor, ends.stack)
     for fd in fds:
@@ -170,7 +187,7 @@ def _exec(order: Fork, name: str, spec: Child, origin: Origin, ends: ActorEnds) 
 
 
 def _reseed() -> None:
-    """Else every actor draws the same numbers. The standard `random` sees to this itself."""
+    """Under the start method "fork", or every actor would draw the same numbers. `random` sees to itself."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
 

@@ -15,6 +15,7 @@ from . import witness
 from .files import ends_dump, tidy_stack
 
 ENDED = "Its process has ended."
+IMPORTING = "Its process is yet to be made, since its modules are being imported."
 STOPPED = "Its process is stopped, as by SIGSTOP, and cannot answer until it gets SIGCONT."
 
 _SILENT = "Its process does not answer. It may be starting, starved, or in an uninterruptible call."

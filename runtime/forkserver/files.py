@@ -121,6 +121,10 @@ class Evidence:
     def stack(self) -> str:
         return tidy_stack(self._read_stack(_STACK_BYTES))
 
+    def written(self) -> bytes:
+        """All that is in the stack's file, where a survey leaves its report."""
+        return os.pread(self._stack_fd, os.fstat(self._stack_fd).st_size, 0)
+
     def close(self) -> None:
         for fd in (*self.streams.values(), self._cursor_fd, self._stack_fd):
             os.close(fd)

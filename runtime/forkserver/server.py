@@ -4,6 +4,9 @@ Each `Fork` is answered by exactly one `Exited`, after a `Forked` unless the for
 An actor is *living* until it is reaped, and then *ended* until its subprocesses are gone too.
 Only living actors are signalled, since only their pids are sure to be theirs.
 Nothing here waits, except in `select`.
+
+A `Fork` is deferred until its class has been surveyed, and while libraries are being imported. The loop
+turns between the modules of such an import, so only new processes wait for it.
 """
 
 from __future__ import annotations
@@ -15,12 +18,14 @@ import selectors
 import signal
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NoReturn
 
 from ...protocols import sealed
 from ...protocols.envelope import Failure
 from ...protocols.pipes import (
+    Deferred,
     Dump,
     Dumped,
     Exited,
@@ -36,15 +41,16 @@ from ...protocols.pipes import (
     wire_text,
 )
 from ...protocols.specs import Child
-from .. import launch, procs
+from .. import procs
 from ..channel import Channel
 from ..logbook import short_name
 from . import actor, dumps, signals
-from .files import Evidence, Shelf
+from .files import ActorEnds, Evidence, Shelf
 from .memory import MemoryWatch
 from .output import Output, Source
 from .relay import Relay
 from .strays import PATIENCE_S, Strays
+from .surveys import Survey, Surveys
 
 _DUMP_WAIT_S = 0.1
 _DUMP_RECHECK_S = 0.002
@@ -61,6 +67,8 @@ class _Actor:
     cause: Failure | None = None
     code: int = 0
     report_by: float = math.inf
+    survey: Survey | None = None
+    """Set if it is no actor, but a survey. It is watched as one, so that its subprocesses end with it."""
 
 
 class Server:
@@ -84,13 +92,16 @@ class Server:
         self._kill_by: dict[_Actor, float] = {}
         self._strays = Strays(self._living, self._pids)
         self._memory = MemoryWatch(self._strays)
+        self._surveys = Surveys(origin.preload)
+        self._deferred: dict[str, list[Fork | Signal]] = {}
+        self._is_loaded = False
 
     def run(self, early_notes: Iterable[ToForkServer]) -> None:
         """Serve until the supervisor process is gone."""
         self._inbox.extend(early_notes)
-        self._channel.send(Loaded(self._origin.preload.generation))
         while not self._channel.closed:
-            self._turn()
+            self._prepare()
+            self._turn(self._timeout_s())
         procs.kill_descendants()
         for remaining in (*self._living.values(), *self._ended):
             for source in remaining.sources.values():
@@ -98,10 +109,23 @@ class Server:
         for relay in self._output.relays:
             relay.finish(0.2)
 
-    def _turn(self) -> None:
+    def _prepare(self) -> None:
+        """Take in the surveys that have ended, begin the next, and go on with what waited for them."""
+        surveys = self._surveys
+        has_news = surveys.take_in(meanwhile=lambda: self._turn(0))
+        while survey := surveys.next_listed():
+            self._begin_survey(survey)
+        if not self._is_loaded and not surveys.is_loading:
+            self._is_loaded = has_news = True
+            self._channel.send(Loaded(self._origin.preload.generation))
+        if has_news:
+            deferred, self._deferred = self._deferred, {}
+            self._inbox.extendleft(reversed([note for notes in deferred.values() for note in notes]))
+
+    def _turn(self, timeout_s: float | None) -> None:
         self._await_room()
         reaped = False
-        for key, _ in self._selector.select(self._timeout_s()):
+        for key, _ in self._selector.select(timeout_s):
             if key.data is not None:
                 self._output.read(key.data)
             elif key.fileobj is self._channel:
@@ -121,6 +145,9 @@ class Server:
             self._obey(self._inbox.popleft())
         self._output.tend(now)
         self._dumps.check(now)
+        for survey in self._surveys.overdue(now):
+            if running := self._find(survey.process):
+                self._kill(running, with_stack=False)
         for pid, why in self._memory.check(now):
             self._living[pid].cause = Failure(reason="crashed", text=why)
             self._kill(self._living[pid], with_stack=True)
@@ -129,14 +156,13 @@ class Server:
                 self._kill(doomed, with_stack=False)
 
     def _timeout_s(self) -> float | None:
-        if self._inbox:
+        if self._inbox or self._surveys.has_news:
             return 0
         if self._kill_by:
             return _DUMP_RECHECK_S
         report_by = self._ended[0].report_by if self._ended else math.inf
-        due_at = min(
-            report_by, self._memory.due_at, self._output.due_at, self._dumps.due_at, self._strays.due_at
-        )
+        timed = (self._memory, self._output, self._dumps, self._strays, self._surveys)
+        due_at = min(report_by, *(each.due_at for each in timed))
         return None if due_at == math.inf else due_at - time.monotonic()
 
     def _await_room(self) -> None:
@@ -159,6 +185,11 @@ class Server:
         match note:
             case Fork():
                 self._fork(note)
+            case Kill() if self._deferred.pop(note.process, None):
+                self._surveys.forget(note.process)
+                self._channel.send(Exited(note.process, -signal.SIGKILL))
+            case Signal() if note.process in self._deferred:
+                self._deferred[note.process].append(note)
             case Kill() if target := self._find(note.process):
                 self._kill(target, with_stack=note.with_stack)
             case Probe() if (target := self._find(note.process)) and target.evidence.cursor() % 2 == 0:
@@ -178,14 +209,23 @@ class Server:
     def _dump(self, process: str) -> None:
         if (target := self._find(process)) and not target.frozen:
             self._dumps.ask(process, target.pid, target.sources["log"].fd)
+        elif process in self._deferred:
+            self._channel.send(Dumped(process, "", dumps.IMPORTING))
         else:
             self._channel.send(Dumped(process, "", dumps.STOPPED if target else dumps.ENDED))
 
     def _fork(self, note: Fork) -> None:
         try:
             spec = sealed.unseal_child(note.spec)
+            if self._must_defer(note, spec):
+                self._deferred[note.process] = [note]
+                self._channel.send(Deferred(note.process))
+                return
             name = short_name(note.actor or spec.name)
-            pid, evidence = self._split(note, name, spec)
+            start = self._surveys.start_of(name, spec)
+            pid, evidence = self._split(
+                lambda ends: actor.become(note, start, self._origin, ends, self._leave)
+            )
         except Exception as error:
             text = wire_text(f"its process could not be made: {error}")
             self._channel.send(Exited(note.process, 1, cause=Failure(reason="crashed", text=text)))
@@ -197,14 +237,30 @@ class Server:
         for source in sources.values():
             self._output.watch(source)
         if spec.max_memory_mb is not None:
-            self._memory.watch(pid, spec.max_memory_mb, forked=not launch.needs_exec(spec))
+            self._memory.watch(pid, spec.max_memory_mb, forked=not start.is_exec)
 
-    def _split(self, order: Fork, name: str, spec: Child) -> tuple[int, Evidence]:
+    def _must_defer(self, note: Fork, spec: Child) -> bool:
+        if not self._is_loaded or self._surveys.is_importing:
+            return True
+        if survey := self._surveys.request(note.process, spec):
+            self._begin_survey(survey)
+        return self._surveys.holds_up(note.process)
+
+    def _begin_survey(self, survey: Survey) -> None:
+        try:
+            pid, evidence = self._split(lambda ends: survey.run(self._origin, ends, self._leave))
+        except OSError:
+            self._surveys.end(survey, b"")
+            return
+        self._pids[survey.process] = pid
+        self._living[pid] = _Actor(survey.process, pid, evidence, {}, survey=survey)
+
+    def _split(self, become: Callable[[ActorEnds], NoReturn]) -> tuple[int, Evidence]:
         evidence = Evidence(self._shelf)
         try:
             with signals.held():
                 if (pid := os.fork()) == 0:
-                    actor.become(order, name, spec, self._origin, evidence.actor_ends, self._leave)
+                    become(evidence.actor_ends)
         except Exception:
             evidence.close()
             raise
@@ -274,16 +330,13 @@ class Server:
         for source in ended.sources.values():
             self._output.finish(source)
         evidence = ended.evidence
-        self._channel.send(
-            Exited(
-                ended.process,
-                ended.code,
-                cursor=evidence.cursor(),
-                stack=evidence.stack(),
-                stderr=ended.sources["stderr"].tail.decode(errors="replace"),
-                cause=ended.cause,
+        if ended.survey:
+            self._surveys.end(ended.survey, b"" if ended.code else evidence.written())
+        else:
+            stderr = ended.sources["stderr"].tail.decode(errors="replace")
+            self._channel.send(
+                Exited(ended.process, ended.code, evidence.cursor(), evidence.stack(), stderr, ended.cause)
             )
-        )
         evidence.close()
         if self._pids.get(ended.process) == ended.pid:
             del self._pids[ended.process]

@@ -18,7 +18,7 @@ from .feed import stems_from_event
 from .guard import Guard
 from .mailbox import Mailbox
 from .office import Office
-from .process import EXIT_GRACE_S, Order, Process, diagnose, needs_probe
+from .process import CRASH_GRACE_S, Order, Process, diagnose, needs_probe
 from .stacks import Stacks
 
 SWEEP_S = 0.05
@@ -53,7 +53,7 @@ class Crew:
         self._serials = itertools.count(1)
         self.state_dir = b""
         self.loaded = False
-        """The fork server has imported the user's code."""
+        """The fork server has pinned the user's code, and imported its libraries."""
         self.stuck: set[int] = set()
         """The generations whose fork servers do not answer."""
         self.booted = False
@@ -108,6 +108,8 @@ class Crew:
         for process in self.processes.values():
             if process.stop_by is not None:
                 process.stop_by = min(process.stop_by, self._stop_all_by)
+            if process.exit_by is not None:
+                process.exit_by = min(process.exit_by, self._stop_all_by)
 
     def kill(self, process: Process, order: Order) -> None:
         if process.order is None:
@@ -159,7 +161,8 @@ class Crew:
     def hear_last_words(self, process: Process, failure: Failure | None) -> None:
         process.quit = bool(failure and failure.reason == "normal")
         process.last_words, process.serving = None if process.quit else failure, False
-        process.exit_by = self._turn.now + EXIT_GRACE_S
+        exit_by = self._turn.now + (CRASH_GRACE_S if process.last_words else process.spec.shutdown_s)
+        process.exit_by = min(at for at in (exit_by, process.stop_by, self._stop_all_by) if at is not None)
 
     # What the fork server says
 
@@ -173,8 +176,12 @@ class Crew:
         elif process := self.processes.get(note.process):
             self._server_heard_at[process.generation] = self._turn.now
             match note:
+                case pipes.Deferred():
+                    process.deferred = True
                 case pipes.Forked():
                     process.pid = note.pid
+                    if process.deferred:  # it has its own import still to do
+                        process.made_at = self._turn.now
                 case pipes.Frozen():
                     process.frozen_at = self._turn.now if note.frozen else None
                     process.heard_at = self._turn.now
@@ -285,7 +292,7 @@ class Crew:
             elif order := diagnose(process, now):
                 self.kill(process, order)
             elif process.pid is None:
-                if self.loaded or process.generation != self.generation:
+                if not process.deferred and (self.loaded or process.generation != self.generation):
                     self._doubt_fork_server(process.generation, process.made_at)
             elif process.held and needs_probe(process, now):
                 process.probed_at = now

@@ -15,7 +15,8 @@ Order = Literal[
     "start", "overdue", "frozen", "silent", "shutdown", "cancel", "lingering", "garbled", "dismissed"
 ]
 
-EXIT_GRACE_S = 2.0
+CRASH_GRACE_S = 1.0
+"""How long the exit hooks of a crashed actor may hold up its restart."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +39,8 @@ class Process:
     origins: tuple[str, ...] = ()
     """If it is sandboxed."""
     report: Ready | None = None
+    deferred: bool = False
+    """Its fork server has answered, and will make it once some imports are done."""
     pid: int | None = None
     ready: bool = False
     serving: bool = False
@@ -84,7 +87,9 @@ def diagnose(process: Process, now: float) -> Order | None:
     """Why this process must be killed now, if it must. Silence inside a handler is no reason."""
     spec = process.spec
     if process.exit_by is not None:
-        return "lingering" if now >= process.exit_by else None
+        if now < process.exit_by:
+            return None
+        return "lingering" if process.last_words else "shutdown"
     if process.stop_by is not None and now >= process.stop_by:
         return "shutdown"
     if process.frozen_at is not None and now - process.frozen_at >= spec.heartbeat_timeout_s:

@@ -1,6 +1,6 @@
 """Hot reload: try the new code beside the old, and only then change over.
 
-1. Loading: a new fork server imports the code.
+1. Loading: a new fork server pins the code, and imports its libraries.
 2. Rehearsal: in tree order, one process of each child starts from it. Any failure ends the reload here.
 3. Change-over: the tree is replaced, and each old process is succeeded once its message is done.
 

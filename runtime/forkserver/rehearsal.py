@@ -1,0 +1,28 @@
+"""Do in the fork server what nearly every actor's module does, so that the code which does it is shared.
+
+Python rewrites a function's code once it has run a few times, which in a fork would copy its pages.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ..actor import Actor, handler
+from ..schema import blueprint_of
+
+_ROUNDS = 10
+
+
+def rehearse() -> None:
+    import pydantic
+
+    for _ in range(_ROUNDS):
+        fields: dict[str, Any] = {"number": (int, ...), "words": (list[str], []), "text": (str | None, None)}
+        model = pydantic.create_model("Model", **fields)
+        dataclasses.make_dataclass("Data", [("number", int), ("text", str, "")], frozen=True)
+
+        def take(self: Actor, payload: object) -> None: ...
+
+        take.__annotations__ = {"payload": model, "return": tuple[int, model]}  # type: ignore[valid-type]
+        blueprint_of(type("Sample", (Actor,), {"take": handler(take), "__annotations__": {"state": model}}))
