@@ -13,7 +13,7 @@ from ..protocols.envelope import Failure, new_sandbox_origin
 from ..protocols.errors import StartFailed
 from ..protocols.sealed import unseal_child
 from ..protocols.specs import Child, Sandbox
-from . import loading, procs, sandbox, sockets
+from . import exiting, loading, logsender, procs, sandbox, sockets
 from .actor import Actor
 from .context import Context
 from .line import Line
@@ -52,9 +52,11 @@ def run(process: str, endpoint: bytes, cursor_fd: int, rules: Sandbox | None = N
         port.connect_now()
         sandbox.seal_sockets(rules)
     worker = Worker(spec, line, port, begin.state_dir)
+    is_probe, failure = spec.keyed and begin.name == spec.name, None
     try:
-        if spec.keyed and begin.name == spec.name:
-            worker.probe()
+        if is_probe:
+            with exiting.removing_temporary_files():
+                worker.probe()
         else:
             worker.start(begin.state, cursor_fd)
             worker.serve()
@@ -62,10 +64,13 @@ def run(process: str, endpoint: bytes, cursor_fd: int, rules: Sandbox | None = N
         failure = failure_of(error, "crashed")
         if isinstance(error, StartFailed) and not worker.started:
             failure.type = failure.traceback = ""  # it names the cause and the mend itself
-        worker.end(failure)
-        return 1
-    worker.end(None)
-    return 0
+    worker.end(failure)
+    if not failure:
+        line.lock.release()  # the threads that are about to be joined may still send
+    if not is_probe:
+        exiting.finish(joins_threads=not failure, in_use=(line, port))
+        port.flush()
+    return 1 if failure else 0
 
 
 class Worker:
@@ -84,6 +89,7 @@ class Worker:
     def start(self, stored_state: bytes | None, cursor_fd: int) -> None:
         spec = self._spec
         cls = loading.resolve(spec._actor_path)
+        logsender.lower_levels()
         blueprint = check_class(spec, cls)
         if any(signature.is_async for signature in blueprint.handlers.values()):
             self._get_loop()  # so that __init__ can make tasks on it
@@ -203,5 +209,5 @@ class Worker:
                 task.cancel()
             self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TASKS_END_S))
         self._port.flush()
-        self._line.lock.acquire()  # for good: nothing more is to be said
+        self._line.lock.acquire()  # or the line's own thread would report on a handler that crashed
         self._line.ask(frames.Dying(failure or (_QUIT if self._ctx._stops and not self._was_told else None)))
