@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+from typing import Any
 
 import psutil
 from pydantic import BaseModel
@@ -42,19 +43,24 @@ class Analyst(Agent):
         return os.getpid()
 
 
-def memory(setup: Setup, budget: bool = False, failures: bool = False) -> Figures:
+def memory(
+    setup: Setup, budget: bool = False, failures: bool = False, added: bool = False, **options: Any
+) -> Figures:
     """Each task takes three turns: a tool call, an invalid result, and a valid one."""
     from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, use
 
     script = [fail(529), broken("dropped"), refuse()] if failures else []
     script += [use("read_file", path="q3.txt"), say("Three."), say({"score": 3})] * TASKS
     children = [Child("budget", Budget, args=_LIMITS)] if budget else []
-    tree = Supervisor("root", [*children, Child("analyst", Analyst)])
+    child = Child("analyst", Analyst, **options)
+    tree = Supervisor("root", children if added else [*children, child])
     with (
         ModelServer(script) as server,
         server.sealed(),
         start(tree, state_dir=setup.scratch / "state") as node,
     ):
+        if added:
+            node.start_child("root", child)
         analyst = node.ref("analyst")
         pids = list(node.status()["analyst"].pids)
         for number in range(TASKS):

@@ -32,13 +32,19 @@ SHARED: dict[str, tuple[Any, dict[str, Any]]] = {
     "busy": (work.busy, {}),
     "large": (work.large, {}),
     "recovery": (work.recovery, {}),
+    "fork-recovery": (work.recovery, {"start_method": "fork"}),
+    "added-recovery": (work.recovery, {"added": True}),
     "memory": (work.memory, {}),
+    "fork-memory": (work.memory, {"start_method": "fork"}),
+    "added-memory": (work.memory, {"added": True}),
 }
 
 OURS: dict[str, tuple[str, dict[str, Any]]] = {
     "agent": ("agent:memory", {}),
     "metered-agent": ("agent:memory", {"budget": True}),
     "troubled-agent": ("agent:memory", {"budget": True, "failures": True}),
+    "fork-agent": ("agent:memory", {"start_method": "fork"}),
+    "added-agent": ("agent:memory", {"added": True}),
     "idle": ("scale:idle", {}),
     "waking": ("scale:waking", {}),
     "watched": ("watched:watched", {}),

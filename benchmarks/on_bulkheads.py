@@ -76,8 +76,11 @@ def send_all(ref: Ref, count: int) -> tuple[int, int]:
 
 
 class Bulkheads(System):
-    def __init__(self, scratch: Path, stages: int, durable: bool = True) -> None:
-        self.node = start(tree(chain(stages, durable=durable)), state_dir=scratch / "state")
+    def __init__(self, scratch: Path, stages: int, added: bool = False, **options: Any) -> None:
+        children = chain(stages, **options)
+        self.node = start(tree([] if added else children), state_dir=scratch / "state")
+        for child in children if added else ():
+            self.node.start_child("bench", child)
         self.first = self.node.ref("actor-0")
 
     def send_all(self, count: int) -> tuple[int, int]:

@@ -68,14 +68,18 @@ def _compared(
     title: str,
     unit: str,
     key: str,
-    *targets: tuple[str, float, str | None],
+    *targets: tuple[str, float, str | None] | Target,
     theirs: str = "",
     without: tuple[str, ...] = (),
 ) -> Row:
     peers = {
         peer: Figure(theirs or name, key, peer) for peer in SYSTEMS if peer not in ("bulkheads", *without)
     }
-    held = [Target(test, bound, peers[peer] if peer else None, peer or "") for test, bound, peer in targets]
+
+    def against(test: str, bound: float, peer: str | None) -> Target:
+        return Target(test, bound, peers[peer] if peer else None, peer or "")
+
+    held = [target if isinstance(target, Target) else against(*target) for target in targets]
     return Row(name, title, unit, Figure(name, key), tuple(held), tuple(peers.values()))
 
 
@@ -98,11 +102,22 @@ def _level(title: str, key: str) -> Row:
     return _own("steady", f"Steady load, last third: {title}", "MB", Figure("steady", key), earlier)
 
 
-def _agent(title: str, measure: str) -> Row:
+def _agent(title: str, measure: str, bound: float = 20) -> Row:
     return _own(
-        "agent", f"Agent, private memory: {title}", "MB", Figure(measure, "mb"), Target("at most", 15)
+        "agent", f"Agent, private memory: {title}", "MB", Figure(measure, "mb"), Target("at most", bound)
     )
 
+
+def _recovery(title: str, measure: str, *targets: Target) -> Row:
+    return _own("recovery", f"SIGKILL to next reply{title}", "ms", Figure(measure, "ms"), *targets)
+
+
+def _idle_actor(title: str, measure: str, bound: float) -> Row:
+    title = f"Idle actor, private memory, {title}"
+    return _own("memory", title, "MB", Figure(measure, "mb"), Target("at most", bound))
+
+
+_NEAR_FORK = Target("at most", 2.5, Figure("fork-recovery", "ms"), '"fork"')
 
 ROWS = [
     _compared("one-way", "One-way", "msg/s", "rate", ("at least", 12, "xoscar")),
@@ -116,14 +131,13 @@ ROWS = [
         "busy", "Round trip, p99, cores busy", "µs", "p99_us", ("at most", 2, "relay"), without=("huey",)
     ),
     _compared("large", "1 MiB round trip, p50", "µs", "p50_us", ("at most", 2, "relay")),
-    _compared(
-        "recovery",
-        "SIGKILL to next reply",
-        "ms",
-        "ms",
-        ("at most", 3, "relay"),
-        ("at most", 1 / 40, "xoscar"),
-        without=("direct",),
+    _compared("recovery", "SIGKILL to next reply", "ms", "ms", _NEAR_FORK, without=("direct",)),
+    _recovery(", added at run time", "added-recovery", _NEAR_FORK),
+    _recovery(
+        ', "fork"',
+        "fork-recovery",
+        Target("at most", 3, Figure("recovery", "ms", "relay"), "relay"),
+        Target("at most", 1 / 40, Figure("recovery", "ms", "xoscar"), "xoscar"),
     ),
     _own(
         "waking",
@@ -149,10 +163,14 @@ ROWS = [
     _own("cluster", "Between nodes: bare nats-py, batched", "msg/s", Figure("cluster", "batched_rate")),
     _own("cluster", "Between nodes: one-way to a pool", "msg/s", Figure("cluster", "pool_rate")),
     _own("cluster", "Between nodes: round trip, p50", "µs", Figure("cluster", "p50_us")),
-    _compared("memory", "Idle actor, private memory", "MB", "mb", ("at most", 4, None)),
+    _compared("memory", "Idle actor, private memory", "MB", "mb", ("at most", 8, None)),
+    _idle_actor("added at run time", "added-memory", 8),
+    _idle_actor('"fork"', "fork-memory", 4),
     _agent("after 20 tasks", "agent"),
     _agent("with a budget", "metered-agent"),
     _agent("with a budget, after three failures", "troubled-agent"),
+    _agent("added at run time", "added-agent"),
+    _agent('"fork"', "fork-agent", 15),
     _own("idle", "Idle node with 50 actors", "% of a core", Figure("idle", "percent"), Target("at most", 2)),
     _own("crowd", "1,000 actors: start", "s", Figure("crowd", "start_s")),
     _own("crowd", "1,000 actors: all answer", "s", Figure("crowd", "answer_s")),
