@@ -40,15 +40,18 @@ class Decoder:
         takes_any: bool = False,
         resolve: Resolve | None = None,
         checks: bool = True,
+        top: type | None = None,
     ) -> None:
         """`takes_any` allows each class that is loaded, and `resolve` each that it can import.
 
         That is only for what an actor stored itself. With `checks`, each record is held to its annotations.
+        `top` is the class of the whole value, for which no other will do even with `takes_any`.
         """
         self.classes = classes
         self.takes_any = takes_any or (resolve is not None and classes is None)
         self.resolve = resolve
         self.checks = checks
+        self.top = top
         self.is_for_fields = resolve is not None
         """What it gives is not validated again, so nothing converts a subclass to its base."""
         self._found: dict[bytes, tuple[Header, Any]] = {}
@@ -235,6 +238,8 @@ class Reading:
         try:
             match header.kind:
                 case "record" | "root":
+                    if cls and (top := self._decoder.top) and self._depth == 1 and not issubclass(cls, top):
+                        cls = None
                     return self._record(cls, body) if cls else self._plain_record(header, body)
                 case "tuple":
                     names, items = self.unpack(body)

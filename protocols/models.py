@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
+import operator
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
@@ -57,6 +59,37 @@ def validate_again(validator: Any, schema: Any, data: Any, error: Exception) -> 
     if (kinds := _kinds_of(error)) and kinds <= _INSTANCE_ERRORS:
         return validator(data, strict=False, by_alias=True, by_name=True)
     raise error
+
+
+def converting(validator: Callable[..., Any], data: Any, **options: Any) -> Any:
+    """Validate decoded data, where an instance in the place of another class counts as its plain form.
+
+    Beside a field that takes anything, the decoder restores every class that is loaded.
+    """
+    while True:
+        try:
+            return validator(data, **options)
+        except ValueError as error:
+            kinds = _INSTANCE_ERRORS | {"enum", "dict_type"}
+            misplaced = {id(item["input"]) for item in _errors_of(error) if item["type"] in kinds}
+            if (plainer := _opened(data, misplaced)) is data:
+                raise
+            data = plainer
+
+
+def _opened(data: Any, ids: set[int]) -> Any:
+    """`data` itself, if it holds no record or enum member among `ids`."""
+    if id(data) in ids and isinstance(data, enum.Enum):
+        return data.value
+    if id(data) in ids and (fields := fields_of(data)) is not None:
+        return fields["root"] if getattr(data, "__pydantic_root_model__", False) else fields
+    if type(data) not in (dict, list, tuple):
+        return data
+    old = list(data.values() if type(data) is dict else data)
+    new = [_opened(part, ids) for part in old]
+    if all(map(operator.is_, old, new)):
+        return data
+    return dict(zip(data, new, strict=True)) if type(data) is dict else type(data)(new)
 
 
 def _errors_of(error: Exception) -> list[Any]:
@@ -214,7 +247,8 @@ class Layout:
                 self._revalidators.clear()
             self._revalidators[key] = validators.build(self._schema_without(kept))
         given = clone(fields)
-        return validate(self._revalidators[key], given["root"] if self._is_root else given, self._schema)
+        validator = functools.partial(converting, self._revalidators[key])
+        return validate(validator, given["root"] if self._is_root else given, self._schema)
 
     def _schema_without(self, kept: frozenset[str]) -> Schema:
         skipped = {id(self.fields[name]["schema"]) for name in kept & self.fields.keys()}

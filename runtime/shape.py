@@ -59,7 +59,9 @@ class Shape:
                 self._dropped = DroppedKeys(self._schema) or None
         if name == "state":
             classes = Classes([annotation])
-            self._decoder = Decoder(classes, takes_any=classes.is_open, resolve=loading.resolve)
+            self._decoder = Decoder(
+                classes, takes_any=classes.is_open, resolve=loading.resolve, top=self._record_class
+            )
         elif not self.takes_anything:
             self._decoder = Decoder(
                 Classes([annotation]), takes_any=name == "reply" and has_type_variable(annotation)
@@ -97,7 +99,7 @@ class Shape:
             and type(value) is not self._record_class
             and (is_old or not self._fits(value))
         ):
-            made = self._run(self._validate_mixed, value)
+            made = self._run(functools.partial(models.converting, self._validate_mixed), value)
             # If it fits no better, the annotation's validators give another type than they take.
             if is_old or self._fits(made) or reading.is_converted or not self._has_users_checks:
                 return made, True

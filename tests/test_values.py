@@ -270,6 +270,39 @@ def test_an_upgrade_validates_only_the_fields_that_it_changed(name):
     assert portrait(dict(arrived)) == portrait({"text": "R&amp;D", "event": NOTE.event, "title": "&lt;"})
 
 
+class OldLine(BaseModel):
+    sku: str
+    note: Any = None
+
+
+class NewLine(BaseModel):
+    sku: str
+    note: Any = None
+
+
+class OldCart(BaseModel):
+    items: list[OldLine]
+    meta: dict
+
+
+@upgrades(lambda old: {"lines": old["items"], "meta": old["meta"]})
+class NewCart(BaseModel):
+    lines: list[NewLine]
+    meta: dict
+
+
+class RetypedCart(BaseModel):
+    items: list[NewLine]
+    meta: dict
+
+
+@pytest.mark.parametrize(("cls", "field"), [(NewCart, "lines"), (RetypedCart, "items")])
+def test_state_takes_its_new_class_while_the_old_one_is_still_defined(cls, field):
+    meta = {"last": OldLine(sku="b")}
+    stored = codec.encode(OldCart(items=[OldLine(sku="a")], meta=meta))
+    assert Shape(cls, "state").load(stored, 1) == cls(**{field: [NewLine(sku="a")]}, meta=meta)
+
+
 def test_a_named_tuple_may_gain_a_field():
     new = namedtuple("Row", ["id", "event", "note"], defaults=["none"])
     assert portrait(load(new | None, Row(1, None))) == portrait(new(1, None))
