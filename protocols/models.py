@@ -171,8 +171,7 @@ class Layout:
 
     def __init__(self, cls: Any) -> None:
         self._cls = cls
-        is_complete = vars(cls).get("__pydantic_complete__")
-        self._schema: Schema = cls.__pydantic_core_schema__ if is_complete else validators.schema_of(cls)
+        self._schema = validators.schema_of(cls)
         self.node = validators.top_of(self._schema)
         *self._outer, self._inner = validators.layers_of(self.node)
         self._table = list(validators.layers_of(self._inner.get("schema", ANY)))[-1]

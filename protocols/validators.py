@@ -23,8 +23,15 @@ _CHILD_TABLES = ("fields", "choices")
 _CONTAINERS = ("dict", "list", "tuple", "set", "frozenset", "named-tuple")
 
 
+def is_complete(annotation: Any) -> bool:
+    """Whether it is a class for which pydantic has made a schema and a validator already."""
+    return isinstance(annotation, type) and bool(vars(annotation).get("__pydantic_complete__"))
+
+
 def schema_of(annotation: Any) -> Schema:
     """A class that pydantic does not know stands for its instances."""
+    if is_complete(annotation):
+        return annotation.__pydantic_core_schema__
     from pydantic import ConfigDict, TypeAdapter
 
     # In a list, since pydantic takes no config for a dataclass or a `TypedDict` alone.

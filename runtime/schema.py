@@ -14,7 +14,7 @@ from ..protocols.errors import InvalidSpec, suggest
 from ..protocols.specs import Child
 from .actor import MARK, Actor, HandlerOptions, handlers, layers_of, marked_in, place_of
 from .annotations import annotation_in, bindings_of, hints_of, is_union, parameters_of, substitute
-from .shape import Shape
+from .shape import Shape, shape_of
 
 _EMPTY: Any = inspect.Parameter.empty
 _STREAMS = tuple(
@@ -80,9 +80,9 @@ def _signature(kind: str, members: list[tuple[type, Any]], bindings: dict[type, 
         takes, default = _with_default(takes, parameter.default if parameter else _EMPTY)
         item = None
         if is_stream:
-            item = Shape(each := next(iter(typing.get_args(gives)), Any), "reply")
+            item = shape_of(each := next(iter(typing.get_args(gives)), Any), "reply")
             gives = list[each] | None  # type: ignore[valid-type]
-        payload, reply = Shape(takes, "payload") if parameter else None, Shape(gives, "reply")
+        payload, reply = shape_of(takes, "payload") if parameter else None, shape_of(gives, "reply")
     except Exception as error:
         raise InvalidSpec(f"{label} has an annotation that cannot be used: {_first_line(error)}") from None
     if is_stream and options.batch_size:

@@ -192,6 +192,14 @@ class Shape:
         return Mismatch(f"invalid_{self._name}", text)
 
 
+def shape_of(annotation: Any, name: Literal["payload", "reply"]) -> Shape:
+    """Only a class's is shared, since other annotations can be equal and differ, as two unions can."""
+    return (_shared_shape if isinstance(annotation, type) else Shape)(annotation, name)
+
+
+_shared_shape = functools.lru_cache(maxsize=1024)(Shape)
+
+
 def _refuse_what_cannot_travel(schema: validators.Schema) -> None:
     """A model that allows such types may have serializers for them, so it is not entered."""
     for node in validators.nodes_of(

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..actor import Actor, handler
 from ..schema import blueprint_of
+from ..shape import shape_of
 
 _ROUNDS = 10
 
@@ -17,6 +18,9 @@ _ROUNDS = 10
 def rehearse() -> None:
     import pydantic
 
+    for usual in (type(None), bool, int, float, str, bytes, dict, list):
+        shape_of(usual, "payload")
+        shape_of(usual, "reply")
     for _ in range(_ROUNDS):
         fields: dict[str, Any] = {"number": (int, ...), "words": (list[str], []), "text": (str | None, None)}
         model = pydantic.create_model("Model", **fields)
