@@ -22,7 +22,7 @@ Item = dict[str, Any]
 Figures = dict[str, float]
 
 SMALL = "x" * 72  # an item is then about 100 bytes of msgpack
-LARGE = "x" * 2**20
+LARGE_BYTES = 2**20
 WINDOW = 1000
 MAX_MESSAGES = 2_000_000
 
@@ -146,7 +146,7 @@ def round_trip(system: System, setup: Setup) -> Figures:
 
 
 def large(system: System, setup: Setup) -> Figures:
-    return _latencies(system, LARGE, setup.seconds, setup.scaled(40))
+    return _latencies(system, "x" * LARGE_BYTES, setup.seconds, setup.scaled(40))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from . import exiting, loading, logsender, procs, sandbox, sockets
 from .actor import Actor
 from .context import Context
 from .line import Line
-from .port import ActorPort, inside
+from .port import ActorPort, carry_context_to_pools, inside
 from .runner import Runner, failure_of
 from .schema import Blueprint, blueprint_of, check_arguments, check_class, take_settings
 from .shape import Shape
@@ -31,6 +31,7 @@ _QUIT = Failure("normal", "it called ctx.stop()")
 def preload() -> None:
     """Do in the fork server what each actor would otherwise do, and hold in private memory."""
     procs.keep_freed_memory()
+    carry_context_to_pools()
     Shape(dict[str, int], "payload").load(codec.encode({"warm": 1}), 0)
     frames.unpack_for_actor(frames.pack(frames.Ping()))
 

@@ -30,8 +30,7 @@ _filler: list[object] = []
 
 
 def preload(note: Preload) -> None:
-    if not note.runs_user_code:
-        rehearse()
+    rehearse()
     prepare(note.imports)
     if note.runs_user_code:
         broken: set[str] = set()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from ...protocols import codec
 from ..actor import Actor, handler
 from ..schema import blueprint_of
 from ..shape import shape_of
@@ -30,3 +31,4 @@ def rehearse() -> None:
 
         take.__annotations__ = {"payload": model, "return": tuple[int, model]}  # type: ignore[valid-type]
         blueprint_of(type("Sample", (Actor,), {"take": handler(take), "__annotations__": {"state": model}}))
+        codec.encode(shape_of(model, "payload").load(codec.encode({"number": 1}), 0))
