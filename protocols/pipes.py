@@ -77,6 +77,8 @@ class Record(Struct, array_like=True):
     """Those of `RELABELLED` that a filter has changed."""
     context: dict[str, Any] = {}
     """The values of the context variables that the host has too."""
+    event: dict[str, Any] = {}
+    """The message, if it was a dict."""
 
 
 class Records(Note):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from .paths import is_equal
 
@@ -31,7 +31,7 @@ def is_complete(annotation: Any) -> bool:
 def schema_of(annotation: Any) -> Schema:
     """A class that pydantic does not know stands for its instances."""
     if is_complete(annotation):
-        return annotation.__pydantic_core_schema__
+        return cast(Schema, annotation.__pydantic_core_schema__)
     from pydantic import ConfigDict, TypeAdapter
 
     # In a list, since pydantic takes no config for a dataclass or a `TypedDict` alone.

@@ -22,6 +22,7 @@ from uuid import UUID
 
 import msgspec
 
+from ..protocols.naming import MAIN_ALIAS
 from ..protocols.pipes import RELABELLED, LogSetup, Record, wire_text
 from . import logfilters
 from .port import open_work
@@ -145,6 +146,8 @@ _sender = _Sender()
 
 def adopt(setup: LogSetup) -> None:
     _sender.setup = setup
+    # So that `getLogger(__name__)` in the main script is the logger that the host has set up.
+    logging.root.manager.loggerDict[MAIN_ALIAS] = logging.getLogger("__main__")
     lower_levels()
     if logging.Logger.callHandlers is _call_handlers:
         logging.Logger.callHandlers = lambda self, record: _sender.call_handlers(self, record)  # type: ignore[method-assign]
@@ -196,6 +199,9 @@ def _packet(
     record: logging.LogRecord, labels: dict[str, Any], verdicts: dict[str, bool], context: dict[str, object]
 ) -> bytes:
     text, trace, fields = message_of(record), traceback_of(record), vars(record)
+    event = _event_of(record)
+    if "exception" in event and "exception" not in record.msg:
+        trace = trace or str(event["exception"])
     extra = {
         wire_text(str(key), 200): _plain(value)
         for key, value in list(fields.items())
@@ -222,6 +228,9 @@ def _packet(
                 verdicts,
                 relabelled,
                 context if limit > _TEXT_LIMITS[-1] else {},
+                {key: _plain(value, limit) for key, value in event.items()}
+                if limit > _TEXT_LIMITS[-1]
+                else event and {"event": wire_text(text, limit)},
             )
         )
         if len(packet) <= MAX_PACKET_BYTES:
@@ -229,14 +238,27 @@ def _packet(
     return packet
 
 
-def _plain(value: object) -> object:
+def _event_of(record: logging.LogRecord) -> dict[str, object]:
+    """A dict that is logged for a formatter to render, as structlog and JSON formatters have it."""
+    if not isinstance(record.msg, dict) or record.args:
+        return {}
+    event = {wire_text(str(key), 200): value for key, value in record.msg.items()}
+    # In structlog, a formatter turns the one key into the other. The host's has no exception to go by.
+    given = event.pop("exc_info") if event.get("exc_info") else None
+    error = sys.exception() if given is True else given[1] if isinstance(given, tuple) else given
+    if isinstance(error, BaseException):
+        event["exception"] = "".join(traceback.format_exception(error)).rstrip("\n")
+    return event
+
+
+def _plain(value: object, limit: int = _FIELD_CHARS) -> object:
     """As JSON if it can be, and else as text."""
     with contextlib.suppress(Exception):
         if value is None or isinstance(value, bool | int | float | list | tuple | dict):
             body = json.dumps(value, default=str, allow_nan=False, ensure_ascii=False).encode()
-            if len(body) <= _FIELD_CHARS:
+            if len(body) <= limit:
                 return msgspec.Raw(body)
     try:
-        return wire_text(str(value), _FIELD_CHARS)
+        return wire_text(str(value), limit)
     except Exception:
         return f"<{type(value).__name__}>"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from time import perf_counter
 from typing import Any
 
@@ -75,10 +76,18 @@ def carry_context_to_pools() -> None:
     def submit_in_context(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **options: Any) -> Any:
         # A pool of interpreters is a subclass, and takes only what it can pickle.
         if open_work() and type(pool).__name__ != "InterpreterPoolExecutor":
-            return submit(pool, copy_context().run, function, *args, **options)
+            return submit(pool, _run_job, copy_context(), functools.partial(function, *args, **options))
         return submit(pool, function, *args, **options)
 
     ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign,assignment]
+
+
+def _run_job(context: Context, job: Callable[[], Any]) -> Any:
+    """What the pool's thread has set for itself, as in its initializer, holds as it does in any program."""
+    for variable, value in copy_context().items():
+        if variable is not inside and variable is not under_way:
+            context.run(variable.set, value)
+    return context.run(job)
 
 
 class ActorPort:

@@ -206,10 +206,13 @@ class Worker:
 
     def end(self, failure: Failure | None) -> None:
         """Tell the node, and wait until it has heard: a frame sent just before an exit can be lost."""
-        if failure is None and self._loop and (tasks := asyncio.all_tasks(self._loop)):
-            for task in tasks:
+        if failure is None and self._loop:
+            for task in (tasks := asyncio.all_tasks(self._loop)):
                 task.cancel()
-            self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TASKS_END_S))
+            if tasks:
+                self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TASKS_END_S))
+            closing = self._loop.create_task(self._loop.shutdown_asyncgens())
+            self._loop.run_until_complete(asyncio.wait([closing], timeout=_TASKS_END_S))
         self._port.flush()
         self._line.lock.acquire()  # or the line's own thread would report on a handler that crashed
         self._line.ask(frames.Dying(failure or (_QUIT if self._ctx._stops and not self._was_told else None)))

@@ -224,6 +224,7 @@ def _handle(fields: pipes.Record, extra: dict[str, Any]) -> None:
     record = (logging.LogRecord if is_made else logging.getLogRecordFactory())(
         fields.logger, fields.level, fields.file, fields.line, fields.text, (), None, fields.function, None
     )
+    record.msg = fields.event or record.msg
     record.relativeCreated += (fields.at - record.created) * 1000
     record.created, record.msecs = fields.at, float(int(fields.at % 1 * 1000))
     record.exc_text, record.stack_info = fields.traceback or None, fields.stack or None

@@ -1,6 +1,8 @@
 """An actor's process ends as an interpreter does."""
 
+import asyncio
 import atexit
+import contextlib
 import csv
 import gzip
 import os
@@ -192,3 +194,25 @@ def test_a_forked_actor_flushes_what_it_shares_and_removes_none_of_it(run, tmp_p
         assert node.ref(name).call("write")
         node.terminate_child(name)
     assert notes(tmp_path / "rows") == ["imported", "a", "b"]
+
+
+class Holder(Actor):
+    @handler
+    async def hold(self, path: str) -> None:
+        @contextlib.asynccontextmanager
+        async def session():
+            try:
+                yield
+            finally:
+                await asyncio.sleep(0)
+                note(path, "closed")
+
+        self.stack = contextlib.AsyncExitStack()
+        await self.stack.enter_async_context(session())
+
+
+def test_an_open_async_generator_is_closed_on_its_loop(run, tmp_path):
+    node = run(Child("a", Holder))
+    node.ref("a").call("hold", str(tmp_path / "log"))
+    node.stop()
+    assert notes(tmp_path / "log") == ["closed"]

@@ -444,3 +444,15 @@ def test_retried_items_come_back_in_batches_when_they_are_due(harness, rows, aga
     replies = [node.ref("table").submit("insert", row) for row in rows]
     assert [reply.result() for reply in replies] == rows
     assert node.actor("table").batches == [(0, rows), *again]
+
+
+class Prepared(Actor):
+    @handler
+    def divide(self) -> str:
+        decimal.getcontext().prec = 9
+        with ThreadPoolExecutor(1, initializer=decimal.setcontext, initargs=[decimal.Context(4)]) as pool:
+            return pool.submit(lambda: str(decimal.Decimal(1) / 3)).result()
+
+
+def test_a_pools_job_has_what_its_initializer_set(harness):
+    assert harness(Prepared).ref("prepared").call("divide") == "0.3333"

@@ -10,6 +10,7 @@ import pytest
 from support import is_alive, kill, note, notes, pid_of, until
 
 from bulkheads import Child, ChildError, StartFailed
+from bulkheads.runtime.forkserver import strays
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the default is exec")
 
@@ -164,6 +165,38 @@ def test_a_librarys_module_sees_what_its_own_actor_configured(project, setting, 
     project.start(*(children if configurer_is_first else reversed(children)))
     assert [project.value(name, "plugin.MODE") for name in "ab"] == [1, 0]
     assert project.shares("b", "kit")
+
+
+@pytest.mark.parametrize(
+    ("setup", "look"),
+    [
+        ("logging.config.dictConfig({'version': 1})", "not talker.LOG.disabled"),
+        ("logging.setLoggerClass(Own := type('Own', (logging.Logger,), {}))", "type(talker.LOG) is Own"),
+        ("sys.stderr = open(os.devnull, 'w')", "talker.STREAM is sys.stderr"),
+    ],
+)
+def test_a_library_meets_the_logging_that_was_set_up_before_its_import(project, setup, look):
+    project.library("talker", "import logging, sys\nLOG, STREAM = logging.getLogger('talker'), sys.stderr")
+    project.start(project.child("a", f"import logging.config, sys\n{setup}\nimport talker"))
+    assert project.value("a", look) is True
+
+
+@pytest.mark.slow
+def test_gevent_patches_what_a_neighbour_imports_unpatched(project):
+    project.library("copier", "from ssl import SSLContext")
+    green = project.child("green", "from gevent import monkey\nmonkey.patch_all()\nimport copier")
+    node = project.start(project.child("plain", "import copier"), green)
+    (project.folder / "app_green.py").unlink()
+    node.restart("green")
+    origins = [project.value(name, "copier.SSLContext.__module__") for name in ("plain", "green")]
+    assert origins == ["ssl", "gevent.ssl"]
+
+
+def test_an_actor_whose_survey_failed_shares_nothing(project):
+    project.library("plain")
+    shy = "import plain\nassert 'survey' not in os.environ[{!r}]"
+    project.start(project.child("a", "import plain"), project.child("shy", shy.format(strays.MARKER)))
+    assert [project.shares(name, "plain") for name in ("a", "shy")] == [True, False]
 
 
 @pytest.mark.cold

@@ -1,5 +1,6 @@
 """Filters, factories and queues that a program sets up, in whichever process each exists."""
 
+import json
 import subprocess
 import sys
 import textwrap
@@ -95,3 +96,27 @@ def test_a_queue_that_only_the_actor_has_does_not_repeat_the_console(tmp_path):
         lines_of(tmp_path, "__name__ == '__main__' or through_a_queue()", "log.addHandler(out)")
         == ["charged"] * 3
     )
+
+
+def test_the_main_scripts_logger_is_the_one_that_the_host_set_up(tmp_path):
+    in_host = "log.addHandler(out); log.setLevel('INFO')"
+    assert lines_of(tmp_path, "log = logging.getLogger(__name__)", in_host) == ["charged"] * 3
+
+
+def test_structlog_renders_an_actors_event_and_its_exception(tmp_path):
+    code = """
+import structlog
+from structlog.stdlib import LoggerFactory, ProcessorFormatter
+structlog.configure([ProcessorFormatter.wrap_for_formatter], logger_factory=LoggerFactory())
+steps = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+out.setFormatter(ProcessorFormatter(processors=[ProcessorFormatter.remove_processors_meta, *steps]))
+log.addHandler(out)
+class log:
+    def info(event):
+        try:
+            1 / 0
+        except Exception:
+            structlog.get_logger("shop").exception(event, cents=[5])"""
+    first = json.loads(lines_of(tmp_path, code)[0])
+    assert first.pop("exception").endswith("ZeroDivisionError: division by zero")
+    assert first == {"event": "charged", "cents": [5]}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import ctypes
 import gc
 import importlib
 import os
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -116,13 +116,24 @@ def _try_preload(path: str) -> bool:
 
 @contextlib.contextmanager
 def warning_if_slow(path: str, fd: int) -> Iterator[None]:
-    warning = threading.Timer(_SLOW_IMPORT_S, _warn_of_slow_import, [path, fd, threading.get_ident()])
-    warning.start()
+    """Its thread is unknown to `threading`, since gevent patches a process only if that lists just one."""
+    importer, done, ended = _thread.get_ident(), _thread.allocate_lock(), _thread.allocate_lock()
+
+    def watch() -> None:
+        try:
+            if not done.acquire(timeout=_SLOW_IMPORT_S):
+                _warn_of_slow_import(path, fd, importer)
+        finally:
+            ended.release()
+
+    done.acquire()
+    ended.acquire()
+    _thread.start_new_thread(watch, ())
     try:
         yield
     finally:
-        warning.cancel()
-        warning.join()
+        done.release()
+        ended.acquire()
 
 
 def _warn_of_slow_import(path: str, fd: int, thread: int) -> None:

@@ -26,7 +26,7 @@ from types import CodeType
 from typing import Any
 
 from ...protocols.naming import MAIN_ALIAS
-from .. import loading, procs
+from .. import loading, logsender, procs
 from .sharing import Library, Report
 from .snapshots import Snapshot, globals_of
 
@@ -83,7 +83,7 @@ class _Watcher:
         self._created: list[Any] = []
         self._environment = dict(os.environb)
         self._path = set(sys.path)
-        self._cwd = _cwd()
+        self._settings = _settings()
         self._binaries = _mapped_binaries()
         self._loads_binary = False
         self._snapshot = Snapshot(self._users)
@@ -226,8 +226,7 @@ class _Watcher:
         """What the user's code has done since the last import of a library."""
         report = self._report
         patched, configured = self._snapshot.changes()
-        if _cwd() != self._cwd:
-            patched.add("os")
+        patched |= {module for module, now in _settings().items() if now != self._settings[module]}
         if patched and not report.patched:
             report.before_patches = set(report.imported)
         report.patched |= patched
@@ -292,7 +291,10 @@ def _surroundings() -> tuple[object, ...]:
         list(map(_signal.getsignal, _SIGNALS)),
         list(logging.root.handlers),
         list(sys.path),
-        _cwd(),
+        os.stat(".").st_ino,
+        logging.getLoggerClass(),
+        sys.stdout,
+        sys.stderr,
     )
 
 
@@ -306,8 +308,15 @@ def _children() -> list[int]:
     return procs.children_of(os.getpid())
 
 
-def _cwd() -> int:
-    return os.stat(".").st_ino
+def _settings() -> dict[str, object]:
+    """By the module through which a library's import would meet them."""
+    # `dictConfig` disables the loggers that exist, and so would disable a shared library's too early.
+    disables = any(logger.disabled for logger in logsender.loggers())
+    return {
+        "os": os.stat(".").st_ino,
+        "sys": (sys.stdout, sys.stderr),
+        "logging": (logging.getLoggerClass(), disables),
+    }
 
 
 def _mapped_binaries() -> set[bytes]:

@@ -2,7 +2,7 @@
 
 The listed classes are surveyed one after another, so that each finds the libraries of the last already
 imported. A class that comes later is surveyed at its first start. A survey that fails pins nothing: the actor
-then imports for itself, and reports the cause as its own, and the next start brings another survey.
+then gets a fresh interpreter and reports the cause as its own, and the next start brings another survey.
 """
 
 from __future__ import annotations
@@ -149,7 +149,7 @@ class Surveys:
         if not self._is_surveyed(spec):
             return actor.Start(name, spec, launch.needs_exec(spec), None)
         report = self._catalog.reports.get(spec._actor_path)
-        is_exec = self._catalog.needs_fresh_interpreter(spec._actor_path)
+        is_exec = report is None or self._catalog.needs_fresh_interpreter(spec._actor_path)
         return actor.Start(name, spec, is_exec, report.code.files if report else {})
 
     def _is_surveyed(self, spec: Child) -> bool:
