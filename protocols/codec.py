@@ -101,7 +101,7 @@ def _pack(value: Any, depth: int) -> bytes:
     except IndexError:
         options: dict[str, Any] = {"strict_types": True, "unicode_errors": TEXT_ERRORS, "buf_size": 4096}
         pack = msgpack.Packer(default=functools.partial(_convert, depth + 1), **options).pack
-    if type(value) in FLAT or (type(value) is dict and FLAT.issuperset(map(type, value.values()))):
+    if FLAT.issuperset(map(type, value.values())) if type(value) is dict else type(value) is not list:
         data = pack(value)
     else:
         # msgpack packs one level more than it unpacks. The list takes that level up, and costs a copy.

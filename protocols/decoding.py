@@ -25,6 +25,8 @@ MAX_EXTENSION_NESTING = 100
 TEXT_ERRORS = "surrogatepass"  # file names that are not UTF-8 hold lone surrogates
 
 _SHALLOW = 16
+_SMALL_EXTENSIONS = {b"\xc7": 3, b"\xc8": 4}
+"""The first byte of an extension type of under 64 KiB, and where its data starts."""
 _SETS = (BY_TYPE[set], BY_TYPE[frozenset])
 
 Resolve = Callable[[str], Any]
@@ -62,6 +64,9 @@ class Decoder:
 
     def read(self, data: bytes) -> tuple[Any, Reading]:
         reading = Reading(self, 0)
+        if data[:1] in _SMALL_EXTENSIONS and (value := self._read_flat_model(data)) is not None:
+            reading.has_instances, reading.is_converted = True, self is PLAIN
+            return value, reading
         value = reading.unpack(data)
         if reading.has_instances:
             if reading.fault:
@@ -70,6 +75,23 @@ class Decoder:
                 again = Reading(self, 0, counts_keys=True)
                 again.raise_fault(again.unpack(data))
         return value, reading
+
+    def _read_flat_model(self, data: bytes) -> Any:
+        """The usual message, a small model of msgpack's own types, in half the time. None for any other."""
+        start = _SMALL_EXTENSIONS[data[:1]]
+        try:
+            if data[start - 1] != INSTANCE_CODE or int.from_bytes(data[1 : start - 1]) != len(data) - start:
+                return None
+            end = data.index(0, start)
+            header, cls = self.find(data[start:end])
+            fields = msgpack.unpackb(data[end + 1 :], max_ext_len=0)
+        except ValueError:
+            return None
+        if header.kind != "record" or type(fields) is not dict:
+            return None
+        if cls and self.checks and (self.top is None or cls is self.top):
+            return models.restore_simple(cls, fields, models.NO_EXTRAS)
+        return fields if self is PLAIN else None
 
     def find(self, text: bytes) -> tuple[Header, Any]:
         """The header, and the class that it names if that is allowed here."""

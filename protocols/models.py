@@ -307,7 +307,7 @@ def restore_simple(cls: Any, fields: dict[str, Any], extras: Extras) -> Any:
         return None
     model, put = object.__new__(cls), object.__setattr__
     put(model, "__dict__", fields)
-    put(model, "__pydantic_fields_set__", fields.keys() - extras.unset)
+    put(model, "__pydantic_fields_set__", fields.keys() - extras.unset if extras.unset else set(fields))
     put(model, "__pydantic_extra__", None)
     put(model, "__pydantic_private__", None)
     return model

@@ -83,8 +83,7 @@ class Shape:
             made = value
         else:
             made = self._run(self._validate_mixed if reading.has_instances else self._validate, value)
-        if self._dropped is not None:
-            for path in self._dropped.find(value, made):
+            for path in () if self._dropped is None else self._dropped.find(value, made):
                 self._warn_of(path)
         for path in reading.dropped:
             self._warn_of(path)
