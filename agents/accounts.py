@@ -1,7 +1,7 @@
 """The rules of a budget: who may send a request now, and what has been spent. No I/O, and no clock.
 
 A request is charged for its prompt when it is granted, since its agent may be killed before it reports,
-and holds back the most that its reply could cost. Its receipt puts both right.
+and holds back the most that its reply could cost. Its receipt puts both right, or else an estimate does.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from .prices import Dollars, Price, Tokens
+from .prices import Dollars, Price, Tokens, cost_usd, likely_output
 
 MINUTE_S = 60
 MAX_TRACES = 2_000
@@ -76,6 +76,11 @@ class Ticket:
     holder: Holder | None = None
     is_orphan: bool = False
     """Its holder is dead, so it holds nothing. The reply may be stored, so a receipt can still come."""
+    model: str = ""
+    max_tokens: int = 0
+
+    def cost_usd(self, tokens: Tokens) -> float:
+        return cost_usd(self.price, self.model, tokens) or 0.0
 
 
 class Accounts(BaseModel):
@@ -93,24 +98,25 @@ class Accounts(BaseModel):
 
     def reserve(self, limits: Limits, claim: Claim, now: float) -> Grant:
         price = claim.price or limits.prices.get(claim.model)
-        if price is None and (limits.max_spend_usd is not None or limits.max_trace_spend_usd is not None):
+        charged = cost_usd(price, claim.model, Tokens(claim.prompt_tokens))
+        if charged is None and (limits.max_spend_usd is not None or limits.max_trace_spend_usd is not None):
             text = f"there is a spend cap, and no price for {claim.model!r}. Add it to the budget's prices."
             return Grant(refused=text)
-        self.tickets.pop(claim.ticket, None)  # its agent died in that request, whose prompt stays charged
+        if (old := self.tickets.pop(claim.ticket, None)) and not old.is_orphan:
+            self._charge_cut_off(limits, old, now)  # its agent died in that request
         if refusal := self._over_cap(limits, claim.trace_id, now):
             return refusal
         if (wait_s := self._wait_s(limits, claim.prompt_tokens, now)) > 0:
             return Grant(wait_s=wait_s)
-        charged = price.cost_usd(Tokens(claim.prompt_tokens)) if price else 0.0
-        held = price.cost_usd(Tokens(0, claim.max_tokens)) if price else 0.0
-        self.tickets[claim.ticket] = Ticket(
-            now, claim.trace_id, price, claim.prompt_tokens, charged, held, claim.holder
-        )
+        ticket = Ticket(now, claim.trace_id, price, claim.prompt_tokens, charged or 0.0, 0.0, claim.holder)
+        ticket.model, ticket.max_tokens = claim.model, claim.max_tokens
+        ticket.held_usd = ticket.cost_usd(Tokens(claim.prompt_tokens, claim.max_tokens)) - ticket.charged_usd
+        self.tickets[claim.ticket] = ticket
         if len(self.tickets) > MAX_TICKETS:
             del self.tickets[next(iter(self.tickets))]
         self.requests += 1
-        self.unpriced_requests += price is None
-        self._spend(limits, claim.trace_id, charged)
+        self.unpriced_requests += charged is None
+        self._spend(limits, claim.trace_id, ticket.charged_usd)
         self._use(now, 1, claim.prompt_tokens)
         return Grant(price)
 
@@ -121,8 +127,7 @@ class Accounts(BaseModel):
         used = receipt.tokens
         if receipt.retry_after_s:
             self.pause = now, max(self._resume_at(now), now + receipt.retry_after_s)
-        if ticket.price:
-            self._spend(limits, ticket.trace_id, ticket.price.cost_usd(used) - ticket.charged_usd)
+        self._spend(limits, ticket.trace_id, ticket.cost_usd(used) - ticket.charged_usd)
         if int(ticket.at) in self.window:
             self._use(ticket.at, 0, used.input_tokens + used.cache_write_tokens - ticket.tokens)
         self._use(now, 0, used.output_tokens)
@@ -136,12 +141,19 @@ class Accounts(BaseModel):
     def holds(self, now: float) -> list[Ticket]:
         return [held for held in self.tickets.values() if abs(now - held.at) < HOLD_S and not held.is_orphan]
 
-    def drop_orphans(self, is_dead: Callable[[Holder], bool], now: float) -> bool:
+    def drop_orphans(self, limits: Limits, is_dead: Callable[[Holder], bool], now: float) -> bool:
         """False if there were none."""
         orphans = [ticket for ticket in self.holds(now) if ticket.holder and is_dead(ticket.holder)]
         for ticket in orphans:
             ticket.is_orphan = True
+            self._charge_cut_off(limits, ticket, now)
         return bool(orphans)
+
+    def _charge_cut_off(self, limits: Limits, ticket: Ticket, now: float) -> None:
+        """Its prompt is charged already. If a receipt comes after all, that puts this right."""
+        likely = ticket.cost_usd(Tokens(ticket.tokens, likely_output(now - ticket.at, ticket.max_tokens)))
+        self._spend(limits, ticket.trace_id, likely - ticket.charged_usd)
+        ticket.charged_usd = likely
 
     def _over_cap(self, limits: Limits, trace_id: str, now: float) -> Grant | None:
         holds = self.holds(now)

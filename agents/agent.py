@@ -17,8 +17,10 @@ from .conversation import Conversation
 from .delegation import Sender, Strategy, run_group
 from .errands import Task
 from .errors import drop_own_frames
+from .ignored import refuse_ignored
 from .pace import pace_of, within
-from .text import render, steady
+from .results import as_text
+from .text import steady
 from .toolbox import toolbox_of
 
 T = TypeVar("T")
@@ -56,8 +58,11 @@ class Agent(Actor, settings.AgentSettings):
         inherited = dict(vars(self).pop("_inherited", {}))
         max_depth = inherited.pop("max_depth", None)
         own = {name for name, value in vars(self).items() if value is not None}
+        if self.api_key_env in settings.KEY_VARIABLES:
+            own.add("base_url")  # it asked for the usual key, and not for that to go to its parent's server
         vars(self).update(settings.inheritable(inherited, own))
         settings.check_settings(self)
+        refuse_ignored(self, Agent)
         if max_depth is not None:
             self.max_depth = min(self.max_depth, max_depth)
         toolbox_of(type(self))
@@ -207,14 +212,14 @@ class Agent(Actor, settings.AgentSettings):
     ) -> Any:
         from .inquiry import Inquiry
 
-        text, contract = render(task), contract_for(output)
+        text, contract = as_text(task), contract_for(output)
         step = pace_of(self.ctx).name("ask", name or (steady(task), contract.schema))
         if not text.strip():
             raise Reject("the task is empty, so there is nothing to ask", reason="invalid_payload")
         state = getattr(self, "state", None)
         kept = state if isinstance(state, Conversation) and not within.get() else None
         limit = self.max_result_tokens if max_result_tokens is None else max_result_tokens
-        if not (isinstance(limit, int) and limit >= 1):
+        if not (limit is None or (isinstance(limit, int) and limit >= 1)):
             raise ValueError(f"max_result_tokens={limit!r:.80} must be a whole number, 1 or more.")
         with self.__talking if kept else contextlib.nullcontext():
             return Inquiry(self, self.__meter, step, text, contract, limit, check, kept, loop, stream).run()

@@ -79,7 +79,7 @@ class Budget(Actor):
     def reserve(self, claim: Claim) -> Grant:
         state, now = self.state, self.ctx.now()
         grant = state.reserve(self._limits, claim, now)
-        if grant.held and state.drop_orphans(is_dead, now):
+        if grant.held and state.drop_orphans(self._limits, is_dead, now):
             return state.reserve(self._limits, claim, now)
         return grant
 
@@ -97,7 +97,7 @@ class Budget(Actor):
     def report(self) -> dict[str, Any]:
         """What has been spent since this budget's state began. Requests without a price are not in it."""
         state, cap, now = self.state, self._limits.max_spend_usd, self.ctx.now()
-        state.drop_orphans(is_dead, now)
+        state.drop_orphans(self._limits, is_dead, now)
         return {
             "spent_usd": round(state.spent_usd, 9),
             "held_usd": round(sum((ticket.held_usd for ticket in state.holds(now)), 0.0), 9),

@@ -57,6 +57,16 @@ def waking(wake: Callable[[], object]) -> Iterator[None]:
             stop.wakers.remove(wake)
 
 
+@contextlib.contextmanager
+def put_off() -> Iterator[None]:
+    """For a tool that must not repeat. The next check after it sees the cancellation."""
+    token = _stop.set(None)
+    try:
+        yield
+    finally:
+        _stop.reset(token)
+
+
 def sleep(ctx: Context, duration_s: float, why: str) -> None:
     """`ctx.sleep`, which a cancellation cuts short."""
     if _stop.get() is None or duration_s >= (ctx.time_left_s or float("inf")):

@@ -8,8 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+import pydantic_core
+from pydantic import RootModel, TypeAdapter, ValidationError
 
+from ..protocols.paths import fields_of
 from .text import BYTES_PER_TOKEN, count_tokens, problems
 
 Schema = dict[str, Any]
@@ -20,7 +22,11 @@ _MAX_UNIONS = 16
 
 
 class InvalidOutput(Exception):
-    """Its text is for the model."""
+    """Its text is for the model. `reason` names the failure, if no repair is left."""
+
+    def __init__(self, text: str, reason: str = "invalid_output") -> None:
+        super().__init__(text)
+        self.reason = reason
 
 
 class Contract:
@@ -37,27 +43,51 @@ class Contract:
 
         return {"type": "json_schema", "schema": transform_schema(self.schema)}
 
-    def instructions(self, max_tokens: int) -> str:
+    def instructions(self, max_tokens: int | None) -> list[str]:
         """In the prompt too, since some servers ignore `output_config` and it cannot state every rule."""
-        limit = f"Keep it under {max_tokens:,} tokens."
+        limit = f" Keep it under {max_tokens:,} tokens." if max_tokens else ""
         if self.schema is None:
-            return f"When you are done, reply with the result. {limit}"
+            return [f"When you are done, reply with the result.{limit}"] if limit else []
         schema = json.dumps(self.schema, ensure_ascii=False, separators=(",", ":"))
-        return f"Your final reply must be one JSON value and nothing else. {limit} Its JSON Schema:\n{schema}"
+        return [
+            f"Your final reply must be one JSON value and nothing else.{limit} Its JSON Schema:\n{schema}"
+        ]
 
-    def read(self, text: str, max_tokens: int) -> Any:
-        if (size := count_tokens(text)) > max_tokens:
+    def read(self, text: str, max_tokens: int | None) -> Any:
+        if max_tokens and (size := count_tokens(text)) > max_tokens:
             raise InvalidOutput(
                 f"it has about {size:,} tokens, and the limit is {max_tokens:,} "
                 f"(about {max_tokens * BYTES_PER_TOKEN:,} characters)"
             )
         if self._adapter is None:
             return text
-        fenced = _FENCED.fullmatch(text.strip())
+        text = fenced[1] if (fenced := _FENCED.fullmatch(text.strip())) else text
         try:
-            return self._adapter.validate_json(fenced[1] if fenced else text)
+            result = self._adapter.validate_json(text)
         except ValidationError as error:
             raise InvalidOutput(problems(error)) from None
+        if keys := next(_missed_wholly(pydantic_core.from_json(text), result), None):
+            raise InvalidOutput(f"no key of the object with {keys[:10]!r:.300} is a field of its schema")
+        return result
+
+
+def _missed_wholly(given: Any, made: Any) -> Iterator[list[str]]:
+    """The keys of each object that filled no field, and passed only because every field is optional."""
+    if isinstance(made, RootModel):
+        yield from _missed_wholly(given, made.root)
+    elif isinstance(given, list) and isinstance(made, list | tuple):
+        for pair in zip(given, made, strict=False):
+            yield from _missed_wholly(*pair)
+    elif isinstance(given, dict) and given:
+        if (fields := made if isinstance(made, dict) else fields_of(made)) is None:
+            return
+        known = getattr(type(made), "__pydantic_fields__", {})
+        keys = {name: str(getattr(known.get(name), "validation_alias", None) or name) for name in fields}
+        filled = [name for name, key in keys.items() if key in given or name in given]
+        if not (filled or getattr(made, "model_fields_set", made if isinstance(made, dict) else None)):
+            yield list(given)
+        for name in filled:
+            yield from _missed_wholly(given.get(keys[name], given.get(name)), fields[name])
 
 
 def contract_for(output: Any) -> Contract:

@@ -55,6 +55,11 @@ class Turn:
         return "".join(block["text"] for block in self.content if block["type"] == "text")
 
     @property
+    def said(self) -> str:
+        """Its text, or else what is shown of its thinking, where some models put their remarks."""
+        return self.text.strip() or " ".join(block.get("thinking", "") for block in self.content).strip()
+
+    @property
     def calls(self) -> list[Block]:
         return [block for block in self.content if block["type"] == "tool_use"]
 
@@ -77,6 +82,11 @@ class Transcript:
 
     def add_user(self, blocks: list[Block]) -> None:
         self.messages.append({"role": "user", "content": blocks})
+
+    def add_results(self, results: list[Block], notes: list[Block]) -> None:
+        """The notes go inside the last result. After it, they would make models end their turn empty."""
+        *others, last = results
+        self.add_user([*others, last | {"content": [text_block(last["content"]), *notes]} if notes else last])
 
     def add_reply(self, turn: Turn) -> None:
         """A stored reply may answer a request that has since changed, as after a deployment."""
@@ -145,6 +155,15 @@ def _blocks(message: Message) -> list[Block]:
     """Users may seed a conversation with plain text."""
     content = message["content"]
     return [text_block(content)] if isinstance(content, str) else list(content)
+
+
+def notes_in(message: Message) -> list[str]:
+    """The texts of a user's message, with those beside a tool's result and without the result itself."""
+    notes = []
+    for block in _blocks(message) if message["role"] == "user" else ():
+        inner = block.get("content")
+        notes += [each.get("text", "") for each in (inner[1:] if isinstance(inner, list) else [block])]
+    return notes
 
 
 def _is_worth_keeping(block: Block, *, thinking: bool) -> bool:

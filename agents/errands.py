@@ -33,7 +33,7 @@ from ..runtime.replies import Unread
 from . import cancelling
 from .errors import reason_of
 from .pace import pace_of
-from .settings import AgentSettings, inheritable
+from .settings import SUB_AGENT_RESULT_TOKENS, AgentSettings, inheritable
 from .text import digest, shorten, steady
 
 if TYPE_CHECKING:
@@ -307,6 +307,7 @@ class Errands:
             raise ChildError("sub-agents are nested as deep as max_depth allows", "too_deep")
         else:
             label, offered = parent._usage_name, {name: getattr(parent, name) for name in _INHERITED}
+            offered["max_result_tokens"] = SUB_AGENT_RESULT_TOKENS
             offered["workspace"] = str(parent.workspace or parent.ctx.workspace)
         bases = [base for base in cls.__mro__ if base is not AgentSettings]
         own = {*child.args, *(name for base in bases for name in vars(base))}

@@ -10,7 +10,7 @@ import asyncio
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from bulkheads import Reject
@@ -18,8 +18,9 @@ from bulkheads import Reject
 from .contract import Contract, InvalidOutput
 from .conversation import REPAIR, Block, Conversation, LoopWatch, Transcript, Turn, text_block
 from .errors import AgentFailed, ProviderRefused
+from .finished import Earlier, Finished
 from .pace import need_time, pace_of
-from .provider import STALE_THINKING, TOO_LONG
+from .provider import STALE_THINKING, TOO_COMPLEX, TOO_LONG
 from .text import count_tokens, sendable, shorten
 from .toolbox import Hands
 from .workspace import KEPT, Desk
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 Check = Callable[[Any], object]
 
+_OFF_SCHEMA = "schema_enforcement_failed"
 _FAILURES_TOLD = 3
 _STEPS_PER_TURN = 2
 _STEPS_PER_CALL = 3
@@ -48,6 +50,7 @@ class Failed:
     steps: int = 0
     acts: list[str] = field(default_factory=list)
     """The steps of its tools and its check, which may have sent or changed the state."""
+    finished: list[Finished] = field(default_factory=list)
 
     def error(self) -> Exception:
         if not self.final:
@@ -62,79 +65,89 @@ class Inquiry:
     step: str
     task: str
     contract: Contract
-    max_result_tokens: int
+    max_result_tokens: int | None
     check: Check | None
     kept: Conversation | None
     loop: asyncio.AbstractEventLoop | None
     stream: bool
     steps: int = 0
     """About how many this conversation has stored."""
-    acts: list[str] = field(default_factory=list)
+    checks: list[str] = field(default_factory=list)
+    finished: list[Finished] = field(default_factory=list)
+    is_enforced: bool = True
+    """The provider has not refused to hold the model to the schema."""
 
     def run(self) -> Any:
-        ctx, failures = self.agent.ctx, list[Failed]()
+        ctx, failures, earlier = self.agent.ctx, list[Failed](), Earlier(self.agent.ctx)
         now = ctx.message.sent_at, ctx.message.attempt
         while ctx.has_step(name := f"{self.step}/{len(failures)}/failed"):
             failures.append(failed := ctx.step(name, Failed))
             pace_of(ctx).take_steps(failed.steps, "another conversation")
+            earlier.recall(failed.finished)
             if failed.attempt == now:  # the handler caught it, or died before it was charged
                 for act in failed.acts:
                     ctx.step(act, lambda: None)
                 raise failed.error()
         try:
-            return self._converse(f"{self.step}/{len(failures)}", [f for f in failures if not f.final])
+            return self._converse(
+                f"{self.step}/{len(failures)}", [f for f in failures if not f.final], earlier
+            )
         except _Ended as ended:
             why = shorten(self.agent._scrub(ended.why), 2000)
-            failed = Failed(ended.reason, why, now, ended.final, self.steps + 1, self.acts)
+            acts = [call.step for call in self.finished] + self.checks
+            failed = Failed(ended.reason, why, now, ended.final, self.steps + 1, acts, self.finished)
         ctx.step(name, lambda: failed)
         raise failed.error()
 
-    def _converse(self, step: str, failures: list[Failed]) -> Any:
-        agent, kept = self.agent, self.kept
+    def _converse(self, step: str, failures: list[Failed], earlier: Earlier) -> Any:
+        agent, kept, task = self.agent, self.kept, self.agent._scrub(self.task)
         folder = KEPT if kept else agent.ctx.message.id
         desk = Desk(lambda: agent.workspace or agent.ctx.workspace, folder, agent.max_tool_result_tokens)
-        hands, watch = Hands(agent, desk, self.loop, self.acts), LoopWatch()
+        hands, watch = Hands(agent, desk, self.loop, task, earlier, self.finished), LoopWatch()
         self._take_steps(len(agent.mcp), "the tools of its MCP servers")
         hands.catch_up(f"{step}/tools", None)
         transcript = Transcript(agent.model, sendable(agent.system.strip()), hands.definitions, kept)
         self._make_room(transcript, failures)
         todo, repairs = kept.todo if kept else "", 0
-        task = agent._scrub(self.task)
-        opening = [task, *_lessons(failures), self.contract.instructions(self.max_result_tokens)]
+        opening = [task, *_lessons(failures), *earlier.summary(agent.max_context_tokens // 8)]
+        opening += self.contract.instructions(self.max_result_tokens)
         transcript, news = self._catch_up(f"{step}/0", hands, transcript)
         transcript.add_user([*news, *map(text_block, opening), *self._recital(todo)])
 
         for number in itertools.count(1):
             self._take_steps(_STEPS_PER_TURN, "another turn")
             turn = self._next_turn(f"{step}/{number}", transcript)
+            if turn.stop_reason == _OFF_SCHEMA:  # none of its calls may be run, and so none be kept
+                turn = replace(turn, content=[block for block in turn.content if block["type"] == "text"])
             transcript.add_reply(turn)
-            follow_up: list[Block] = []
             if turn.stop_reason == "tool_use" and turn.calls:
                 name, times = watch.most_repeated(turn.calls)
                 if times > agent.max_repeats:
                     raise _Ended("tool_loop", f"it called {name:.64} {times} times with the same arguments")
                 self._need_turn(number)
                 self._take_steps(_STEPS_PER_CALL * len(turn.calls), "its tool calls")
-                follow_up = hands.answer(f"{step}/{number}", turn.calls)
-                todo = _todo_after(todo, turn.calls, follow_up)
+                results = hands.answer(f"{step}/{number}", turn)
+                todo = _todo_after(todo, turn.calls, results)
+                transcript, news = self._catch_up(f"{step}/{number}", hands, transcript)
+                transcript.add_results(results, [*news, *self._recital(todo)])
             elif turn.stop_reason in ("pause_turn", "compaction") and not turn.calls:
                 self._need_turn(number)
-                continue
             else:
                 try:
                     result = self.contract.read(_final_text(turn), self.max_result_tokens)
                     break
                 except InvalidOutput as invalid:
                     if repairs == agent.max_repairs or number == agent.max_turns:
-                        raise _Ended("invalid_output", f"its reply was not valid: {invalid}") from None
-                    repairs += 1
-                    follow_up = [text_block(f"{REPAIR}{invalid}\nGive it again, corrected.")]
-            transcript, news = self._catch_up(f"{step}/{number}", hands, transcript)
-            transcript.add_user([*follow_up, *news, *self._recital(todo)])
+                        raise _Ended(invalid.reason, f"its reply was not valid: {invalid}") from None
+                    mend = "Continue." if invalid.reason == "empty_reply" else "Give it again, corrected."
+                    repairs, repair = repairs + 1, text_block(f"{REPAIR}{invalid}\n{mend}")
+                earlier.recall(call for call in self.finished if not call.repeat)
+                transcript, news = self._catch_up(f"{step}/{number}", hands, transcript)
+                transcript.add_user([repair, *news, *self._recital(todo)])
 
         if self.check:
             self._take_steps(1, "its check")
-            self.acts.append(f"{step}/check")
+            self.checks.append(f"{step}/check")
         complaint = self.check and agent.ctx.step(f"{step}/check", lambda: self._complaint(hands, result))
         if complaint:
             raise _Ended("check_failed", f"its result failed the check: {complaint}")
@@ -166,20 +179,24 @@ class Inquiry:
         if transcript.tokens > limit and not agent.ctx.has_step(step):
             why = f"its context grew to about {transcript.tokens:,} tokens, past max_context_tokens={limit:,}"
             _overflow(transcript, why)
-        config = {"format": self.contract.format, "effort": agent.effort}
-        extras: dict[str, Any] = {"max_tokens": agent.max_tokens}
-        if config := {key: value for key, value in config.items() if value}:
-            extras["output_config"] = config
-        turn = self.meter.take_turn(step, transcript, extras, self.stream)
+        turn = self.meter.take_turn(step, transcript, self._extras(), self.stream)
+        if turn.stop_reason == TOO_COMPLEX and self.is_enforced and self.contract.format:
+            self.is_enforced = False  # the schema is in the prompt too
+            turn = self.meter.take_turn(f"{step}/unenforced", transcript, self._extras(), self.stream)
         if turn.stop_reason == STALE_THINKING and transcript.strip_thinking():
-            turn = self.meter.take_turn(f"{step}/stripped", transcript, extras, self.stream)
-        if turn.stop_reason == STALE_THINKING:
+            turn = self.meter.take_turn(f"{step}/stripped", transcript, self._extras(), self.stream)
+        if turn.stop_reason in (STALE_THINKING, TOO_COMPLEX):
             raise _Ended("provider_error", f"the provider refused the request: {turn.detail}", final=True)
         if turn.stop_reason == TOO_LONG and turn.content:
             raise _Ended("context_limit", "its reply filled what was left of the model's context. Be briefer")
         if turn.stop_reason == TOO_LONG:
             _overflow(transcript, f"its context grew past what the model takes. {turn.detail}".strip())
         return turn
+
+    def _extras(self) -> dict[str, Any]:
+        config = {"format": self.is_enforced and self.contract.format, "effort": self.agent.effort}
+        config = {key: value for key, value in config.items() if value}
+        return {"max_tokens": self.agent.max_tokens} | ({"output_config": config} if config else {})
 
     def _take_steps(self, count: int, what: str) -> None:
         pace_of(self.agent.ctx).take_steps(count, what)
@@ -228,10 +245,12 @@ def _overflow(transcript: Transcript, why: str) -> NoReturn:
 def _final_text(turn: Turn) -> str:
     if turn.stop_reason == "refusal":
         raise _Ended("refusal", f"the model refused the task. {turn.detail}".strip())
+    if turn.stop_reason == _OFF_SCHEMA:
+        raise InvalidOutput("it does not match its schema")
     if turn.stop_reason not in ("end_turn", "stop_sequence", "tool_use") or turn.calls:
         raise _Ended("truncated", f"its reply was cut short ({turn.stop_reason:.64}). Be briefer")
     if not turn.text.strip():
-        raise _Ended("empty_reply", "its reply was empty")
+        raise InvalidOutput("it was empty", "empty_reply")
     return turn.text
 
 

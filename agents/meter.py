@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import random
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -15,11 +14,12 @@ from bulkheads import CallFailed, CallTimeout, Park, Reject, Retry
 
 from . import cancelling
 from .accounts import Claim, Grant, Receipt
+from .backoff import backoff_s
 from .budget import Budget, signal_of, this_holder
 from .conversation import Transcript, Turn
 from .errors import ProviderRefused
 from .pace import need_time, pace_of
-from .prices import Price, Tokens
+from .prices import Price, Tokens, cost_usd, likely_output
 from .provider import Outage, Provider
 from .settings import DEFAULT_BUDGET
 from .text import map_text
@@ -29,20 +29,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("bulkheads.agents")
 
-FIRST_BACKOFF_S = 0.5
-MAX_BACKOFF_S = 60.0
 _LONGEST_NAP_S = 5.0
 """A wait for the budget is cut up, since requests in flight may use less than they claimed."""
 _RECHECK_CAP_S = 3600.0
 _LONG_HOLD_S = 30.0
+_MAX_BILLED_FAILURES = 4
 _FEWEST_FAILURES = 3
 """Before an outage is given up on, since the node may have been stopped for most of it."""
-
-
-def backoff_s(failures: int, retry_after_s: float) -> float:
-    """Never before the provider said, and spread so that agents do not all return at once."""
-    own_s = min(FIRST_BACKOFF_S * 2.0 ** min(failures - 1, 20), MAX_BACKOFF_S)
-    return max(own_s * random.uniform(0.5, 1), retry_after_s * random.uniform(1, 1.1))
 
 
 class Meter:
@@ -88,8 +81,11 @@ class Meter:
             stall_s = min(agent.stall_s, max((ctx.time_left_s or agent.stall_s * 2) * 0.8, 0.1))
             began, used = time.monotonic(), Tokens()
             try:
-                turn = self.provider.send(request, stall_s, speak if stream else None, used)
+                with ctx._awaiting_reply():
+                    turn = self.provider.send(request, stall_s, speak if stream else None, used)
             except Outage as outage:
+                if outage.is_billed:
+                    outage.tokens = self._with_output(outage.tokens, began)
                 self._record(transcript, outage.tokens, price, began, error=str(outage))
                 self._back_off(step, outage)
                 if has_spoken:  # only a new run of the handler tells the caller that the text is void
@@ -100,7 +96,7 @@ class Meter:
                 raise
             except BaseException as error:
                 # We hung up, so the provider bills the prompt even if it had not yet counted it.
-                used = used if used.prompt_tokens else Tokens(transcript.tokens)
+                used = self._with_output(used if used.prompt_tokens else Tokens(transcript.tokens), began)
                 self._record(transcript, used, price, began, error=f"it was cut off ({type(error).__name__})")
                 self._settle_if_able(step, used)
                 raise
@@ -108,6 +104,10 @@ class Meter:
                 self._record(transcript, turn.tokens, price, began, stop_reason=turn.stop_reason)
                 self._failures, self._resume_at = 0, 0.0
                 return self._fit_to_store(turn, transcript)
+
+    def _with_output(self, used: Tokens, began: float) -> Tokens:
+        likely = likely_output(time.monotonic() - began, self._agent.max_tokens)
+        return replace(used, output_tokens=max(used.output_tokens, likely))
 
     def _wait(self, wait_s: float, why: str) -> None:
         if wait_s > 0:
@@ -131,7 +131,18 @@ class Meter:
         if ctx.now() - since >= limit_s and self._failures >= _FEWEST_FAILURES:
             text = f"{outage}. It has failed for over max_outage_s={limit_s:g}."
             raise ProviderRefused(text, reason="provider_down") from None
+        if outage.is_billed and self._count_billed(step) >= _MAX_BILLED_FAILURES:
+            text = f"{outage}. That has cut off {_MAX_BILLED_FAILURES} replies, which were probably billed."
+            raise ProviderRefused(text, reason="provider_down") from None
         log.warning("%s. Trying again in %.1f s.", str(outage).rstrip("."), wait_s)
+
+    def _count_billed(self, step: str) -> int:
+        """In steps, since the handler may run again between two tries."""
+        ctx, count = self._ctx, 1
+        while ctx.has_step(name := f"{step}/billed/{ctx.message.sent_at}/{count}"):
+            count += 1
+        ctx.step(name, lambda: True)
+        return count
 
     def _record(
         self, transcript: Transcript, tokens: Tokens, price: Price | None, began: float, **ending: str
@@ -141,7 +152,7 @@ class Meter:
             transcript.model,
             duration_s=time.monotonic() - began,
             agent=self._agent._usage_name,
-            cost_usd=price.cost_usd(tokens) if price else None if tokens.prompt_tokens else 0.0,
+            cost_usd=cost_usd(price, transcript.model, tokens) if price or tokens.prompt_tokens else 0.0,
             shares=transcript.shares(tokens.prompt_tokens) if tokens.prompt_tokens else {},
             **asdict(tokens),
             **ending,

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+_OUTPUT_TOKENS_PER_S = 80
+
+
+def likely_output(duration_s: float, max_tokens: int) -> int:
+    """Of a reply that was cut off. The provider counts output only at the end, and thinking is hidden."""
+    return min(max(int(duration_s * _OUTPUT_TOKENS_PER_S), 0), max_tokens)
 
 
 @dataclass
@@ -42,3 +49,16 @@ class Price(BaseModel):
             + tokens.cache_read_tokens * read
             + tokens.cache_write_tokens * write
         ) / 1e6
+
+
+def cost_usd(price: Price | None, model: str, tokens: Tokens) -> float | None:
+    """At the user's own price, or else at Anthropic's listed one. None if there is neither."""
+    if price:
+        return price.cost_usd(tokens)
+    import genai_prices  # here, since callers import this module too
+
+    usage = genai_prices.Usage(**asdict(tokens) | {"input_tokens": tokens.prompt_tokens})
+    try:
+        return float(genai_prices.calc_price(usage, model, provider_id="anthropic").total_price)
+    except LookupError:
+        return None

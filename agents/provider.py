@@ -6,7 +6,6 @@ No exception of the SDK leaves this module, since each holds the request, and so
 from __future__ import annotations
 
 import contextlib
-import email.utils
 import functools
 import json
 import os
@@ -24,19 +23,25 @@ import httpx2
 from bulkheads import StartFailed
 
 from . import cancelling
+from .backoff import retry_after_s
 from .conversation import Turn
 from .errors import ProviderRefused
 from .prices import Tokens
+from .settings import KEY_VARIABLES
 from .text import sendable, shorten
 
 TOO_LONG = "model_context_window_exceeded"
 STALE_THINKING = "stale_thinking"
+TOO_COMPLEX = "schema_too_complex"
 
-_KEY_VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+_HOSTED_URL = "https://api.anthropic.com"
 _SHORTEST_SECRET = 8  # a dummy such as "x" would be found in any text
 _PING_PATIENCE = 5
-"""A model may think for minutes with only pings to show for it, so those get this many times `stall_s`."""
-_MAX_RETRY_AFTER_S = 3600.0
+_THINKING_PATIENCE = 60
+"""Times `stall_s`. A model may think for over a quarter of an hour with only pings to show for it."""
+_OUT_OF_MONEY = ("credit balance is too low", "usage limits")
+_TOO_COMPLEX = ("grammar is too large", "too complex")
+_NEWS = ("message_start", "content_block_start", "content_block_stop", "message_delta", "message_stop")
 _STATUS_OF_TYPE = {
     "invalid_request_error": 400,
     "authentication_error": 401,
@@ -67,20 +72,28 @@ class Outage(Exception):
         super().__init__(text)
         self.retry_after_s = retry_after_s
         self.tokens = tokens or Tokens()
+        self.is_billed = False
+        """The model had begun, and it was the connection that failed, and not the provider."""
 
 
 class Provider:
     """Make it after the fork: two processes that share a connection can get each other's replies."""
 
     def __init__(self, base_url: str | None, api_key_env: str | None) -> None:
-        self._variable, self._key = _find_key(api_key_env)
-        _check_network()
-        self._base_url = base_url or os.environ.get("ANTHROPIC_BASE_URL", "").strip() or None
+        usual_url = os.environ.get("ANTHROPIC_BASE_URL", "").strip()
+        self._base_url = base_url or usual_url or None
         if self._base_url and not self._base_url.startswith(("http://", "https://")):
             raise StartFailed("ANTHROPIC_BASE_URL must begin with http:// or https://.")
         if self._base_url and not _is_address(self._base_url):  # not shown, as it may hold a password
             source = "base_url" if base_url else "ANTHROPIC_BASE_URL"
             raise StartFailed(f"{source} has no valid host and port. Write it as https://HOST:PORT.")
+        if base_url and not api_key_env and base_url.rstrip("/") not in (_HOSTED_URL, usual_url.rstrip("/")):
+            raise StartFailed(
+                "it has its own base_url, and ANTHROPIC_API_KEY is not sent there unasked. Set api_key_env "
+                "to the name of the variable that holds that server's key, or any text if it needs none."
+            )
+        self._variable, self._key = _find_key(api_key_env)
+        _check_network()
 
     @functools.cached_property
     def _client(self) -> anthropic.Anthropic:
@@ -115,6 +128,7 @@ class Provider:
             cause = error.__cause__ or error
             text = str(error) if isinstance(error, Outage) else f"{type(cause).__name__}: {cause}"
             outcome = Outage(self.scrub(f"the connection to the provider failed ({text})"), 0, tokens)
+            outcome.is_billed = bool(tokens.prompt_tokens)
             if _is_tls_mismatch(error):
                 text = f"TLS with the provider failed ({text}). Check base_url and its certificate."
                 outcome = ProviderRefused(self.scrub(text), reason="provider_error")
@@ -132,12 +146,15 @@ class Provider:
             return Turn(TOO_LONG, detail=said)
         if status == 400 and "signature" in said and "thinking" in said:
             return Turn(STALE_THINKING, detail=said)
-        if status == 402 or str(error.error_code).endswith("spend_limit_reached"):
+        if status == 400 and any(words in said for words in _TOO_COMPLEX):
+            return Turn(TOO_COMPLEX, detail=said)
+        is_out_of_money = status == 402 or (status == 400 and any(words in said for words in _OUT_OF_MONEY))
+        if is_out_of_money or str(error.error_code).endswith("spend_limit_reached"):
             mend = "Raise the account's limit, then `bulkheads dlq retry`."
             return ProviderRefused(f"{text.rstrip('.')}. {mend}", reason="provider_spend_limit")
         advice = error.response.headers.get("x-should-retry")
         if advice == "true" or (advice != "false" and (status in (408, 409, 429) or status >= 500)):
-            return Outage(text, _retry_after_s(error.response.headers), tokens)
+            return Outage(text, retry_after_s(error.response.headers), tokens)
         mend = _MENDS.get(status, "").format(variable=self._variable)
         return ProviderRefused(f"{text.rstrip('.')}. {mend}".strip(), reason="provider_error")
 
@@ -167,7 +184,7 @@ def _check_network() -> None:
 
 
 def _find_key(api_key_env: str | None) -> tuple[str, str]:
-    variables = (api_key_env,) if api_key_env else _KEY_VARIABLES
+    variables = (api_key_env,) if api_key_env else KEY_VARIABLES
     for variable in variables:
         if key := os.environ.get(variable, "").strip():
             if not (key.isascii() and key.isprintable()):
@@ -195,7 +212,7 @@ def _exchange(
                 f"the reply is a web page ({kind:.40}). Check base_url.", reason="provider_error"
             )
         assert isinstance(stream.response.stream, httpx2.SyncByteStream)
-        stream.response.stream = watch = _PingWatch(stream.response.stream, stall_s * _PING_PATIENCE)
+        stream.response.stream = watch = _PingWatch(stream.response.stream, stall_s)
         if kind.startswith("application/json") and stream.response.read().lstrip().startswith(b"{"):
             turn = _whole_reply(stream.response.content, tokens)
             if on_text and turn.text:
@@ -208,7 +225,7 @@ def _exchange(
             elif event.type == "text" and on_text and event.text:
                 on_text(event.text)
             is_whole = is_whole or event.type == "message_stop"
-            watch.heard_at = time.monotonic()
+            watch.note(event)
         if not is_whole or (message := stream.current_message_snapshot).stop_reason is None:
             raise Outage("the stream ended before the reply did")
     return _turn_of(message.to_dict(), tokens)
@@ -266,32 +283,30 @@ def _count(usage: anthropic.types.Usage, tokens: Tokens) -> None:
 class _PingWatch(httpx2.SyncByteStream):
     """The SDK's timeout is for each read, and it hides pings, so those alone could go on for ever."""
 
-    def __init__(self, stream: httpx2.SyncByteStream, patience_s: float) -> None:
+    def __init__(self, stream: httpx2.SyncByteStream, stall_s: float) -> None:
         self._stream = stream
-        self._patience_s = patience_s
-        self.heard_at = time.monotonic()
+        self._stall_s = stall_s
+        self._is_thinking = False
+        self._heard_at = time.monotonic()
+
+    def note(self, event: Any) -> None:
+        if event.type in _NEWS:
+            self._is_thinking = event.type == "content_block_start" and "thinking" in event.content_block.type
+        elif event.type != "content_block_delta" or not any(
+            part for name, part in vars(event.delta).items() if name != "type"
+        ):
+            return
+        self._heard_at = time.monotonic()
 
     def __iter__(self) -> Iterator[bytes]:
         for chunk in self._stream:
-            if time.monotonic() - self.heard_at > self._patience_s:
-                raise httpx2.ReadTimeout(f"only pings came for {self._patience_s:g} s")
+            patience_s = self._stall_s * (_THINKING_PATIENCE if self._is_thinking else _PING_PATIENCE)
+            if time.monotonic() - self._heard_at > patience_s:
+                raise httpx2.ReadTimeout(f"only pings came for {patience_s:g} s")
             yield chunk
 
     def close(self) -> None:
         self._stream.close()
-
-
-def _retry_after_s(headers: httpx2.Headers) -> float:
-    readers: tuple[Callable[[], float], ...] = (
-        lambda: float(headers["retry-after-ms"]) / 1000,
-        lambda: float(headers["retry-after"]),
-        lambda: email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
-    )
-    for read in readers:
-        with contextlib.suppress(KeyError, ValueError):
-            if (wait_s := read()) >= 0:
-                return min(wait_s, _MAX_RETRY_AFTER_S)
-    return 0.0
 
 
 def tls_context() -> ssl.SSLContext:

@@ -21,6 +21,8 @@ Seconds = Annotated[float, Field(gt=0, lt=1e9, strict=True)]
 Name = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^\s\x00-\x1f]+$")]
 
 DEFAULT_BUDGET = "budget"
+KEY_VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+SUB_AGENT_RESULT_TOKENS = 4_000
 
 
 class AgentSettings:
@@ -36,7 +38,7 @@ class AgentSettings:
     max_tokens: Count = 16_000
     max_turns: Annotated[int, Field(ge=1, le=500, strict=True)] = 30
     max_context_tokens: Count = 200_000
-    max_result_tokens: Count = 4_000
+    max_result_tokens: Count | None = None
     max_tool_result_tokens: Count | None = 5_000
     max_repairs: Annotated[int, Field(ge=0, strict=True)] = 2
     max_repeats: Count = 3

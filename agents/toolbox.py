@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import inspect
+import logging
 import re
 import time
 from collections.abc import Awaitable, Callable
@@ -16,21 +18,22 @@ from bulkheads import InvalidSpec, Reject, Retry
 
 from ..protocols import codec
 from . import cancelling
-from .conversation import Block, Message
+from .conversation import Block, Message, Turn
 from .delegation import subagent
 from .errands import Ending, Task
 from .errors import HALTS, ProviderRefused
+from .finished import Earlier, Finished, Result, describe
 from .mcp.tools import McpTool, Servers
 from .pace import need_time, only_once, pace_of, within
+from .results import Unreadable, as_text, drain
 from .text import count_tokens, digest, render, shorten, steady
-from .tools import MARK, MethodTool, ToolError, ToolOptions
+from .tools import MARK, MethodTool, ToolError
 from .workspace import Desk
 
 if TYPE_CHECKING:
     from .agent import Agent
 
-Result = tuple[str, bool]
-"""What the model is told, and whether it is an error."""
+log = logging.getLogger("bulkheads.agents")
 
 _ERROR_CHARS = 2_000
 _HALTS = HALTS - {"provider_error"}
@@ -69,19 +72,27 @@ toolbox_of: Callable[[type], Toolbox] = functools.cache(Toolbox)
 
 
 class Hands:
-    """Carries out tool calls for one task, and adds their steps to `acts`.
+    """Carries out the tool calls of one conversation, and adds each to `finished`.
 
     `loop` is the handler's, if the task runs in a thread.
     """
 
     def __init__(
-        self, agent: Agent, desk: Desk, loop: asyncio.AbstractEventLoop | None, acts: list[str]
+        self,
+        agent: Agent,
+        desk: Desk,
+        loop: asyncio.AbstractEventLoop | None,
+        task: str,
+        earlier: Earlier,
+        finished: list[Finished],
     ) -> None:
         self._agent = agent
         self._ctx = agent.ctx
         self._desk = desk
         self._loop = loop
-        self._acts = acts
+        self._task = task
+        self._earlier = earlier
+        self._finished = finished
         self._box = box = toolbox_of(type(agent))
         # Offered from the first turn, since a change of tools would cost the cache and the thinking.
         has_tools = box.definitions or agent.mcp
@@ -98,14 +109,18 @@ class Hands:
         self.definitions = self._own[1] + [tool.definition for tool in served.values()]
         return notices
 
-    def answer(self, step: str, calls: list[Block]) -> list[Block]:
+    def answer(self, step: str, turn: Turn) -> list[Block]:
         """Sub-agents all run at once, and meanwhile methods run in the order asked."""
+        calls = turn.calls
         results: dict[int, Result] = {}
         tasks: dict[int, Task] = {}
         for place, call in enumerate(calls):
             if offered := self._box.subagents.get(call["name"]):
                 try:
-                    tasks[place] = offered._task_for(call["input"])
+                    if known := self._earlier.answer(describe("", call, call["input"])):
+                        results[place] = known
+                    else:
+                        tasks[place] = offered._task_for(call["input"])
                 except ToolError as error:
                     results[place] = str(error), True
         began = time.monotonic()
@@ -115,43 +130,70 @@ class Hands:
             if call["name"] not in self._box.subagents:
                 # The name is for the dead letter of a call that is interrupted.
                 name = re.sub(r"[^a-zA-Z0-9_-]", "", call["name"])[:64]
-                results[place] = self._use(f"{step}/{place}/tool:{name}", call)
+                results[place] = self._use(f"{step}/{place}/tool:{name}", call, turn)
         for place, ending in zip(tasks, wave.finish(), strict=True):
             if ending.reason in _HALTS:
                 halt = ProviderRefused if ending.reason.startswith("provider_") else Reject
                 raise halt(f"{calls[place]['name']} cannot go on: {ending.failure}", reason=ending.reason)
             report = functools.partial(self._report, calls[place], ending, began)
             results[place] = self._ctx.step(f"{step}/{place}", report)
+            call = calls[place]
+            self._finished.append(describe(f"{step}/{place}", call, call["input"], is_task=True))
         return [_result_block(call, results[place]) for place, call in enumerate(calls)]
 
-    def _use(self, step: str, call: Block) -> Result:
-        options = self._methods[call["name"]].options if call["name"] in self._methods else ToolOptions()
-        if options.approval and not self._ctx.has_step(step) and (refusal := self._refusal(step, call)):
-            return self._ctx.step(step, lambda: self._hand_in(call, (refusal, True), time.monotonic()))
-        if not self._ctx.has_step(step):
-            need_time(self._ctx, repeat=options.repeat)
-        run = functools.partial(self._call, step, call)
+    def _use(self, step: str, call: Block, turn: Turn) -> Result:
+        ctx, began = self._ctx, time.monotonic()
+        try:
+            tool, arguments = self._read(call)
+        except (Reject, Retry):
+            raise
+        except Exception as error:
+            told = _told(error)
+            return ctx.step(step, lambda: self._hand_in(call, told, began))
+        options = tool.options
+        # Defaults that are made anew for each call, such as an id or the time, tell no two calls apart.
+        first, again = tool.arguments.shown(arguments), tool.arguments.shown(self._read(call)[1])
+        stable = {key: value for key, value in first.items() if value == again[key]}
+        this = describe(step, call, stable, repeat=options.repeat)
+        if (known := self._earlier.answer(this)) and not ctx.has_step(step):
+            return known
+        if options.approval and not ctx.has_step(step):
+            if stable != first:
+                arguments = ctx.step(f"{step}/arguments", lambda: arguments)
+            if refusal := self._refusal(step, call, arguments, turn):
+                return ctx.step(step, lambda: self._hand_in(call, (refusal, True), began))
+        if not ctx.has_step(step):
+            need_time(ctx, repeat=options.repeat)
+        run = functools.partial(self._call, step, call, arguments)
         token = only_once.set(only_once.get() or not options.repeat)
         try:
-            result = self._ctx.step(step, run, repeat=options.repeat)
+            with contextlib.nullcontext() if options.repeat else cancelling.put_off():
+                result = ctx.step(step, run, repeat=options.repeat)
         finally:
             only_once.reset(token)
-        self._acts.append(step)
+        if call["name"] not in DESK_TOOLS:
+            self._finished.append(this)
         return result
 
-    def _refusal(self, step: str, call: Block) -> str | None:
+    def _read(self, call: Block) -> tuple[MethodTool | McpTool, dict[str, Any]]:
+        if (tool := self._methods.get(call["name"])) is None:
+            names = ", ".join(definition["name"] for definition in self.definitions) or "none"
+            raise ToolError(f"There is no such tool. The tools are: {names}.")
+        return tool, tool.arguments.read(call["input"])
+
+    def _refusal(self, step: str, call: Block, arguments: dict[str, Any], turn: Turn) -> str | None:
         """Parks the message until a person has decided."""
         tool, ctx = self._methods[call["name"]], self._ctx
-        try:
-            arguments = tool.arguments.read(call["input"])
-        except ToolError as error:
-            return str(error)
         needs = tool.options.approval
         if callable(needs) and not ctx.step(f"{step}/needs", lambda: bool(needs(**arguments))):
             return None
-        question = f"May {self._agent._usage_name} call {call['name']}?"
-        name = f"{step}/{digest(call['name'], steady(call['input']))}"
-        decision = ctx.approval(question, call["input"], name=name, timeout_s=tool.options.approval_timeout_s)
+        about = {"Tool": tool.definition["description"], "Task": self._task, "Model": turn.said}
+        lines = [f"{name}: {shorten(' '.join(text.split()), 2_000)}" for name, text in about.items() if text]
+        question = "\n".join([f"May {self._agent._usage_name} call {call['name']}?", *lines])
+        shown = tool.arguments.shown(arguments)
+        details = {key: shown[key] for key in (*call["input"], *shown) if key in shown}
+        name = f"{step}/{digest(call['name'], steady(details))}"
+        decision = ctx.approval(question, details, name=name, timeout_s=tool.options.approval_timeout_s)
         if decision.timed_out:
             return "This call needs a person's approval, and nobody answered in time. It was not made."
         return None if decision else f"A person refused this call. {decision.note}".strip()
@@ -165,26 +207,26 @@ class Hands:
             within.reset(token)
             pace_of(self._ctx).is_fresh = False
 
-    def _call(self, step: str, call: Block) -> Result:
+    def _call(self, step: str, call: Block, arguments: dict[str, Any]) -> Result:
         name, began = call["name"], time.monotonic()
+        tool, owner = self._methods[name], self._desk if name in DESK_TOOLS else self._agent
+        method = tool.caller(step) if isinstance(tool, McpTool) else getattr(owner, name)
         try:
-            if name not in self._methods:
-                names = ", ".join(definition["name"] for definition in self.definitions) or "none"
-                raise ToolError(f"There is no such tool. The tools are: {names}.")
-            tool, owner = self._methods[name], self._desk if name in DESK_TOOLS else self._agent
-            method = tool.caller(step) if isinstance(tool, McpTool) else getattr(owner, name)
-            arguments = self._methods[name].arguments.read(call["input"])
-            result = render(self.run(step, lambda: method(**arguments))), False
+            value = self.run(step, lambda: method(**arguments))
+            result = as_text(self.run(step, lambda: drain(value))), False
         except (Reject, Retry):
             raise
+        except Unreadable as error:
+            # For a tool that must not repeat it is no error, which would invite a second call.
+            log.error("The result of the tool %s cannot be given to the model: %s.", name, error)
+            result = f"The call was made, but its result cannot be shown: {error}.", tool.options.repeat
         except Exception as error:
-            text = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
-            result = text, True
+            result = _told(error)
         return self._hand_in(call, result, began)
 
     def _report(self, call: Block, ending: Ending, began: float) -> Result:
         failure = f"It failed ({ending.reason}): {ending.failure}"
-        text = failure if ending.reason else render(codec.plain(ending.result))
+        text = failure if ending.reason else as_text(codec.plain(ending.result))
         return self._hand_in(call, (text, bool(ending.reason)), began)
 
     def _hand_in(self, call: Block, result: Result, began: float) -> Result:
@@ -230,6 +272,10 @@ def _tool_thread() -> concurrent.futures.ThreadPoolExecutor:
 def _tool_loop() -> asyncio.Runner:
     """One loop for the life of the process, so that a tool can keep a connection on it."""
     return asyncio.Runner()
+
+
+def _told(error: Exception) -> Result:
+    return str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}", True
 
 
 def _result_block(call: Block, result: Result) -> Block:

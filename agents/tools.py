@@ -14,6 +14,7 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 from bulkheads import InvalidSpec
 
 from ..runtime.annotations import hints_of, parameters_of
+from .schemas import accepted
 from .text import problems, render
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,21 +64,33 @@ class Arguments:
     def __init__(self, name: str, fields: dict[str, tuple[Any, Any]]) -> None:
         # By alias, since an argument may have a name that a model class keeps for itself.
         self._names = {f"field_{place}": key for place, key in enumerate(fields)}
-        definitions: dict[str, Any] = {
-            f"field_{place}": (typing.Annotated[annotation, Field(alias=key)], default)
-            for place, (key, (annotation, default)) in enumerate(fields.items())
-        }
+        definitions: dict[str, Any] = {field: _field(key, *fields[key]) for field, key in self._names.items()}
         self._model = create_model(name, __config__=ConfigDict(extra="forbid"), **definitions)
-        self.schema = self._model.model_json_schema()
+        self.schema, self._keys = accepted(self._model.model_json_schema())
         for part in (self.schema, *self.schema["properties"].values()):
             part.pop("title", None)
 
-    def read(self, given: Any) -> dict[str, Any]:
+    def read(self, given: dict[str, Any]) -> dict[str, Any]:
+        given = {self._keys.get(key, key): value for key, value in given.items()}
         try:
             values = self._model.model_validate_json(render(given))
         except ValidationError as error:
             raise ToolError(f"The arguments are not valid: {problems(error)}") from None
         return {key: getattr(values, field) for field, key in self._names.items()}
+
+    def shown(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """What `read` gave, as plain data and under the names that the schema has."""
+        values = self._model.model_construct()
+        vars(values).update({field: arguments[key] for field, key in self._names.items()})
+        return dict(values.model_dump(mode="json", by_alias=True, warnings=False, fallback=repr))
+
+
+def _field(key: str, annotation: Any, default: Any) -> Any:
+    """The user's own `Field` comes after ours, and so its alias and its default stand."""
+    is_annotated = typing.get_origin(annotation) is typing.Annotated
+    base, *extras = typing.get_args(annotation) if is_annotated else [annotation]
+    aliased = typing.Annotated[(base, Field(alias=key), *extras)]  # type: ignore[valid-type]
+    return aliased if default is ... else (aliased, default)
 
 
 def definition(name: str, description: str, schema: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from bulkheads import handlers
 
 from .contract import Contract, contract_for
 from .conversation import Transcript, text_block
-from .prices import Tokens
+from .prices import Tokens, cost_usd
 from .provider import Outage, Provider, tls_context
 from .settings import AgentSettings, check_settings
 
@@ -65,6 +65,7 @@ def _rehearse() -> None:
             importlib.import_module(name)
     _rehearse_connection()
     check_settings(AgentSettings())
+    cost_usd(None, AgentSettings.model, Tokens(1, 1, 1, 1))
     transcript = Transcript("m", "s", [{"name": "t", "input_schema": {"type": "object"}}], None)
     transcript.add_user([text_block("t")])
     extras = {"max_tokens": 1, "output_config": {"format": Contract(Tokens).format}}

@@ -49,10 +49,13 @@ class Desk:
         )
 
     def read_result(self, file: str, offset: int = 0) -> str:
-        """Read part of a tool result that was too large to show. `offset` counts characters."""
+        """Only for when a tool's result says that it was too large to show, and names a `file` to read on in.
+
+        It can read no other file, so never make up a name. `offset` counts characters.
+        """
         name = file.rpartition("/")[2]
         if not _RESULT_FILE.fullmatch(name):
-            raise ToolError("That is not the name of a saved result.")
+            raise ToolError("That is not the name of a saved result, and this tool reads nothing else.")
         try:
             text = (self._folder() / name).read_bytes().decode(errors="ignore")
         except FileNotFoundError:

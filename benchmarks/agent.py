@@ -14,7 +14,7 @@ from bulkheads import Child, Supervisor, handler, start
 from bulkheads.agents import Agent, Budget, tool
 
 TASKS = 20
-_LIMITS = {"max_spend_usd": 100, "prices": {Agent.model: {"input": 2, "output": 10}}}
+_LIMITS = {"max_spend_usd": 100}
 
 
 class Report(BaseModel):

@@ -39,7 +39,10 @@ def approvals(approval_id: str | None, state_dir: Path, as_json: bool) -> None:
     elif isinstance(found, Approval):
         _show(found)
     elif found:
-        rows = ([a.id, clock(a.asked_at), clock(a.expires_at), a.actor, a.question] for a in found)
+        rows = (
+            [a.id, clock(a.asked_at), clock(a.expires_at), a.actor, a.question.strip().splitlines()[0]]
+            for a in found
+        )
         table(["ID", "ASKED", "EXPIRES", "ACTOR", "QUESTION"], rows)
     else:
         say("Nothing waits for a person.")

@@ -163,7 +163,7 @@ def _describe(activity: Activity) -> tuple[str, SpanKind, Attributes]:
             "gen_ai.usage.input_tokens": used.prompt_tokens,
             "gen_ai.usage.output_tokens": used.output_tokens,
             "gen_ai.usage.cache_read.input_tokens": used.cache_read_tokens,
-            "gen_ai.usage.cache_creation.input_tokens": used.cache_write_tokens,
+            "gen_ai.usage.cache_write.input_tokens": used.cache_write_tokens,
         }
         if isinstance(stop_reason := details.get("stop_reason"), str):
             attributes["gen_ai.response.finish_reasons"] = [stop_reason]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any
 
 
@@ -127,6 +128,7 @@ class Park(Retry):
     """Raise this in a handler to set the message aside until `wake(until)`, or for `after_s` at most.
 
     It leaves its lane, holds no process or deadline, uses no attempt, and then rejoins the tail.
+    Once raised it holds, even if something catches it and the handler returns.
     It may come back early, so the handler must look again at what it waits for.
     """
 
@@ -135,6 +137,12 @@ class Park(Retry):
             raise ValueError(f"until={until!r:.80} must name a signal, in 1 to 255 printable characters.")
         super().__init__(why, after_s=after_s, charge=False, reason="parked")
         self.until = str.__str__(until)
+        if (made := parks_made.get(None)) is not None:
+            made.append(self)
+
+
+parks_made: ContextVar[list[Park]] = ContextVar("bulkheads_parks")
+"""By the handler that is running. One that was raised parks its message, whatever catches it."""
 
 
 def _reason(reason: str) -> str:

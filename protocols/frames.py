@@ -97,6 +97,12 @@ class SaveStep(Frame):
     """None marks a step that has begun and must not run twice."""
 
 
+class AwaitReply(Frame):
+    """A request to a model has been sent, or has ended. A kill meanwhile would have it paid for twice."""
+
+    has_ended: bool
+
+
 class DropStep(Frame):
     message_id: str
     name: str
@@ -158,6 +164,7 @@ Request = (
     | InjectFault
     | Sync
     | SaveStep
+    | AwaitReply
     | DropStep
     | Spawn
     | Watch

@@ -29,6 +29,10 @@ _SECONDS = checks.amount()
 _SECONDS_OR_ZERO = checks.amount(zero=True)
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
+DEFAULT_HANDLER_TIMEOUT_S = 600
+DEFAULT_SHUTDOWN_S = 5
+"""Neither default cuts off a model's reply. A limit that the user chose does."""
+
 
 def _actor(value: Any) -> type | str:
     if isinstance(value, str):
@@ -86,9 +90,9 @@ class Child(Checked):
     mailbox_mb: float = 256
     durable: bool = True
     subscribe: Sequence[str] = ()
-    handler_timeout_s: float | None = 600
+    handler_timeout_s: float | None = DEFAULT_HANDLER_TIMEOUT_S
     start_timeout_s: float = 60
-    shutdown_s: float = 5
+    shutdown_s: float = DEFAULT_SHUTDOWN_S
     heartbeat_timeout_s: float = 10
     max_memory_mb: float | None = None
     max_cpu_s: float | None = None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from time import monotonic, sleep, time
+from time import monotonic, perf_counter, sleep, time
 from typing import Any, Unpack
 
 from ..protocols import addresses, codec, frames
@@ -14,7 +15,7 @@ from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Te
 from ..protocols.errors import BulkheadsError, InvalidMessage, Retry
 from ..protocols.records import Decision, Message, Status
 from ..protocols.sealed import seal
-from ..protocols.specs import Child, Spec, Supervisor
+from ..protocols.specs import DEFAULT_HANDLER_TIMEOUT_S, Child, Spec, Supervisor
 from . import asking, deeds
 from .drafts import SAME, CallOptions, check_address, check_name, draft, draft_publication, kind_of, seconds
 from .line import Line
@@ -106,6 +107,21 @@ class Context(Steps):
     def _nap(self, rest_s: float) -> None:
         sleep(min(rest_s, _STOP_CHECK_S))
 
+    @contextlib.contextmanager
+    def _awaiting_reply(self) -> Iterator[None]:
+        """Of a model. The default limits wait for it, and it leaves at least half of the default deadline."""
+        work, spec = self._work("ask"), self._port.spec
+        if spec.sandbox:  # the node does not take its word
+            yield
+            return
+        self._line.ask_ahead(frames.AwaitReply(False))
+        try:
+            yield
+        finally:
+            self._line.ask_ahead(frames.AwaitReply(True))
+            if spec.handler_timeout_s == DEFAULT_HANDLER_TIMEOUT_S:
+                work.began_at = max(work.began_at, perf_counter() - DEFAULT_HANDLER_TIMEOUT_S / 2)
+
     def approval(
         self, question: str, details: Any = None, *, name: str | None = None, timeout_s: float = 7 * 86_400
     ) -> Decision:
@@ -182,7 +198,8 @@ class Context(Steps):
                 if self._line.inbox:  # nothing can give it back while this waits
                     self._line.flush(give_back=True)
                 answer = self._line.ask(frames.Emit(work.envelope.id, data))
-            if answer.error:
+            # A step that may not be repeated is not unwound, but goes on unheard.
+            if answer.error and not (work.past and None in work.past.steps.values()):
                 raise Abandon(answer.error)
             work.unheard = not answer.value
 

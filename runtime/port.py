@@ -96,7 +96,7 @@ class ActorPort:
     ) -> None:
         """A sandboxed actor is given the `origins` of its client and of its output."""
         self.name = name
-        self._spec = spec
+        self.spec = spec
         self._line = line
         self._endpoint = endpoint
         self._client_origin, origin = origins or ("", new_origin())
@@ -144,7 +144,7 @@ class ActorPort:
 
     def limit(self, timeout_s: float | None) -> float | None:
         """A nested call ends just before the handler's deadline, so the handler can still act on that."""
-        allowed_s = self._spec.handler_timeout_s
+        allowed_s = self.spec.handler_timeout_s
         if (work := open_work()) is None or allowed_s is None:
             return None if timeout_s is None or timeout_s > 1e8 else timeout_s
         margin_s = min(max(allowed_s * 0.1, 0.1), allowed_s * 0.5, 1.0)
@@ -180,7 +180,7 @@ class ActorPort:
     def connect_now(self) -> None:
         """Return once each of the client's sockets is connected, for a process that can then make no more."""
         client = self._connect()
-        client.wait_until_connected(self._spec.start_timeout_s)
+        client.wait_until_connected(self.spec.start_timeout_s)
 
     def _connect(self) -> Client:
         """The client, once nothing that it sends can overtake the output of finished handlers."""

@@ -19,7 +19,7 @@ from msgspec import Raw
 from ..protocols import frames
 from ..protocols.codec import encode
 from ..protocols.envelope import NO_REPLY, Failure
-from ..protocols.errors import InvalidMessage, Park, Reject, Retry, suggest
+from ..protocols.errors import InvalidMessage, Park, Reject, Retry, parks_made, suggest
 from ..protocols.frames import Setback
 from ..protocols.instances import FLAT
 from ..protocols.pipes import wire_text
@@ -184,6 +184,8 @@ class Runner:
     def _run(self, work: Work, handler: Handler) -> End:
         envelope, signature = work.envelope, handler.signature
         inside.set(work)
+        parks: list[Park] = []
+        parks_made.set(parks)
         try:
             if envelope.payload == NO_REPLY and (signature.default or not signature.payload):
                 value = handler.method(signature.default()) if signature.default else handler.method()
@@ -196,8 +198,11 @@ class Runner:
                 value = self._await(value)
                 if signature.reply.takes_anything and isinstance(value, Iterator | AsyncIterator):
                     item = signature.reply
-            if item and value is not None:
-                reply = self._run_generator(work, item, value)
+            yielded = self._run_generator(work, item, value) if item and value is not None else None
+            if parks and (swallowed := _first_raised(parks)):
+                raise swallowed
+            if yielded is not None:
+                reply = yielded
             elif work.forwarded or (value is None and signature.reply.takes_none):
                 reply = NO_REPLY
             else:
@@ -207,6 +212,11 @@ class Runner:
         except (Mismatch, Reject, Retry, Abandon) as error:
             self._undo(work)
             return _setback(error)
+        except Exception:
+            if (wrapped := _first_raised(parks)) is None:
+                raise
+            self._undo(work)
+            return _setback(wrapped)
         return reply
 
     def _await(self, value: Any) -> Any:
@@ -290,6 +300,11 @@ class Runner:
             results.state = work.state
         if work.stops:
             self._ctx._stops = True
+
+
+def _first_raised(parks: list[Park]) -> Park | None:
+    """A catch-all `except`, or a framework's, may have hidden it or put another error in its place."""
+    return next((park for park in parks if park.__traceback__), None)
 
 
 def _encode_reply(signature: Signature, value: Any) -> bytes:

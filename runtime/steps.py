@@ -161,7 +161,12 @@ class Steps:
 
     def _save(self, work: Work, name: str, value: bytes | None) -> None:
         assert work.past
-        self._ask(frames.SaveStep(work.envelope.id, name, value))
+        if refusal := self._line.ask(frames.SaveStep(work.envelope.id, name, value)).error:
+            raise (
+                Abandon(refusal)
+                if refusal.reason == "cancelled"
+                else ChildError(refusal.text, refusal.reason)
+            )
         work.past.steps[name] = value
 
     def _ask(self, request: frames.Request) -> None:

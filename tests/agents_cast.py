@@ -332,7 +332,7 @@ class Lead(Agent):
 
 class Local(Agent):
     def __init__(self, url: str):
-        self.base_url, self.model = url, "local"
+        self.base_url, self.model, self.api_key_env = url, "local", "ANTHROPIC_API_KEY"
 
     @handler
     def run(self, task: str) -> str:

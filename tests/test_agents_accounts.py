@@ -123,9 +123,10 @@ def test_a_request_in_flight_holds_back_what_it_could_cost_but_not_for_ever():
 def test_a_dead_agent_holds_nothing_back_but_its_stored_reply_is_still_paid_for():
     books = Books(max_spend_usd=10)
     books.accounts.reserve(books.limits, Claim("a", "t", "m", 1, 20, holder=(7, 1.0)), 0)
-    assert not books.accounts.drop_orphans(lambda holder: False, 1)
+    assert not books.accounts.drop_orphans(books.limits, lambda holder: False, 1)
     assert books.reserve(1).held
-    assert books.accounts.drop_orphans(lambda holder: holder == (7, 1.0), 1)
+    assert books.accounts.drop_orphans(books.limits, lambda holder: holder == (7, 1.0), 0.05)
+    assert books.accounts.spent_usd == 1 + 4
     assert goes(books.reserve(1))
     books.settle(2, Tokens(1, 5), ticket="a")
     assert books.accounts.spent_usd == 7
@@ -136,13 +137,13 @@ def test_a_holder_is_dead_if_another_process_has_its_pid():
     assert (budget.is_dead((pid, started)), budget.is_dead((pid, started - 60))) == (False, True)
 
 
-def test_a_receipt_counts_once_and_a_killed_request_pays_for_its_prompt():
+def test_a_receipt_counts_once_and_a_killed_request_pays_for_its_prompt_and_its_likely_reply():
     books = Books()
     books.reserve(0, 5, ticket="a")
     books.reserve(1, 5, ticket="a")
     for _ in range(2):
         books.settle(2, Tokens(6, 1))
-    assert (books.accounts.spent_usd, books.accounts.tickets) == (12, {})
+    assert (books.accounts.spent_usd, books.accounts.tickets) == (13, {})
 
 
 def test_each_trace_has_a_cap_and_an_extension_of_its_own():
@@ -169,3 +170,19 @@ def test_records_are_bounded_and_a_capped_trace_is_the_last_to_be_forgotten(monk
 def test_a_cap_needs_a_price():
     assert "no price for 'new'" in Books(max_trace_spend_usd=1).reserve(0, model="new").refused
     assert goes(Books(requests_per_minute=1).reserve(0, model="new"))
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "usd"),
+    [
+        ("claude-haiku-5-5", Tokens(100_000), 0.01),
+        ("claude-haiku-5-5", Tokens(200_000), 0.1),
+        ("claude-sonnet-5-5", Tokens(cache_read_tokens=100_000), 0.01),
+        ("m", Tokens(3), 3),
+    ],
+)
+def test_a_model_has_its_listed_price_with_tiers_and_cache_rates_unless_it_was_given_one(model, tokens, usd):
+    books = Books(max_spend_usd=10)
+    assert goes(books.reserve(0, model=model))
+    books.settle(1, tokens)
+    assert books.accounts.spent_usd == pytest.approx(usd)

@@ -14,6 +14,7 @@ from support import is_alive, kill, notes, pid_of, until
 from bulkheads import Child, InvalidSpec, UnknownActor
 from bulkheads.agents import Task, usage
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, use
+from bulkheads.protocols.specs import DEFAULT_SHUTDOWN_S
 
 pytestmark = pytest.mark.sdk
 
@@ -89,9 +90,12 @@ def test_the_parent_sees_a_short_failure_once_the_attempts_are_spent(rig):
 
 def test_a_sub_agent_uses_its_parents_provider_unless_it_sets_its_own(rig):
     with ModelServer(say("hi"), key="sk-other-dummy-key") as other:
-        lead = rig.add(Lead, ["here"], base_url=other.url, api_key_env="OTHER_KEY", model="parents")
+        lead = rig.add(
+            Lead, ["here", "here too"], base_url=other.url, api_key_env="OTHER_KEY", model="parents"
+        )
         assert lead.call("by_path", {}) == lead.call("by_path", {"model": "own"}) == ["hi"]
         assert lead.call("by_path", {"base_url": rig.server.url}) == ["here"]
+        assert lead.call("by_path", {"api_key_env": "ANTHROPIC_API_KEY"}) == ["here too"]
     assert [request.model for request in other.requests] == ["parents", "own"]
 
 
@@ -324,7 +328,10 @@ def test_the_todo_is_recited_last_and_earlier_recitations_stay_even_across_a_kil
     script = [use("write_todo", text="- [ ] a"), use("add", a=1), use("write_todo", text="- [x] a")]
     agent = rig.add(Chat, [*script, kill_agent, use("write_todo", text=5), "one", "two"], todo=True)
     assert [agent.call("run", "Task 1"), agent.call("run", "Task 2")] == ["one", "two"]
-    recited = [request.messages[-1]["content"][-1]["text"] for request in rig.server.requests]
+    recited = ["todo.md" + request.last_text.rpartition("\ntodo.md")[2] for request in rig.server.requests]
+    assert all(
+        request.messages[-1]["content"][-1]["type"] == "tool_result" for request in rig.server.requests[1:6]
+    )
     assert recited[0].startswith("todo.md is empty")
     assert recited[1:] == ["todo.md:\n- [ ] a"] * 2 + ["todo.md:\n- [x] a"] * 4
     assert is_append_only(rig.server.requests)
@@ -353,7 +360,7 @@ def test_a_stop_waits_only_for_the_reply_in_flight_and_that_is_kept(rig):
         until(lambda: rig.node.status()[agent.name].state != "running")
         return use("add", a=1)
 
-    agent = rig.add(Worker, [stop_agent, "fine"], child={"shutdown_s": 60})
+    agent = rig.add(Worker, [stop_agent, "fine"])
     stopper = threading.Thread(target=rig.node.terminate_child, args=[agent.name])
     agent.send("run", "Go.")
     until(lambda: rig.server.finished)
@@ -456,3 +463,22 @@ def test_a_node_that_stops_in_a_delegation_resumes_it(rig, run, tmp_path):
     node = run(lead)
     until(lambda: node.status()["lead"].handled)
     assert_told_once(rig.server, log, node.history.message(message_id).reply)
+
+
+def test_only_a_sub_agents_result_has_a_limit_by_default(rig):
+    long = "word " * 4_000
+    assert rig.add(Lead, [long, "short"]).call("by_path", {}) == ["short"]
+    assert "the limit is 4,000" in rig.server.requests[1].last_text
+
+
+@pytest.mark.slow
+def test_a_stop_waits_past_the_default_limit_for_a_reply_in_flight(rig):
+    def outlast_the_limit(_):
+        stopping.start()
+        stopping.join(DEFAULT_SHUTDOWN_S + 1.5)
+        return "paid for once"
+
+    agent = rig.add(Worker, [outlast_the_limit, "paid for twice"])
+    stopping = threading.Thread(target=rig.node.terminate_child, args=[agent.name])
+    assert agent.call("run", "Go.") == "paid for once"
+    stopping.join()

@@ -21,8 +21,9 @@ from agents_rig import failure_of
 from support import is_alive, kill, notes, pid_of, until
 
 from bulkheads import Child, ChildError, Retried, StartFailed
-from bulkheads.agents import Budget, Price, meter, usage
+from bulkheads.agents import Budget, Price, usage
 from bulkheads.agents.accounts import Claim, Receipt
+from bulkheads.agents.backoff import backoff_s
 from bulkheads.agents.prices import Tokens
 from bulkheads.agents.provider import Provider
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, spend_limit, think, use
@@ -121,16 +122,16 @@ def test_a_first_request_that_has_waited_for_the_rate_limit_gets_a_new_deadline(
 
 def test_backoff_grows_to_a_bound_with_jitter():
     for failures, longest_s in [(1, 0.5), (2, 1), (5, 8), (10**6, 60)]:
-        waits = {meter.backoff_s(failures, 0) for _ in range(50)}
+        waits = {backoff_s(failures, 0) for _ in range(50)}
         assert len(waits) > 1
         assert longest_s / 2 <= min(waits) <= max(waits) <= longest_s
-    assert 100 <= meter.backoff_s(1, 100) <= 110
+    assert 100 <= backoff_s(1, 100) <= 110
 
 
 def test_an_outage_loses_no_queued_message_and_keeps_their_order(rig):
     with ModelServer() as gone:
         pass
-    agent = rig.add(Plain, base_url=gone.url)
+    agent = rig.add(Plain, base_url=gone.url, api_key_env="ANTHROPIC_API_KEY")
     replies = [agent.submit("run", f"Task {number}") for number in range(12)]
     until(lambda: getattr(usage(rig.node.history).get(agent.name), "failed_requests", 0))
     with ModelServer([fail(529), *[topic_of] * 12], port=gone.port):
@@ -152,6 +153,11 @@ def test_an_outage_has_a_bound(harness_rig):
         (fail(500, should_retry=False), "provider_error"),
         (broken("error_event", status=400), "provider_error"),
         (fail(402), "provider_spend_limit"),
+        (fail(400, message="Your credit balance is too low to access the API."), "provider_spend_limit"),
+        (
+            fail(400, message="You have reached your specified workspace API usage limits."),
+            "provider_spend_limit",
+        ),
         (spend_limit(), "provider_spend_limit"),
         (spend_limit("contract"), "provider_spend_limit"),
     ],
@@ -191,7 +197,9 @@ def answering(body, tls=None):
 def test_a_reply_that_is_not_streamed_is_taken_and_priced(harness_rig):
     body = {"content": [{"type": "text", "text": "hi"}], "stop_reason": "end_turn"}
     with answering(body | {"usage": {"input_tokens": 5, "output_tokens": 1000}}) as url:
-        agent = harness_rig.add(Plain, base_url=url, price=Price(input=0, output=1000))
+        agent = harness_rig.add(
+            Plain, base_url=url, api_key_env="ANTHROPIC_API_KEY", price=Price(input=0, output=1000)
+        )
         assert agent.call("run", "Go.") == "hi"
     assert usage(harness_rig.node.history)[agent.name].cost_usd == 1
 
@@ -199,7 +207,9 @@ def test_a_reply_that_is_not_streamed_is_taken_and_priced(harness_rig):
 @pytest.mark.parametrize("body", [{"ok": True}, {"content": [{"type": "text"}], "stop_reason": "end_turn"}])
 def test_json_that_is_no_message_is_not_retried(harness_rig, body):
     with answering(body) as url:
-        failure = failure_of(harness_rig.add(Plain, base_url=url).submit("run", "Go."))
+        failure = failure_of(
+            harness_rig.add(Plain, base_url=url, api_key_env="ANTHROPIC_API_KEY").submit("run", "Go.")
+        )
     assert (failure.reason, "not a message" in failure.remote_text) == ("provider_error", True)
 
 
@@ -211,7 +221,9 @@ def test_tls_with_a_plain_server_is_not_retried(harness_rig):
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=answer, daemon=True).start()
-        agent = harness_rig.add(Plain, base_url=f"https://127.0.0.1:{listener.getsockname()[1]}")
+        agent = harness_rig.add(
+            Plain, base_url=f"https://127.0.0.1:{listener.getsockname()[1]}", api_key_env="ANTHROPIC_API_KEY"
+        )
         failure = failure_of(agent.submit("run", "Go."))
     assert (failure.reason, "TLS" in failure.remote_text) == ("provider_error", True)
 
@@ -223,7 +235,9 @@ def test_a_certificate_that_is_not_trusted_is_not_retried(harness_rig, tmp_path)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     with answering({}, tls) as url:
-        failure = failure_of(harness_rig.add(Plain, base_url=url).submit("run", "Go."))
+        failure = failure_of(
+            harness_rig.add(Plain, base_url=url, api_key_env="ANTHROPIC_API_KEY").submit("run", "Go.")
+        )
     assert (failure.reason, "CERTIFICATE_VERIFY_FAILED" in failure.remote_text) == ("provider_error", True)
 
 

@@ -108,8 +108,9 @@ def test_an_empty_task_is_not_sent(rig):
 ADD = use("add", a=1)
 FAILURES = [
     ("refusal", {}, [refuse("I will not.")]),
-    ("empty_reply", {}, [empty()]),
-    ("empty_reply", {}, [" \n"]),
+    ("empty_reply", {"max_repairs": 0}, [empty()]),
+    ("empty_reply", {}, [" \n"] * 3),
+    ("invalid_output", {}, [say("{", stop_reason="schema_enforcement_failed") + ADD] * 3),
     ("truncated", {}, [truncated()]),
     ("truncated", {}, [truncated(use("add", a=1, b=23456))]),
     ("truncated", {}, [say("a reply", stop_reason="a_new_reason")]),
@@ -198,7 +199,7 @@ def test_a_later_failure_does_not_repeat_an_earlier_ask(rig):
 
 
 def test_a_handler_can_catch_a_failure(rig):
-    reply = rig.add(Plain, [empty(), "sorry"]).submit("or_else", "Go.")
+    reply = rig.add(Plain, [empty(), "sorry"], max_repairs=0).submit("or_else", "Go.")
     assert (reply.result(), rig.failures(reply)) == ("sorry", [])
     assert rig.server.requests[1].prompt.startswith("Explain empty_reply.")
 
@@ -326,6 +327,7 @@ def test_the_model_the_url_and_the_key_are_set_for_each_agent(rig):
         (Plain, {"base_url": "localhost:1"}, "must begin with http://"),
         (Plain, {"base_url": "http://127.0.0.1:80a"}, "base_url has no valid host and port"),
         (Plain, {"base_url": "http://127.0.0.1:99999"}, "base_url has no valid host and port"),
+        (Plain, {"base_url": "http://127.0.0.1:9"}, "ANTHROPIC_API_KEY is not sent there unasked"),
         (Plain, {"api_key_env": "sk-pasted-key"}, "the name of a variable, and not the key"),
         (Plain, {"api_key_env": "UNSET_KEY"}, "UNSET_KEY is not set"),
         (SimpleAgent, {"output": {"total": "money"}}, "total = 'money' is not a type"),

@@ -172,7 +172,14 @@ class Kennel(Workflow):
 
 def test_literals_reach_a_delegating_agent_and_a_reducer(harness, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
-    h = harness(Child("buyer", Buyer, args={"base_url": "http://127.0.0.1:9", "budget": False}), Kennel)
+    h = harness(
+        Child(
+            "buyer",
+            Buyer,
+            args={"base_url": "http://127.0.0.1:9", "api_key_env": "ANTHROPIC_API_KEY", "budget": False},
+        ),
+        Kennel,
+    )
     assert h.ref("buyer").call("buy") is True
     assert h.ref("kennel").call("run", 1) == "CAT"
 

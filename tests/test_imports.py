@@ -390,7 +390,7 @@ def test_an_agent_that_sets_variables_first_still_shares_the_sdk(project):
         from bulkheads import handler
         from bulkheads.agents import Agent
         class Helper(Agent):
-            base_url = "http://127.0.0.1:9"
+            base_url, api_key_env = "http://127.0.0.1:9", "ANTHROPIC_API_KEY"
             @handler
             def value(self, expression: str):
                 return eval(expression)

@@ -258,13 +258,12 @@ def test_a_server_at_a_url(rig, tmp_path):
             agent = rig.add(SimpleAgent, [use("far-token"), say("done")], mcp=["far"])
             assert agent.call("run", "go") == "done"
             assert results(rig) == [("Bearer sk-other-dummy-key", False)]
-            actor = pid_of(rig.node, "far")
         finally:
             process.kill()
-    until(lambda: "far" not in rig.node.status())
-    rig.added.remove("far")
-    assert not is_alive(actor)
-    assert failure_of(agent.submit("run", "again")).reason == "no_mcp_server"
+    reply = rig.node.ref("far").submit("news")
+    until(lambda: rig.node.trace(reply.message_id) and rig.node.trace(reply.message_id)[0].failures)
+    assert (rig.failures(reply), rig.node.status()["far"].state) == ([], "running")
+    rig.node.cancel(reply.message_id)
     with pytest.raises(ChildError, match="no MCP server could be used at its url"):
         rig.add(McpServer, **args)
 

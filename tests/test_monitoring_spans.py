@@ -99,6 +99,7 @@ def test_a_trace_joins_the_callers_span_to_a_model_call(node, model, exported):
     assert order.start_time_unix_nano < task.start_time_unix_nano < call.start_time_unix_nano
     assert call.start_time_unix_nano < call.end_time_unix_nano < order.end_time_unix_nano
     assert attributes(call)["gen_ai.agent.name"] == "agent"
+    assert "gen_ai.usage.cache_write.input_tokens" in attributes(call)
     assert attributes(call)["gen_ai.usage.input_tokens"] > 0 < attributes(call)["bulkheads.cost_usd"]
     assert attributes(order)["messaging.system"] == "bulkheads"
     assert attributes(order)["bulkheads.wait_s"] > 0

@@ -1,6 +1,7 @@
 """One connection to an MCP server, on the actor's event loop, which also runs while the actor idles.
 
 It is never mended: any sign that the server is gone crashes the actor, whose subprocesses die with it.
+Only a remote server's outage is waited out, since no restart would end that.
 A pushed update only marks a thing as stale, and it is fetched when an agent asks. So a flood costs nothing.
 """
 
@@ -15,15 +16,15 @@ from typing import NoReturn
 
 import psutil
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
-from mcp.client.oauth import BearerAuth
 from mcp.client.subscriptions import Subscription, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 
-from bulkheads import StartFailed
+from bulkheads import Reject, Retry, StartFailed
 
 from ..text import digest, sendable, shorten
 from .content import offer_of, text_of_resource, text_of_result
 from .messages import Answer, Call, Known, News, Offer, Resource
+from .remote import Remote
 from .server import MAX_RESOURCES, UNKNOWN_OUTCOME, Options
 
 MAX_TOOLS = 500
@@ -47,6 +48,10 @@ class Connection:
         """None until it is read again. In order of their last update."""
         self._floor = asyncio.Lock()
         """One request at a time, since a server may be deaf to a check while it works on a call."""
+        token = os.environ[options.token_env] if options.token_env else None
+        self._remote = Remote(token) if options.url else None
+        self._is_refusing_calls = False
+        """Checks may pass meanwhile, and must not cut the backoff short."""
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
 
     async def open(self) -> None:
@@ -65,21 +70,30 @@ class Connection:
         return tool in self._tools and self._tools[tool].repeatable
 
     async def call(self, call: Call, timeout_s: float) -> Answer:
+        """Raises `Retry` if a remote server has not acted on it, or may be asked to again."""
         async with self._floor:
+            self._is_refusing_calls = False
             try:
                 result = await self._client.call_tool(call.tool, call.arguments, timeout_s)
-            except ConnectionClosedError as error:
-                _lose(error)
             except RequestTimeoutError:
                 return Answer(f"The server gave no answer in {timeout_s:.3g} s. {UNKNOWN_OUTCOME}", True)
             except Exception as error:
+                if remote := self._note_outage(error):
+                    if remote.was_refused or self.may_repeat(call.tool):
+                        self._is_refusing_calls = True
+                        raise remote.setback() from None
+                    return Answer(f"The server was lost during this call. {UNKNOWN_OUTCOME}", True)
+                if isinstance(error, ConnectionClosedError):
+                    _lose(error)
                 return Answer(_describe(error), True)
         return Answer(text_of_result(result), result.is_error)
 
     async def check(self) -> None:
-        """Raises `ServerLost`. The round trip also brings in what the server had pushed before it."""
-        session = self._client.session
+        """Raises `ServerLost`, or `Retry` in an outage. It also brings in what was pushed before it."""
+        session, remote = self._client.session, self._remote
         async with self._floor:
+            if remote and remote.is_resting:
+                raise remote.setback()
             with self._or_lost(), _optional():
                 async with asyncio.timeout(self._options.check_timeout_s):
                     ask: Awaitable[object] = (
@@ -88,10 +102,14 @@ class Connection:
                         else session.send_ping()
                     )
                     await ask
+            if remote and not self._is_refusing_calls:
+                remote.note_success()
 
     async def news(self, known: Known) -> News:
         await self.check()
         async with self._floor:
+            if self._remote and self._remote.has_been_down and not self._is_modern:
+                self._mark_all_stale()  # the SDK soon gives up the stream that the older protocol pushes on
             with self._or_lost():
                 await self._list_tools()
             wanted = [] if known.resources is None else list(self._resources.items())
@@ -127,13 +145,13 @@ class Connection:
 
     def _connect(self) -> Client:
         options = self._options
-        token = os.environ[options.token_env] if options.token_env else None
         if options.command:
             env = {name: os.environ[name] for name in options.pass_env} | options.env
             program = StdioServerParameters(command=options.command[0], args=options.command[1:], env=env)
         return Client(
-            options.url or stdio_client(program, errlog=sys.__stderr__ or sys.stderr),
-            auth=BearerAuth(token) if token else None,
+            self._remote.transport(options.url)
+            if self._remote and options.url
+            else stdio_client(program, errlog=sys.__stderr__ or sys.stderr),
             mode="legacy" if options.legacy else "auto",
             message_handler=self._hear,
             cache=None,
@@ -144,7 +162,8 @@ class Connection:
         if isinstance(error, StartFailed):
             return error
         if not self._options.command:  # the url may hold a secret
-            return StartFailed(f"no MCP server could be used at its url: {_describe(error)}")
+            cause = (self._remote and self._remote.trouble) or _describe(error)
+            return StartFailed(f"no MCP server could be used at its url: {cause}")
         return StartFailed(
             f"{self._options.command[0]!r} did not start as an MCP server: {_describe(error)}. "
             "What it wrote to stderr is in the log."
@@ -153,16 +172,29 @@ class Connection:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(self._options.check_every_s)
-            await self.check()
+            with contextlib.suppress(Retry, Reject):
+                await self.check()
 
     @contextlib.contextmanager
     def _or_lost(self) -> Iterator[None]:
         try:
             yield
-        except TimeoutError:
-            raise ServerLost("its MCP server hung: it gave no answer in time") from None
+        except (Retry, Reject):
+            raise
         except Exception as error:
+            if remote := self._note_outage(error):
+                raise remote.setback() from None
+            if isinstance(error, TimeoutError):
+                raise ServerLost("its MCP server hung: it gave no answer in time") from None
             _lose(error)
+
+    def _note_outage(self, error: Exception) -> Remote | None:
+        """The remote server, if this failure is one of its that may pass."""
+        remote = self._remote
+        if remote and (remote.trouble or isinstance(error, TimeoutError | ConnectionClosedError)):
+            remote.note_failure(type(error).__name__)
+            return remote
+        return None
 
     # What the server pushes
 
@@ -185,18 +217,27 @@ class Connection:
 
     async def _follow(self, events: Subscription | None) -> None:
         """A stream may end while the server lives, and nothing that was missed is sent again."""
-        with self._or_lost():
-            async with contextlib.AsyncExitStack() as listening:
-                while events:
+        async with contextlib.AsyncExitStack() as listening:
+            while events:
+                with contextlib.suppress(Retry, Reject), self._or_lost():
                     with contextlib.suppress(SubscriptionLost):
                         async for _ in events:
                             pass
                     await listening.aclose()
-                    await self.check()
-                    await asyncio.sleep(_RELISTEN_S)
-                    async with self._floor, asyncio.timeout(self._options.check_timeout_s):
-                        events = await self._subscribe(listening)
-                        self._tools_are_stale, self._resources = True, dict.fromkeys(self._resources)
+                events = await self._listen_again(listening)
+
+    async def _listen_again(self, listening: contextlib.AsyncExitStack) -> Subscription | None:
+        while True:
+            await asyncio.sleep(_RELISTEN_S)
+            with contextlib.suppress(Retry, Reject), self._or_lost():
+                await self.check()
+                async with self._floor, asyncio.timeout(self._options.check_timeout_s):
+                    events = await self._subscribe(listening)
+                    self._mark_all_stale()
+                    return events
+
+    def _mark_all_stale(self) -> None:
+        self._tools_are_stale, self._resources = True, dict.fromkeys(self._resources)
 
     async def _hear(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
@@ -216,8 +257,12 @@ class Connection:
         found: dict[str, Offer] = {}
         cursor = None
         for _ in range(_MAX_PAGES if self._client.server_capabilities.tools else 0):
-            async with asyncio.timeout(self._options.check_timeout_s):
-                page = await self._client.list_tools(cursor=cursor)
+            try:
+                async with asyncio.timeout(self._options.check_timeout_s):
+                    page = await self._client.list_tools(cursor=cursor)
+            except Exception:
+                self._tools_are_stale = True
+                raise
             found |= {tool.name: offer_of(tool) for tool in page.tools}
             if not (cursor := page.next_cursor) or len(found) > MAX_TOOLS:
                 break
@@ -235,12 +280,14 @@ class Connection:
         try:
             async with asyncio.timeout(self._options.check_timeout_s):
                 resource.text = text_of_resource(await self._client.read_resource(uri))
-        except ConnectionClosedError as error:
-            _lose(error)
         except Exception as error:
-            resource.text = f"It cannot be read: {_describe(error)}"
             if uri in self._resources:
                 self._resources[uri] = None
+            if not isinstance(error, TimeoutError) and (remote := self._note_outage(error)):
+                raise remote.setback() from None
+            if isinstance(error, ConnectionClosedError):
+                _lose(error)
+            resource.text = f"It cannot be read: {_describe(error)}"
         resource.version = digest(uri, resource.text)
         return resource
 

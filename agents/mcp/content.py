@@ -13,16 +13,13 @@ from .messages import Offer
 MAX_RESULT_CHARS = 16_000_000
 MAX_RESOURCE_CHARS = 500_000
 _DESCRIPTION_CHARS = 4_000
-_REFUSED_AT_THE_TOP = ("oneOf", "anyOf", "allOf")
-"""One such schema could fail every request. The server still checks the arguments."""
 
 
 def offer_of(tool: types.Tool) -> Offer:
-    schema = {key: value for key, value in tool.input_schema.items() if key not in _REFUSED_AT_THE_TOP}
     description = shorten((tool.description or "").strip() or tool.title or tool.name, _DESCRIPTION_CHARS)
     hints = tool.annotations
     repeatable = bool(hints and (hints.read_only_hint or hints.idempotent_hint))
-    return Offer(tool.name, description, schema | {"type": "object"}, repeatable)
+    return Offer(tool.name, description, dict(tool.input_schema), repeatable)
 
 
 def text_of_result(result: types.CallToolResult) -> str:

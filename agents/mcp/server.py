@@ -11,7 +11,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from bulkheads import Actor, InvalidSpec, StartFailed, handler
+from bulkheads import Actor, InvalidSpec, Reject, Retry, StartFailed, handler
 
 from ...runtime.extras import install_command
 from ..programs import Command
@@ -19,6 +19,7 @@ from ..text import problems
 from .messages import Answer, Call, Known, News
 
 MAX_RESOURCES = 20
+_MAX_REFUSALS = 20
 UNKNOWN_OUTCOME = "It may or may not have taken effect. Find out before you call it again."
 
 _Seconds = Annotated[float, Field(gt=0, lt=1e9, strict=True)]
@@ -39,7 +40,7 @@ class Options(BaseModel):
 
 
 class McpServer(Actor):
-    """Starts `command`, or connects to `url`. If the server dies or hangs, this actor crashes.
+    """Starts `command`, or connects to `url`. If a server that it started dies or hangs, this actor crashes.
 
     An agent gets its tools, and the `resources` that it subscribes to, with `mcp = ["its name"]`.
     """
@@ -92,15 +93,27 @@ class McpServer(Actor):
     async def call(self, call: Call) -> Answer:
         """Use a tool. A call that a crash cut short is sent again only if the server says that it may be."""
         ctx, connection = self.ctx, self._connection
-        if ctx.has_step("sent") and not ctx.has_step("answer") and not connection.may_repeat(call.tool):
+        if ctx.has_step("answer"):
+            return ctx.step("answer", lambda: Answer(""))
+        sent = "sent"
+        while ctx.has_step(f"{sent}/refused"):
+            sent = f"sent/{int(sent.partition('/')[2] or 0) + 1}"
+        if ctx.has_step(sent) and not connection.may_repeat(call.tool):
             return Answer(f"The server was lost during this call. {UNKNOWN_OUTCOME}", True)
         await connection.check()  # a call that never reached a server is simply tried again
-        ctx.step("sent", lambda: True)
+        ctx.step(sent, lambda: True)
         # Short of the handler's deadline, so that the answer can still be stored.
         timeout_s = min(self._call_timeout_s, (ctx.time_left_s or float("inf")) * 0.9)
-        answer = await ctx.astep("answer", lambda: connection.call(call, timeout_s), keep_state=False)
+        try:
+            answer = await ctx.astep("answer", lambda: connection.call(call, timeout_s), keep_state=False)
+        except (Retry, Reject):
+            ctx.step(f"{sent}/refused", lambda: True)
+            if sent == f"sent/{_MAX_REFUSALS}":
+                return Answer(f"The server refused this call {_MAX_REFUSALS} times. Go on without it.", True)
+            raise
         if answer.is_error:
-            await connection.check()  # it may have hung, and the next call must not wait on it too
+            with contextlib.suppress(Retry, Reject):
+                await connection.check()  # it may have hung, and the next call must not wait on it too
         return answer
 
     async def on_stop(self) -> None:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from bulkheads import CallFailed, CallTimeout, Context, Reject, Retry
 
-from ..conversation import Block, Message, text_block
+from ..conversation import Block, Message, notes_in, text_block
+from ..schemas import accepted
 from ..text import digest, map_text, shorten
 from ..tools import ToolError, ToolOptions, definition
 from .access import Access, accesses
@@ -42,20 +43,26 @@ def offered_name(server: str, tool: str) -> str:
 class _Unchecked:
     """The server checks the arguments."""
 
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self.schema, self._keys = accepted(schema)
+
     def read(self, given: dict[str, Any]) -> dict[str, Any]:
-        return given
+        return {self._keys.get(key, key): value for key, value in given.items()}
+
+    def shown(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments
 
 
 class McpTool:
-    arguments = _Unchecked()
-
     def __init__(self, ctx: Context, access: Access, offer: Offer) -> None:
         self._ctx = ctx
         self._server, self._name = access.server, offer.name
         self.options = ToolOptions(
             approval=access.approval is True or offer.name in access.named_for_approval
         )
-        self.definition = definition(offered_name(access.server, offer.name), offer.description, offer.schema)
+        self.arguments = _Unchecked(offer.schema)
+        name = offered_name(access.server, offer.name)
+        self.definition = definition(name, offer.description, self.arguments.schema)
 
     def caller(self, step: str) -> Callable[..., str]:
         return functools.partial(self._call, step)
@@ -163,8 +170,7 @@ def _notice(server: str, resource: Resource) -> str:
 
 def _told(server: str, history: list[Message]) -> list[str]:
     """From the messages, so that it holds for a kept conversation, and what a trim dropped is told again."""
-    contents = (m["content"] for m in history if m["role"] == "user" and not isinstance(m["content"], str))
-    notices = (_NOTICE.match(block.get("text", "")) for content in contents for block in content)
+    notices = (_NOTICE.match(note) for message in history for note in notes_in(message))
     return list({found[2]: found[3] for found in notices if found and found[1] == server}.values())
 
 

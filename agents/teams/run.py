@@ -148,7 +148,9 @@ class Run:
         numbers = itertools.count()
         while True:  # past the failures of the run's earlier lives
             own = f"{step}:{next(numbers)}"
-            self._errands.send(own, task, key=own, timeout_s=timeout_s, halts=_HALTS, role=name)
+            self._errands.send(
+                own, task, key=self._key(own, name), timeout_s=timeout_s, halts=_HALTS, role=name
+            )
             while (ending := self._errands.ending(own)) is None:
                 yield [own]
             failure = (ending.reason, ending.failure) if ending.reason else fault(codec.plain(ending.result))
@@ -157,6 +159,12 @@ class Run:
                 if failure:
                     raise self._failure(name, *failure)
                 return ending.result
+
+    def _key(self, step: str, stage: str) -> str:
+        """One for all of a stage's rounds, which so share a workspace. In format 2, it was the step."""
+        if self._ctx.has_step(f"{step}/sent/0") and not self._ctx.has_step(f"{step}/key"):
+            return step
+        return self._ctx.step(f"{step}/key", lambda: stage, keep_state=False)
 
     def _join(self, step: str, stage: Parallel, value: Any, back: Return | None) -> Steps[Any]:
         """Work that is sent back into one track leaves the results of the others as they are."""
@@ -212,7 +220,7 @@ class Run:
             try:
                 decision = self._ctx.approval(question, _shown(value), name=step, timeout_s=stage.timeout_s)
             except Park as park:
-                yield [park]
+                yield [park.with_traceback(None)]  # as if never raised, since the run may yet go on
                 continue
             if decision.timed_out:
                 raise self._failure(

@@ -11,7 +11,7 @@ from typing import Any
 from .cache import TTL_S, marks_of
 from .prefixes import THINKING, Prefix, canonical, digest_of, prefixes_of
 from .request import Json, Request, Turn, of_type, turns_of
-from .schemas import schema_faults
+from .schemas import schema_faults, tool_schema_faults
 
 MAX_OUTPUT_TOKENS = 128_000
 MAX_CACHE_MARKS = 4
@@ -83,6 +83,9 @@ def _tool_faults(tools: list[Json]) -> Iterator[str]:
         is_custom = tool.get("type") in (None, "custom")
         if is_custom and tool.get("input_schema", {}).get("type") != "object":
             yield f"tools.{index}.input_schema.type: Input should be 'object'"
+        if is_custom:
+            path = f"tools.{index}.custom.input_schema"
+            yield from (f"{path}{fault}" for fault in tool_schema_faults(tool["input_schema"]))
     if repeated := _repeated([tool["name"] for tool in tools]):
         yield f"tools: Tool names must be unique: {repeated}"
 

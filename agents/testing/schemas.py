@@ -1,7 +1,8 @@
-"""The subset of JSON Schema that structured output and strict tools accept."""
+"""The JSON Schema that any tool may have, and the subset for structured output and strict tools."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -15,6 +16,28 @@ MAX_UNIONS = 16
 UNSUPPORTED = (
     "oneOf not minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength maxItems"
 ).split()
+
+
+PROPERTY_KEY = "^[a-zA-Z0-9_.-]{1,64}$"
+TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
+
+
+def tool_schema_faults(schema: Json) -> Iterator[str]:
+    if schema.keys() & {"oneOf", "allOf", "anyOf"}:
+        yield ": input_schema does not support oneOf, allOf, or anyOf at the top level"
+    if not all(re.fullmatch(PROPERTY_KEY, key) for key in schema.get("properties", ())):
+        yield f".properties: Property keys should match pattern '{PROPERTY_KEY}'"
+    if any(_is_of_an_older_draft(node) for _, node in _walk(schema, "#")):
+        yield ": JSON schema is invalid. It must match JSON Schema draft 2020-12"
+
+
+def _is_of_an_older_draft(node: Json) -> bool:
+    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type", "object")]
+    return (
+        any(isinstance(node.get(key), bool) for key in ("exclusiveMinimum", "exclusiveMaximum", "required"))
+        or isinstance(node.get("items"), list)
+        or any(name not in TYPES for name in types)
+    )
 
 
 def schema_faults(body: Json) -> Iterator[str]:
@@ -55,7 +78,7 @@ def _walk(node: Any, pointer: str) -> Iterator[tuple[str, Json]]:
     for keyword in ("properties", "$defs", "definitions"):
         for name, child in node.get(keyword, {}).items():
             yield from _walk(child, f"{pointer}/{keyword}/{name}")
-    for keyword in ("anyOf", "allOf", "prefixItems"):
+    for keyword in ("anyOf", "allOf", "oneOf", "prefixItems"):
         for index, child in enumerate(node.get(keyword, [])):
             yield from _walk(child, f"{pointer}/{keyword}/{index}")
 

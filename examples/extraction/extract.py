@@ -16,7 +16,6 @@ from rich.progress import MofNCompleteColumn, Progress
 from bulkheads import BulkheadsError, Child, Node, Reply, Supervisor, handler, start
 from bulkheads.agents import Agent, Budget
 
-PRICES = {"claude-sonnet-5-5": {"input": 2, "output": 10}}  # dollars for a million tokens
 PAUSED = 3  # the exit code at the cap
 
 
@@ -56,7 +55,7 @@ def watch(node: Node, replies: Collection[Reply[Invoice]]) -> None:
 
 
 def main(args: argparse.Namespace, paths: list[Path]) -> int:
-    limits = {"requests_per_minute": args.rpm, "max_spend_usd": args.cap, "prices": PRICES}
+    limits = {"requests_per_minute": args.rpm, "max_spend_usd": args.cap}
     pool = Child("extractor", Extractor, replicas=args.replicas)
     tree = Supervisor("extraction", [Child("budget", Budget, args=limits), pool])
     with start(tree, state_dir=Path(".bulkheads", "offline" if args.offline else "live")) as node:

@@ -12,11 +12,10 @@ from bulkheads import BulkheadsError, Child, Supervisor, start
 from bulkheads.agents import Budget, usage
 
 GOAL = "Text helpers: turn a title into a URL slug, and count the words in a text."
-PRICES = {"claude-sonnet-5-5": {"input": 2, "output": 10}}  # dollars for a million tokens
 
 
 def build(goal: str, out: Path, state_dir: Path) -> None:
-    budget = Child("budget", Budget, args={"prices": PRICES})
+    budget = Child("budget", Budget)
     with start(
         Supervisor("team", [budget, Child("orchestrator", Orchestrator)]), state_dir=state_dir
     ) as node:

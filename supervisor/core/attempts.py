@@ -17,8 +17,6 @@ MAX_INTERRUPTIONS = 10
 MAX_BACKOFF_S = 60.0
 MAX_REST_S = 5.0
 
-CANCELLED = Failure("cancelled", "it was cancelled")
-
 
 def backoff_s(first_s: float, attempt: int) -> float:
     return float(min(first_s * 2 ** min(attempt - 1, 30), max(first_s, MAX_BACKOFF_S)))
@@ -42,7 +40,7 @@ class Attempts:
                     self._office.save_progress(envelope)
             if case and case.cancelled:
                 box.withdraw(envelope)
-                office.finish(envelope, "cancelled", CANCELLED)
+                office.finish_cancelled(envelope)
             elif envelope.reply_to and box.halted:
                 box.withdraw(envelope)
                 office.bury(envelope, stopped(box))

@@ -6,13 +6,14 @@ from functools import partial
 
 from ...protocols.envelope import Envelope
 from . import streams
-from .attempts import CANCELLED
 from .crew import Crew
 from .office import Office
 from .outpost import Outpost
 from .process import Process
 
 _GRACE_S = 0.05
+_STEP_PATIENCE_S = 600.0
+"""For a step that may not be repeated, if its handler has no deadline."""
 
 
 class Cancellations:
@@ -35,13 +36,14 @@ class Cancellations:
             office.exchange.outbound.recall(box, envelope)
         if (process := box.holder_of(envelope)) is None:
             box.withdraw(envelope)
-            office.finish(envelope, "cancelled", CANCELLED)
+            office.finish_cancelled(envelope)
             self._cancel_soon(envelope.id, calls)
         elif not office.case(envelope.id).cancelled:
             # It may be about to finish, or be given back, and then nothing need be killed.
             office.progress(envelope).cancelled = True
             office.save_progress(envelope)
-            stop = partial(self._stop_work, process, envelope, calls)
+            stop_by = self._turn.now + (process.spec.handler_timeout_s or _STEP_PATIENCE_S)
+            stop = partial(self._stop_work, process, envelope, calls, stop_by)
             is_stream = envelope.asked_id in office.streams.outlets
             grace_s = min(streams.GRACE_S, box.spec.shutdown_s) if is_stream else _GRACE_S
             self._turn.agenda.set(("cancel", envelope.id), self._turn.now + grace_s, stop)
@@ -72,8 +74,13 @@ class Cancellations:
             elif call.parent_id in office.pending:
                 office.case(call.parent_id).made.add(asked_id)
 
-    def _stop_work(self, process: Process, envelope: Envelope, calls: set[str]) -> None:
+    def _stop_work(self, process: Process, envelope: Envelope, calls: set[str], stop_by: float) -> None:
+        """A step that may not be repeated is left to finish first, with the calls that it makes."""
         if process.id in self._crew.processes and any(held is envelope for held in process.held):
+            if self._office.case(envelope.id).unfinished_step and self._turn.now < stop_by:
+                again = partial(self._stop_work, process, envelope, calls, stop_by)
+                self._turn.agenda.set(("cancel", envelope.id), self._turn.now + _GRACE_S, again)
+                return
             self._crew.kill(process, "cancel")
         self._cancel_soon(envelope.id, calls)
 

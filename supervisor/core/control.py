@@ -18,7 +18,7 @@ from .crew import Crew
 from .drains import Drains
 from .family import Family, KeyBox
 from .mailbox import Mailbox
-from .office import Office
+from .office import CANCELLED, Office
 from .process import Process
 from .reloader import Reloader
 from .roster import Respond, Roster
@@ -68,6 +68,9 @@ class Control:
         match request := ask.request:
             case frames.SaveStep() if request.message_id in office.pending:
                 case = office.case(request.message_id)
+                if request.value is None and case.cancelled and not case.unfinished_step:
+                    respond(CANCELLED)  # it could be neither stopped nor repeated
+                    return True
                 case.steps[request.name] = request.value
                 case.has_new_step = case.has_new_step or request.value is not None
                 self._journal.save_step(request.message_id, request.name, request.value)
@@ -75,6 +78,8 @@ class Control:
                     text = f"{process.box.name!r} waits for a person. See `bulkheads approvals {asked[1]}`."
                     details: dict[str, object] = {"approval_id": asked[1]}
                     office.feed.announce("approval", process.box.name, text, request.message_id, details)
+            case frames.AwaitReply():
+                process.note_request(self._turn.now, has_ended=request.has_ended)
             case frames.Decide():
                 respond(None, self._decide(request))
                 return True

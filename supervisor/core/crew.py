@@ -284,6 +284,8 @@ class Crew:
         for process in watched:
             if disk_is_full:  # it may be waiting for us
                 process.made_at = process.busy_since = process.heard_at = now
+            if process.replies_awaited and process.held:
+                process.put_off_limits(now, self._stop_all_by)
             if process.retiring and process.stop_by is None and not process.held:
                 process.stop_by = now + process.spec.shutdown_s
             if process.order:

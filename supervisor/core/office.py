@@ -53,6 +53,8 @@ _NO_TERMS = Terms()
 _PLAIN_BOXES = (Mailbox, Outpost)
 _FAILED_STARTS_KEPT = 100
 
+CANCELLED = Failure("cancelled", "it was cancelled")
+
 
 @dataclass(slots=True)
 class Case:
@@ -72,6 +74,11 @@ class Case:
     @property
     def cancelled(self) -> bool:
         return bool(self.progress and self.progress.cancelled)
+
+    @property
+    def unfinished_step(self) -> str | None:
+        """One that may not be repeated, and that has begun and has no result."""
+        return next((name for name, result in self.steps.items() if result is None), None)
 
 
 class Office:
@@ -336,6 +343,14 @@ class Office:
         if home := self.home_of(envelope):
             self.changed[home] = None
         self.close(envelope, Outcome(envelope.asked_id, NO_REPLY, failure), keep_steps=state == "dead")
+
+    def finish_cancelled(self, envelope: Envelope) -> None:
+        """Work that may be half done must leave a dead letter."""
+        if (case := self.cases.get(envelope.id)) and (step := case.unfinished_step):
+            text = f"it was cancelled, and the step {step!r} never finished, so its outcome is unknown"
+            self.bury(envelope, Failure("interrupted", text), envelope.attempt)
+        else:
+            self.finish(envelope, "cancelled", CANCELLED)
 
     def close(self, envelope: Envelope, outcome: Outcome | None, *, keep_steps: bool = False) -> Case | None:
         """Forget a message, and tell whoever waits for it. With no outcome, it was forwarded."""

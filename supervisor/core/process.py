@@ -8,7 +8,7 @@ from typing import Literal
 
 from ...protocols.envelope import Envelope, Failure
 from ...protocols.frames import Ready
-from ...protocols.specs import Child
+from ...protocols.specs import DEFAULT_HANDLER_TIMEOUT_S, DEFAULT_SHUTDOWN_S, Child
 from .mailbox import Mailbox
 
 Order = Literal[
@@ -17,6 +17,8 @@ Order = Literal[
 
 CRASH_GRACE_S = 1.0
 """How long the exit hooks of a crashed actor may hold up its restart."""
+MAX_REPLY_S = 2 * 3600.0
+"""How long a model's reply may put off the default limits."""
 
 
 @dataclass(eq=False, slots=True)
@@ -73,6 +75,22 @@ class Process:
     """When it was ordered killed, it was waiting for its stream to be read."""
     missed: set[str] = field(default_factory=set)
     """The signals that came while it held mail."""
+    replies_awaited: int = 0
+    """Its requests to a model that are in flight. The first of them was sent at `awaiting_since`."""
+    awaiting_since: float = 0.0
+
+    def note_request(self, now: float, *, has_ended: bool) -> None:
+        if not self.replies_awaited:
+            self.awaiting_since = now
+        self.replies_awaited = max(self.replies_awaited + (-1 if has_ended else 1), 0)
+
+    def put_off_limits(self, now: float, stop_at_latest: float | None) -> None:
+        """Those that are at their defaults."""
+        if now - self.awaiting_since < MAX_REPLY_S:
+            if self.spec.handler_timeout_s == DEFAULT_HANDLER_TIMEOUT_S:
+                self.busy_since = max(self.busy_since, now - DEFAULT_HANDLER_TIMEOUT_S / 2)
+            if self.spec.shutdown_s == DEFAULT_SHUTDOWN_S and self.stop_by is not None:
+                self.stop_by = min(now + DEFAULT_SHUTDOWN_S, stop_at_latest or float("inf"))
 
     @property
     def is_ending(self) -> bool:

@@ -8,7 +8,7 @@ from ...protocols.parcels import BRIDGE
 from ..journal.saved import Saved
 from ..tree import Tree
 from . import streams
-from .attempts import CANCELLED, Attempts
+from .attempts import Attempts
 from .cancellations import Cancellations
 from .intake import Intake
 from .office import Office
@@ -107,7 +107,7 @@ class Restorer:
             envelope.recipient, envelope.kind, envelope.born_at
         )
         if progress and progress.cancelled:
-            office.finish(envelope, "cancelled", CANCELLED)
+            office.finish_cancelled(envelope)
         elif progress and progress.started:
             text = "it may run only once, and the node ended while it did. Its outcome is unknown."
             office.bury(envelope, Failure("interrupted", text), envelope.attempt)

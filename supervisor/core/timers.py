@@ -6,8 +6,7 @@ from functools import partial
 
 from ...protocols.addresses import child_of
 from ...protocols.envelope import Envelope, Terms
-from .attempts import CANCELLED
-from .office import Office
+from .office import CANCELLED, Office
 
 
 class Timers:

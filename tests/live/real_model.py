@@ -120,7 +120,15 @@ def hire(run, server, monkeypatch):
     monkeypatch.setenv(Small.api_key_env, "dummy")
 
     def start(cls, *others, attempts=3, **args):
-        return run(*others, Child("agent", cls, max_attempts=attempts, args={"base_url": server.url} | args))
+        return run(
+            *others,
+            Child(
+                "agent",
+                cls,
+                max_attempts=attempts,
+                args={"base_url": server.url, "api_key_env": "ANTHROPIC_API_KEY"} | args,
+            ),
+        )
 
     return start
 

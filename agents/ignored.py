@@ -1,0 +1,49 @@
+"""Attributes that other frameworks read and that an `Agent` does not, which would be ignored in silence."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from bulkheads import InvalidSpec, handlers
+
+from .toolbox import toolbox_of
+
+_MENDS = {
+    "instructions": "Call it `system`.",
+    "system_prompt": "Call it `system`.",
+    "tools": "Make each tool a method with @tool.",
+    "temperature": "Remove it, since the API no longer takes one. `effort` sets how hard the model thinks.",
+}
+
+
+def refuse_ignored(agent: Any, base: type) -> None:
+    cls, box = type(agent), toolbox_of(type(agent))
+    offered = {*handlers(cls), *box.methods, *box.subagents}
+    for name, mend in _MENDS.items():
+        value = inspect.getattr_static(agent, name, None)
+        if value is None or name in offered or (isinstance(value, str) and value.strip() in agent.system):
+            continue
+        members = (member for own in cls.__mro__ if own not in base.__mro__ for member in vars(own).values())
+        if not any(_reads(code, name) for member in members for code in _codes_of(member)):
+            raise InvalidSpec(f"{cls.__name__}.{name} is not a setting, and nothing reads it. {mend}")
+
+
+def _codes_of(member: Any) -> Iterator[CodeType]:
+    """Of a method, a property or a cached property, through its decorators."""
+    if inspect.isfunction(member):
+        yield member.__code__
+    for name in ("fget", "func", "__wrapped__"):
+        if hasattr(type(member), "__get__") and callable(inner := getattr(member, name, None)):
+            yield from _codes_of(inner)
+
+
+def _reads(code: CodeType, name: str) -> bool:
+    """As an attribute, or by its name as `getattr` takes it."""
+    loads = (each for each in dis.get_instructions(code) if each.opname.startswith("LOAD_"))
+    if any(each.argval == name and "FAST" not in each.opname for each in loads):
+        return True
+    return any(_reads(inner, name) for inner in code.co_consts if isinstance(inner, CodeType))
