@@ -27,6 +27,7 @@ from bulkheads import (
 )
 
 from ..protocols import codec
+from ..protocols.specs import DEFAULT_SHUTDOWN_S
 from ..runtime.annotations import is_annotated
 from ..runtime.drafts import kind_of
 from ..runtime.replies import Unread
@@ -282,8 +283,10 @@ class Errands:
         name, args = f"{child.name:.100}-{own}", dict(child.args)
         if (cls := task._helper_class) and issubclass(cls, AgentSettings):
             args["_inherited"] = self._inherited(child, cls)
+        is_default = child.shutdown_s == DEFAULT_SHUTDOWN_S
         child = dataclasses.replace(
             child,
+            shutdown_s=self._ctx._port.spec.shutdown_s if is_default else child.shutdown_s,
             name=name,
             args=args,
             replicas=1,

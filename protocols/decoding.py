@@ -400,7 +400,7 @@ def _restore_format_2(decoder: Decoder, path: str, plain: Any) -> Any:
     if issubclass(cls, enum.Enum):
         return cls(plain)
     if dataclasses.is_dataclass(cls):
-        return instances.build_record(cls, plain)
+        return models.restore(cls, plain, models.NO_EXTRAS, checks=False)[0]
     return models.validate(cls.__pydantic_validator__.validate_python, plain, cls.__pydantic_core_schema__)
 
 

@@ -280,7 +280,8 @@ def test_a_tool_runs_only_once_it_is_approved(office, answer, text):
     h, reply, bank, server = office(Clerk, use("pay", cents=5), say("done"))
     h.drain()
     one = asked(h)
-    assert (one.question, one.details, bank.payloads()) == ("May agent call pay?", {"cents": 5}, [])
+    assert one.question == "May agent call pay?\nTool: Pay.\nTask: go"
+    assert (one.details, bank.payloads()) == ({"cents": 5}, [])
     if answer:
         getattr(h, answer)(one.id, "why")
     assert reply.result() == "done"
@@ -303,7 +304,7 @@ def test_a_sub_agent_s_question_parks_its_parent(office):
         Boss, use("clerk", task="pay"), use("pay", cents=5), say("ok"), say("done")
     )
     until(lambda: h.advance(0.1) or h.status()["agent"].parked)
-    assert asked(h).question == "May agent/Clerk call pay?"
+    assert asked(h).question.startswith("May agent/Clerk call pay?\n")
     h.approve(asked(h).id)
     assert (reply.result(), bank.payloads(), len(server.requests)) == ("done", [5], 4)
 

@@ -254,7 +254,7 @@ def test_a_server_at_a_url(rig, tmp_path):
         try:
             until(lambda: any(c.status == "LISTEN" for c in psutil.Process(process.pid).net_connections()))
             args = {"url": f"http://127.0.0.1:{port}/mcp", "token_env": "OTHER_KEY", "check_every_s": 0.05}
-            rig.add(McpServer, name="far", child={"restart": "temporary"}, **args)
+            rig.add(McpServer, name="far", **args)
             agent = rig.add(SimpleAgent, [use("far-token"), say("done")], mcp=["far"])
             assert agent.call("run", "go") == "done"
             assert results(rig) == [("Bearer sk-other-dummy-key", False)]
