@@ -33,17 +33,21 @@ def refuse_ignored(agent: Any, base: type) -> None:
 
 
 def _codes_of(member: Any) -> Iterator[CodeType]:
-    """Of a method, a property or a cached property, through its decorators."""
+    """Of a method, a property or a cached property, through its decorators, and of the functions it calls."""
     if inspect.isfunction(member):
         yield member.__code__
+        helpers = (member.__globals__.get(name) for name in member.__code__.co_names)
+        yield from (helper.__code__ for helper in helpers if inspect.isfunction(helper))
     for name in ("fget", "func", "__wrapped__"):
         if hasattr(type(member), "__get__") and callable(inner := getattr(member, name, None)):
             yield from _codes_of(inner)
 
 
 def _reads(code: CodeType, name: str) -> bool:
-    """As an attribute, or by its name as `getattr` takes it."""
+    """As an attribute, or by its name as `getattr` or a format string takes it."""
     loads = (each for each in dis.get_instructions(code) if each.opname.startswith("LOAD_"))
     if any(each.argval == name and "FAST" not in each.opname for each in loads):
+        return True
+    if any(isinstance(text, str) and f".{name}}}" in text for text in code.co_consts):
         return True
     return any(_reads(inner, name) for inner in code.co_consts if isinstance(inner, CodeType))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import AsyncIterable, Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
 import pydantic_core
@@ -38,7 +38,8 @@ def drain(value: Any) -> Any:
     """What a generator gives, or any other value as it is. A tool's work may be in its generator."""
     if isinstance(value, AsyncIterable) and not isinstance(value, Iterable):
         return _drain_async(value)
-    return _items(value) if isinstance(value, Iterator) else value
+    # Each as it comes, since making the next may change it.
+    return _items(map(as_data, value)) if isinstance(value, Iterator) else value
 
 
 async def _drain_async(source: AsyncIterable[Any]) -> list[Any]:
@@ -46,7 +47,7 @@ async def _drain_async(source: AsyncIterable[Any]) -> list[Any]:
     async for item in source:
         if len(items) == MAX_ITEMS:
             raise Unreadable(_TOO_MANY)
-        items.append(item)
+        items.append(as_data(item))
     return items
 
 
@@ -70,13 +71,19 @@ def _plain(value: Any) -> Any:
         return value.to_pylist()
     if "numpy" in libraries and hasattr(value, "dtype"):
         return value.astype(str).tolist() if value.dtype.kind in "mM" else value.tolist()
-    if hasattr(cls, "_asdict"):
-        return value._asdict()
-    if hasattr(cls, "keys") and hasattr(cls, "__getitem__"):  # a mapping, or a database's row
+    if isinstance(value, Sequence) and (hasattr(cls, "_fields") or hasattr(cls, "keys")):
+        return _row(value)
+    if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Iterable):
+    if isinstance(value, Sequence | Set | ValuesView):
         return _items(value)
     raise Unreadable(f"the type {cls.__name__} is not data. Give text, plain data, a dataclass or a model")
+
+
+def _row(row: Any) -> Any:
+    """A database's. After a join, two columns may have one name."""
+    pairs = list(zip(row._fields if hasattr(type(row), "_fields") else row.keys(), row, strict=True))
+    return named if len(named := dict(pairs)) == len(pairs) else pairs
 
 
 def _pandas_table(frame: Any) -> Any:

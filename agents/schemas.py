@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ _HOLD_ONE = (
 )
 _DROPPED = ("$schema", "$id", "id", "nullable", "additionalItems", "dependencies")
 _BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+_HOLD_VALUES = ("default", "const", "enum", "examples", *_BOUNDS, *_BOUNDS.values())
 
 
 def accepted(schema: Schema) -> tuple[Schema, dict[str, str]]:
@@ -45,6 +47,7 @@ def _current(old: Any) -> Any:
     if not isinstance(old, dict):
         return old if isinstance(old, bool) else {}
     node = {key: part for key, part in old.items() if part is not None or key in ("const", "default")}
+    node = {key: part for key, part in node.items() if key not in _HOLD_VALUES or _is_json(part)}
     for exclusive, bound in _BOUNDS.items():
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
             node[exclusive] = node.pop(bound)
@@ -118,6 +121,14 @@ def _branches(node: Any, root: Schema, always_holds: bool, seen: set[int]) -> It
     for key in _JOINS:
         for branch in node.get(key, ()):
             yield from _branches(branch, root, always_holds and key == "allOf", seen)
+
+
+def _is_json(value: Any) -> bool:
+    """Infinity is not, and no request could carry it."""
+    try:
+        return bool(json.dumps(value, allow_nan=False))
+    except ValueError:
+        return False
 
 
 def _table(value: Any) -> Schema:

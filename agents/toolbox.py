@@ -153,12 +153,12 @@ class Hands:
         options = tool.options
         # Defaults that are made anew for each call, such as an id or the time, tell no two calls apart.
         first, again = tool.arguments.shown(arguments), tool.arguments.shown(self._read(call)[1])
-        stable = {key: value for key, value in first.items() if value == again[key]}
+        stable = {key: value for key, value in first.items() if render(value) == render(again[key])}
         this = describe(step, call, stable, repeat=options.repeat)
         if (known := self._earlier.answer(this)) and not ctx.has_step(step):
             return known
         if options.approval and not ctx.has_step(step):
-            if stable != first:
+            if len(stable) < len(first):
                 arguments = ctx.step(f"{step}/arguments", lambda: arguments)
             if refusal := self._refusal(step, call, arguments, turn):
                 return ctx.step(step, lambda: self._hand_in(call, (refusal, True), began))
@@ -185,7 +185,7 @@ class Hands:
         """Parks the message until a person has decided."""
         tool, ctx = self._methods[call["name"]], self._ctx
         needs = tool.options.approval
-        if callable(needs) and not ctx.step(f"{step}/needs", lambda: bool(needs(**arguments))):
+        if callable(needs) and not ctx.step(f"{step}/needs", lambda: bool(needs(**_named(needs, arguments)))):
             return None
         about = {"Tool": tool.definition["description"], "Task": self._task, "Model": turn.said}
         lines = [f"{name}: {shorten(' '.join(text.split()), 2_000)}" for name, text in about.items() if text]
@@ -272,6 +272,13 @@ def _tool_thread() -> concurrent.futures.ThreadPoolExecutor:
 def _tool_loop() -> asyncio.Runner:
     """One loop for the life of the process, so that a tool can keep a connection on it."""
     return asyncio.Runner()
+
+
+def _named(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that it takes."""
+    takes = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in takes}
 
 
 def _told(error: Exception) -> Result:

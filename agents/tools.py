@@ -9,10 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
+import pydantic_core
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
 from bulkheads import InvalidSpec
 
+from ..protocols.paths import fields_of
 from ..runtime.annotations import hints_of, parameters_of
 from .schemas import accepted
 from .text import problems, render
@@ -80,9 +82,21 @@ class Arguments:
 
     def shown(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """What `read` gave, as plain data and under the names that the schema has."""
-        values = self._model.model_construct()
-        vars(values).update({field: arguments[key] for field, key in self._names.items()})
-        return dict(values.model_dump(mode="json", by_alias=True, warnings=False, fallback=repr))
+        fields = self._model.model_fields
+        return {str(fields[field].alias): _shown(arguments[key]) for field, key in self._names.items()}
+
+
+def _shown(value: Any) -> Any:
+    """Not by its serializers, which may leave out or change what the tool will get."""
+    if (fields := value if isinstance(value, dict) else fields_of(value)) is not None:
+        return {render(_shown(key)): _shown(part) for key, part in fields.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_shown, value), key=render)
+    if isinstance(value, list | tuple):
+        return list(map(_shown, value))
+    return (
+        pydantic_core.to_jsonable_python(value, fallback=repr) if type(value) is not bytes else render(value)
+    )
 
 
 def _field(key: str, annotation: Any, default: Any) -> Any:

@@ -142,7 +142,12 @@ class Park(Retry):
 
 
 parks_made: ContextVar[list[Park]] = ContextVar("bulkheads_parks")
-"""By the handler that is running. One that was raised parks its message, whatever catches it."""
+"""By the handler or the step that is running. One that was raised parks its message, whatever catches it."""
+
+
+def first_raised(parks: list[Park]) -> Park | None:
+    """A catch-all `except`, or a framework's, may have hidden it or put another error in its place."""
+    return next((park for park in parks if park.__traceback__), None)
 
 
 def _reason(reason: str) -> str:

@@ -19,7 +19,7 @@ from msgspec import Raw
 from ..protocols import frames
 from ..protocols.codec import encode
 from ..protocols.envelope import NO_REPLY, Failure
-from ..protocols.errors import InvalidMessage, Park, Reject, Retry, parks_made, suggest
+from ..protocols.errors import InvalidMessage, Park, Reject, Retry, first_raised, parks_made, suggest
 from ..protocols.frames import Setback
 from ..protocols.instances import FLAT
 from ..protocols.pipes import wire_text
@@ -199,7 +199,7 @@ class Runner:
                 if signature.reply.takes_anything and isinstance(value, Iterator | AsyncIterator):
                     item = signature.reply
             yielded = self._run_generator(work, item, value) if item and value is not None else None
-            if parks and (swallowed := _first_raised(parks)):
+            if parks and (swallowed := first_raised(parks)):
                 raise swallowed
             if yielded is not None:
                 reply = yielded
@@ -213,7 +213,7 @@ class Runner:
             self._undo(work)
             return _setback(error)
         except Exception:
-            if (wrapped := _first_raised(parks)) is None:
+            if (wrapped := first_raised(parks)) is None:
                 raise
             self._undo(work)
             return _setback(wrapped)
@@ -300,11 +300,6 @@ class Runner:
             results.state = work.state
         if work.stops:
             self._ctx._stops = True
-
-
-def _first_raised(parks: list[Park]) -> Park | None:
-    """A catch-all `except`, or a framework's, may have hidden it or put another error in its place."""
-    return next((park for park in parks if park.__traceback__), None)
 
 
 def _encode_reply(signature: Signature, value: Any) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ..protocols import codec, frames, models
 from ..protocols.decoding import Decoder
 from ..protocols.envelope import Failure
-from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage
+from ..protocols.errors import BulkheadsError, ChildError, InvalidMessage, Park, first_raised, parks_made
 from ..protocols.paths import Unfaithful
 from . import deeds, loading
 from .drafts import check_name
@@ -108,9 +108,13 @@ class Steps:
         token = deeds.under_way.set((*deeds.under_way.get(), own))
         outer = deeds.scope.get()
         scoped = deeds.scope.set(((*(outer[0] if outer else ()), name), Counter()))
+        parks: list[Park] = []
+        outer_parks, watching = parks_made.get([]), parks_made.set(parks)
         try:
             with owners.recording(own, recorded, blocks=blocks) if owners else contextlib.nullcontext():
                 yield
+            if swallowed := first_raised(parks):  # what it gave instead must not be stored as its result
+                raise swallowed
         except Exception:
             if own:
                 work.failed[name] = own
@@ -121,6 +125,8 @@ class Steps:
         finally:
             deeds.under_way.reset(token)
             deeds.scope.reset(scoped)
+            parks_made.reset(watching)
+            outer_parks += parks
         own.stops = work.stops and not was_stopping
         if own or name + deeds.SUFFIX in steps:
             self._line.ask_ahead(frames.SaveStep(work.envelope.id, name + deeds.SUFFIX, frames.pack(own)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import uuid
 from typing import Annotated
 
@@ -23,6 +24,11 @@ rig = agents_rig.harness_rig
 
 class Cart(BaseModel):
     items: list[str] = []
+
+
+class Order(BaseModel):
+    cents: int
+    to: str = Field("me", exclude=True)
 
 
 class Shop(Plain):
@@ -60,6 +66,16 @@ class Shop(Plain):
         for _ in range(20):
             await asyncio.sleep(0.001)
         note(self.log, "credit")
+
+    @tool
+    def cautious(self) -> str:
+        try:
+            return "done" if self.ctx.approval("May I?") else "refused"
+        except Exception:
+            return "it went wrong"
+
+    @tool(approval=lambda order: order.cents > 1)
+    def place(self, order: Order, limit: float = math.inf) -> None: ...
 
     @handler
     def number(self, task: str) -> int:
@@ -137,6 +153,19 @@ def test_a_swallowed_park_parks_all_the_same(rig, log, wraps):
     (approval,) = rig.node.approvals()
     rig.node.approve(approval.id)
     assert (reply.result(), rig.failures(reply)) == ("paid", [])
+
+
+def test_a_tool_that_swallows_its_park_runs_again_after_the_answer(rig, log):
+    reply = rig.add(Shop, [use("cautious"), lambda request: request.last_text], log=log).submit("run", "Go.")
+    rig.node.drain()
+    rig.node.approve(rig.node.approvals()[0].id)
+    assert reply.result() == "done"
+
+
+def test_an_approval_shows_what_a_serializer_would_hide(rig, log):
+    rig.add(Shop, [use("place", order={"cents": 5, "to": "Ann"})], log=log).send("run", "Go.")
+    rig.node.drain()
+    assert rig.node.approvals()[0].details == {"order": {"cents": 5, "to": "Ann"}, "limit": math.inf}
 
 
 def test_a_cancelled_ask_lets_a_tool_that_must_not_repeat_finish(rig, log):

@@ -1,7 +1,9 @@
 """What the model is given, and what is taken from it."""
 
 import dataclasses
+import email
 import functools
+import itertools
 import json
 import sqlite3
 from typing import Annotated
@@ -49,10 +51,10 @@ def test_a_schema_that_the_api_will_not_enforce_goes_in_the_prompt_alone(rig, wo
     assert ["output_config" in request.body for request in rig.server.requests] == [True, False, False]
 
 
-def rows():
+def rows(columns="1 as n"):
     db = sqlite3.connect(":memory:")
     db.row_factory = sqlite3.Row
-    found = db.execute("select 1 as n").fetchall()
+    found = db.execute(f"select {columns}").fetchall()
     db.close()
     return found
 
@@ -65,6 +67,9 @@ async def pages():
 MANY = list(range(200))
 RESULTS = {
     "rows": (rows, [{"n": 1}]),
+    "joined rows": (lambda: rows("1 as id, 2 as id"), [[["id", 1], ["id", 2]]]),
+    "groups": (lambda: itertools.groupby("aab"), [["a", ["a", "a"]], ["b", ["b"]]]),
+    "mail": (lambda: email.message_from_string("Subject: hi\n\nbody"), "the type Message is not data"),
     "async generator": (pages, ["a", "b"]),
     "generator": (lambda: (n for n in [1, 2]), [1, 2]),
     "inner generator": (lambda: {"n": iter([1]), "keys": {"a": 1}.keys()}, {"n": [1], "keys": ["a"]}),
@@ -160,9 +165,13 @@ class Warm(Plain):
         self.temperature = 0
 
 
+def shouted(agent):
+    return agent.instructions.upper()
+
+
 class Reading(Instructed):
     def __init__(self):
-        self.system = self.instructions.upper()
+        self.system = shouted(self)
 
 
 class Copying(Plain):
