@@ -32,6 +32,15 @@ class Finished:
     is_task: bool = False
 
 
+def common(first: Any, second: Any) -> Any:
+    """Of two readings of one call's arguments, without the defaults that each made anew, such as an id."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return {key: common(part, second.get(key)) for key, part in first.items()}
+    if isinstance(first, list) and isinstance(second, list):
+        return list(map(common, first, second))
+    return first if render(first) == render(second) else None
+
+
 def describe(step: str, call: dict[str, Any], arguments: Any, **traits: bool) -> Finished:
     shown = f"{call['name']:.64}({shorten(render(call['input']), _INPUT_CHARS)})"
     return Finished(step, shown, digest(call["name"], json.dumps(arguments, sort_keys=True)), **traits)

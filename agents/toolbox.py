@@ -22,7 +22,7 @@ from .conversation import Block, Message, Turn
 from .delegation import subagent
 from .errands import Ending, Task
 from .errors import HALTS, ProviderRefused
-from .finished import Earlier, Finished, Result, describe
+from .finished import Earlier, Finished, Result, common, describe
 from .mcp.tools import McpTool, Servers
 from .pace import need_time, only_once, pace_of, within
 from .results import Unreadable, as_text, drain
@@ -151,14 +151,13 @@ class Hands:
             told = _told(error)
             return ctx.step(step, lambda: self._hand_in(call, told, began))
         options = tool.options
-        # Defaults that are made anew for each call, such as an id or the time, tell no two calls apart.
-        first, again = tool.arguments.shown(arguments), tool.arguments.shown(self._read(call)[1])
-        stable = {key: value for key, value in first.items() if render(value) == render(again[key])}
+        shown = tool.arguments.shown(arguments)
+        stable = common(shown, tool.arguments.shown(self._read(call)[1]))
         this = describe(step, call, stable, repeat=options.repeat)
         if (known := self._earlier.answer(this)) and not ctx.has_step(step):
             return known
         if options.approval and not ctx.has_step(step):
-            if len(stable) < len(first):
+            if render(stable) != render(shown):  # it is to get the very defaults that are approved
                 arguments = ctx.step(f"{step}/arguments", lambda: arguments)
             if refusal := self._refusal(step, call, arguments, turn):
                 return ctx.step(step, lambda: self._hand_in(call, (refusal, True), began))

@@ -31,6 +31,11 @@ class Order(BaseModel):
     to: str = Field("me", exclude=True)
 
 
+class Payment(BaseModel):
+    to: str
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
 class Shop(Plain):
     state: Cart
 
@@ -66,6 +71,10 @@ class Shop(Plain):
         for _ in range(20):
             await asyncio.sleep(0.001)
         note(self.log, "credit")
+
+    @tool(repeat=False)
+    def wire(self, payment: Payment) -> None:
+        note(self.log, payment.to)
 
     @tool
     def cautious(self) -> str:
@@ -114,6 +123,12 @@ def test_a_finished_call_is_known_after_a_bad_reply_and_not_made_again(rig, log,
     assert notes(log) == ["A1", "A2"]
     assert "receipt R-1" in str(rig.server.requests[2].messages)
     assert [result.text[-3:] for result in rig.server.requests[3].tool_results] == ["R-1", "R-2"]
+
+
+def test_a_default_that_is_new_each_time_makes_no_two_calls_differ_nor_alike(rig, log):
+    ann, bob = (use("wire", payment={"to": name}) for name in ("Ann", "Bob"))
+    rig.add(Shop, [ann, refuse(), ann + bob, "done"], log=log).call("run", "Pay.")
+    assert notes(log) == ["Ann", "Bob"]
 
 
 def test_it_stays_known_through_every_attempt_and_a_retried_dead_letter(rig, log):
