@@ -49,7 +49,7 @@ class Failed:
     """Another attempt would end the same way, so only a retry of the dead letter makes one."""
     steps: int = 0
     acts: list[str] = field(default_factory=list)
-    """The steps of its tools and its check, which may have sent or changed the state."""
+    """The step of its check, which may have sent or changed the state. In format 2, its tools' too."""
     finished: list[Finished] = field(default_factory=list)
 
     def error(self) -> Exception:
@@ -72,7 +72,7 @@ class Inquiry:
     stream: bool
     steps: int = 0
     """About how many this conversation has stored."""
-    checks: list[str] = field(default_factory=list)
+    acts: list[str] = field(default_factory=list)
     finished: list[Finished] = field(default_factory=list)
     is_enforced: bool = True
     """The provider has not refused to hold the model to the schema."""
@@ -94,8 +94,7 @@ class Inquiry:
             )
         except _Ended as ended:
             why = shorten(self.agent._scrub(ended.why), 2000)
-            acts = [call.step for call in self.finished] + self.checks
-            failed = Failed(ended.reason, why, now, ended.final, self.steps + 1, acts, self.finished)
+            failed = Failed(ended.reason, why, now, ended.final, self.steps + 1, self.acts, self.finished)
         ctx.step(name, lambda: failed)
         raise failed.error()
 
@@ -147,7 +146,7 @@ class Inquiry:
 
         if self.check:
             self._take_steps(1, "its check")
-            self.checks.append(f"{step}/check")
+            self.acts.append(f"{step}/check")
         complaint = self.check and agent.ctx.step(f"{step}/check", lambda: self._complaint(hands, result))
         if complaint:
             raise _Ended("check_failed", f"its result failed the check: {complaint}")

@@ -76,9 +76,8 @@ class Classes:
         found = list(self._named)
         for cls in found:
             yield cls
-            found += type.__subclasses__(cls)[
-                ::-1
-            ]  # the newest first, as when a notebook's cell is run again
+            # The newest first, as when a notebook's cell is run again.
+            found += type.__subclasses__(cls)[::-1]
 
 
 def annotations_of(cls: Any) -> list[Any]:

@@ -25,7 +25,7 @@ from ..text import digest, sendable, shorten
 from .content import offer_of, text_of_resource, text_of_result
 from .messages import Answer, Call, Known, News, Offer, Resource
 from .remote import Remote
-from .server import MAX_RESOURCES, UNKNOWN_OUTCOME, Options
+from .server import LOST_IN_CALL, MAX_RESOURCES, UNKNOWN_OUTCOME, Options
 
 MAX_TOOLS = 500
 _MAX_PAGES = 100
@@ -82,7 +82,7 @@ class Connection:
                     if remote.was_refused or self.may_repeat(call.tool):
                         self._is_refusing_calls = True
                         raise remote.setback() from None
-                    return Answer(f"The server was lost during this call. {UNKNOWN_OUTCOME}", True)
+                    return Answer(LOST_IN_CALL, True)
                 if isinstance(error, ConnectionClosedError):
                     _lose(error)
                 return Answer(_describe(error), True)

@@ -21,6 +21,7 @@ from .messages import Answer, Call, Known, News
 MAX_RESOURCES = 20
 _MAX_REFUSALS = 20
 UNKNOWN_OUTCOME = "It may or may not have taken effect. Find out before you call it again."
+LOST_IN_CALL = f"The server was lost during this call. {UNKNOWN_OUTCOME}"
 
 _Seconds = Annotated[float, Field(gt=0, lt=1e9, strict=True)]
 _Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -95,11 +96,12 @@ class McpServer(Actor):
         ctx, connection = self.ctx, self._connection
         if ctx.has_step("answer"):
             return ctx.step("answer", lambda: Answer(""))
-        sent = "sent"
+        sent, refusals = "sent", 0
         while ctx.has_step(f"{sent}/refused"):
-            sent = f"sent/{int(sent.partition('/')[2] or 0) + 1}"
+            refusals += 1
+            sent = f"sent/{refusals}"
         if ctx.has_step(sent) and not connection.may_repeat(call.tool):
-            return Answer(f"The server was lost during this call. {UNKNOWN_OUTCOME}", True)
+            return Answer(LOST_IN_CALL, True)
         await connection.check()  # a call that never reached a server is simply tried again
         ctx.step(sent, lambda: True)
         # Short of the handler's deadline, so that the answer can still be stored.
@@ -108,7 +110,7 @@ class McpServer(Actor):
             answer = await ctx.astep("answer", lambda: connection.call(call, timeout_s), keep_state=False)
         except (Retry, Reject):
             ctx.step(f"{sent}/refused", lambda: True)
-            if sent == f"sent/{_MAX_REFUSALS}":
+            if refusals == _MAX_REFUSALS:
                 return Answer(f"The server refused this call {_MAX_REFUSALS} times. Go on without it.", True)
             raise
         if answer.is_error:

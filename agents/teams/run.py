@@ -287,9 +287,8 @@ class Run:
             return Ending(data=codec.encode(result, "its result"))
 
         stored = self._ctx.step(step, run)
-        return (
-            stored.result if isinstance(stored, Ending) else stored
-        )  # journal format 2 has the plain result
+        # Journal format 2 has the plain result.
+        return stored.result if isinstance(stored, Ending) else stored
 
     def _failure(self, stage: str, cause: str, why: str) -> WorkflowFailed:
         self.reports[stage].failure = cause
