@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ..protocols import codec
 from .prices import Tokens
 from .text import count_tokens, digest
 
@@ -24,19 +25,40 @@ _THINKING = ("thinking", "redacted_thinking")
 _CACHED = {"type": "ephemeral"}
 
 
+@dataclass
+class WaitingCall:
+    """A tool call of a parked message. State stores it, so it stays here, and new fields have defaults."""
+
+    message_id: str
+    key: str
+    shown: str
+
+    @property
+    def id(self) -> str:
+        """What the model knows it by."""
+        return digest(self.message_id)[:8]
+
+
 class Conversation(BaseModel):
     """Declare `state: Conversation` in an agent, or a subclass of it, and each task continues the last.
 
-    It changes only when a task succeeds, so it never ends in an unanswered tool call.
+    Of a task that waits, was stopped or failed, it holds the user's message and the finished tool calls.
     """
 
     messages: list[Message] = []
     todo: str = ""
     binding: str = ""
     """Stands for the model, system prompt and tools that its thinking blocks are bound to."""
+    waiting: list[WaitingCall] = []
 
     def clear(self) -> None:
+        """What waits for an approval still does, and is still not asked for twice."""
         self.messages, self.todo = [], ""
+
+    def __adopt__(self, draft: bytes) -> None:
+        turn = codec.decode(draft)
+        self.messages, self.todo = [*self.messages, *turn["messages"]], turn["todo"]
+        self.waiting = [WaitingCall(**call) for call in turn["waiting"]]
 
 
 @dataclass
@@ -66,6 +88,12 @@ class Turn:
 
 def text_block(text: str) -> Block:
     return {"type": "text", "text": text}
+
+
+def result_block(call: Block, result: tuple[str, bool]) -> Block:
+    text, failed = result
+    block = {"type": "tool_result", "tool_use_id": call["id"], "content": text if text.strip() else "(empty)"}
+    return block | {"is_error": True} if failed else block
 
 
 class Transcript:
@@ -105,7 +133,7 @@ class Transcript:
         stripped = [
             message | {"content": content}
             for message in self.messages
-            if (content := [block for block in _blocks(message) if block["type"] not in _THINKING])
+            if (content := [block for block in blocks_of(message) if block["type"] not in _THINKING])
         ]
         changed, self.messages, self._measured = stripped != self.messages, stripped, (0, 0)
         return changed
@@ -143,7 +171,7 @@ class Transcript:
         sizes["tools"] = count_tokens(self._tools) if self._tools else 0
         names: dict[str, str] = {}
         offered = {definition["name"] for definition in self._tools}
-        for block in (block for message in self.messages for block in _blocks(message)):
+        for block in (block for message in self.messages for block in blocks_of(message)):
             if block["type"] == "tool_use" and block["name"] in offered:
                 names[block["id"]] = f"tool:{block['name']}"
             sizes[names.get(block.get("tool_use_id", ""), "messages")] += count_tokens(block)
@@ -151,7 +179,7 @@ class Transcript:
         return {part: round(prompt_tokens * size / total) for part, size in sizes.most_common(100) if size}
 
 
-def _blocks(message: Message) -> list[Block]:
+def blocks_of(message: Message) -> list[Block]:
     """Users may seed a conversation with plain text."""
     content = message["content"]
     return [text_block(content)] if isinstance(content, str) else list(content)
@@ -160,7 +188,7 @@ def _blocks(message: Message) -> list[Block]:
 def notes_in(message: Message) -> list[str]:
     """The texts of a user's message, with those beside a tool's result and without the result itself."""
     notes = []
-    for block in _blocks(message) if message["role"] == "user" else ():
+    for block in blocks_of(message) if message["role"] == "user" else ():
         inner = block.get("content")
         notes += [each.get("text", "") for each in (inner[1:] if isinstance(inner, list) else [block])]
     return notes
@@ -175,7 +203,7 @@ def _is_worth_keeping(block: Block, *, thinking: bool) -> bool:
 def _begins_task(message: Message) -> bool:
     return message["role"] == "user" and not any(
         block["type"] == "tool_result" or block.get("text", "").startswith(REPAIR)
-        for block in _blocks(message)
+        for block in blocks_of(message)
     )
 
 

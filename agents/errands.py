@@ -26,7 +26,7 @@ from bulkheads import (
     handlers,
 )
 
-from ..protocols import codec
+from ..protocols import addresses, codec
 from ..protocols.specs import DEFAULT_SHUTDOWN_S
 from ..runtime.annotations import is_annotated
 from ..runtime.drafts import kind_of
@@ -83,6 +83,10 @@ class Task:
         if is_annotated(cls, "state"):
             raise InvalidSpec(f"{self._name} keeps state, so list it in the tree and delegate to its name.")
         return cls
+
+    @property
+    def _child(self) -> Child:
+        return self.to if isinstance(self.to, Child) else Child(self._name, self.to)
 
     @property
     def _handler(self) -> Callable[..., Any] | str:
@@ -274,13 +278,18 @@ class Errands:
         self._ctx.step(step, lambda: ending)
         pace_of(self._ctx).is_fresh = False
 
+    def address_of(self, task: Task, key: str, role: str | None) -> str:
+        if isinstance(task.to, str):
+            return task.to
+        # Not named for what it inherits, which may be just what is mended before a halted task goes on.
+        child = task._child
+        what = (role, child._actor_path) if role else dataclasses.replace(child, actor=child._actor_path)
+        return addresses.address(f"{child.name:.100}-{digest(self._ctx.message.id, steady(what))[:12]}", key)
+
     def _helper(self, task: Task, key: str, role: str | None) -> Ref:
         """It is listed until the message ends. It is keyed, so it has a process only while it works."""
-        child = task.to if isinstance(task.to, Child) else Child(task._name, task.to)
-        # Not named for what it inherits, which may be just what is mended before a halted task goes on.
-        what = (role, child._actor_path) if role else dataclasses.replace(child, actor=child._actor_path)
-        own = digest(self._ctx.message.id, steady(what))[:12]
-        name, args = f"{child.name:.100}-{own}", dict(child.args)
+        child = task._child
+        name, args = addresses.child_of(self.address_of(task, key, role)), dict(child.args)
         if (cls := task._helper_class) and issubclass(cls, AgentSettings):
             args["_inherited"] = self._inherited(child, cls)
         is_default = child.shutdown_s == DEFAULT_SHUTDOWN_S

@@ -9,20 +9,23 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from bulkheads import Reject
 
+from ..protocols.frames import BINDING_STEP
 from .contract import Contract, InvalidOutput
-from .conversation import REPAIR, Block, Conversation, LoopWatch, Transcript, Turn, text_block
+from .conversation import REPAIR, Block, Conversation, LoopWatch, Transcript, Turn, result_block, text_block
 from .errors import AgentFailed, ProviderRefused
-from .finished import Earlier, Finished
+from .finished import Earlier, Finished, Result
 from .pace import need_time, pace_of
 from .provider import STALE_THINKING, TOO_COMPLEX, TOO_LONG
-from .text import count_tokens, sendable, shorten
+from .text import BYTES_PER_TOKEN, count_tokens, sendable, shorten
 from .toolbox import Hands
+from .unfinished import RESUMED, Held, OpenTurn, ended_text, without_refused
+from .waiting import WaitingCalls
 from .workspace import KEPT, Desk
 
 if TYPE_CHECKING:
@@ -78,6 +81,21 @@ class Inquiry:
     """The provider has not refused to hold the model to the schema."""
 
     def run(self) -> Any:
+        ctx, kept = self.agent.ctx, self.kept
+        self._waiting = WaitingCalls(ctx, self.step, kept.waiting if kept else [])
+        self._open_turn = OpenTurn(ctx.message.id, functools.partial(ctx._draft, self.step))
+        self._open_turn.others, self._open_turn.todo = self._waiting.calls, kept.todo if kept else ""
+        try:
+            return self._attempt()
+        except BaseException as error:
+            if kept and self._open_turn.opening:
+                if isinstance(error, Reject | AgentFailed):
+                    self._open_turn.note_failure(error.reason)
+                    self._open_turn.store(has_lost_effects=ctx.has_step(BINDING_STEP))
+                kept.__adopt__(self._open_turn.draft())  # the handler may catch this, and succeed
+            raise
+
+    def _attempt(self) -> Any:
         ctx, failures, earlier = self.agent.ctx, list[Failed](), Earlier(self.agent.ctx)
         now = ctx.message.sent_at, ctx.message.attempt
         while ctx.has_step(name := f"{self.step}/{len(failures)}/failed"):
@@ -87,7 +105,7 @@ class Inquiry:
             if failed.attempt == now:  # the handler caught it, or died before it was charged
                 for act in failed.acts:
                     ctx.step(act, lambda: None)
-                raise failed.error()
+                raise self._give_up(failed, earlier)
         try:
             return self._converse(
                 f"{self.step}/{len(failures)}", [f for f in failures if not f.final], earlier
@@ -96,39 +114,63 @@ class Inquiry:
             why = shorten(self.agent._scrub(ended.why), 2000)
             failed = Failed(ended.reason, why, now, ended.final, self.steps + 1, self.acts, self.finished)
         ctx.step(name, lambda: failed)
-        raise failed.error()
+        earlier.recall(failed.finished)
+        raise self._give_up(failed, earlier)
+
+    def _give_up(self, failed: Failed, earlier: Earlier) -> Exception:
+        """A kept conversation gets only a summary, which cannot overflow the next turn's context."""
+        room = self.agent.max_context_tokens // 8
+        texts = [shorten(self.agent._scrub(self.task), room * BYTES_PER_TOKEN), *earlier.summary(room)]
+        self._open_turn.note_failure(failed.reason, [*map(text_block, texts), *self._ended_calls()])
+        return failed.error()
+
+    def _ended_calls(self) -> list[Block]:
+        return [text_block(ended_text(call)) for call in self._waiting.ended]
 
     def _converse(self, step: str, failures: list[Failed], earlier: Earlier) -> Any:
-        agent, kept, task = self.agent, self.kept, self.agent._scrub(self.task)
+        agent, kept, task, open_turn = self.agent, self.kept, self.agent._scrub(self.task), self._open_turn
         folder = KEPT if kept else agent.ctx.message.id
         desk = Desk(lambda: agent.workspace or agent.ctx.workspace, folder, agent.max_tool_result_tokens)
-        hands, watch = Hands(agent, desk, self.loop, task, earlier, self.finished), LoopWatch()
+        hands = Hands(
+            agent, desk, self.loop, task, earlier, self.finished, self._waiting, open_turn if kept else None
+        )
         self._take_steps(len(agent.mcp), "the tools of its MCP servers")
         hands.catch_up(f"{step}/tools", None)
         transcript = Transcript(agent.model, sendable(agent.system.strip()), hands.definitions, kept)
         self._make_room(transcript, failures)
-        todo, repairs = kept.todo if kept else "", 0
-        opening = [task, *_lessons(failures), *earlier.summary(agent.max_context_tokens // 8)]
-        opening += self.contract.instructions(self.max_result_tokens)
+        todo, repairs, watch, held = kept.todo if kept else "", 0, LoopWatch(), Held(transcript.messages)
+        if kept and any(map(held.has_any, self._stored_turns(step))):
+            said, lessons, summary = RESUMED, [], []
+        else:
+            said, lessons, summary = task, _lessons(failures), earlier.summary(agent.max_context_tokens // 8)
+        open_turn.opening = [*map(text_block, [said, *summary]), *self._ended_calls()]
+        if kept and not agent.ctx.has_step(f"{step}/1"):
+            open_turn.store()
+        opening = [said, *lessons, *summary, *self.contract.instructions(self.max_result_tokens)]
         transcript, news = self._catch_up(f"{step}/0", hands, transcript)
-        transcript.add_user([*news, *map(text_block, opening), *self._recital(todo)])
+        transcript.add_user([*news, *map(text_block, opening), *self._ended_calls(), *self._recital(todo)])
 
         for number in itertools.count(1):
             self._take_steps(_STEPS_PER_TURN, "another turn")
+            is_replay = agent.ctx.has_step(f"{step}/{number}")
             turn = self._next_turn(f"{step}/{number}", transcript)
             if turn.stop_reason == _OFF_SCHEMA:  # none of its calls may be run, and so none be kept
                 turn = replace(turn, content=[block for block in turn.content if block["type"] == "text"])
-            transcript.add_reply(turn)
+            rest, shown = (held if is_replay else Held([])).rest_of(turn)
+            transcript.add_reply(rest)
             if turn.stop_reason == "tool_use" and turn.calls:
                 name, times = watch.most_repeated(turn.calls)
                 if times > agent.max_repeats:
                     raise _Ended("tool_loop", f"it called {name:.64} {times} times with the same arguments")
                 self._need_turn(number)
                 self._take_steps(_STEPS_PER_CALL * len(turn.calls), "its tool calls")
-                results = hands.answer(f"{step}/{number}", turn)
-                todo = _todo_after(todo, turn.calls, results)
+                open_turn.begin_round(rest)
+                results = hands.answer(f"{step}/{number}", turn, shown)
+                todo = open_turn.todo = _todo_after(todo, turn.calls, results)
                 transcript, news = self._catch_up(f"{step}/{number}", hands, transcript)
-                transcript.add_results(results, [*news, *self._recital(todo)])
+                pairs = zip(shown, results, strict=True)
+                if answers := [result_block(call, result) for call, result in pairs if call]:
+                    transcript.add_results(answers, [*news, *self._recital(todo)])
             elif turn.stop_reason in ("pause_turn", "compaction") and not turn.calls:
                 self._need_turn(number)
             else:
@@ -152,7 +194,14 @@ class Inquiry:
             raise _Ended("check_failed", f"its result failed the check: {complaint}")
         if kept:
             kept.messages, kept.todo, kept.binding = transcript.messages, todo, transcript.binding
+            if kept.waiting != self._waiting.calls:
+                kept.waiting = self._waiting.calls
         return result
+
+    def _stored_turns(self, step: str) -> Iterator[Turn]:
+        ctx = self.agent.ctx
+        for name in itertools.takewhile(ctx.has_step, (f"{step}/{number}" for number in itertools.count(1))):
+            yield ctx.step(name, lambda: Turn(""))
 
     def _catch_up(self, step: str, hands: Hands, transcript: Transcript) -> tuple[Transcript, list[Block]]:
         """If the tools have changed, a new transcript goes on without the thinking that was bound to them."""
@@ -172,6 +221,12 @@ class Inquiry:
         for failure in failures:
             if failure.reason == "context_limit":
                 transcript.trim(count_tokens(transcript.messages) // 4)
+            elif (
+                failure.reason == "refusal"
+                and (rest := without_refused(transcript.messages)) != transcript.messages
+            ):
+                transcript.messages = rest
+                transcript.strip_thinking()
 
     def _next_turn(self, step: str, transcript: Transcript) -> Turn:
         agent, limit = self.agent, self.agent.max_context_tokens
@@ -260,9 +315,9 @@ def _lessons(failures: list[Failed]) -> list[str]:
     )
 
 
-def _todo_after(todo: str, calls: list[Block], results: list[Block]) -> str:
+def _todo_after(todo: str, calls: list[Block], results: list[Result]) -> str:
     """From the conversation and not the file, so that a replay recites just what was recited before."""
-    for call, result in zip(calls, results, strict=True):
-        if call["name"] == "write_todo" and not result.get("is_error"):
+    for call, (_, failed) in zip(calls, results, strict=True):
+        if call["name"] == "write_todo" and not failed:
             todo = call["input"]["text"]
     return todo

@@ -15,7 +15,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -28,6 +28,7 @@ from .orphans import adopting
 from .text import problems, render, sendable
 
 PLACEHOLDER = "{task}"
+MAX_OUTPUT_BYTES = 2**20
 _EXIT_CHECK_S = 0.05
 _TICK_S = 0.02
 """The kernel rounds a CPU timer up by less than this."""
@@ -75,23 +76,24 @@ def run_program(
     stdin: str | bytes = b"",
     cwd: str | os.PathLike[str] | None = None,
     timeout_s: float | None = None,
-    max_output_bytes: int = 2**20,
+    max_output_bytes: int = MAX_OUTPUT_BYTES,
 ) -> Output:
     """Never through a shell. When it ends or its time is up, all in its process group is killed."""
     if isinstance(command, str):
         raise TypeError(f"A command is a list of words, such as {command.split()!r:.80}. No shell is used.")
     if not command:
         raise ValueError("The command is empty. Its first word is the program.")
-    return _run(command, stdin, cwd, timeout_s, max_output_bytes)
+    return run_to_end(command, stdin, cwd, timeout_s, max_output_bytes)
 
 
-def _run(
+def run_to_end(
     command: Sequence[str],
     stdin: str | bytes,
     cwd: str | os.PathLike[str] | None,
     timeout_s: float | None,
     max_output_bytes: int,
     meanwhile: Callable[[int], None] = lambda pid: None,
+    env: Mapping[str, str] | None = None,
 ) -> Output:
     began, out, err = time.monotonic(), _Capture(max_output_bytes), _Capture(max_output_bytes)
     with tempfile.TemporaryFile() as source:  # unlike a pipe, it cannot hold us up if it is not read
@@ -99,7 +101,14 @@ def _run(
         source.seek(0)
         pipe = subprocess.PIPE
         process = subprocess.Popen(
-            command, stdin=source, stdout=pipe, stderr=pipe, cwd=cwd, process_group=0, preexec_fn=_cpu_limit()
+            command,
+            stdin=source,
+            stdout=pipe,
+            stderr=pipe,
+            cwd=cwd,
+            env=env,
+            process_group=0,
+            preexec_fn=_cpu_limit(),
         )
     with process, selectors.DefaultSelector() as pipes:
         assert process.stdout and process.stderr
@@ -198,7 +207,9 @@ class Program(Actor):
         stdin = b"" if is_argument else task if isinstance(task, bytes) else text
         try:
             with adopting() as reap:
-                output = _run(command, stdin, None, self.ctx.time_left_s, options.max_output_bytes, reap)
+                output = run_to_end(
+                    command, stdin, None, self.ctx.time_left_s, options.max_output_bytes, reap
+                )
         except OSError as error:
             why = f"{command[0]} cannot be run: {error}."
             if error.errno == errno.E2BIG:

@@ -11,12 +11,13 @@ import inspect
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from bulkheads import InvalidSpec, Reject, Retry
+from bulkheads import InvalidSpec, Park, Reject, Retry
 
 from ..protocols import codec
+from ..runtime import deeds
 from . import cancelling
 from .conversation import Block, Message, Turn
 from .delegation import subagent
@@ -28,6 +29,8 @@ from .pace import need_time, only_once, pace_of, within
 from .results import Unreadable, as_text, drain
 from .text import count_tokens, digest, render, shorten, steady
 from .tools import MARK, MethodTool, ToolError
+from .unfinished import WITHDRAW, OpenTurn, waiting_text
+from .waiting import WaitingCalls
 from .workspace import Desk
 
 if TYPE_CHECKING:
@@ -56,7 +59,7 @@ class Toolbox:
             elif marked := _marked_method(cls, name):
                 self.methods[name] = MethodTool(name, marked)
                 self.definitions.append(self.methods[name].definition)
-        for name in DESK_TOOLS.keys() & {*self.methods, *self.subagents}:
+        for name in BUILT_IN.keys() & {*self.methods, *self.subagents}:
             raise InvalidSpec(f"{cls.__name__}.{name} has the name of a built-in tool. Rename it.")
 
 
@@ -68,13 +71,14 @@ def _marked_method(cls: type, name: str) -> Any:
 
 
 DESK_TOOLS = {name: MethodTool(name, getattr(Desk, name)) for name in ("read_result", "write_todo")}
+BUILT_IN = DESK_TOOLS | {WITHDRAW: MethodTool(WITHDRAW, WaitingCalls.withdraw_waiting_call)}
 toolbox_of: Callable[[type], Toolbox] = functools.cache(Toolbox)
 
 
 class Hands:
     """Carries out the tool calls of one conversation, and adds each to `finished`.
 
-    `loop` is the handler's, if the task runs in a thread.
+    `loop` is the handler's, if the task runs in a thread. `open_turn` is given in a kept conversation.
     """
 
     def __init__(
@@ -85,7 +89,12 @@ class Hands:
         task: str,
         earlier: Earlier,
         finished: list[Finished],
+        waiting: WaitingCalls,
+        open_turn: OpenTurn | None,
     ) -> None:
+        self._waiting = waiting
+        self._open_turn = open_turn
+        self._shown: dict[str, Block | None] = {}
         self._agent = agent
         self._ctx = agent.ctx
         self._desk = desk
@@ -97,7 +106,7 @@ class Hands:
         # Offered from the first turn, since a change of tools would cost the cache and the thinking.
         has_tools = box.definitions or agent.mcp
         wanted = {"read_result": has_tools and agent.max_tool_result_tokens, "write_todo": agent.todo}
-        built_in = {name: tool for name, tool in DESK_TOOLS.items() if wanted[name]}
+        built_in = {name: tool for name, tool in BUILT_IN.items() if wanted.get(name, waiting.calls)}
         self._methods: dict[str, MethodTool | McpTool] = {**box.methods, **built_in}
         self.definitions = box.definitions + [tool.definition for tool in built_in.values()]
         self._servers, self._own = Servers(agent, desk), (self._methods, self.definitions)
@@ -109,37 +118,81 @@ class Hands:
         self.definitions = self._own[1] + [tool.definition for tool in served.values()]
         return notices
 
-    def answer(self, step: str, turn: Turn) -> list[Block]:
+    def answer(self, step: str, turn: Turn, shown: list[Block | None]) -> list[Result]:
+        """`shown` has each call as the conversation is to hold it, or None if it holds it already."""
+        calls, results = turn.calls, dict[int, Result]()
+        self._shown = {call["id"]: each for call, each in zip(calls, shown, strict=True)}
+        # The conversation will say that they were made, whatever becomes of the message.
+        token = deeds.binding.set(deeds.binding.get() or self._open_turn is not None)
+        try:
+            for place, result in self._answers(step, turn):
+                results[place] = result
+                self._note(calls[place], result)
+        except Park:
+            self._note_waiting([call for place, call in enumerate(calls) if place not in results])
+            raise
+        finally:
+            deeds.binding.reset(token)
+        return [results[place] for place in range(len(calls))]
+
+    def _answers(self, step: str, turn: Turn) -> Iterator[tuple[int, Result]]:
         """Sub-agents all run at once, and meanwhile methods run in the order asked."""
-        calls = turn.calls
-        results: dict[int, Result] = {}
-        tasks: dict[int, Task] = {}
-        for place, call in enumerate(calls):
-            if offered := self._box.subagents.get(call["name"]):
+        calls, tasks = turn.calls, dict[int, Task]()
+        steps = {place: self._step_of(f"{step}/{place}", call) for place, call in enumerate(calls)}
+        for place, call in enumerate(calls):  # first, since this turn may park and the other then go on
+            if waits := self._waits_already(steps[place], call):
+                del steps[place]
+                yield place, waits
+        for place in steps:
+            if offered := self._box.subagents.get(calls[place]["name"]):
                 try:
-                    if known := self._earlier.answer(describe("", call, call["input"])):
-                        results[place] = known
+                    if known := self._earlier.answer(self._describe("", calls[place])):
+                        yield place, known
                     else:
-                        tasks[place] = offered._task_for(call["input"])
+                        tasks[place] = offered._task_for(calls[place]["input"])
                 except ToolError as error:
-                    results[place] = str(error), True
+                    yield place, (str(error), True)
         began = time.monotonic()
-        jobs = {f"{step}/{place}/task": task for place, task in tasks.items()}
-        wave = self._agent._sender.send_all(jobs, _HALTS)
-        for place, call in enumerate(calls):
-            if call["name"] not in self._box.subagents:
-                # The name is for the dead letter of a call that is interrupted.
-                name = re.sub(r"[^a-zA-Z0-9_-]", "", call["name"])[:64]
-                results[place] = self._use(f"{step}/{place}/tool:{name}", call, turn)
+        self._note_begun([calls[place] for place in tasks if not self._ctx.has_step(steps[place])])
+        wave = self._agent._sender.send_all({f"{steps[p]}/task": task for p, task in tasks.items()}, _HALTS)
+        for place in steps:
+            if calls[place]["name"] not in self._box.subagents:
+                yield place, self._use(steps[place], calls[place], turn)
         for place, ending in zip(tasks, wave.finish(), strict=True):
+            call = calls[place]
             if ending.reason in _HALTS:
                 halt = ProviderRefused if ending.reason.startswith("provider_") else Reject
-                raise halt(f"{calls[place]['name']} cannot go on: {ending.failure}", reason=ending.reason)
-            report = functools.partial(self._report, calls[place], ending, began)
-            results[place] = self._ctx.step(f"{step}/{place}", report)
-            call = calls[place]
-            self._finished.append(describe(f"{step}/{place}", call, call["input"], is_task=True))
-        return [_result_block(call, results[place]) for place, call in enumerate(calls)]
+                raise halt(f"{call['name']} cannot go on: {ending.failure}", reason=ending.reason)
+            result = self._ctx.step(steps[place], functools.partial(self._report, call, ending, began))
+            self._finished.append(self._describe(steps[place], call))
+            yield place, result
+
+    def _step_of(self, place: str, call: Block) -> str:
+        """A method's has its name, for the dead letter of a call that is interrupted."""
+        if call["name"] in self._box.subagents:
+            return place
+        return f"{place}/tool:{re.sub(r'[^a-zA-Z0-9_-]', '', call['name'])[:64]}"
+
+    def _waits_already(self, step: str, call: Block) -> Result | None:
+        """The answer to a call that an earlier turn is waiting to make."""
+        ctx, told = self._ctx, f"{step}/waits"
+        if ctx.has_step(told):
+            return ctx.step(told, lambda: ("", False))
+        if self._waiting.calls and not ctx.has_step(step):
+            this = self._describe_if_valid(call)
+            if waiting := this and self._waiting.same_as(this.key):
+                return ctx.step(told, lambda: (f"From an earlier turn, {waiting_text(waiting)}", False))
+        return None
+
+    def _describe(self, step: str, call: Block) -> Finished:
+        if call["name"] in self._box.subagents:
+            return describe(step, call, call["input"], is_task=True)
+        return describe(step, call, self._stable(call, self._read(call)[1]))
+
+    def _describe_if_valid(self, call: Block) -> Finished | None:
+        with contextlib.suppress(Exception):  # the model is told why when the call's own turn comes
+            return self._describe("", call)
+        return None
 
     def _use(self, step: str, call: Block, turn: Turn) -> Result:
         ctx, began = self._ctx, time.monotonic()
@@ -151,13 +204,14 @@ class Hands:
             told = _told(error)
             return ctx.step(step, lambda: self._hand_in(call, told, began))
         options = tool.options
-        shown = tool.arguments.shown(arguments)
-        stable = common(shown, tool.arguments.shown(self._read(call)[1]))
+        stable = self._stable(call, arguments)
         this = describe(step, call, stable, repeat=options.repeat)
         if (known := self._earlier.answer(this)) and not ctx.has_step(step):
             return known
         if options.approval and not ctx.has_step(step):
-            if render(stable) != render(shown):  # it is to get the very defaults that are approved
+            if render(stable) != render(
+                tool.arguments.shown(arguments)
+            ):  # it is to get the very defaults that are approved
                 arguments = ctx.step(f"{step}/arguments", lambda: arguments)
             if refusal := self._refusal(step, call, arguments, turn):
                 return ctx.step(step, lambda: self._hand_in(call, (refusal, True), began))
@@ -173,6 +227,29 @@ class Hands:
         if call["name"] not in DESK_TOOLS:
             self._finished.append(this)
         return result
+
+    def _stable(self, call: Block, arguments: dict[str, Any]) -> Any:
+        """As plain data, without the defaults that are made anew at each reading."""
+        tool, again = self._read(call)
+        return common(tool.arguments.shown(arguments), tool.arguments.shown(again))
+
+    def _note(self, call: Block, result: Result) -> None:
+        if self._open_turn and (shown := self._shown[call["id"]]):
+            self._open_turn.note(shown, result)
+
+    def _note_begun(self, calls: list[Block]) -> None:
+        if self._open_turn and calls:
+            for shown in filter(None, (self._shown[call["id"]] for call in calls)):
+                self._open_turn.note_begun(shown)
+            self._open_turn.store()
+
+    def _note_waiting(self, calls: list[Block]) -> None:
+        """All that are left of the round, since they too will be made when it goes on."""
+        if self._open_turn:
+            for call in calls:
+                if this := self._describe_if_valid(call):
+                    self._open_turn.note_waiting(self._shown[call["id"]] or call, this.key, this.shown)
+            self._open_turn.store()
 
     def _read(self, call: Block) -> tuple[MethodTool | McpTool, dict[str, Any]]:
         if (tool := self._methods.get(call["name"])) is None:
@@ -208,7 +285,9 @@ class Hands:
 
     def _call(self, step: str, call: Block, arguments: dict[str, Any]) -> Result:
         name, began = call["name"], time.monotonic()
-        tool, owner = self._methods[name], self._desk if name in DESK_TOOLS else self._agent
+        owner = self._desk if name in DESK_TOOLS else self._waiting if name == WITHDRAW else self._agent
+        if not (tool := self._methods[name]).options.repeat:
+            self._note_begun([call])
         method = tool.caller(step) if isinstance(tool, McpTool) else getattr(owner, name)
         try:
             value = self.run(step, lambda: method(**arguments))
@@ -238,6 +317,9 @@ class Hands:
             text = self._desk.put_away(text)
         name = call["name"] if call["name"] in {*self._methods, *self._box.subagents} else "(unknown)"
         self._ctx.record("tool", name, duration_s=time.monotonic() - began, **details)
+        if self._open_turn:  # inside the step, since a cancel kills the process as soon as that is stored
+            self._note(call, (text, failed))
+            self._open_turn.store()
         return text, failed
 
     def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
@@ -282,9 +364,3 @@ def _named(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str,
 
 def _told(error: Exception) -> Result:
     return str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}", True
-
-
-def _result_block(call: Block, result: Result) -> Block:
-    text, failed = result
-    block = {"type": "tool_result", "tool_use_id": call["id"], "content": text if text.strip() else "(empty)"}
-    return block | {"is_error": True} if failed else block

@@ -90,6 +90,10 @@ class Sync(Frame):
     pass
 
 
+BINDING_STEP = "\tbinding"
+"""Holds the name of a finished step whose output and edits count even if its message is cancelled."""
+
+
 class SaveStep(Frame):
     message_id: str
     name: str
@@ -106,6 +110,12 @@ class AwaitReply(Frame):
 class DropStep(Frame):
     message_id: str
     name: str
+
+
+class SaveState(Frame):
+    """The state as it is stored, with the drafts of the message that is running."""
+
+    state: bytes
 
 
 class Spawn(Frame):
@@ -143,6 +153,17 @@ class IsParked(Frame):
     message_id: str
 
 
+class OwnMail(Frame):
+    """Whether this message to the asker still waits to be handled. If it does, `cancel` withdraws it."""
+
+    message_id: str
+    cancel: bool = False
+
+
+class GetSpec(Frame):
+    name: str
+
+
 class Dying(Frame):
     failure: Failure | None
     """None for a normal end."""
@@ -166,6 +187,9 @@ Request = (
     | SaveStep
     | AwaitReply
     | DropStep
+    | SaveState
+    | OwnMail
+    | GetSpec
     | Spawn
     | Watch
     | Wake
@@ -312,7 +336,7 @@ class Setback(Struct, array_like=True, gc=False):
     """An attempt that ended without success, and without a crash."""
 
     failure: Failure
-    verdict: Literal["dead", "retry", "retry_free", "alone"] = "dead"
+    verdict: Literal["dead", "retry", "retry_free", "alone", "concluded"] = "dead"
     after_s: Seconds | None = None
     parked: str | None = None
     """The signal that a free retry waits for."""
@@ -362,6 +386,8 @@ class Past(Struct, array_like=True, gc=False):
 
     last_error: str | None
     steps: dict[str, bytes | None]
+    cancelled: bool = False
+    """Its handler is not to run. The actor only commits what its binding steps did."""
 
 
 class Deliver(Frame):

@@ -14,7 +14,7 @@ from ..protocols import addresses, codec, frames
 from ..protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Terms, keyed_id
 from ..protocols.errors import BulkheadsError, InvalidMessage, Retry
 from ..protocols.records import Decision, Message, Status
-from ..protocols.sealed import seal
+from ..protocols.sealed import seal, unseal_child
 from ..protocols.specs import DEFAULT_HANDLER_TIMEOUT_S, Child, Spec, Supervisor
 from . import asking, deeds
 from .drafts import SAME, CallOptions, check_address, check_name, draft, draft_publication, kind_of, seconds
@@ -136,6 +136,19 @@ class Context(Steps):
         if name is None:
             name = _numbered(work, repr((question, asking.encode_details(details))))
         return asking.ask(self, _scoped(name), question, details, seconds(timeout_s, "timeout_s"))
+
+    def _draft(self, name: str, data: bytes) -> None:
+        """Store what the state is to take in if this message does not succeed before another runs."""
+        assert self._state
+        self._ask(frames.SaveState(self._state.draft(self._single_work("ask").envelope.id, name, data)))
+
+    def _own_mail(self, message_id: str, *, cancel: bool = False) -> bool:
+        return bool(self._line.ask(frames.OwnMail(message_id, cancel)).value)
+
+    def _spec_of(self, name: str) -> Child | None:
+        """None if this node lists no such child."""
+        sealed = self._line.ask(frames.GetSpec(addresses.child_of(name))).value
+        return unseal_child(sealed) if sealed else None
 
     def cancel(self, message_id: str) -> bool:
         """Cancel a call that this message made. False if there is none that has not ended."""

@@ -32,6 +32,8 @@ class Deeds(Struct, omit_defaults=True):
     inner: list[str] = []
     """The steps inside it, whose deeds are among its own."""
     edits: list[Edits] = []
+    is_binding: bool = False
+    """They count even if the message is cancelled, since the rest of the step cannot be undone."""
 
     def __bool__(self) -> bool:
         return bool(self.output or self.effects or self.edits or self.state or self.stops)
@@ -42,5 +44,8 @@ under_way: ContextVar[tuple[Deeds, ...]] = ContextVar("bulkheads_steps", default
 
 scope: ContextVar[tuple[tuple[str, ...], Counter[str]] | None] = ContextVar("bulkheads_scope", default=None)
 """The names of those steps, and how often the innermost has asked for each sleep and approval."""
+
+binding: ContextVar[bool] = ContextVar("bulkheads_binding", default=False)
+"""Steps that begin here are binding even if they may be repeated."""
 
 unpack = msgspec.msgpack.Decoder(Deeds).decode

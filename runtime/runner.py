@@ -187,6 +187,10 @@ class Runner:
         parks: list[Park] = []
         parks_made.set(parks)
         try:
+            if work.past and work.past.cancelled:
+                return self._conclude(work)
+            if self._state:
+                self._state.adopt_drafts(but_of=envelope.id)
             if envelope.payload == NO_REPLY and (signature.default or not signature.payload):
                 value = handler.method(signature.default()) if signature.default else handler.method()
             elif signature.payload:
@@ -219,6 +223,14 @@ class Runner:
             return _setback(wrapped)
         return reply
 
+    def _conclude(self, work: Work) -> Setback:
+        if self._state:
+            self._state.adopt_drafts()
+        self._ctx._conclude(work)
+        if self._state:
+            work.state, work.has_effects = self._state.capture(), True
+        return Setback(Failure("cancelled", "it was cancelled"), "concluded")
+
     def _await(self, value: Any) -> Any:
         return self._loop().run_until_complete(value) if isinstance(value, Awaitable) else value
 
@@ -246,6 +258,8 @@ class Runner:
                 ends[place] = _setback(mismatch)
         try:
             if items:
+                if self._state:
+                    self._state.adopt_drafts()
                 work.batch = [mail[place] for place in items]
                 work.envelope = work.batch[0]
                 values = self._await(handler.method(list(items.values())))

@@ -1,4 +1,8 @@
-"""An actor's declared `state`: loaded at the start, captured after each success, restored otherwise."""
+"""An actor's declared `state`: loaded at the start, captured after each success, restored otherwise.
+
+A running message can store *drafts* beside it. They are dropped if it succeeds, and stay aside while it is
+tried again. If another message runs first, the state takes them in through its `__adopt__`.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,17 @@ log = logging.getLogger("bulkheads")
 
 KEEPER = "_bulkheads_state"
 _NONE: Any = object()
-_unpack = msgspec.msgpack.Decoder(tuple[int, bytes]).decode
+
+
+class _Stored(msgspec.Struct, array_like=True, omit_defaults=True):
+    version: int
+    data: bytes
+    """Empty if there are drafts, and no message has succeeded yet."""
+    drafts_of: str = ""
+    drafts: dict[str, bytes] = {}
+
+
+_unpack = msgspec.msgpack.Decoder(_Stored).decode
 
 
 class _StateAttribute:
@@ -76,8 +90,10 @@ class StateKeeper:
         self._committed = b""
         """What `restore` returns to. It is empty until the actor has started."""
         self._stored = b""
-        self._is_current = True
-        """What is stored has this code's schema version."""
+        self._stored_version = shape.version
+        self._drafts_of = ""
+        self._drafts: dict[str, bytes] = {}
+        self._node_has_drafts = False
         self._loaded = b""
         self._is_assigned = False
         self._why_none = ""
@@ -123,19 +139,22 @@ class StateKeeper:
     # Between messages
 
     def load(self, name: str, stored: bytes | None, new: Callable[[], Any]) -> None:
-        if stored is None:
+        if stored is not None:
+            found = _unpack(stored)
+            self._stored_version, self._stored = found.version, found.data
+            self._drafts_of, self._drafts = found.drafts_of, found.drafts
+            self._node_has_drafts = bool(found.drafts)
+        if not self._stored:
             self._make_first(new)
             return
-        version, self._stored = _unpack(stored)
         try:
-            self._root["state"] = self._shape.load(self._stored, version)
+            self._root["state"] = self._shape.load(self._stored, self._stored_version)
         except Mismatch as mismatch:
             raise StartFailed(
                 f"its stored state no longer fits ({mismatch}). Give the state's class an @upgrades step, "
                 f"or discard the state with `bulkheads restart {name} --reset-state`."
             ) from None
-        self._is_current = version == self._shape.version
-        self._loaded = self._stored if self._is_current else self._encode()
+        self._loaded = self._stored if self._stored_version == self._shape.version else self._encode()
 
     def _make_first(self, new: Callable[[], Any]) -> None:
         if self._default is not _NONE:
@@ -160,10 +179,38 @@ class StateKeeper:
                     self._replay.describe(edit),
                 )
         self.settle()
-        if self._committed == self._stored and self._is_current:
+        is_stored = self._committed == self._stored and self._stored_version == self._shape.version
+        if is_stored and not self._node_has_drafts:
             return None
-        self._stored, self._is_current, self._checksums = self._committed, True, None
-        return msgspec.msgpack.encode((self._shape.version, self._stored))
+        self._take_as_stored()
+        self._node_has_drafts = False
+        return self._pack()
+
+    def _take_as_stored(self) -> None:
+        self._stored, self._stored_version, self._checksums = self._committed, self._shape.version, None
+        self._drafts_of, self._drafts = "", {}
+
+    def _pack(self) -> bytes:
+        stored = _Stored(self._stored_version, self._stored, self._drafts_of, self._drafts)
+        return msgspec.msgpack.encode(stored)
+
+    def draft(self, message_id: str, name: str, data: bytes) -> bytes:
+        """Add or replace a draft. Returns what the node is to store."""
+        self._drafts_of, self._drafts[name], self._node_has_drafts = message_id, data, True
+        return self._pack()
+
+    def adopt_drafts(self, but_of: str = "") -> None:
+        """Before a handler runs. Until the state is next stored, a restart would only adopt them again."""
+        if not self._drafts or self._drafts_of == but_of:
+            return
+        try:
+            for data in self._drafts.values():
+                self.use().__adopt__(data)
+            self.settle()
+        except (Mismatch, AttributeError) as error:  # or no message could ever run
+            log.error("The state cannot hold what the message %s left unfinished: %s", self._drafts_of, error)
+            self.restore()
+        self._take_as_stored()
 
     def settle(self) -> None:
         """Make the state as it is now the one that `restore` returns to."""

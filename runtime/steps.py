@@ -128,10 +128,23 @@ class Steps:
             parks_made.reset(watching)
             outer_parks += parks
         own.stops = work.stops and not was_stopping
+        own.is_binding = bool(own) and (not repeat or deeds.binding.get())
+        if own.is_binding and frames.BINDING_STEP not in steps:
+            steps[frames.BINDING_STEP] = name.encode()
+            self._line.ask_ahead(frames.SaveStep(work.envelope.id, frames.BINDING_STEP, name.encode()))
         if own or name + deeds.SUFFIX in steps:
             self._line.ask_ahead(frames.SaveStep(work.envelope.id, name + deeds.SUFFIX, frames.pack(own)))
             steps.pop(name + deeds.SUFFIX, None)
             _note_inner([name], own)
+
+    def _conclude(self, work: Work) -> None:
+        """In place of a cancelled message's handler, ask for what its finished binding steps did."""
+        assert work.past
+        steps = work.past.steps
+        for name in [name for name, result in steps.items() if result is not None]:
+            if (stored := steps.pop(name + deeds.SUFFIX, None)) and (done := deeds.unpack(stored)).is_binding:
+                done.output = [sent for sent in done.output if not (sent.terms and sent.terms.answers)]
+                self._ask_again(work, name, done, None)
 
     def _ask_again(self, work: Work, name: str, done: deeds.Deeds, function: Any) -> None:
         assert work.past

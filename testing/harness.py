@@ -99,6 +99,7 @@ class Harness(Node):
         if stored is None and (live := self._instances(name)):
             return vars(live[0])[KEEPER].committed()  # `__init__` may have given the first state
         keeper.load(name, stored, blueprint.new_state)
+        keeper.adopt_drafts()
         return keeper.use()
 
     def _instances(self, name: str) -> list[Any]:

@@ -110,7 +110,7 @@ class McpServer(Actor):
             answer = await ctx.astep("answer", lambda: connection.call(call, timeout_s), keep_state=False)
         except (Retry, Reject):
             ctx.step(f"{sent}/refused", lambda: True)
-            if refusals == _MAX_REFUSALS:
+            if refusals + 1 >= _MAX_REFUSALS:
                 return Answer(f"The server refused this call {_MAX_REFUSALS} times. Go on without it.", True)
             raise
         if answer.is_error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +10,19 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from bulkheads import Actor, Reject, handler
+from bulkheads import Actor, Child, Reject, handler
 
-from ..programs import Output, run_program, tail
+from ...protocols.sealed import unseal_child
+from ...runtime.sandbox import command as sandboxed
+from ...runtime.statedir import workspace_of
+from ..programs import MAX_OUTPUT_BYTES, Output, run_to_end, tail
 from ..text import problems
 from .messages import Evidence, Verdict
 
 _OUTPUT_CHARS = 2_000
 _MAX_FILES = 1_000
+_NOT_THE_WORK = ("tmp", "tasks")
+"""What a sandbox and an agent keep in a workspace for themselves."""
 _UNITTEST = re.compile(r"^Ran (\d+) tests? in .*\n+OK(?: \((.*)\))?", re.MULTILINE)
 _PASSED = re.compile(
     r"^(?:=+ )?(?:\d+ \w+, )*(\d+) passed(?:, [\w ]+)* in [\d.]+s"  # pytest
@@ -24,6 +30,16 @@ _PASSED = re.compile(
     r"|^(?:#|ℹ) pass (\d+)",  # noqa: RUF001
     re.MULTILINE,
 )
+
+
+class Author(BaseModel):
+    """A stage that ran before the gate."""
+
+    address: str
+    spec: bytes | None
+    """Sealed, unless it is a listed child."""
+    is_checked: bool
+    """The gate checks its result, or sends the work back to it."""
 
 
 class Inspection(BaseModel):
@@ -34,6 +50,9 @@ class Inspection(BaseModel):
     min_tests: int
     cwd: str
     timeout_s: float
+    has_cwd: bool = True
+    authors: list[Author] = []
+    """The one whose result it is comes first."""
 
 
 class Gatekeeper(Actor):
@@ -43,8 +62,30 @@ class Gatekeeper(Actor):
             claimed = Evidence.model_validate(inspection.evidence or {})
         except ValidationError as error:
             return Verdict(approved=False, findings=[f"The evidence is not valid: {problems(error)}"])
+        if not inspection.has_cwd:
+            workspaces = (self._workspace(author) for author in inspection.authors if author.is_checked)
+            inspection.cwd = str(next(filter(_holds_work, workspaces), inspection.cwd))
         findings = list(_unclaimed(inspection, claimed)) or list(self._findings(inspection, claimed))
         return Verdict(approved=not findings, findings=findings)
+
+    def _workspace(self, author: Author) -> Path:
+        return workspace_of(self.ctx._state_dir, author.address or self.ctx.name)
+
+    def _sandboxed_author(self, wanted: Inspection) -> tuple[Child, Path] | None:
+        """The first whose result this is, or who may have written what the gate is to run."""
+        folder = Path(wanted.cwd).resolve()
+        for place, author in enumerate(wanted.authors):
+            child = unseal_child(author.spec) if author.spec else self.ctx._spec_of(author.address)
+            if not (child and child.sandbox):
+                continue
+            workspace = self._workspace(author)
+            paths = [Path(path).resolve() for path in sandboxed.rules_of(child).write]
+            is_writer = folder == workspace.resolve() or any(
+                folder.is_relative_to(path) or path.is_relative_to(folder) for path in paths
+            )
+            if is_writer or (place == 0 and author.is_checked):
+                return child, workspace
+        return None
 
     def _findings(self, wanted: Inspection, claimed: Evidence) -> Iterator[str]:
         if wanted.files is not None:
@@ -64,14 +105,26 @@ class Gatekeeper(Actor):
                 yield f"{passed} tests passed, and at least {wanted.min_tests} must."
 
     def _run(self, command: list[str], wanted: Inspection) -> Output:
+        words, env = command, None
+        if author := self._sandboxed_author(wanted):
+            state_dir = Path(os.fsdecode(self.ctx._state_dir))
+            words, env = sandboxed.confined(command, author[0], state_dir, author[1])
         try:
-            output = run_program(command, cwd=wanted.cwd, timeout_s=wanted.timeout_s)
+            output = run_to_end(words, b"", wanted.cwd, wanted.timeout_s, MAX_OUTPUT_BYTES, env=env)
+            if author and output.stderr.startswith(sandboxed.REFUSAL):
+                raise ValueError(output.stderr.removeprefix(sandboxed.REFUSAL).strip())
         except (OSError, ValueError) as error:  # the gate is at fault, so sending the work back is no use
             raise Reject(f"{command[0]} cannot be run: {error}", reason="cannot_run") from None
         self.ctx.record(
             "program", Path(command[0]).name, duration_s=output.duration_s, exit_code=output.exit_code
         )
         return output
+
+
+def _holds_work(workspace: Path) -> bool:
+    return any(
+        not entry.name.startswith(".") and entry.name not in _NOT_THE_WORK for entry in workspace.glob("*")
+    )
 
 
 def count_passed(text: str) -> int | None:

@@ -14,7 +14,7 @@ import dataclasses
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,14 +23,15 @@ from pydantic import ValidationError
 from bulkheads import Child, Context, InvalidMessage, Park
 
 from ...protocols import codec
+from ...protocols.sealed import seal
 from ...runtime.asking import MAX_DETAILS_BYTES
 from ...runtime.shape import Mismatch, Shape
-from ..errands import Ending, Errands, Task
+from ..errands import Ending, Errands, Target, Task
 from ..errors import HALTS, WorkflowFailed
 from ..programs import Output
 from ..text import digest, problems, render, shorten, steady
 from . import fit
-from .gates import Gatekeeper
+from .gates import Author, Gatekeeper
 from .messages import StageReport, Verdict
 from .plan import Plan, exits, hints_of, place_of
 from .stages import END, Branch, Gate, Parallel, Review, SignOff, Stage, Step, case_key
@@ -65,12 +66,14 @@ class Run:
         """New when the run's dead letter is retried. Failures and loops from before then do not count."""
         self._visits: Counter[str] = Counter()
         self._inputs: dict[str, Any] = {}
+        self._sources: dict[str, str | None] = {}
+        """For each stage, the one whose result its input is."""
         self._results: dict[str, Any] = {}
         self._tracks: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         self.reports: defaultdict[str, StageReport] = defaultdict(StageReport)
 
     def finish(self, request: Any) -> Any:
-        steps = self._follow(self._plan.stages, request, None)
+        steps = self._follow(self._plan.stages, request, None, None)
         while True:
             try:
                 waits = next(steps)
@@ -80,14 +83,16 @@ class Run:
             parks = sorted((wait for wait in waits if isinstance(wait, Park)), key=lambda p: p.after_s or 0)
             self._errands.wait(parks[:1])
 
-    def _follow(self, stages: Sequence[Step], value: Any, back: Return | None) -> Steps[Any]:
+    def _follow(
+        self, stages: Sequence[Step], value: Any, source: str | None, back: Return | None
+    ) -> Steps[Any]:
         place = 0
         while True:
             if back:
                 place = place_of(stages, back.to) or 0
-                value = self._inputs[stages[place].name]
+                value, source = self._inputs[stages[place].name], self._sources[stages[place].name]
             stage = tuned(stages[place], self._changes)
-            self._inputs[stage.name] = value
+            self._inputs[stage.name], self._sources[stage.name] = value, source
             self._visits[stage.name] += 1
             self.reports[stage.name].runs += 1
             step, target = f"stage:{stage.name}:{self._visits[stage.name]}", exits(stages, place)[0]
@@ -99,9 +104,9 @@ class Run:
                 elif isinstance(stage, Branch):
                     target = self._choose(step, stage, value)
                 elif isinstance(stage, Parallel):
-                    value = yield from self._join(step, stage, value, back)
+                    value, source = (yield from self._join(step, stage, value, back)), None
                 elif isinstance(stage, Stage):
-                    value = yield from self._work(step, stage, value, back)
+                    value, source = (yield from self._work(step, stage, value, back)), stage.name
                 self._results[stage.name], back = value, None
                 if target == END:
                     return value
@@ -128,10 +133,7 @@ class Run:
                 return _verdict_fault(result)
             return ("empty_result", f"it gave {result!r}") if _is_empty(result) and not may_be_empty else None
 
-        to = stage.to
-        if isinstance(to, Child) and to.cwd is not None:  # from the workflow's folder, as a gate's is
-            to = dataclasses.replace(to, cwd=os.path.abspath(to.cwd))
-        task = Task(to, payload, kind=port.kind)
+        task = Task(_target(stage), payload, kind=port.kind)
         return (yield from self._delegate(step, stage.name, task, stage.timeout_s, fault))
 
     def _plain_result(self, stage: str) -> Any:
@@ -170,7 +172,7 @@ class Run:
         """Work that is sent back into one track leaves the results of the others as they are."""
         results = self._tracks[stage.name]
         running = {
-            name: self._follow(track, value, back)
+            name: self._follow(track, value, self._sources[stage.name], back)
             for name, track in stage.tracks.items()
             if back is None or place_of(track, back.to) is not None
         }
@@ -206,11 +208,19 @@ class Run:
             answer = yield from self._work(step, stage, value, None)
         else:
             timeout_s = 2 * stage.timeout_s + _GATE_MARGIN_S
-            inspection = _inspection(stage, codec.plain(value))
+            inspection = _inspection(stage, codec.plain(value)) | {"authors": list(self._authors(stage))}
             task = Task(Child(stage.name, Gatekeeper, handler_timeout_s=timeout_s), inspection)
             answer = yield from self._delegate(step, stage.name, task, timeout_s, _verdict_fault)
         verdict = Verdict.model_validate(codec.plain(answer))
         return [] if verdict.approved else verdict.findings
+
+    def _authors(self, gate: Gate) -> Iterator[Author]:
+        checked = [name for name in (self._sources[gate.name], gate.back_to) if name]
+        for name in dict.fromkeys([*checked, *reversed(self._inputs)]):
+            if name in self._inputs and isinstance(stage := self._plan.by_name[name], Stage):
+                address = self._errands.address_of(Task(_target(stage)), name, name)
+                yield Author(address=address, spec=_confining_spec(stage), is_checked=name in checked)
+                yield from _inner_authors(self._plan.ports[name].inner)
 
     def _sign_off(self, step: str, stage: SignOff, value: Any) -> Steps[list[str]]:
         """Stored, so that a rejection that the run went on from is not asked again after a retry."""
@@ -295,6 +305,26 @@ class Run:
         return WorkflowFailed(stage, cause, why)
 
 
+def _target(stage: Stage) -> Target:
+    if isinstance(stage.to, Child) and stage.to.cwd is not None:  # from the workflow's folder, as a gate's is
+        return dataclasses.replace(stage.to, cwd=os.path.abspath(stage.to.cwd))
+    return stage.to
+
+
+def _confining_spec(stage: Stage) -> bytes | None:
+    to = _target(stage)
+    return seal(dataclasses.replace(to, args={})) if isinstance(to, Child) and to.sandbox else None
+
+
+def _inner_authors(plan: Plan | None) -> Iterator[Author]:
+    """The stages of a nested workflow. Only a listed one has a workspace that can be known here."""
+    for name, port in plan.ports.items() if plan else ():
+        if plan and isinstance(stage := plan.by_name[name], Stage):
+            address = stage.to if isinstance(stage.to, str) else ""
+            yield Author(address=address, spec=_confining_spec(stage), is_checked=False)
+            yield from _inner_authors(port.inner)
+
+
 def _shown(value: Any) -> Any:
     """What a person is shown of a result: all of it, or if an approval cannot hold that, its beginning."""
     if (size := len(codec.encode(value, "details"))) <= MAX_DETAILS_BYTES:
@@ -334,4 +364,8 @@ def _inspection(gate: Gate, value: Any) -> dict[str, Any]:
     evidence = value.get("evidence") if isinstance(value, dict) else None
     if isinstance(value, dict) and value.keys() == _OUTPUT_FIELDS:
         evidence = {"exit_code": value["exit_code"]}
-    return rules | {"evidence": evidence, "cwd": os.path.abspath(gate.cwd or ".")}
+    return rules | {
+        "evidence": evidence,
+        "cwd": os.path.abspath(gate.cwd or "."),
+        "has_cwd": gate.cwd is not None,
+    }

@@ -75,6 +75,8 @@ class Replay:
             self._try(edit, found.version == self._version and then[0] != now[0])
         sources = {"taken_out": self._taken_out, "state": self._root, "captures": captures}
         for origin in found.origins if len(self.waiting) == waited else ():
+            if origin.source == "captures" and not captures:  # no handler runs, so none holds the value
+                continue
             original = functools.reduce(part_of, self._decode(origin.keys), sources[origin.source])
             holder, value = self._put_in[origin.put_in]
             # What is still in the state may have been changed by another message, or be another object.

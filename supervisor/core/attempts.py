@@ -39,8 +39,8 @@ class Attempts:
                     case.progress.started = False
                     self._office.save_progress(envelope)
             if case and case.cancelled:
-                box.withdraw(envelope)
-                office.finish_cancelled(envelope)
+                office.progress(envelope).conclusions += 1
+                self.end_cancelled(box, envelope)
             elif envelope.reply_to and box.halted:
                 box.withdraw(envelope)
                 office.bury(envelope, stopped(box))
@@ -48,6 +48,21 @@ class Attempts:
                 office.expire(box, envelope)
             elif case and case.progress:
                 self.wait_to_retry(box, envelope, case.progress)
+
+    def end_cancelled(self, box: Mailbox, envelope: Envelope) -> None:
+        """For a message that is in its mailbox."""
+        office = self._office
+        if not office.must_conclude(box, envelope):
+            box.withdraw(envelope)
+            return office.finish_cancelled(envelope)
+        progress = office.progress(envelope)
+        if progress.parked is not None and envelope.id in box.aside:
+            office.parking.release(box, envelope)
+        progress.cancelled = progress.alone = True
+        progress.parked, progress.retry_at = None, 0.0
+        office.save_progress(envelope)
+        self._turn.agenda.drop(("retry", envelope.id))
+        return self._retry(box, envelope)
 
     def wait_to_retry(self, box: Mailbox, envelope: Envelope, progress: Progress) -> None:
         """Hold a message that is in its lane until `retry_at`. Without replicas, the lane waits with it."""

@@ -6,6 +6,7 @@ from functools import partial
 
 from ...protocols.envelope import Envelope
 from . import streams
+from .attempts import Attempts
 from .crew import Crew
 from .office import Office
 from .outpost import Outpost
@@ -17,7 +18,8 @@ _STEP_PATIENCE_S = 600.0
 
 
 class Cancellations:
-    def __init__(self, office: Office, crew: Crew) -> None:
+    def __init__(self, office: Office, crew: Crew, attempts: Attempts) -> None:
+        self._attempts = attempts
         self._office = office
         self._turn = office.turn
         self._journal = office.journal
@@ -35,8 +37,7 @@ class Cancellations:
         if office.exchange and isinstance(box, Outpost):
             office.exchange.outbound.recall(box, envelope)
         if (process := box.holder_of(envelope)) is None:
-            box.withdraw(envelope)
-            office.finish_cancelled(envelope)
+            self._attempts.end_cancelled(box, envelope)
             self._cancel_soon(envelope.id, calls)
         elif not office.case(envelope.id).cancelled:
             # It may be about to finish, or be given back, and then nothing need be killed.
@@ -59,6 +60,13 @@ class Cancellations:
             if held.id == call.parent_id or (case and message_id in case.made):
                 return self.cancel(message_id)
         return False
+
+    def own_mail(self, process: Process, message_id: str, *, cancel: bool) -> bool:
+        """False unless that message waits in this process's mailbox."""
+        envelope, case = self._office.pending.get(message_id), self._office.cases.get(message_id)
+        if envelope is None or envelope.recipient != process.box.name or (case and case.cancelled):
+            return False
+        return not cancel or self.cancel(message_id)
 
     def restore_calls(self, cancelled: set[str]) -> None:
         """Tie each stored call to its maker again, or cancel it if its maker is one of `cancelled`."""

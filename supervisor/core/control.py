@@ -32,7 +32,14 @@ _DONE_ALREADY = {"already_started", "running", "not_found", "unknown_message"}
 
 class Control:
     def __init__(
-        self, office: Office, crew: Crew, roster: Roster, reloader: Reloader, timers: Timers, tree: Tree
+        self,
+        office: Office,
+        crew: Crew,
+        roster: Roster,
+        reloader: Reloader,
+        timers: Timers,
+        tree: Tree,
+        cancellations: Cancellations,
     ) -> None:
         self._office = office
         self._turn = office.turn
@@ -46,7 +53,7 @@ class Control:
         self.own_faults: list[str] = []
         """Faults to inject into the node's own processes, which only the loop can do."""
         self.stop_requested = False
-        self.cancellations = Cancellations(office, crew)
+        self.cancellations = cancellations
         self.drains = Drains(office, crew, tree)
 
     def _answer(
@@ -78,6 +85,15 @@ class Control:
                     text = f"{process.box.name!r} waits for a person. See `bulkheads approvals {asked[1]}`."
                     details: dict[str, object] = {"approval_id": asked[1]}
                     office.feed.announce("approval", process.box.name, text, request.message_id, details)
+            case frames.SaveState():
+                office.save_state(process.box, request.state)
+            case frames.OwnMail():
+                respond(None, self.cancellations.own_mail(process, request.message_id, cancel=request.cancel))
+                return True
+            case frames.GetSpec():
+                box = office.boxes.get(request.name)
+                respond(None, box and box.sealed)
+                return True
             case frames.AwaitReply():
                 process.note_request(self._turn.now, has_ended=request.has_ended)
             case frames.Decide():

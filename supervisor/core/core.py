@@ -21,6 +21,7 @@ from ..journal.writer import Journal
 from ..tree import Tree
 from . import callers
 from .attempts import Attempts
+from .cancellations import Cancellations
 from .cluster import Exchange
 from .control import Control
 from .crew import Crew
@@ -79,11 +80,12 @@ class Core:
         seats = Seats(office, crew, self._keys, tree)
         self.roster = roster = Roster(office, self.intake, crew, seats, timers, tree, open_files)
         self.reloader = reloader = Reloader(office, crew, seats, roster, tree)
-        self.control = control = Control(office, crew, roster, reloader, timers, tree)
+        cancellations = Cancellations(office, crew, attempts)
+        self.control = control = Control(office, crew, roster, reloader, timers, tree, cancellations)
         self._guard, self._drains = crew.guard, control.drains
         self._dispatch = Dispatch(office, attempts)
         office.set_timer = timers.set
-        office.streams.cancel = cancel = control.cancellations.cancel
+        office.streams.cancel = cancel = cancellations.cancel
         crew.on_down, crew.on_loaded = roster.watches.on_down, reloader.on_loaded
         crew.on_ready, crew.on_exit = seats.ready, seats.exited
         seats.on_unseated_exit, seats.on_failed_start = reloader.on_exit, reloader.on_failed_start
@@ -92,7 +94,7 @@ class Core:
         if card and settings.cluster:
             office.exchange = Exchange(office, tree, settings.cluster, card)
             office.exchange.on_down = roster.watches.on_remote_down
-        restorer = Restorer(office, tree, roster, self.intake, timers, attempts, control.cancellations)
+        restorer = Restorer(office, tree, roster, self.intake, timers, attempts, cancellations)
         restorer.restore(saved, recovering)
 
     def run_turn(

@@ -105,7 +105,9 @@ class Dispatch:
     def _past(self, mail: list[Envelope]) -> dict[str, frames.Past]:
         cases = self._office.cases
         return {
-            envelope.id: frames.Past(case.progress.last_error if case.progress else None, dict(case.steps))
+            envelope.id: frames.Past(
+                case.progress.last_error if case.progress else None, dict(case.steps), case.cancelled
+            )
             for envelope in mail
             if (case := cases.get(envelope.id)) and (case.progress or case.steps)
         }
@@ -129,9 +131,7 @@ class Dispatch:
             process.epoch += 1
             box.window, process.exclusive = 1, True  # its handler is slow, and it gives back only once
         if results.state is not None:
-            box.state = results.state
-            if box.durable:
-                self._office.journal.save_state(box.name, results.state)
+            self._office.save_state(box, results.state)
         for effect in results.effects:
             self.apply_effect(box, effect)
         if count > len(results.setbacks):
@@ -193,6 +193,8 @@ class Dispatch:
             if setback := results.setbacks.get(place):
                 run = None
                 case = office.cases.get(envelope.id)
+                if case and setback.verdict == "concluded":
+                    case.steps.pop(frames.BINDING_STEP, None)
                 if (case and case.cancelled) or self._attempts.after_setback(box, envelope, setback):
                     again.append(envelope)
                 continue

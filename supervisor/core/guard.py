@@ -17,6 +17,7 @@ from .process import Process
 _ID_LENGTH = 20
 _MAX_RECORD_BYTES = 17_000
 _NO_TERMS = Terms()
+_HARMLESS = frames.Sync | frames.Dying | frames.IsParked | frames.SaveState | frames.OwnMail
 
 
 class Guard:
@@ -79,7 +80,7 @@ class Guard:
             case frames.Cancel() | frames.RetryDeadLetter():
                 is_allowed = True  # any actor may ask these only of its own calls
             case _:
-                is_allowed = isinstance(request, frames.Sync | frames.Dying | frames.IsParked)
+                is_allowed = isinstance(request, _HARMLESS)
         text = f"{process.box.name!r} is sandboxed, so it may not do that ({type(request).__name__})."
         return None if is_allowed else Failure("forbidden", text)
 

@@ -32,6 +32,7 @@ from ...protocols.envelope import (
     terms_of,
 )
 from ...protocols.errors import suggest
+from ...protocols.frames import BINDING_STEP
 from ..journal.finder import Finder
 from ..journal.format import Ending, EndState, Progress
 from ..journal.shelving import Shelved
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
 _NO_TERMS = Terms()
 _PLAIN_BOXES = (Mailbox, Outpost)
 _FAILED_STARTS_KEPT = 100
+_MAX_CONCLUSIONS = 5
 
 CANCELLED = Failure("cancelled", "it was cancelled")
 
@@ -137,6 +139,11 @@ class Office:
             self.journal.save_progress(envelope.serial, self.progress(envelope))
         else:
             self.journal.save_marks()  # else its sender could send it again, and it would start afresh
+
+    def save_state(self, box: Mailbox, state: bytes) -> None:
+        box.state = state
+        if box.durable:
+            self.journal.save_state(box.name, state)
 
     def note_new_wait(self) -> None:
         self.changed.update(self.held_back)
@@ -344,13 +351,25 @@ class Office:
             self.changed[home] = None
         self.close(envelope, Outcome(envelope.asked_id, NO_REPLY, failure), keep_steps=state == "dead")
 
+    def must_conclude(self, box: Mailbox, envelope: Envelope) -> bool:
+        """Whether a cancelled message goes to its actor once more, to commit what its binding steps did."""
+        case = self.cases.get(envelope.id)
+        if case is None or BINDING_STEP not in case.steps or case.unfinished_step or box.halted:
+            return False
+        return self.progress(envelope).conclusions < _MAX_CONCLUSIONS
+
     def finish_cancelled(self, envelope: Envelope) -> None:
         """Work that may be half done must leave a dead letter."""
-        if (case := self.cases.get(envelope.id)) and (step := case.unfinished_step):
-            text = f"it was cancelled, and the step {step!r} never finished, so its outcome is unknown"
-            self.bury(envelope, Failure("interrupted", text), envelope.attempt)
+        case = self.cases.get(envelope.id) or Case()
+        if step := case.unfinished_step:
+            why = f"the step {step!r} never finished, so its outcome is unknown"
+        elif binding := case.steps.get(BINDING_STEP):
+            why = (
+                f"what the step {binding.decode(errors='replace')!r} sent and changed could not be committed"
+            )
         else:
-            self.finish(envelope, "cancelled", CANCELLED)
+            return self.finish(envelope, "cancelled", CANCELLED)
+        return self.bury(envelope, Failure("interrupted", f"it was cancelled, and {why}"), envelope.attempt)
 
     def close(self, envelope: Envelope, outcome: Outcome | None, *, keep_steps: bool = False) -> Case | None:
         """Forget a message, and tell whoever waits for it. With no outcome, it was forwarded."""

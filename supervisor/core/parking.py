@@ -31,14 +31,14 @@ class Parking:
         self._by_signal.setdefault(progress.parked, {})[envelope.id] = box, envelope
         if progress.retry_at:
             self._turn.calendar.set(
-                ("park", envelope.id), progress.retry_at, partial(self._release, box, envelope)
+                ("park", envelope.id), progress.retry_at, partial(self.release, box, envelope)
             )
 
     def wake(self, signal: str) -> int:
         """Returns how many messages rejoined their lanes."""
         woken = list(self._by_signal.get(signal, {}).values())
         for box, envelope in woken:
-            self._release(box, envelope)
+            self.release(box, envelope)
         # A handler that is running may have decided to park already.
         for box in self._office.boxes.values():
             for process in box.processes:
@@ -52,7 +52,7 @@ class Parking:
             case = self._office.cases.get(envelope.id)
             signal = case.progress.parked if case and case.progress else None
             if signal is not None and process.missed & {signal, _ANY}:
-                self._release(process.box, envelope)
+                self.release(process.box, envelope)
         if not process.held:
             process.missed.clear()
 
@@ -74,7 +74,7 @@ class Parking:
             if not waiting:
                 del self._by_signal[signal]
 
-    def _release(self, box: Mailbox, envelope: Envelope) -> None:
+    def release(self, box: Mailbox, envelope: Envelope) -> None:
         office = self._office
         progress = office.progress(envelope)
         self._forget(envelope, progress.parked or "")

@@ -106,9 +106,10 @@ class Restorer:
         envelope.version = envelope.version or office.versions.when(
             envelope.recipient, envelope.kind, envelope.born_at
         )
-        if progress and progress.cancelled:
+        is_cancelled = bool(progress and progress.cancelled)
+        if is_cancelled and not (box and office.must_conclude(box, envelope)):
             office.finish_cancelled(envelope)
-        elif progress and progress.started:
+        elif progress and progress.started and not is_cancelled:
             text = "it may run only once, and the node ended while it did. Its outcome is unknown."
             office.bury(envelope, Failure("interrupted", text), envelope.attempt)
         elif not envelope.payload:

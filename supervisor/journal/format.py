@@ -135,6 +135,8 @@ class Progress(Struct, gc=False, omit_defaults=True):
     queued_in: str = ""
     """The epoch of the servers whose work queue has it."""
     requeues: int = 0
+    conclusions: int = 0
+    """How often it has come back from its actor since it was cancelled."""
 
 
 VersionHistory = dict[str, list[tuple[float, int]]]

@@ -346,7 +346,8 @@ class Journal:
         return found[0] if found else None
 
     def steps(self, message_id: str) -> dict[str, bytes | None]:
-        return dict(self._db.execute("SELECT name, value FROM steps WHERE id = ?", (message_id,)))
+        query = "SELECT name, value FROM steps WHERE id = ? ORDER BY rowid"
+        return dict(self._db.execute(query, (message_id,)))
 
     def dead_letter(self, message_id: str) -> Envelope | None:
         found = self._db.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
