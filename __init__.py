@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from .runtime.replies import Reply
     from .runtime.router import Router
     from .runtime.stream import Stream
+    from .supervisor.backups import backup
     from .supervisor.checking import check
     from .supervisor.entry import aconnect, astart, connect, reset_state, start
     from .supervisor.hostlog import LogHandler
@@ -117,6 +118,7 @@ __all__ = [
     "UnknownMessage",
     "aconnect",
     "astart",
+    "backup",
     "check",
     "connect",
     "handler",
@@ -142,6 +144,7 @@ _HOMES = (
     "supervisor.checking",
     "supervisor.node",
     "supervisor.entry",
+    "supervisor.backups",
 )
 
 if not TYPE_CHECKING:

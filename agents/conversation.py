@@ -21,6 +21,7 @@ Message = dict[str, Any]
 
 REPAIR = "That reply is not valid: "
 
+_NOT_APPLIED = "(What its tools sent to other actors, or changed in my state, was not applied.)"
 _THINKING = ("thinking", "redacted_thinking")
 _CACHED = {"type": "ephemeral"}
 
@@ -55,8 +56,11 @@ class Conversation(BaseModel):
         """What waits for an approval still does, and is still not asked for twice."""
         self.messages, self.todo = [], ""
 
-    def __adopt__(self, draft: bytes) -> None:
+    def __adopt__(self, draft: bytes, *, counts: bool) -> None:
+        """`counts` says that what the turn's tools sent and changed is being committed."""
         turn = codec.decode(draft)
+        if turn["has_effects"] and not counts:
+            turn["messages"][-1]["content"].append(text_block(_NOT_APPLIED))
         self.messages, self.todo = [*self.messages, *turn["messages"]], turn["todo"]
         self.waiting = [WaitingCall(**call) for call in turn["waiting"]]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import dataclasses
+import itertools
 import pkgutil
 import re
 import time
@@ -278,13 +279,23 @@ class Errands:
         self._ctx.step(step, lambda: ending)
         pace_of(self._ctx).is_fresh = False
 
-    def address_of(self, task: Task, key: str, role: str | None) -> str:
+    def message_of(self, step: str) -> str:
+        """The id of the message that last carried this task, or "" if none did."""
+        sent = itertools.takewhile(
+            self._ctx.has_step, (f"{step}/sent/{sends}" for sends in itertools.count())
+        )
+        return next((self._ctx.step(last, lambda: (0.0, ""))[1] for last in list(sent)[-1:]), "")
+
+    def address_of(self, task: Task, key: str, role: str | None, owner: str = "") -> str:
+        """`owner` is the message that gave the task, if that is not this one."""
         if isinstance(task.to, str):
             return task.to
         # Not named for what it inherits, which may be just what is mended before a halted task goes on.
         child = task._child
         what = (role, child._actor_path) if role else dataclasses.replace(child, actor=child._actor_path)
-        return addresses.address(f"{child.name:.100}-{digest(self._ctx.message.id, steady(what))[:12]}", key)
+        return addresses.address(
+            f"{child.name:.100}-{digest(owner or self._ctx.message.id, steady(what))[:12]}", key
+        )
 
     def _helper(self, task: Task, key: str, role: str | None) -> Ref:
         """It is listed until the message ends. It is keyed, so it has a process only while it works."""

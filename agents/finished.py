@@ -43,7 +43,13 @@ def common(first: Any, second: Any) -> Any:
 
 def describe(step: str, call: dict[str, Any], arguments: Any, **traits: bool) -> Finished:
     shown = f"{call['name']:.64}({shorten(render(call['input']), _INPUT_CHARS)})"
-    return Finished(step, shown, digest(call["name"], json.dumps(arguments, sort_keys=True)), **traits)
+    # A default is not validated, so the 0 of one call may be the 0.0 of another.
+    same = json.loads(json.dumps(arguments), parse_float=lambda text: _whole_if_it_is(float(text)))
+    return Finished(step, shown, digest(call["name"], json.dumps(same, sort_keys=True)), **traits)
+
+
+def _whole_if_it_is(number: float) -> float:
+    return int(number) if number.is_integer() else number
 
 
 class Earlier:

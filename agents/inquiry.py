@@ -19,7 +19,7 @@ from ..protocols.frames import BINDING_STEP
 from .contract import Contract, InvalidOutput
 from .conversation import REPAIR, Block, Conversation, LoopWatch, Transcript, Turn, result_block, text_block
 from .errors import AgentFailed, ProviderRefused
-from .finished import Earlier, Finished, Result
+from .finished import Earlier, Finished
 from .pace import need_time, pace_of
 from .provider import STALE_THINKING, TOO_COMPLEX, TOO_LONG
 from .text import BYTES_PER_TOKEN, count_tokens, sendable, shorten
@@ -84,15 +84,18 @@ class Inquiry:
         ctx, kept = self.agent.ctx, self.kept
         self._waiting = WaitingCalls(ctx, self.step, kept.waiting if kept else [])
         self._open_turn = OpenTurn(ctx.message.id, functools.partial(ctx._draft, self.step))
-        self._open_turn.others, self._open_turn.todo = self._waiting.calls, kept.todo if kept else ""
+        self._open_turn.others, self._open_turn.first_todo = self._waiting.calls, kept.todo if kept else ""
+        self._open_turn.has_effects = ctx.has_step(BINDING_STEP)
         try:
             return self._attempt()
         except BaseException as error:
             if kept and self._open_turn.opening:
                 if isinstance(error, Reject | AgentFailed):
                     self._open_turn.note_failure(error.reason)
-                    self._open_turn.store(has_lost_effects=ctx.has_step(BINDING_STEP))
-                kept.__adopt__(self._open_turn.draft())  # the handler may catch this, and succeed
+                    self._open_turn.store()
+                kept.__adopt__(
+                    self._open_turn.draft(), counts=True
+                )  # the handler may catch this, and succeed
             raise
 
     def _attempt(self) -> Any:
@@ -132,13 +135,21 @@ class Inquiry:
         folder = KEPT if kept else agent.ctx.message.id
         desk = Desk(lambda: agent.workspace or agent.ctx.workspace, folder, agent.max_tool_result_tokens)
         hands = Hands(
-            agent, desk, self.loop, task, earlier, self.finished, self._waiting, open_turn if kept else None
+            agent,
+            desk,
+            self.loop,
+            task,
+            earlier,
+            self.finished,
+            self._waiting,
+            open_turn,
+            keeps=kept is not None,
         )
         self._take_steps(len(agent.mcp), "the tools of its MCP servers")
         hands.catch_up(f"{step}/tools", None)
         transcript = Transcript(agent.model, sendable(agent.system.strip()), hands.definitions, kept)
         self._make_room(transcript, failures)
-        todo, repairs, watch, held = kept.todo if kept else "", 0, LoopWatch(), Held(transcript.messages)
+        todo, repairs, watch, held = open_turn.todo, 0, LoopWatch(), Held(transcript.messages)
         if kept and any(map(held.has_any, self._stored_turns(step))):
             said, lessons, summary = RESUMED, [], []
         else:
@@ -166,7 +177,7 @@ class Inquiry:
                 self._take_steps(_STEPS_PER_CALL * len(turn.calls), "its tool calls")
                 open_turn.begin_round(rest)
                 results = hands.answer(f"{step}/{number}", turn, shown)
-                todo = open_turn.todo = _todo_after(todo, turn.calls, results)
+                todo = open_turn.todo
                 transcript, news = self._catch_up(f"{step}/{number}", hands, transcript)
                 pairs = zip(shown, results, strict=True)
                 if answers := [result_block(call, result) for call, result in pairs if call]:
@@ -313,11 +324,3 @@ def _lessons(failures: list[Failed]) -> list[str]:
     return (
         ["\n".join(["Earlier attempts at this task failed. Avoid what went wrong:", *told])] if told else []
     )
-
-
-def _todo_after(todo: str, calls: list[Block], results: list[Result]) -> str:
-    """From the conversation and not the file, so that a replay recites just what was recited before."""
-    for call, (_, failed) in zip(calls, results, strict=True):
-        if call["name"] == "write_todo" and not failed:
-            todo = call["input"]["text"]
-    return todo

@@ -8,10 +8,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
@@ -19,43 +20,65 @@ _PATIENCE_S = 2.0
 _REAP_EVERY_S = 0.05
 
 
-@contextlib.contextmanager
-def adopting() -> Iterator[Callable[[int], None]]:
-    """On leaving, kill each child that this process has gained, and all under it. Only Linux can.
+class Run:
+    """Knows one program's processes by a limit that they inherit, and that only real-time ones would feel."""
 
-    Call what it gives now and then, with the program's pid. That reaps the orphans that have ended,
-    as init would: they hold their pids until then, and the program may wait for one to be gone.
-    """
-    if sys.platform != "linux":
-        yield lambda _: None
-        return
-    before, was_reaper, reap_at = _children(), ctypes.c_int(), 0.0
+    def __init__(self) -> None:
+        self._mark = 1 << 62 | int.from_bytes(os.urandom(7))
+        self._spare = _children()
+        self._reap_at = 0.0
 
-    def reap(spare: int) -> None:
-        nonlocal reap_at
-        if time.monotonic() >= reap_at:
-            reap_at = time.monotonic() + _REAP_EVERY_S
-            for pid in _children() - before - {spare}:
+    def mark(self) -> None:
+        """In the program's process, before it execs."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(
+                    resource.RLIMIT_RTTIME, (self._mark, resource.getrlimit(resource.RLIMIT_RTTIME)[1])
+                )
+
+    def reap(self, program: int) -> None:
+        """Now and then, as init would: the program may wait for an orphan's pid to be gone."""
+        if time.monotonic() >= self._reap_at:
+            self._reap_at = time.monotonic() + _REAP_EVERY_S
+            for pid in self._orphans() - {program}:
                 _reap(pid)
 
+    def kill_orphans(self) -> None:
+        """They are unreaped, so their pids are theirs. As each dies, its own children become ours."""
+        deadline = time.monotonic() + _PATIENCE_S
+        while (left := self._orphans()) and time.monotonic() < deadline:
+            for pid in left:
+                with contextlib.suppress(OSError):  # as under sudo
+                    os.kill(pid, signal.SIGKILL)
+                _reap(pid)
+            time.sleep(0.001)
+
+    def _orphans(self) -> set[int]:
+        return set(filter(self._is_its_own, _children() - self._spare))
+
+    def _is_its_own(self, pid: int) -> bool:
+        try:
+            return resource.prlimit(pid, resource.RLIMIT_RTTIME)[0] == self._mark
+        except OSError:  # a sandbox shows no limits, but there only a program's orphan has left our session
+            with contextlib.suppress(OSError):
+                return os.getsid(pid) != os.getsid(0)
+        return False
+
+
+@contextlib.contextmanager
+def adopting() -> Iterator[Run]:
+    """On leaving, kill what the program has left running, and nothing else. Only Linux can."""
+    if sys.platform != "linux":
+        yield Run()
+        return
+    run, was_reaper = Run(), ctypes.c_int()
     _prctl(_PR_GET_CHILD_SUBREAPER, ctypes.addressof(was_reaper))
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
-        yield reap
+        yield run
     finally:
-        _kill_children(before)
+        run.kill_orphans()
         _prctl(_PR_SET_CHILD_SUBREAPER, was_reaper.value)
-
-
-def _kill_children(spare: set[int]) -> None:
-    """They are unreaped, so their pids are theirs. As each dies, its own children become ours."""
-    deadline = time.monotonic() + _PATIENCE_S
-    while (left := _children() - spare) and time.monotonic() < deadline:
-        for pid in left:
-            with contextlib.suppress(OSError):  # as under sudo
-                os.kill(pid, signal.SIGKILL)
-            _reap(pid)
-        time.sleep(0.001)
 
 
 def _reap(pid: int) -> None:

@@ -24,7 +24,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from bulkheads import Actor, InvalidSpec, Reject, Retry, handler
 
-from .orphans import adopting
+from .orphans import Run, adopting
 from .text import problems, render, sendable
 
 PLACEHOLDER = "{task}"
@@ -92,7 +92,7 @@ def run_to_end(
     cwd: str | os.PathLike[str] | None,
     timeout_s: float | None,
     max_output_bytes: int,
-    meanwhile: Callable[[int], None] = lambda pid: None,
+    run: Run | None = None,
     env: Mapping[str, str] | None = None,
 ) -> Output:
     began, out, err = time.monotonic(), _Capture(max_output_bytes), _Capture(max_output_bytes)
@@ -108,7 +108,7 @@ def run_to_end(
             cwd=cwd,
             env=env,
             process_group=0,
-            preexec_fn=_cpu_limit(),
+            preexec_fn=_preparation(run),
         )
     with process, selectors.DefaultSelector() as pipes:
         assert process.stdout and process.stderr
@@ -119,7 +119,8 @@ def run_to_end(
             while not (has_ended := _has_ended(process.pid)):
                 if timeout_s is not None and time.monotonic() - began >= timeout_s:
                     break
-                meanwhile(process.pid)
+                if run:
+                    run.reap(process.pid)
                 _read(pipes, _EXIT_CHECK_S if pipes.get_map() else 0.002)
         finally:
             with contextlib.suppress(OSError):  # it is not yet reaped, so the group's id is still its own
@@ -129,6 +130,11 @@ def run_to_end(
             _read(pipes, 0)
     duration_s, truncated = time.monotonic() - began, bool(out.dropped or err.dropped)
     return Output(process.returncode, out.text(), err.text(), duration_s, truncated, not has_ended)
+
+
+def _preparation(run: Run | None) -> Callable[[], object] | None:
+    steps = [step for step in (_cpu_limit(), run and run.mark) if step]
+    return (lambda: [step() for step in steps]) if steps else None
 
 
 def _cpu_limit() -> Callable[[], None] | None:
@@ -206,10 +212,8 @@ class Program(Actor):
         command = _with_task(options.command, text) if is_argument else options.command
         stdin = b"" if is_argument else task if isinstance(task, bytes) else text
         try:
-            with adopting() as reap:
-                output = run_to_end(
-                    command, stdin, None, self.ctx.time_left_s, options.max_output_bytes, reap
-                )
+            with adopting() as run:
+                output = run_to_end(command, stdin, None, self.ctx.time_left_s, options.max_output_bytes, run)
         except OSError as error:
             why = f"{command[0]} cannot be run: {error}."
             if error.errno == errno.E2BIG:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from bulkheads import InvalidSpec, Park, Reject, Retry
 
 from ..protocols import codec
+from ..protocols.frames import BINDING_STEP
 from ..runtime import deeds
 from . import cancelling
 from .conversation import Block, Message, Turn
@@ -78,7 +79,7 @@ toolbox_of: Callable[[type], Toolbox] = functools.cache(Toolbox)
 class Hands:
     """Carries out the tool calls of one conversation, and adds each to `finished`.
 
-    `loop` is the handler's, if the task runs in a thread. `open_turn` is given in a kept conversation.
+    `loop` is the handler's, if the task runs in a thread. `open_turn` is stored if the agent `keeps` it.
     """
 
     def __init__(
@@ -90,10 +91,13 @@ class Hands:
         earlier: Earlier,
         finished: list[Finished],
         waiting: WaitingCalls,
-        open_turn: OpenTurn | None,
+        open_turn: OpenTurn,
+        *,
+        keeps: bool,
     ) -> None:
         self._waiting = waiting
         self._open_turn = open_turn
+        self._keeps = keeps
         self._shown: dict[str, Block | None] = {}
         self._agent = agent
         self._ctx = agent.ctx
@@ -123,11 +127,14 @@ class Hands:
         calls, results = turn.calls, dict[int, Result]()
         self._shown = {call["id"]: each for call, each in zip(calls, shown, strict=True)}
         # The conversation will say that they were made, whatever becomes of the message.
-        token = deeds.binding.set(deeds.binding.get() or self._open_turn is not None)
+        token = deeds.binding.set(deeds.binding.get() or self._keeps)
         try:
             for place, result in self._answers(step, turn):
                 results[place] = result
                 self._note(calls[place], result)
+                if self._keeps and not self._open_turn.has_effects and self._ctx.has_step(BINDING_STEP):
+                    self._open_turn.has_effects = True
+                    self._open_turn.store()
         except Park:
             self._note_waiting([call for place, call in enumerate(calls) if place not in results])
             raise
@@ -234,18 +241,18 @@ class Hands:
         return common(tool.arguments.shown(arguments), tool.arguments.shown(again))
 
     def _note(self, call: Block, result: Result) -> None:
-        if self._open_turn and (shown := self._shown[call["id"]]):
+        if shown := self._shown[call["id"]]:
             self._open_turn.note(shown, result)
 
     def _note_begun(self, calls: list[Block]) -> None:
-        if self._open_turn and calls:
+        if self._keeps and calls:
             for shown in filter(None, (self._shown[call["id"]] for call in calls)):
                 self._open_turn.note_begun(shown)
             self._open_turn.store()
 
     def _note_waiting(self, calls: list[Block]) -> None:
         """All that are left of the round, since they too will be made when it goes on."""
-        if self._open_turn:
+        if self._keeps:
             for call in calls:
                 if this := self._describe_if_valid(call):
                     self._open_turn.note_waiting(self._shown[call["id"]] or call, this.key, this.shown)
@@ -317,7 +324,7 @@ class Hands:
             text = self._desk.put_away(text)
         name = call["name"] if call["name"] in {*self._methods, *self._box.subagents} else "(unknown)"
         self._ctx.record("tool", name, duration_s=time.monotonic() - began, **details)
-        if self._open_turn:  # inside the step, since a cancel kills the process as soon as that is stored
+        if self._keeps:  # inside the step, since a cancel kills the process as soon as that is stored
             self._note(call, (text, failed))
             self._open_turn.store()
         return text, failed

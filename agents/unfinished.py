@@ -22,7 +22,6 @@ _BEGUN = f"{_NO_RESULT}this call was begun, and the turn was then interrupted. I
 _STOPPED = "(This turn was interrupted before its answer.)"
 _WAITS = "(This turn is waiting, and will go on by itself.)"
 _FAILED = "(This turn failed: {}.)"
-_NOT_APPLIED = "(What its tools sent to other actors, or changed in my state, was not applied.)"
 
 
 class OpenTurn:
@@ -32,7 +31,9 @@ class OpenTurn:
         self._message_id = message_id
         self._store = store
         self.opening: list[Block] = []
-        self.todo = ""
+        self.first_todo = ""
+        self.has_effects = False
+        """One of its tools has sent a message or changed the state."""
         self.others: list[WaitingCall] = []
         """The calls of earlier turns that still wait."""
         self._rounds: list[tuple[Turn, dict[str, Result]]] = []
@@ -59,10 +60,20 @@ class OpenTurn:
         if summary is not None:
             self.opening, self._rounds = summary, []
 
-    def store(self, *, has_lost_effects: bool = False) -> None:
-        self._store(self.draft(has_lost_effects=has_lost_effects))
+    @property
+    def todo(self) -> str:
+        """From the conversation and not the file, so that a replay recites just what was recited before."""
+        todo = self.first_todo
+        for turn, results in self._rounds:
+            for call in turn.calls:
+                if call["name"] == "write_todo" and not results.get(call["id"], ("", True))[1]:
+                    todo = call["input"]["text"]
+        return todo
 
-    def draft(self, *, has_lost_effects: bool = False) -> bytes:
+    def store(self) -> None:
+        self._store(self.draft())
+
+    def draft(self) -> bytes:
         messages = [{"role": "user", "content": self.opening}]
         for turn, results in self._rounds:
             said = [text_block(turn.text)] if turn.text.strip() else []
@@ -71,10 +82,12 @@ class OpenTurn:
                 messages.append({"role": "assistant", "content": [*said, *turn.calls]})
                 messages.append({"role": "user", "content": answers})
         # The assistant's, since a user's text straight after a tool's result gets an empty reply.
-        closing = [self._closing, *[_NOT_APPLIED] * has_lost_effects]
-        messages.append({"role": "assistant", "content": list(map(text_block, closing))})
+        messages.append({"role": "assistant", "content": [text_block(self._closing)]})
         waiting = [vars(call) for call in (*self.others, *self._waiting)]
-        return codec.encode({"messages": messages, "todo": self.todo, "waiting": waiting})
+        has_effects = self.has_effects and not self._waiting
+        return codec.encode(
+            {"messages": messages, "todo": self.todo, "waiting": waiting, "has_effects": has_effects}
+        )
 
 
 def waiting_text(call: WaitingCall) -> str:

@@ -48,6 +48,7 @@ _COMMANDS = {
     "usage": ("usage:command", "Show agents' tokens and cost, by agent and by trace."),
     "dashboard": ("dashboard:command", "Serve a web page with the tree, crashes, traces and dead letters."),
     "replay": ("messages:replay", "Deliver a stored message again, as a new trace."),
+    "backup": ("backup:command", "Copy the node's state, consistently, while it runs."),
     "stop": ("control:stop", "Stop the node, and wait until it is gone."),
     "demo": ("demo:command", "Index a folder while its workers are killed, frozen and segfaulted."),
     "chaos": ("chaos:command", "Inject faults, and check that nothing is lost."),

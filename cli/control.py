@@ -88,7 +88,8 @@ def reload(state_dir: Path) -> None:
             node.reload()
         finally:
             notice.cancel()
-    say("Reloaded.")
+        (event,) = node.events(kind="reloaded", limit=1)
+    say(f"Reloaded from {event.details['folder']}.")
 
 
 @click.command()
@@ -98,7 +99,7 @@ def stop(state_dir: Path) -> None:
     with attach(state_dir) as node:
         host = None
         with contextlib.suppress(NodeDown, psutil.Error):  # it may be stopping already
-            host = _run_command(node.stats().host_pid)
+            host = _run_command(node.stats().host_pid) if node._shares_pids else None
         node.stop()
     if host:
         _wait_for_exit(host)

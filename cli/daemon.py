@@ -20,7 +20,7 @@ from .reporting import Reporting
 _UP = b"\0"
 
 
-def detach(file: Path, state_dir: Path, fsync: bool, watch: bool, reporting: Reporting) -> int:
+def detach(file: Path, state_dir: Path, fsync: bool | None, watch: bool, reporting: Reporting) -> int:
     """Return the host's pid once the tree is up, or raise `StartFailed` once all of it is gone."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # a standard stream was closed, and the pipe must not take its number
@@ -54,7 +54,7 @@ def detach(file: Path, state_dir: Path, fsync: bool, watch: bool, reporting: Rep
 
 
 def _be_daemon(
-    file: Path, state_dir: Path, fsync: bool, watch: bool, reporting: Reporting, report_fd: int
+    file: Path, state_dir: Path, fsync: bool | None, watch: bool, reporting: Reporting, report_fd: int
 ) -> NoReturn:
     code = 1
     try:
@@ -69,7 +69,7 @@ def _be_daemon(
 
 
 def _serve(
-    file: Path, state_dir: Path, fsync: bool, watch: bool, reporting: Reporting, report_fd: int
+    file: Path, state_dir: Path, fsync: bool | None, watch: bool, reporting: Reporting, report_fd: int
 ) -> int:
     began_at, is_up, why = time.time(), False, ""
 

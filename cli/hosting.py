@@ -8,6 +8,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import bulkheads
 from bulkheads import Node, NodeDown, ReloadFailed
@@ -80,7 +81,7 @@ def _until_signalled(on_hangup: Callable[[], None]) -> Iterator[Callable[[], boo
 def host(
     file: Path,
     state_dir: Path,
-    fsync: bool,
+    fsync: bool | None,
     watch: bool,
     reporting: Reporting,
     on_up: Callable[[Node], None] | None = None,
@@ -93,11 +94,8 @@ def host(
         url = stack.enter_context(reporting.serving_metrics(state_dir))
         watcher = Watcher(file, state_dir) if watch else None  # first, so an edit during the start counts
         # Without the flag, the file's own setting stands.
-        node = (
-            bulkheads.start(file, state_dir=state_dir, fsync=True)
-            if fsync
-            else bulkheads.start(file, state_dir=state_dir)
-        )
+        settings: dict[str, Any] = {} if fsync is None else {"fsync": fsync}
+        node = bulkheads.start(file, state_dir=state_dir, **settings)
         with reporting.hosting(node), systemd.serving(node):
             keep_own_records(node.state_dir)
             if url:

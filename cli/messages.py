@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bulkheads import History, NodeDown, Replay, UnknownActor, UnknownMessage
+import bulkheads
+from bulkheads import History, Node, NodeDown, Replay, UnknownActor, UnknownMessage
 
 from .common import F, attach, json_option, name_argument, print_json, seconds, state_dir_option
-from .display import block, say
+from .display import block, remark, say
 from .jsonio import read_payload, to_json
 
 _PAYLOAD_HELP = "JSON is the payload: JSON text, - for standard input, or @FILE. Without it, null is sent."
@@ -55,6 +57,19 @@ _timeout_option = click.option(
 )
 
 
+@contextlib.contextmanager
+def _sending(state_dir: Path) -> Iterator[Node]:
+    """A directory in which a node has run keeps sends for the next. Any other is likely a mistake."""
+    has_run = (state_dir / "journal.db").exists()
+    with bulkheads.connect(state_dir, wait_s=0, offline=True) if has_run else attach(state_dir) as node:
+        yield node
+        node.flush()
+        if not node.alive:
+            remark(
+                f"No node is running in {state_dir.absolute()}. The message is kept there for the next one."
+            )
+
+
 def _print_id(message_id: str, as_json: bool) -> None:
     if as_json:
         print_json({"id": message_id})
@@ -74,11 +89,10 @@ def _print_reply(reply: Any, as_json: bool) -> None:
 @_message_options
 @click.option("--reply-to", metavar="NAME", help="The actor whose `result` handler gets the outcome.")
 def send(name: str, kind: str, payload: str | None, state_dir: Path, as_json: bool, **options: Any) -> None:
-    """Send NAME a message, and print its id once it is stored."""
+    """Send NAME a message, and print its id once it is stored. If no node runs, it waits for the next."""
     value = read_payload(payload)
-    with attach(state_dir) as node:
+    with _sending(state_dir) as node:
         message_id = node.ref(name).send(kind, value, **options)
-        node.flush()
     with contextlib.suppress(UnknownMessage):
         if (letter := History(state_dir).dead_letter(message_id)).reason == "unknown_actor":
             raise UnknownActor(f"{letter.reason}: {letter.error} The message is dead letter {message_id}.")
@@ -105,9 +119,8 @@ def publish(
 ) -> None:
     """Send a copy to each subscriber of TOPIC, and print the publication's id once it is stored."""
     value = read_payload(payload)
-    with attach(state_dir) as node:
+    with _sending(state_dir) as node:
         message_id = node.publish(topic, kind, value, **options)
-        node.flush()
     _print_id(message_id, as_json)
 
 

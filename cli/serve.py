@@ -29,7 +29,9 @@ _file_argument = click.argument("file", type=click.Path(path_type=Path), default
     metavar="DIR",
     help="Where the journal is kept.  [default: .bulkheads beside FILE]",
 )
-@click.option("--fsync", is_flag=True, help="Keep accepted messages through a power loss too.")
+@click.option(
+    "--fsync/--no-fsync", default=None, help="Keep what is confirmed through a power cut.  [default: on]"
+)
 @click.option("--watch", is_flag=True, help="Reload when FILE, or a .py file under its folder, changes.")
 @nodelog.level_option
 @nodelog.format_option
@@ -42,7 +44,7 @@ def run(
     file: Path,
     detach: bool,
     state_dir: Path | None,
-    fsync: bool,
+    fsync: bool | None,
     watch: bool,
     log_level: str,
     log_format: str,

@@ -72,7 +72,8 @@ def _row(entry: Status, guide: str) -> list[object]:
     if longest := max(entry.handling, key=lambda work: work.for_s, default=None):
         others = f" +{len(entry.handling) - 1}" if len(entry.handling) > 1 else ""
         doing = f"{longest.kind} {age(longest.for_s)}{others}"
-    return [name, entry.state, pids, entry.restarts, *mail, oldest, doing, headline(entry.last_error)]
+    state = entry.state if entry.next_try_s is None else f"{entry.state} in {entry.next_try_s:.0f} s"
+    return [name, state, pids, entry.restarts, *mail, oldest, doing, headline(entry.last_error)]
 
 
 def _looks(state_dir: Path) -> Iterator[dict[str, Status] | str]:

@@ -73,13 +73,21 @@ def _reasons(
 ) -> Iterator[str]:
     if stats.storage_error:
         yield f"The journal cannot be written: {stats.storage_error}."
+    if stats.directory_error:
+        yield stats.directory_error
+    if stats.max_dead_letter_bytes is not None and stats.dead_letter_bytes > stats.max_dead_letter_bytes:
+        yield (
+            f"Dead letters take {stats.dead_letter_bytes / 2**20:,.1f} MB, which is over retention_mb. "
+            "None is dropped, so retry or purge them with `bulkheads dlq`."
+        )
     if stats.cluster_error:
         yield f"The node is cut off from its cluster. {stats.cluster_error}"
     for name, status in tree.items():
         if status.state == "failing":
             yield f"{name!r} is failing: its messages keep ending as dead letters."
         elif name in stuck:
-            yield f"{name!r} is still {status.state}."
+            next_try = "" if status.next_try_s is None else f" Its next try is in {status.next_try_s:.1f} s."
+            yield f"{name!r} is still {status.state}.{next_try}"
         wait_s = 0 if status.state == "paused" else status.oldest_wait_s or 0
         if max_wait_s is not None and wait_s > max_wait_s:
             yield f"Mail for {name!r} has waited {wait_s:.1f} s, which is over {max_wait_s:g} s."

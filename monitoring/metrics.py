@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import psutil
 from prometheus_client.core import CounterMetricFamily as Counter
@@ -15,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from bulkheads import BulkheadsError, History, Stats, Status
 
+from ..runtime.statedir import shares_pids
 from .probe import Target, check_seconds, look, run, state_dir_of
 from .spending import Spending
 
@@ -87,8 +89,9 @@ class NodeCollector(Collector):
             yield _up(False)
         else:
             yield _up(True)
-            yield from _node_metrics(stats)
-            yield from _child_metrics(list(tree.values()))
+            is_near = shares_pids(Path(state_dir_of(self._node)))  # else its pids mean other processes here
+            found = (*_node_metrics(stats), *_child_metrics(list(tree.values())))
+            yield from (metric for metric in found if is_near or "resident_memory" not in metric.name)
         yield from self._spending.collect()
 
 

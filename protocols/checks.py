@@ -138,11 +138,13 @@ def one_of(*choices: str) -> Check:
     return check
 
 
-def restart_limit(value: Any) -> int | None:
+def restart_limit(value: Any) -> int | str | None:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
     if isinstance(value, str) and value.strip().lower() == "unlimited":
         return None
     if isinstance(value, str):
-        raise Wrong("must be a whole number without quotes, or 'unlimited'.")
+        raise Wrong("must be a whole number without quotes, or 'unlimited', or 'auto'.")
     return optional(whole(0))(value)  # type: ignore[no-any-return]
 
 

@@ -143,6 +143,10 @@ class Failure(Struct, gc=False, omit_defaults=True):
 
 
 NO_REPLY = b"\xc0"  # None, encoded
+DAMAGED = b"\xc1"
+"""Stands for a stored state or step that does not match its checksum. No msgpack begins with this byte."""
+UNLOADED = b"\xc1\xc1"
+"""Stands for a payload that only the journal holds."""
 
 
 class Outcome(Struct, array_like=True, gc=False):

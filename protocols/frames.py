@@ -233,8 +233,10 @@ class Post(Frame):
     number: Count
     mail: list[Envelope]
     confirm: bool = True
-    wants: list[str] = msgspec.field(default_factory=list)
-    """Recipients whose room the handle needs to know, beside those of `mail`."""
+    wants: dict[str, Count] = msgspec.field(default_factory=dict)
+    """The names that the handle waits to send to, each with the size of its message."""
+    spooled: Count = 0
+    """The number, in its handle's spool, of the last send so far."""
 
 
 class Await(Frame):
@@ -275,8 +277,8 @@ class Welcome(Frame):
 
 class Stored(Frame):
     number: int
-    room: dict[str, tuple[int, int]]
-    """How many messages and bytes each recipient has room for, after post `number`."""
+    room: dict[str, tuple[int, int] | None]
+    """How many messages and bytes it may send to each name, after post `number`. None recalls its credit."""
 
 
 class Refused(Frame):
@@ -407,7 +409,7 @@ class Stop(Frame):
 
 
 ToNode = Hello | Post | Await | Forget | Took | Ask | Bye | Born | Ready | Beat | Results | Record
-ToHandle = Welcome | Stored | Refused | Replies | Item | Answer | Goodbye
+ToHandle = Welcome | Stored | Refused | Replies | Item | Answer | Ping | Goodbye
 ToActor = Begin | Deliver | Answer | Ping | Stop
 
 pack = msgspec.msgpack.Encoder().encode
@@ -431,10 +433,19 @@ SENDING = ">"
 """Ends the identity of the socket on which a handle sends everything else."""
 TOPIC_ROOM = "#"
 """Begins the name under which a topic's room is asked for and told."""
+LATER_ROOM = "~"
+"""Begins that of the room for delayed mail, which is apart so that it keeps no live mail out."""
 
 is_origin = re.compile("[0-9a-f]{12}").fullmatch
 
 
 def room_name(envelope: Envelope) -> str:
-    is_topic = envelope.terms and envelope.terms.published
-    return TOPIC_ROOM + envelope.recipient if is_topic else child_of(envelope.recipient)
+    if not (terms := envelope.terms):
+        return envelope.recipient
+    name = TOPIC_ROOM + envelope.recipient if terms.published else child_of(envelope.recipient)
+    return LATER_ROOM + name if terms.due_at else name
+
+
+def room_bytes(envelope: Envelope) -> int:
+    """A key can be longer than a payload. Mail for one always has terms."""
+    return len(envelope.payload) + (len(envelope.recipient) if envelope.terms else 0)

@@ -60,6 +60,8 @@ class Parcel(Struct, omit_defaults=True):
     items: list[Item] = field(default_factory=list)
     took: list[Took] = field(default_factory=list)
     downs: list[Down] = field(default_factory=list)
+    may_have_run: bool = False
+    """Of a pool's job that the queue lost, and that its sender has queued again."""
 
 
 def is_overdue(envelope: Envelope, seen_at: float, wait_s: float, now: float) -> bool:
@@ -117,6 +119,25 @@ class Enqueue(Frame):
     session: str
     pool: str
     jobs: list[Job]
+
+
+class Verify(Frame):
+    """Asks for `Missing`. For each job's id, its key and its sequence number in the queue."""
+
+    session: str
+    pool: str
+    jobs: dict[str, tuple[str, int]]
+
+
+class Claim(Struct, array_like=True):
+    id: str
+    job: str
+    run: str
+
+
+class MakeClaims(Frame):
+    session: str
+    claims: list[Claim]
 
 
 class Take(Frame):
@@ -189,6 +210,19 @@ class Shipped(Frame):
 
 class Enqueued(Frame):
     pool: str
+    places: list[int]
+    """The sequence number of each job."""
+
+
+class Missing(Frame):
+    """The jobs that the queue no longer has. The outcomes of those that were done come before this."""
+
+    pool: str
+    ids: list[str]
+
+
+class Verdicts(Frame):
+    won: dict[str, bool]
 
 
 class Loan(Struct, array_like=True):
@@ -202,5 +236,7 @@ class Lent(Frame):
     loans: list[Loan]
 
 
-ToBridge = Join | Pulse | Ship | Enqueue | Take | Settle | Stored | Erase | Leave
-FromBridge = Joined | Parted | Alive | Seen | Erased | Arrived | Shipped | Enqueued | Lent
+ToBridge = Join | Pulse | Ship | Enqueue | Verify | MakeClaims | Take | Settle | Stored | Erase | Leave
+FromBridge = (
+    Joined | Parted | Alive | Seen | Erased | Arrived | Shipped | Enqueued | Missing | Verdicts | Lent
+)

@@ -32,6 +32,17 @@ class Imports(Struct, array_like=True):
     """Where modules were loaded from, for those that `path` does not lead to."""
 
 
+class Release(Struct, array_like=True):
+    """Where one generation of the user's code lies."""
+
+    imports: Imports
+    cwd: bytes
+    home: bytes
+    """The folder of the TOML file, or of the main script."""
+    links: dict[bytes, bytes]
+    """The links by which the host reached those, each with where it led."""
+
+
 class Code(Struct, array_like=True):
     """The user's modules as they were at one moment."""
 
@@ -102,7 +113,7 @@ class Boot(Note):
     node_id: str
     tree: bytes
     settings: Settings
-    imports: Imports
+    release: Release
     state_dir: bytes
     socket_dir: bytes
     temporary: bool
@@ -125,6 +136,11 @@ class Reloaded(Note):
     """The tree that a new supervisor process is to run from now on."""
 
     tree: bytes
+    release: Release | None = None
+
+
+class Alive(Note):
+    """The supervisor process's heartbeat."""
 
 
 class Log(Note):
@@ -239,7 +255,7 @@ class Exited(Note):
 
 
 ToSupervisor = Boot | Close
-ToHost = Up | Reloaded | Log | Records | Ending
+ToHost = Up | Alive | Reloaded | Log | Records | Ending
 ToForkServer = Preload | Fork | Kill | Signal | Probe | Dump
 FromForkServer = Loaded | Deferred | Forked | Frozen | Idle | Dumped | Exited
 ForkServerNote = FromForkServer | Records

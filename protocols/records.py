@@ -85,6 +85,8 @@ class Status:
     """The age of the oldest message that is due and that no process holds."""
     helper: bool = False
     """It was spawned with `now`, and ends with the message that asked for it."""
+    next_try_s: float | None = None
+    """How long until it is started again, while its supervisor backs off."""
 
     def __post_init__(self) -> None:
         self.handling[:] = [Handling(**item) if isinstance(item, dict) else item for item in self.handling]
@@ -119,6 +121,11 @@ class Stats:
     bridge_pid: int | None = None
     cluster_error: str | None = None
     """Why the node is cut off from its cluster, while it is."""
+    directory_error: str | None = None
+    """What was removed from the state directory and cannot be made again, while that is so."""
+    dead_letter_bytes: int = 0
+    max_dead_letter_bytes: int | None = None
+    """Past this, which is `retention_mb`, the node is unhealthy. No dead letter is ever dropped."""
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class Child(Checked):
     restart: Restart = "permanent"
     significant: bool = False
     max_attempts: int = 3
-    retry_backoff_s: float = 0.1
+    retry_backoff_s: float | None = None
     mailbox_size: int = 100_000
     mailbox_mb: float = 256
     durable: bool = True
@@ -114,7 +114,7 @@ class Child(Checked):
         "restart": _RESTART,
         "significant": checks.flag,
         "max_attempts": checks.whole(1),
-        "retry_backoff_s": _SECONDS_OR_ZERO,
+        "retry_backoff_s": checks.optional(_SECONDS_OR_ZERO),
         "mailbox_size": checks.whole(1),
         "mailbox_mb": checks.amount(),
         "durable": checks.flag,
@@ -181,7 +181,7 @@ class Supervisor(Checked):
     children: Sequence[Child | Supervisor] = ()
     _: KW_ONLY
     strategy: Strategy = "one_for_one"
-    max_restarts: int | None = 3
+    max_restarts: int | Literal["auto"] | None = "auto"
     period_s: float = 5
     backoff_s: float = 0.1
     max_backoff_s: float = 30
@@ -214,6 +214,11 @@ class Supervisor(Checked):
         if self._depth() > MAX_TREE_DEPTH:
             raise self._refusal(f"supervisors are nested over {MAX_TREE_DEPTH} deep. Flatten the tree.")
 
+    @property
+    def _restart_limit(self) -> int | None:
+        """With "auto" it never gives up, and backs off instead."""
+        return None if self.max_restarts == "auto" else self.max_restarts
+
     def _check_child(self, child: Child | Supervisor) -> None:
         """Raise `InvalidSpec` if this supervisor cannot have such a child."""
         if child.significant and self.auto_shutdown == "never":
@@ -241,7 +246,7 @@ Spec = Child | Supervisor
 class Settings(Checked):
     """What applies to a whole node. These are keywords of `start`, and top-level keys in TOML."""
 
-    fsync: bool = False
+    fsync: bool | None = None
     retention_s: float = 7 * 86_400
     retention_mb: float = 1024
     idempotency_s: float = 7 * 86_400
@@ -250,7 +255,7 @@ class Settings(Checked):
     cluster: Cluster | None = None
 
     _RULES: ClassVar[dict[str, checks.Check]] = {
-        "fsync": checks.flag,
+        "fsync": checks.optional(checks.flag),
         "retention_s": _SECONDS,
         "retention_mb": checks.amount(),
         "idempotency_s": _SECONDS,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
 from typing import TypeVar
@@ -14,11 +16,12 @@ from weakref import WeakValueDictionary
 from ..protocols import frames
 from ..protocols.envelope import Envelope, Outcome, count_ids, for_kind, new_origin
 from ..protocols.errors import CallTimeout, MailboxFull, NodeDown
-from . import sockets
+from . import sockets, spool
 from .link import Farewell, Link, Locate
 from .outbox import POST_BYTES, POST_MESSAGES, Account
 from .presence import Seeker
 from .queries import Queries
+from .spool import Spool
 from .taps import Tap
 from .waiters import SHORTEST_WAIT_S, Heard, Listener, timed_out, wait_for
 
@@ -34,16 +37,31 @@ class Client(Queries):
     """Thread-safe. While the supervisor process is being replaced, its methods wait rather than raise."""
 
     def __init__(
-        self, locate: Locate, sender: str = "", seeker: Seeker | None = None, origin: str = ""
+        self,
+        locate: Locate,
+        sender: str = "",
+        seeker: Seeker | None = None,
+        origin: str = "",
+        *,
+        spool_in: Path | None = None,
+        owns_directory: bool = False,
+        rejoins: bool = False,
     ) -> None:
+        """`spool_in` is the state directory. One that this process owns goes with it, so only forks use that.
+
+        A sandboxed actor's has an `origin` and no spool, so each of its sends waits to be confirmed.
+        """
         self._name, self._given_origin = sender, origin
+        self._spool_in, self._owner = spool_in, os.getpid() if owns_directory else 0
         self.overfills = False
         self._former_keys: dict[str, tuple[str, float]] = {}
-        super().__init__(locate, seeker)
+        super().__init__(locate, seeker, rejoins=rejoins)
 
     def _open(self) -> Link:
         self._open_books()
         self._origin = self._given_origin or new_origin()
+        has_spool = self._spool_in and self._owner != os.getpid()
+        self._spool = Spool(self._spool_in, self._origin) if self._spool_in and has_spool else None
         self._sender = self._name or self._origin
         self._ids = count_ids(self._origin)
         self._taps: dict[str, Tap] = {}
@@ -58,9 +76,11 @@ class Client(Queries):
         if self._generation != sockets.generation:
             self.check_process()
         with self._lock:
-            if not self._take(envelope, wait):
+            if not self._take(envelope, wait, is_send=True):
                 return ""
             self._post_if_due()
+        if wait and self._given_origin and threading.current_thread() is not self._link.thread:
+            self.flush(patient=True)
         return envelope.id
 
     def submit(
@@ -106,9 +126,16 @@ class Client(Queries):
     def client_for(self, envelope: Envelope) -> Client:
         return self
 
-    async def offer(self, envelope: Envelope, attempt: Callable[[], T], timeout_s: float | None = None) -> T:
+    async def offer(
+        self,
+        envelope: Envelope,
+        attempt: Callable[[], T],
+        timeout_s: float | None = None,
+        *,
+        is_send: bool = False,
+    ) -> T:
         """Wait for room on the event loop. `attempt` sends without waiting, and is false if it could not."""
-        look = self._look_for_room(envelope, timeout_s)
+        look = self._look_for_room(envelope, timeout_s, is_send)
         # Tasks stand in line, since thousands may wait, and each grant of room would wake them all.
         with self._lock:
             place = asyncio.get_running_loop(), frames.room_name(envelope)
@@ -166,22 +193,28 @@ class Client(Queries):
             if self._connected:
                 self._link.send(frame)
 
-    def _take(self, envelope: Envelope, wait: bool, timeout_s: float | None = None) -> bool:
+    def _take(
+        self, envelope: Envelope, wait: bool, timeout_s: float | None = None, *, is_send: bool = False
+    ) -> bool:
         """Put the envelope in the buffer, once there is room for it. False if that needs a wait."""
         outbox = self._outbox
-        name = frames.room_name(envelope) if envelope.terms else envelope.recipient
+        if envelope.terms:
+            name, size = frames.room_name(envelope), frames.room_bytes(envelope)
+        else:
+            name, size = envelope.recipient, len(envelope.payload)
         account = outbox.accounts.get(name)
-        if account is None or account.messages >= account.message_limit or account.size >= account.size_limit:
-            if self.down:
-                self.check_up()
-            if envelope.parent_id or self.overfills:
-                account = outbox.account(name)  # a handler's call is its output, and always accepted
-            elif not wait:
+        if (
+            account is None
+            or account.messages >= account.message_limit
+            or account.size + size > account.size_limit
+            or (self.down and not is_send)
+        ):
+            account = self._room_in_spool(name, size) if is_send and not self._connected else None
+            if (
+                account is None
+                and (account := self._wait_for_room(envelope, wait, timeout_s, is_send)) is None
+            ):
                 return False
-            else:
-                look = self._look_for_room(envelope, timeout_s)
-                while (account := look()) is None:
-                    self._changed.wait(_ROOM_SLICE_S)
         if self._refusal:
             raise self._storage_full()
         if not envelope.id:
@@ -192,31 +225,64 @@ class Client(Queries):
                 envelope.id = former
         envelope.sender = self._sender
         envelope.trace_id = envelope.trace_id or envelope.id
-        size = len(envelope.payload)
+        if is_send and self._spool:
+            outbox.spooled = self._spool.append(envelope)
         account.messages += 1
         account.size += size
         outbox.buffer.append(envelope)
         outbox.buffer_size += size
         return True
 
-    def _look_for_room(self, envelope: Envelope, timeout_s: float | None) -> Callable[[], Account | None]:
+    def _wait_for_room(
+        self, envelope: Envelope, wait: bool, timeout_s: float | None, is_send: bool
+    ) -> Account | None:
+        if self.down:
+            self.check_up()
+        if envelope.parent_id or self.overfills:  # a handler's call is its output, and always accepted
+            return self._outbox.account(frames.room_name(envelope))
+        if not wait:
+            return None
+        look = self._look_for_room(envelope, timeout_s, is_send)
+        while (account := look()) is None:
+            self._changed.wait(_ROOM_SLICE_S)
+        return account
+
+    def _room_in_spool(self, name: str, size: int) -> Account | None:
+        """While no node runs, the handle gives itself credit, a little at a time."""
+        if not (self._spool and self.is_offline):
+            return None
+        if not self._spool.has_room():
+            raise NodeDown(
+                f"{self.down or self.ended or 'The node is down.'} Sends are kept for it up to "
+                f"{spool.MAX_BYTES >> 20} MB or {spool.MAX_FILES:,} files, and there is no room for more."
+            )
+        account = self._outbox.account(name)
+        account.message_limit, account.size_limit = (
+            account.messages + POST_MESSAGES,
+            account.size + size + POST_BYTES,
+        )
+        return account
+
+    def _look_for_room(
+        self, envelope: Envelope, timeout_s: float | None, is_send: bool
+    ) -> Callable[[], Account | None]:
         """What a wait for room tries, under the lock, until it gets an account or an error."""
-        name = frames.room_name(envelope)
+        name, size = frames.room_name(envelope), frames.room_bytes(envelope)
         began = monotonic()
 
         def look() -> Account | None:
+            if is_send and not self._connected and (own := self._room_in_spool(name, size)):
+                return own
             account = self._outbox.account(name)
             if self.down:
                 raise NodeDown(self.down)
             if self._refusal:
                 raise self._storage_full()
-            if account.messages < account.message_limit and account.size < account.size_limit:
+            if account.fits(size):
                 return account
             if threading.current_thread() is self._link.thread:
                 return account  # a callback: only this thread could hear of room
-            if not (account.wanted or account.starved):
-                account.wanted = True
-                self._outbox.wants.append(name)
+            if self._connected and self._outbox.want(name, size):
                 self._post()
             now = monotonic()
             if not (self._connected and account.starved):
@@ -290,6 +356,8 @@ class Client(Queries):
                 with self._lock:
                     self._outbox.confirm(frame.number)
                     self._outbox.grant(frame.room)
+                    if self._spool:
+                        self._spool.confirm(self._outbox.spooled_confirmed)
                     if self._outbox.idle:
                         self._refusal = None
                         if self._outbox.buffer:
@@ -302,6 +370,8 @@ class Client(Queries):
                     asked[1].set_result(frame)
             case frames.Welcome():
                 self._resume(frame)
+            case frames.Ping():
+                self._send_if_connected(frames.Beat(pong=True))
             case frames.Refused():
                 self._refuse(frame)
             case frames.Goodbye():
@@ -331,9 +401,7 @@ class Client(Queries):
                 return  # it was closed a moment ago
             self._connected, self.node_pid, self.ended = True, welcome.pid, None
             self._former_keys = welcome.former_keys
-            for name, account in self._outbox.accounts.items():
-                if account.wanted or account.starved:
-                    self._outbox.wants.append(name)
+            self._outbox.drop_credit()
             if self._outbox.buffer or self._outbox.wants or self._outbox.unconfirmed:
                 self._outbox.make_post()
             self._send_again()
@@ -385,3 +453,4 @@ class Client(Queries):
             self._connected, self._resend_at = False, None
             for tap in self._taps.copy().values():
                 tap.cut_off()
+            self._changed.notify_all()

@@ -34,6 +34,8 @@ class Deeds(Struct, omit_defaults=True):
     edits: list[Edits] = []
     is_binding: bool = False
     """They count even if the message is cancelled, since the rest of the step cannot be undone."""
+    yields: bool = False
+    """Later messages are told that it was done, so what they assign stands, and is no conflict."""
 
     def __bool__(self) -> bool:
         return bool(self.output or self.effects or self.edits or self.state or self.stops)

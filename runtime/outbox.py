@@ -18,19 +18,22 @@ MAX_ACCOUNTS = 10_000
 
 @dataclass(slots=True)
 class Account:
-    """Running totals for one recipient. A message may go while both are under their limits."""
+    """Running totals for one recipient. A message may go if it takes neither past its limit."""
 
     messages: int = 0
     size: int = 0
     message_limit: int = 0
     size_limit: int = 0
     confirmed: tuple[int, int] = (0, 0)
-    wanted: bool = False
-    """The node has been asked for room, and has not yet answered."""
+    need: int | None = None
+    """The size of the message for which the node has been asked for room, until it gives that."""
     starved: bool = False
     """The node has said that there is no room, and will say when there is."""
     hopeful_at: float = 0.0
     """When a sender that waits last found it other than starved."""
+
+    def fits(self, size: int) -> bool:
+        return self.messages < self.message_limit and self.size + size <= self.size_limit
 
 
 class Outbox:
@@ -38,7 +41,9 @@ class Outbox:
         self.accounts: dict[str, Account] = {}
         self.buffer: list[Envelope] = []
         self.buffer_size = 0
-        self.wants: list[str] = []
+        self.wants: dict[str, int] = {}
+        self.spooled = self.spooled_confirmed = 0
+        """Numbers in the handle's spool."""
         self.number = 0
         """Of the last post made."""
         self.settled = 0
@@ -61,26 +66,26 @@ class Outbox:
             self.accounts = {
                 key: kept
                 for key, kept in self.accounts.items()
-                if kept.wanted or kept.messages > kept.confirmed[0]
+                if kept.need is not None or kept.messages > kept.confirmed[0]
             }
         return self.accounts.setdefault(name, Account())
 
     def make_post(self, confirm: bool = True) -> Post:
         mail, accounts = self.buffer, self.accounts
-        post, taken = Post(self.number + 1, mail, confirm, self.wants), self.taken + len(mail)
+        post, taken = Post(self.number + 1, mail, confirm, self.wants, self.spooled), self.taken + len(mail)
         names = {room_name(e) if e.terms else e.recipient for e in mail}
         entry = post, {name: (accounts[name].messages, accounts[name].size) for name in names}
         # No call comes between these, so no KeyboardInterrupt does.
         self.number, self.taken = post.number, taken
         self.awaited = post.number if confirm else self.awaited
-        self.buffer, self.buffer_size, self.wants = [], 0, []
+        self.buffer, self.buffer_size, self.wants = [], 0, {}
         self.unconfirmed.append(entry)
         return post
 
     def confirm(self, number: int) -> None:
         while self.unconfirmed and self.unconfirmed[0][0].number <= number:
             post, totals = self.unconfirmed.popleft()
-            self.settled = post.number
+            self.settled, self.spooled_confirmed = post.number, post.spooled
             self.confirmed += len(post.mail)
             if self.dropped and post.number >= self._dropped_until:
                 self.confirmed, self.dropped = self.confirmed + self.dropped, 0
@@ -88,12 +93,27 @@ class Outbox:
                 if account := self.accounts.get(name):
                     account.confirmed = total
 
-    def grant(self, room: dict[str, tuple[int, int]]) -> None:
-        for name, (messages, size) in room.items():
+    def want(self, name: str, size: int) -> bool:
+        """True if the node is yet to be asked for that much."""
+        account = self.account(name)
+        if account.need is not None and account.need >= size:
+            return False
+        account.need = self.wants[name] = size
+        return True
+
+    def grant(self, room: dict[str, tuple[int, int] | None]) -> None:
+        for name, credit in room.items():
             if account := self.accounts.get(name):
+                messages, size = credit or (0, 0)
                 account.message_limit = account.confirmed[0] + messages
                 account.size_limit = account.confirmed[1] + size
-                account.wanted, account.starved = False, messages <= 0 or size <= 0
+                if credit is None or (messages and size >= (account.need or 0)):
+                    account.need = None
+                account.starved = account.need is not None
+
+    def drop_credit(self) -> None:
+        """It was another supervisor process's to give. Whoever waits asks again."""
+        self.grant(dict.fromkeys(self.accounts))
 
     def withdraw_calls(self) -> list[Envelope]:
         """After a refusal: drop the unconfirmed calls, and give the sends numbers that were never used.
@@ -107,10 +127,10 @@ class Outbox:
             self.number += 1
             sends = [envelope for envelope in post.mail if not envelope.reply_to]
             if sends or not self.unconfirmed:
-                self.unconfirmed.append((Post(self.number, sends, True, post.wants), totals))
+                self.unconfirmed.append((Post(self.number, sends, True, post.wants, post.spooled), totals))
             else:
                 self.number -= 1
-                self.unconfirmed[-1][0].wants += post.wants
+                self.unconfirmed[-1][0].wants |= post.wants
                 self.unconfirmed[-1][1].update(totals)
         self._write_off(len(calls))
         self.awaited = self.number
@@ -131,8 +151,14 @@ class Outbox:
             sends = [envelope for envelope in post.mail if not envelope.reply_to]
             calls, post.mail = calls + len(post.mail) - len(sends), sends
         self._write_off(calls)
-        for account in self.accounts.values():
-            account.message_limit = 0
+        self.drop_credit()
+
+    @property
+    def has_calls(self) -> bool:
+        """Among what is not confirmed."""
+        return any(
+            e.reply_to for mail in (self.buffer, *(post.mail for post, _ in self.unconfirmed)) for e in mail
+        )
 
     def abandon(self) -> None:
         """Let go of all mail, while still counting it as unconfirmed."""

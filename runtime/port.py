@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar, copy_context
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -92,13 +94,20 @@ def _run_job(context: Context, job: Callable[[], Any]) -> Any:
 
 class ActorPort:
     def __init__(
-        self, spec: Child, name: str, line: Line, endpoint: bytes, origins: tuple[str, ...] = ()
+        self,
+        spec: Child,
+        name: str,
+        line: Line,
+        endpoint: bytes,
+        origins: tuple[str, ...] = (),
+        state_dir: bytes = b"",
     ) -> None:
         """A sandboxed actor is given the `origins` of its client and of its output."""
         self.name = name
         self.spec = spec
         self._line = line
         self._endpoint = endpoint
+        self._spool_in = Path(os.fsdecode(state_dir)) if state_dir and not origins else None
         self._client_origin, origin = origins or ("", new_origin())
         self._ids = count_ids(origin)
         self.serving = False
@@ -188,7 +197,9 @@ class ActorPort:
             if self._line.unsynced or self._line.results.output or self._line.results.effects:
                 self._line.ask(frames.Sync())
             if self.client is None:
-                self.client = Client(lambda: self._endpoint, self.name, origin=self._client_origin)
+                self.client = Client(
+                    lambda: self._endpoint, self.name, origin=self._client_origin, spool_in=self._spool_in
+                )
             # While it starts or stops, the room that it would wait for may be room that only it can make.
             self.client.overfills = not self.serving
             return self.client

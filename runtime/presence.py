@@ -9,6 +9,7 @@ one first, so nobody waits for the link's thread to notice.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from ..protocols import frames
 from ..protocols.errors import BulkheadsError, NodeDown
 from . import sockets, statedir
 from .changes import Changes
+from .files import Lock
 from .link import Farewell, Link, Locate
 
 _CLOSED = "This handle is closed."
@@ -31,15 +33,38 @@ class Seeker:
         self.directory = directory
         self.wait_s = wait_s
         self.patient = patient
-        self.absence = f"No node is running in {directory}. Start one, or check the state directory."
         self.missing_since: float | None = None
         self.spent = b""
         """The endpoint that said goodbye. Its address stays on the disk a little longer."""
+        self._slot: tuple[str, Lock] | None = None
+        self._full_at: int | None = None
+
+    @property
+    def absence(self) -> str:
+        if self._full_at is not None:
+            return (
+                f"The node in {self.directory} has file descriptors for only {self._full_at:,} handles, "
+                "and all are in use. Close some, or raise its hard limit (`ulimit -Hn`)."
+            )
+        return f"No node is running in {self.directory}. Start one, or check the state directory."
 
     def find(self) -> bytes | None:
-        address = statedir.read_address(self.directory)
-        is_live = address and address.endpoint != self.spent and address.host_is_alive
-        return address.endpoint if address and is_live else None
+        address, self._full_at = statedir.live_address(self.directory), None
+        if address is None or (endpoint := address.endpoint_from(self.directory)) == self.spent:
+            return None
+        if not (self._slot and self._slot[0] == address.node_id and self._slot[1].is_held):
+            self.leave()
+            with contextlib.suppress(OSError):  # its folder is gone for the moment, or cannot be written
+                if (lock := statedir.take_slot(endpoint, address.max_handles)) is None:
+                    self._full_at = address.max_handles
+                    return None
+                self._slot = address.node_id, lock
+        return endpoint
+
+    def leave(self) -> None:
+        slot, self._slot = self._slot, None
+        if slot:
+            slot[1].release()
 
     def locate(self) -> bytes | None:
         if endpoint := self.find():
@@ -54,15 +79,15 @@ class Seeker:
 class Presence(ABC):
     _link: Link
 
-    def __init__(self, locate: Locate, seeker: Seeker | None) -> None:
+    def __init__(self, locate: Locate, seeker: Seeker | None, *, rejoins: bool = False) -> None:
         """With a `seeker`, a fork of this process makes a connection of its own when it needs one."""
         self._locate = locate
         self._seeker = seeker
         self._fork_locks: dict[int, threading.Lock] = {}
-        self.rejoins = False
+        self.rejoins = rejoins
         self.node_pid = 0
-        self.down: str | None = None
-        self.ended: str | None = None
+        self.down: str | None = seeker.absence if rejoins and seeker and not seeker.find() else None
+        self.ended = self.down
         self._begin()
 
     @abstractmethod
@@ -118,6 +143,13 @@ class Presence(ABC):
         self.check_process()
         with self._lock:
             return not self.ended or self._find_next()
+
+    @property
+    def is_offline(self) -> bool:
+        """No node runs, and this handle will have the next."""
+        self.check_process()
+        with self._lock:
+            return bool(self.rejoins and self._seeker and not self._connected and not self._seeker.find())
 
     def _find_next(self) -> bool:
         if not (self.rejoins and self._seeker and self._seeker.find()):
@@ -199,6 +231,8 @@ class Presence(ABC):
 
     def on_down(self, why: str) -> None:
         with self._lock:
+            if self._seeker:
+                self._seeker.leave()
             self.rejoins, self._seeker = False, None
             self.down = self.ended = why = self.down or why
         self._fail_waits(why, for_good=True)

@@ -39,6 +39,7 @@ class Stat(NamedTuple):
     zombie: bool
     resident_bytes: int
     page_faults: int
+    stopped: bool
 
 
 def become_subreaper() -> None:
@@ -129,6 +130,7 @@ def stat_of(pid: int) -> Stat | None:
         zombie=fields[0] in b"ZX" and int(fields[17]) <= 1,  # A dead first thread can leave others running.
         resident_bytes=int(fields[21]) * _PAGE_BYTES,
         page_faults=int(fields[7]) + int(fields[9]),
+        stopped=fields[0] == b"T",
     )
 
 
@@ -136,6 +138,19 @@ def start_time(pid: int) -> float | None:
     """What tells this process from a later one with its pid, or None if it is dead. It is not a date."""
     stat = stat_of(pid)
     return None if stat is None or stat.zombie else stat.started_s
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal, and not by a debugger."""
+    return (stat := stat_of(pid)) is not None and stat.stopped
+
+
+def pid_namespace() -> tuple[int, int] | None:
+    """Two processes know each other by the same pids if this is the same for both."""
+    with contextlib.suppress(OSError):
+        found = os.stat("/proc/self/ns/pid")
+        return found.st_dev, found.st_ino
+    return None
 
 
 def variable_of(pid: int, variable: str) -> str | None:
@@ -243,6 +258,14 @@ def kill_marked(variable: str, value: str) -> int:
         time.sleep(_RECHECK_S)
 
 
+def reap_marked(variable: str, value: str) -> None:
+    """As PID 1, as in a container, this process inherits the marked ones, and must not leave them zombies."""
+    for pid in children_of(os.getpid()):
+        if start_time(pid) is None and _is_marked(pid, variable, value):
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+
+
 def _is_tidying(pid: int, since: float) -> bool:
     return time.monotonic() < since + TRACKER_GRACE_S and is_resource_tracker(pid)
 
@@ -334,7 +357,14 @@ def _stat_from_psutil(pid: int) -> Stat | None:
         with process.oneshot():
             zombie = process.status() == psutil.STATUS_ZOMBIE
             resident_bytes = 0 if zombie else process.memory_info().rss
-            return Stat(process.ppid(), process.create_time(), zombie, resident_bytes, 0)
+            return Stat(
+                process.ppid(),
+                process.create_time(),
+                zombie,
+                resident_bytes,
+                0,
+                process.status() == psutil.STATUS_STOPPED,
+            )
     return None
 
 

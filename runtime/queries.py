@@ -7,6 +7,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any
@@ -16,10 +17,13 @@ from ..protocols.envelope import Outcome, is_keyed_id
 from ..protocols.errors import CallTimeout, NodeDown, StorageFull
 from .outbox import Outbox
 from .presence import Presence
+from .spool import Spool, sync
 from .waiters import SHORTEST_WAIT_S, Heard, Listener, Waiters, wait_for
 
 
 class Queries(Presence):
+    _spool: Spool | None
+
     def _open_books(self) -> None:
         self._outbox = Outbox()
         self._waiters = Waiters()
@@ -36,11 +40,16 @@ class Queries(Presence):
     # That mail is stored
 
     def flush(self, timeout_s: float | None = None, *, patient: bool = False) -> None:
-        """Return once all that was sent before is stored. If `patient`, wait out a full disk too."""
+        """Return once all that was sent before is stored: in the journal, or with no node, in the spool.
+
+        If `patient`, wait out a full disk too.
+        """
         self.check_may_wait()
         with self._lock:
             if not self._changed.wait_for(self._begin_flush(patient), timeout_s):
                 raise _unstored(timeout_s)
+            unsynced = self._unsynced()
+        sync(unsynced)
 
     async def aflush(self, timeout_s: float | None = None) -> None:
         self.check_process()
@@ -48,6 +57,19 @@ class Queries(Presence):
             is_stored = self._begin_flush(False)
         if not await self._changed.until(is_stored, timeout_s):
             raise _unstored(timeout_s)
+        with self._lock:
+            unsynced = self._unsynced()
+        if unsynced:
+            await asyncio.to_thread(sync, unsynced)
+
+    def _unsynced(self) -> list[Path]:
+        return self._spool.paths() if self._spool and not self._connected else []
+
+    @property
+    def is_spooled(self) -> bool:
+        """All that is not confirmed would outlive this handle."""
+        with self._lock:
+            return self._spool is not None and not self._outbox.has_calls
 
     def _begin_flush(self, patient: bool) -> Callable[[], bool]:
         outbox, refusals = self._outbox, self._refusals
@@ -56,7 +78,7 @@ class Queries(Presence):
         target = outbox.taken
 
         def is_stored() -> bool:
-            if outbox.confirmed >= target:
+            if outbox.confirmed >= target or (not self._connected and self.is_offline and self.is_spooled):
                 return True
             if self.down:
                 raise NodeDown(self.down)
@@ -178,6 +200,8 @@ class Queries(Presence):
             self._asks = {}
             # Either leaves no credit, so the next send takes the slow path and looks at `down`.
             (self._outbox.abandon if for_good else self._outbox.suspend)()
+            if for_good and self._spool:
+                self._spool.close(self._outbox.spooled_confirmed)
             self._changed.notify_all()
         for done in waiting:
             done(NodeDown(why))

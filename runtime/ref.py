@@ -306,7 +306,8 @@ class Ref:
 
 
 async def send_async(port: Port, envelope: Envelope) -> str:
-    return port.send(envelope, False) or await _offer(port, envelope, partial(port.send, envelope, False))
+    attempt = partial(port.send, envelope, False)
+    return attempt() or await port.client_for(envelope).offer(envelope, attempt, is_send=True)
 
 
 async def _offer(

@@ -225,7 +225,7 @@ class Runner:
 
     def _conclude(self, work: Work) -> Setback:
         if self._state:
-            self._state.adopt_drafts()
+            self._state.adopt_drafts(concluding=work.envelope.id)
         self._ctx._conclude(work)
         if self._state:
             work.state, work.has_effects = self._state.capture(), True

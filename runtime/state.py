@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from ..protocols import codec
+from ..protocols.envelope import DAMAGED
 from ..protocols.errors import InvalidMessage, StartFailed
 from ..protocols.paths import is_model
 from .deeds import Deeds, under_way
@@ -139,6 +140,11 @@ class StateKeeper:
     # Between messages
 
     def load(self, name: str, stored: bytes | None, new: Callable[[], Any]) -> None:
+        if stored == DAMAGED:
+            raise StartFailed(
+                "its state in journal.db is damaged. Restore the state directory from a backup, "
+                f"or discard the state with `bulkheads restart {name} --reset-state`."
+            )
         if stored is not None:
             found = _unpack(stored)
             self._stored_version, self._stored = found.version, found.data
@@ -199,13 +205,13 @@ class StateKeeper:
         self._drafts_of, self._drafts[name], self._node_has_drafts = message_id, data, True
         return self._pack()
 
-    def adopt_drafts(self, but_of: str = "") -> None:
+    def adopt_drafts(self, but_of: str = "", *, concluding: str = "") -> None:
         """Before a handler runs. Until the state is next stored, a restart would only adopt them again."""
         if not self._drafts or self._drafts_of == but_of:
             return
         try:
             for data in self._drafts.values():
-                self.use().__adopt__(data)
+                self.use().__adopt__(data, counts=self._drafts_of == concluding)
             self.settle()
         except (Mismatch, AttributeError) as error:  # or no message could ever run
             log.error("The state cannot hold what the message %s left unfinished: %s", self._drafts_of, error)
@@ -258,7 +264,7 @@ class StateKeeper:
                 self._root, self._shape.decode_part, self._shape.version, self._checksums_of
             )
             for edits in done.edits:
-                self._replay.apply(edits, captures_of(function))
+                self._replay.apply(edits, captures_of(function), yields=done.yields)
 
     def _load_plain(self, data: bytes) -> Any:
         return self._shape.load(data, 0)

@@ -128,7 +128,8 @@ class Steps:
             parks_made.reset(watching)
             outer_parks += parks
         own.stops = work.stops and not was_stopping
-        own.is_binding = bool(own) and (not repeat or deeds.binding.get())
+        own.yields = deeds.binding.get()
+        own.is_binding = bool(own) and (not repeat or own.yields)
         if own.is_binding and frames.BINDING_STEP not in steps:
             steps[frames.BINDING_STEP] = name.encode()
             self._line.ask_ahead(frames.SaveStep(work.envelope.id, frames.BINDING_STEP, name.encode()))
@@ -144,6 +145,7 @@ class Steps:
         for name in [name for name, result in steps.items() if result is not None]:
             if (stored := steps.pop(name + deeds.SUFFIX, None)) and (done := deeds.unpack(stored)).is_binding:
                 done.output = [sent for sent in done.output if not (sent.terms and sent.terms.answers)]
+                done.yields = True  # no handler is left that could fail for it
                 self._ask_again(work, name, done, None)
 
     def _ask_again(self, work: Work, name: str, done: deeds.Deeds, function: Any) -> None:

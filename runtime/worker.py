@@ -49,7 +49,7 @@ def run(process: str, endpoint: bytes, cursor_fd: int, rules: Sandbox | None = N
         pass
     spec = unseal_child(begin.spec)
     procs.set_name(spec.name)
-    port = ActorPort(spec, begin.name, line, endpoint, origins)
+    port = ActorPort(spec, begin.name, line, endpoint, origins, begin.state_dir)
     if rules:
         port.connect_now()
         sandbox.seal_sockets(rules)

@@ -30,10 +30,11 @@ from .host import Host
 from .journal import format
 from .journal.writer import Journal
 from .node import Node
+from .releases import as_typed, first_release
 
 
 class SettingsOptions(TypedDict, total=False):
-    fsync: bool
+    fsync: bool | None
     retention_s: float
     retention_mb: float
     idempotency_s: float
@@ -63,7 +64,7 @@ def start(
         )
     config, folder, defaults = None, [], Settings()
     if isinstance(tree, str | os.PathLike):
-        config = os.fsencode(Path(tree).absolute())
+        config = os.fsencode(as_typed(tree))
         folder, (tree, defaults) = [os.path.dirname(config)], read_config(tree)
     if not isinstance(tree, Supervisor):
         raise InvalidSpec(
@@ -78,8 +79,14 @@ def start(
         imports.files = {name: file for name, file in imports.files.items() if not _is_in(folder[0], name)}
     directory = None if state_dir is None else Path(state_dir).absolute()
     chosen = dataclasses.replace(defaults, **settings)
+    if chosen.fsync is None:
+        chosen = dataclasses.replace(chosen, fsync=directory is not None)
     check_cluster(tree, chosen.cluster)
-    host = Host(seal(tree), chosen, imports, directory, config)
+    try:
+        release = first_release(imports, config)
+    except FileNotFoundError:
+        raise StartFailed("The working directory has been removed. Change to another.") from None
+    host = Host(seal(tree), chosen, release, directory, config)
     try:
         host.settled.wait()
         if not host.up:
@@ -89,7 +96,9 @@ def start(
         if host.temporary:
             shutil.rmtree(host.state_dir, ignore_errors=True)
         raise
-    client = Client(host.locate, seeker=Seeker(host.state_dir))
+    client = Client(
+        host.locate, seeker=Seeker(host.state_dir), spool_in=host.state_dir, owns_directory=host.temporary
+    )
     with contextlib.suppress(NodeDown):  # a tree may end as soon as it is up, and its handle then says so
         client.wait_until_connected(1)
     return Node(client, host.state_dir, host)
@@ -100,23 +109,29 @@ def _is_in(folder: bytes, module: str) -> bool:
     return module != "__main__" and (path.with_suffix(".py").is_file() or (path / "__init__.py").is_file())
 
 
-def connect(state_dir: StrPath, *, wait_s: float = 10, patient: bool = False) -> Node:
+def connect(state_dir: StrPath, *, wait_s: float = 10, patient: bool = False, offline: bool = False) -> Node:
     """Attach to the node that runs in `state_dir`, waiting up to `wait_s` for there to be one.
 
-    The handle follows each later node in that directory. Between two, its calls raise `NodeDown` at once,
-    or if it is `patient`, wait up to `wait_s` for the next.
+    The handle follows each later node in that directory. Between two, its sends are kept there for the next.
+    Its calls raise `NodeDown` at once, or if it is `patient`, wait up to `wait_s` for the next.
+    With `offline`, it is returned at once even if no node runs yet.
     """
     if isinstance(wait_s, bool) or not (isinstance(wait_s, int | float) and wait_s >= 0):
         raise ValueError(f"wait_s={wait_s!r:.80} must be a number of seconds, 0 or more.")
     directory = Path(state_dir).absolute()
     seeker = Seeker(directory, wait_s, patient=patient)
-    client = Client(seeker.locate, seeker=seeker)
+    if offline and not directory.is_dir():
+        raise NodeDown(f"There is no state directory {directory}. Check the path, or create it.")
+    client = Client(seeker.locate, seeker=seeker, spool_in=directory, rejoins=offline)
+    if offline:
+        with contextlib.suppress(NodeDown):
+            client.wait_until_connected(1)
+        return Node(client, directory)
     try:
         if not client.wait_until_connected(min(wait_s, 1e8) + 10):
-            pid = address.supervisor_pid if (address := statedir.read_address(directory)) else "PID"
             raise NodeDown(
-                f"The node in {directory} does not answer. If its supervisor process is stopped, "
-                f"`kill -CONT {pid}` resumes it, and `kill -KILL {pid}` has it replaced from the journal."
+                f"The node in {directory} does not answer. It may be paused, or have its socket in a "
+                "folder that this process does not share, as when its state directory's path is very long."
             )
     except BaseException:
         client.close()
@@ -156,9 +171,11 @@ async def astart(
     return await _in_thread(lambda: start(tree, state_dir=state_dir, **settings))
 
 
-async def aconnect(state_dir: StrPath, *, wait_s: float = 10, patient: bool = False) -> Node:
+async def aconnect(
+    state_dir: StrPath, *, wait_s: float = 10, patient: bool = False, offline: bool = False
+) -> Node:
     """`connect`, without blocking the event loop."""
-    return await _in_thread(lambda: connect(state_dir, wait_s=wait_s, patient=patient))
+    return await _in_thread(lambda: connect(state_dir, wait_s=wait_s, patient=patient, offline=offline))
 
 
 async def _in_thread(make: Callable[[], Node]) -> Node:

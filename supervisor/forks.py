@@ -7,6 +7,7 @@ may inherit what their modules make. Once both are up, they live and die togethe
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import subprocess
 from collections.abc import Iterable
@@ -22,15 +23,18 @@ from ..runtime.channel import Channel
 from ..runtime.launch import launch, needs_exec, shares_user_code
 from .bridge.keeper import Bridge
 from .core import Core
+from .releases import next_release
 
 _MAX_FAILED_LOADS = 20
 _TRIES_WITH_USER_CODE = 2
 
 
 class ForkServer:
-    def __init__(self, preload: pipes.Preload, lock_fd: int) -> None:
+    def __init__(self, preload: pipes.Preload, lock_fd: int, cwd: bytes) -> None:
         # It holds the lock too, so no new node starts until it has killed this one's actors.
-        self.process, sock = launch("bulkheads.runtime.forkserver", keep_fds=[lock_fd])
+        self.process, sock = launch(
+            "bulkheads.runtime.forkserver", keep_fds=[lock_fd], cwd=cwd if os.path.isdir(cwd) else "/"
+        )
         self.channel: Channel[pipes.ForkServerNote] = Channel(sock, pipes.ForkServerNote)
         self.channel.send(preload)
 
@@ -38,8 +42,8 @@ class ForkServer:
 class UserCodeServer(ForkServer):
     """Its imports may hang or kill it, so its orders are held until they are done."""
 
-    def __init__(self, preload: pipes.Preload, lock_fd: int, failed_loads: int) -> None:
-        super().__init__(preload, lock_fd)
+    def __init__(self, preload: pipes.Preload, lock_fd: int, cwd: bytes, failed_loads: int) -> None:
+        super().__init__(preload, lock_fd, cwd)
         self.preload = preload
         self.failed_loads = failed_loads
         self.is_loaded = False
@@ -58,7 +62,8 @@ class Forks:
     ) -> None:
         self._core = core
         self._bridge = bridge
-        self._preload = pipes.Preload(boot.imports, [], endpoint, open_files, logs=boot.logs)
+        self._preload = pipes.Preload(boot.release.imports, [], endpoint, open_files, logs=boot.logs)
+        self._releases = {core.crew.generation: boot.release}
         self._lock_fd = lock_fd
         self._failed_loads = 0
         self.servers: dict[int, ForkServer] = {}
@@ -80,6 +85,11 @@ class Forks:
     @property
     def pid(self) -> int:
         return self.servers[self._core.crew.generation].process.pid
+
+    @property
+    def release(self) -> pipes.Release:
+        """Of the code that new processes run."""
+        return self._releases[self._core.crew.generation]
 
     def send(self, order: pipes.ToForkServer) -> None:
         assert not isinstance(order, pipes.Preload)
@@ -132,6 +142,9 @@ class Forks:
             for generation in self.servers.keys() - needed:
                 self._end(generation)
             if reload and reload.generation in needed - self.servers.keys() and not reload.decided:
+                self._releases = {old: self._releases[old] for old in needed & self._releases.keys()}
+                release = self._releases[reload.generation] = next_release(self.release)
+                reload.folder = pipes.wire_text(os.fsdecode(release.home))
                 self._launch(reload.generation, reload.children)
             if crew.generation in self.servers:
                 core.facts["fork_server_pid"] = self.pid
@@ -172,7 +185,7 @@ class Forks:
         if failed_loads >= _TRIES_WITH_USER_CODE:
             dead.preload.modules = []
         server = self._user_code_servers[generation] = UserCodeServer(
-            dead.preload, self._lock_fd, failed_loads
+            dead.preload, self._lock_fd, self._releases[generation].cwd, failed_loads
         )
         server.held = dead.held
 
@@ -203,18 +216,23 @@ class Forks:
         plain = [spec for spec in specs if not (needs_exec(spec) or shares_user_code(spec))]
         preload = self._preload_of(generation, plain)
         preload.timeout_s = max((spec.start_timeout_s for spec in plain), default=0)
-        self.servers[generation] = ForkServer(preload, self._lock_fd)
+        self.servers[generation] = ForkServer(preload, self._lock_fd, self._releases[generation].cwd)
         if any(map(shares_user_code, specs)):
             self._launch_user_code(generation, specs)
 
     def _launch_user_code(self, generation: int, specs: Iterable[Child]) -> None:
         preload = self._preload_of(generation, filter(shares_user_code, specs))
         preload.runs_user_code = True
-        self._user_code_servers[generation] = UserCodeServer(preload, self._lock_fd, 0)
+        self._user_code_servers[generation] = UserCodeServer(
+            preload, self._lock_fd, self._releases[generation].cwd, 0
+        )
 
     def _preload_of(self, generation: int, specs: Iterable[Child]) -> pipes.Preload:
         paths = dict.fromkeys(spec._actor_path for spec in specs)
-        return msgspec.structs.replace(self._preload, modules=list(paths), generation=generation)
+        imports = self._releases[generation].imports
+        return msgspec.structs.replace(
+            self._preload, imports=imports, modules=list(paths), generation=generation
+        )
 
     def _end(self, generation: int, patience_s: float = 0) -> int:
         self._half_loaded.discard(generation)

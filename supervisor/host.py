@@ -14,8 +14,6 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-import zmq
-
 from ..protocols import pipes
 from ..protocols.errors import NodeDown, StartFailed
 from ..protocols.specs import Settings
@@ -29,11 +27,13 @@ log = logging.getLogger("bulkheads")
 
 RESTART_PERIOD_S = 60.0
 _MAX_FAILED_RECOVERIES = 20
+FROZEN_S = 5.0
+"""For a supervisor process that a signal has stopped. One that is merely silent gets `_HUNG_S`."""
+_HUNG_S = 60.0
 _SILENT_STOP_S = 15.0
 _FLUSH_AT_START_S = 0.25
 _READ_BYTES = 65_536
-_OUR_FILES = ("journal.", "node.", "bulkheads-", "lock", "workspaces")
-_SOCKET_NAME_BYTES = len("/12345678.sock")
+_OUR_FILES = ("journal.", "node.", "bulkheads-", "lock", "workspaces", "spool")
 
 
 class Host:
@@ -43,16 +43,17 @@ class Host:
         self,
         tree: bytes,
         settings: Settings,
-        imports: pipes.Imports,
+        release: pipes.Release,
         state_dir: Path | None,
         config: bytes | None,
     ) -> None:
         self._node_id = os.urandom(6).hex()
         self.temporary = state_dir is None
         try:
-            self.state_dir = state_dir or Path(tempfile.mkdtemp(prefix="bulkheads-")).absolute()
+            self.state_dir = state_dir or Path(tempfile.mkdtemp(prefix="bulkheads-"))
+            self.state_dir = self.state_dir.resolve()  # a link that leads here may be moved
             _make_private(self.state_dir)
-            self._cwd = os.getcwd()
+            self._directory_lock = premises.hold_directory(self.state_dir)
         except OSError as error:
             raise StartFailed(f"The state directory cannot be used: {error}. Choose another.") from None
         self._socket_dir = _socket_dir(self.state_dir, f"bulkheads-{self._node_id}")
@@ -62,7 +63,7 @@ class Host:
             self._node_id,
             tree,
             settings,
-            imports,
+            release,
             os.fsencode(self.state_dir),
             os.fsencode(self._socket_dir),
             self.temporary,
@@ -132,6 +133,7 @@ class Host:
             if self.up and not self.ending.clean:
                 self._log.say(logging.CRITICAL, f"The node is down. {self.ending.why}", keep=True)
             self._log.close()
+            self._directory_lock.release()
             self.gone.set()
             self.settled.set()
 
@@ -158,7 +160,7 @@ class Host:
     def _run_once(self, reading: int | None, writing: int | None) -> tuple[bool, int]:
         token, self._last_why = os.urandom(12).hex(), ""
         environment = self._environment | {premises.RUN_VARIABLE: token}
-        cwd = self._cwd if os.path.isdir(self._cwd) else "/"
+        cwd = self._boot.release.cwd if os.path.isdir(self._boot.release.cwd) else b"/"
         process, sock = launch("bulkheads.supervisor.loop", env=environment, cwd=cwd, output_fd=writing)
         self.pid = process.pid
         channel: Channel[pipes.ToHost] = Channel(sock, pipes.ToHost)
@@ -178,13 +180,15 @@ class Host:
             process.kill()
         if code := process.wait():
             procs.kill_marked(premises.RUN_VARIABLE, token)
+            procs.reap_marked(premises.RUN_VARIABLE, token)
         return came_up, code
 
     def _listen(
         self, channel: Channel[pipes.ToHost], process: subprocess.Popen[bytes], output: int | None
     ) -> bool:
-        came_up, silent_s = False, 0.0
-        while not channel.closed and silent_s < _SILENT_STOP_S:
+        """The time that it is silent counts only while this process runs, so a pause of both kills nobody."""
+        came_up, has_begun, silent_s = False, False, 0.0
+        while not channel.closed:
             watched = [(channel.fileno(), READ_WRITE if channel.pending else READ)]
             began = time.monotonic()
             sockets.poll(watched if output is None else [*watched, (output, READ)], 500)
@@ -198,18 +202,37 @@ class Host:
                 match note:
                     case pipes.Log() | pipes.Records():
                         self._log.put(note)
+                    case pipes.Alive():
+                        has_begun = True
                     case pipes.Reloaded():
-                        self._boot.tree = note.tree
+                        self._boot.tree, self._boot.release = note.tree, note.release or self._boot.release
                     case pipes.Up():
                         self._log.flush(_FLUSH_AT_START_S)
                         came_up = self.up = True
                         self.settled.set()
                     case pipes.Ending():
                         self.ending, self._last_why = note if note.final else None, note.why
-            silent_s = silent_s + waited_s if self._stopping.is_set() and not notes else 0.0
-            if silent_s:
-                process.send_signal(signal.SIGCONT)
+            silent_s = 0.0 if notes else silent_s + waited_s
+            if self._stopping.is_set():
+                if silent_s >= _SILENT_STOP_S:
+                    break
+                if silent_s:
+                    process.send_signal(signal.SIGCONT)
+            elif silent_s >= FROZEN_S and _is_paused_whole(process.pid):
+                silent_s = 0.0
+            elif silent_s >= FROZEN_S and (
+                procs.is_stopped(process.pid) or (has_begun and silent_s >= _HUNG_S)
+            ):
+                self._last_why = f"The supervisor process was frozen for {silent_s:.0f} s, and so was killed"
+                process.kill()
+                break
         return came_up
+
+
+def _is_paused_whole(pid: int) -> bool:
+    """Whoever stops every process of the node means to resume them."""
+    others = [other for other in procs.descendants_of(pid) if procs.start_time(other)]
+    return bool(others) and all(map(procs.is_stopped, (pid, *others)))
 
 
 def _make_private(state_dir: Path) -> None:
@@ -223,7 +246,6 @@ def _make_private(state_dir: Path) -> None:
 def _socket_dir(state_dir: Path, name: str) -> Path:
     """A socket's path is short, and ZeroMQ takes it as text, so an awkward state directory will not do."""
     for parent in (state_dir, Path(tempfile.gettempdir()).absolute()):
-        path = str(parent / name)
-        if path.isascii() and path.isprintable() and len(path) + _SOCKET_NAME_BYTES < zmq.IPC_PATH_MAX_LEN:
+        if statedir.is_fit_for_socket(parent / name / "12345678.sock"):
             return parent / name
     return Path("/tmp") / name

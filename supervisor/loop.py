@@ -16,28 +16,32 @@ from typing import Any
 import zmq
 
 from ..protocols import frames, parcels, pipes
-from ..protocols.errors import BulkheadsError
+from ..protocols.errors import BulkheadsError, JournalError
 from ..protocols.sealed import seal, unseal
 from ..protocols.specs import Supervisor
 from ..runtime import procs, sockets, statedir
 from ..runtime.channel import Channel
+from ..runtime.files import identity_of
 from ..runtime.sockets import READ, READ_WRITE
 from . import premises
 from .bridge.keeper import Bridge, blank_card
 from .configfile import read_config
 from .core import Core
 from .forks import Forks
-from .journal.format import FILE_NAME
+from .journal.format import FILE_NAME, Unusable, damaged, is_damage
 from .journal.writer import Journal
 from .logrelay import LogRelay
 from .spinner import Spinner
+from .spools import SpoolFolder
 from .switchboard import Switchboard
+from .upkeep import JournalRestored, Upkeep
 
 _LONGEST_STEP_S = 0.3
 """Steady time moves at most this far in a turn. A longer gap means that we were paused or starved."""
 _PIPES_S = 0.002
 _CHORES_S = 0.05
 _ROLL_CALL_S = 1.0
+_UPKEEP_S = 0.2
 _LAST_PARCELS_S = 2.0
 
 
@@ -56,11 +60,23 @@ def main(sock: socket.socket) -> None:
         loop = Loop(host, boot)
     except (BulkheadsError, OSError, sqlite3.Error, zmq.ZMQError) as error:
         why = str(error) if isinstance(error, BulkheadsError) else f"The node could not be set up: {error}"
-        host.send(pipes.Ending(pipes.wire_text(why), clean=False, final=not boot.recovering))
+        # A lack of room or of descriptors can pass. To try a damaged journal again would be a crash loop.
+        is_final = not boot.recovering or (
+            isinstance(error, JournalError) and not isinstance(error, Unusable)
+        )
+        host.send(pipes.Ending(pipes.wire_text(why), clean=False, final=is_final))
         host.finish(1)
         return
     try:
         loop.run(close=len(notes) > 1)
+    except JournalRestored as restored:
+        loop.abort(str(restored), final=False)
+    except JournalError as error:
+        loop.abort(str(error), final=True)
+    except sqlite3.DatabaseError as error:
+        if not is_damage(error):
+            raise
+        loop.abort(str(damaged(Path(os.fsdecode(boot.state_dir), FILE_NAME), error)), final=True)
     finally:
         procs.kill_descendants()
     os._exit(0)  # freeing a large backlog, object by object, would only keep the host waiting
@@ -82,11 +98,14 @@ class Loop:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
         actor_files, open_files = procs.raise_open_file_limit()
-        self._lock_fd = premises.take_lock(self._state_dir, boot.node_id)
+        self._lock_fd = premises.take_lock(self._state_dir)
 
         self._endpoint = premises.new_endpoint(self._socket_dir)
-        self._board = Switchboard(self._endpoint)
-        self._journal, saved = Journal.open(self._state_dir / FILE_NAME, boot.settings)
+        self._board = Switchboard(self._endpoint, self._state_dir)
+        self._journal, saved = Journal.open(
+            self._state_dir / FILE_NAME, boot.settings, must_exist=boot.recovering
+        )
+        self._syncer = self._journal.sync_in_background()
         root = unseal(boot.tree)
         assert isinstance(root, Supervisor)
         self._now, self._ticked_at = 0.0, time.monotonic()
@@ -100,6 +119,7 @@ class Loop:
             wall=time.time(),
             open_files=open_files,
             card=blank_card(boot),
+            spools=SpoolFolder(self._state_dir, self._tell_of_damage),
         )
         self._bridge = Bridge(self._core) if self._core.office.exchange else None
         if self._bridge and not boot.recovering:
@@ -111,15 +131,20 @@ class Loop:
             supervisor_pid=os.getpid(),
             max_supervisor_restarts=boot.settings.max_supervisor_restarts,
         )
-        started = procs.start_time(boot.host_pid)
-        address = statedir.Address(boot.node_id, self._endpoint, boot.host_pid, started, os.getpid())
-        statedir.write_address(self._state_dir, address)
+        here, max_handles = identity_of(self._state_dir), self._core.roster.max_handles
+        address = statedir.Address(
+            boot.node_id, self._endpoint, here, boot.host_pid, os.getpid(), max_handles
+        )
+        self._upkeep = Upkeep(self._journal, self._syncer, self._board, address, self._lock_fd)
         self._file_settings = boot.settings
         with contextlib.suppress(BulkheadsError):  # `start` may have overridden the file's
             self._file_settings = read_config(os.fsdecode(boot.config))[1] if boot.config else boot.settings
         self._core.reloader.read_tree = self._read_tree
         self._forks = Forks(self._core, boot, self._endpoint, actor_files, self._lock_fd, self._bridge)
-        self._pipes_at = self._chores_at = self._roll_call_at = self._ending_told_at = 0.0
+        self._pipes_at = self._chores_at = self._roll_call_at = self._upkeep_at = self._ending_told_at = 0.0
+
+    def _tell_of_damage(self, text: str) -> None:
+        self._core.office.feed.announce("damaged", "", text, level=logging.ERROR)
 
     def _on_signal(self, number: int, _: object) -> None:
         """Stop in order. The host starts another, unless the signal was for it as well."""
@@ -133,7 +158,9 @@ class Loop:
         gc.set_threshold(20_000, 20, 100)  # a turn makes thousands of objects, and none of them in a cycle
         while core.roster.ended is None:
             # While frames come one after another, the pipes are looked at only now and then.
-            is_brisk = is_active and self._now < self._pipes_at and not core.office.changed
+            is_brisk = (
+                is_active and self._now < self._pipes_at and not (core.office.changed or core.awaits_disk)
+            )
             notes = [] if is_brisk and spinner.spin(board.socket) else self._wait()
             heard = board.receive()
             is_active = bool(heard)
@@ -148,16 +175,20 @@ class Loop:
         self._finish()
 
     def _wait(self) -> list[pipes.FromForkServer]:
-        socket, wait_s = self._board.socket, 0 if self._forks.has_notes else self._core.wait_s()
-        watched: list[tuple[object, int]] = [(socket, READ)]
+        socket, wakeup = self._board.socket, self._syncer.wakeup
+        wait_s = 0 if self._forks.has_notes else self._core.wait_s()
+        watched: list[tuple[object, int]] = [(socket, READ), (wakeup.fd, READ)]
         channels: list[Channel[Any]] = self._forks.channels
         for channel in (self._host, *channels, *([self._bridge.channel] if self._bridge else [])):
             if not channel.closed:
                 watched.append((channel.fileno(), READ_WRITE if channel.pending else READ))
-        ready = sockets.poll(watched, int(wait_s * 1000) + (wait_s > 0))
+        ready = [source for source, _ in sockets.poll(watched, int(wait_s * 1000) + (wait_s > 0))]
+        if wakeup.fd in ready:
+            wakeup.clear()
         self._tick()
         self._pipes_at = self._now + _PIPES_S
-        return [] if len(ready) == 1 and ready[0][0] is socket else self._read_pipes()
+        is_only_mail = ready and all(source is socket or source == wakeup.fd for source in ready)
+        return [] if is_only_mail and not self._forks.has_notes else self._read_pipes()
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -186,6 +217,11 @@ class Loop:
                     self._board.send(identity, frame)
             turn.frames = []
         if turn.notes:
+            for note in turn.notes:
+                if isinstance(note, pipes.Reloaded):
+                    note.release = self._forks.release
+                    with contextlib.suppress(OSError):  # the old folder may soon be deleted
+                        os.chdir(note.release.cwd)
             self._relay.tell(turn.notes)
             turn.notes = []
 
@@ -210,9 +246,17 @@ class Loop:
             self._host.send(pipes.Ending("The node is stopping.", core.control.stop_requested))
         if self._now >= self._roll_call_at:
             self._roll_call_at = self._now + _ROLL_CALL_S
-            for origin, sender in list(core.intake.senders.items()):
-                if not self._board.send(origin, frames.Stored(sender.taken, {})):
+            self._host.send(pipes.Alive())
+            for origin in {*core.intake.senders, *self._board.handles}:
+                if not self._board.is_connected(origin):
                     core.forget_handle(origin)
+                    self._board.forget(origin)
+        if self._now >= self._upkeep_at:
+            self._upkeep_at = self._now + _UPKEEP_S
+            for text in self._upkeep.review():
+                core.office.feed.announce("file_restored", "", text, level=logging.WARNING)
+            core.facts["directory_error"] = self._upkeep.trouble
+        self._upkeep.tell_capacity(core.roster.max_handles)
         while core.control.own_faults:
             is_ours = core.control.own_faults.pop() == "kill_supervisor"
             os.kill(os.getpid() if is_ours else self._forks.pid, signal.SIGKILL)
@@ -247,15 +291,30 @@ class Loop:
         deadline = time.monotonic() + _LAST_PARCELS_S
         while exchange.is_busy and not bridge.channel.closed and time.monotonic() < deadline:
             exchange.news += bridge.channel.wait(_CHORES_S)
+            self._catch_up_with_disk()
+        bridge.close(for_good=self._is_final())
+
+    def _catch_up_with_disk(self) -> None:
+        """One turn commits all, and the next says what that has made safe."""
+        for _ in range(2):
+            self._journal.wait()
             self._core.run_turn(self._now, time.time())
             self._speak()
-        bridge.close(for_good=self._is_final())
+
+    def abort(self, why: str, *, final: bool) -> None:
+        """End with no more writes, since the journal is not to be trusted with them."""
+        why = pipes.wire_text(why)
+        self._forks.close()
+        self._host.send(pipes.Ending(why, clean=False, final=final))
+        for origin in self._core.intake.senders if final else ():
+            self._board.send(origin, frames.Goodbye(why))
+        self._board.close()
+        self._host.finish(1)
 
     def _finish(self) -> None:
         core, ended = self._core, self._core.roster.ended
         assert ended
-        core.run_turn(self._now, time.time())
-        self._speak()
+        self._catch_up_with_disk()
         self._leave_cluster()
         self._journal.tidy(time.time(), force=True)
         self._journal.close()

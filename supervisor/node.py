@@ -18,7 +18,7 @@ from ..protocols import frames
 from ..protocols.envelope import Outcome
 from ..protocols.errors import BulkheadsError, CallTimeout, NodeDown, StorageFull, UnknownMessage
 from ..protocols.records import DeadLetter, Event, Replay, Span, Status
-from ..runtime import procs
+from ..runtime import statedir
 from ..runtime.changes import in_own_thread
 from ..runtime.client import Client
 from ..runtime.drafts import SAME, CallOptions, check_timeout, draft_publication
@@ -74,6 +74,10 @@ class Node(Controls):
         return self._host.pid if self._host else self._client.node_pid
 
     @property
+    def _shares_pids(self) -> bool:
+        return statedir.shares_pids(self.state_dir)
+
+    @property
     def alive(self) -> bool:
         """False once the root has stopped or given up. From `connect`, true again when another node runs."""
         return self._client.alive and not (self._host and self._host.gone.is_set())
@@ -96,13 +100,17 @@ class Node(Controls):
         return await send_async(self._client, draft_publication(topic, kind, payload, options))
 
     def flush(self, timeout_s: float | None = None) -> None:
-        """Return once all that this handle has sent is stored."""
-        self._client.check_up()
+        """Return once all that this handle has sent is stored, or if no node runs, is synced for the next."""
+        self._check_up_or_offline()
         self._client.flush(check_timeout(timeout_s))
 
     async def aflush(self, timeout_s: float | None = None) -> None:
-        self._client.check_up()
+        self._check_up_or_offline()
         await self._client.aflush(check_timeout(timeout_s))
+
+    def _check_up_or_offline(self) -> None:
+        if not self._client.is_offline:
+            self._client.check_up()
 
     def drain(self, timeout_s: float | None = None) -> None:
         """Flush, then wait for ready, running and retrying messages and for restarts."""
@@ -282,15 +290,17 @@ class Node(Controls):
         if self._started:
             self._leave()
             return
+        address = statedir.read_address(self.state_dir)
         with contextlib.suppress(NodeDown):
             self._client.stay_with_this_node()
             self._flush_or_warn()
             while self.alive:  # again and again, in case the supervisor process is replaced meanwhile
                 self._ask(frames.Shutdown())
                 self._client.wait_until_ended(1)
-        pid, started = self.pid, procs.start_time(self.pid)
         deadline = time.monotonic() + _STOP_FLUSH_S
-        while started and procs.start_time(pid) == started and time.monotonic() < deadline:
+        while statedir.has_host(self.state_dir) and time.monotonic() < deadline:
+            if (now := statedir.read_address(self.state_dir)) and address and now.node_id != address.node_id:
+                break  # the next node is up already
             time.sleep(0.002)
         self._leave()
 
@@ -327,6 +337,8 @@ class Node(Controls):
             try:
                 self._client.flush(_STOP_FLUSH_S)
             except BulkheadsError as error:
+                if self._client.is_spooled:
+                    return  # the node takes them from there
                 log.warning(
                     "Of the messages that this handle sent, %d went unstored. %s",
                     self._client.unconfirmed,

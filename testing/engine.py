@@ -48,9 +48,8 @@ def _open_journal(path: Path, settings: Settings) -> tuple[Journal, Saved]:
     path.write_bytes(_empty_journal())
     db = sqlite3.connect(path, isolation_level=None, timeout=1, check_same_thread=False)
     db.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL")
-    annex = Annex(path)
-    saved = load(db, annex)
-    return Journal(db, annex, settings), saved
+    saved = load(db, Annex(path))
+    return Journal(db, path, settings), saved
 
 
 class Engine:

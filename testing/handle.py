@@ -130,22 +130,22 @@ class Handle:
                     self.deadlines[done] = self.scheduler.after(timeout_s), envelope, timeout_s
             account = outbox.account(name)
             account.messages += 1
-            account.size += len(envelope.payload)
+            account.size += frames.room_bytes(envelope)
             outbox.buffer.append(envelope)
             self._tell(outbox.make_post())
         return envelope.id
 
     def _wait_for_room(self, envelope: Envelope, name: str, timeout_s: float | None) -> None:
-        account = self._outbox.account(name)
+        account, size = self._outbox.account(name), frames.room_bytes(envelope)
 
         def has_room() -> bool:
-            return account.messages < account.message_limit and account.size < account.size_limit
+            with self.scheduler.lock:
+                if not (fits := account.fits(size)) and self._outbox.want(name, size):
+                    self._tell(self._outbox.make_post())
+            return fits
 
         if has_room():
             return
-        with self.scheduler.lock:
-            self._outbox.wants.append(name)
-            self._tell(self._outbox.make_post())
         wait_s = MAILBOX_WAIT_S if timeout_s is None else min(timeout_s, MAILBOX_WAIT_S)
         if self.life:
             self.wait(has_room, wait_s, "room")

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import gc
 import os
 import signal
@@ -66,12 +67,20 @@ def _choose_starts(request, templates):
     templates.bridged = "site" in request.fixturenames
 
 
+def quick_to_retry(spec):
+    """By default a last attempt waits for seconds, which only the tests of that should."""
+    if isinstance(spec, bulkheads.Supervisor):
+        return dataclasses.replace(spec, children=list(map(quick_to_retry, spec.children)))
+    return spec if spec.retry_backoff_s is not None else dataclasses.replace(spec, retry_backoff_s=0.1)
+
+
 @pytest.fixture
 def run(tmp_path):
     """Start a node in this test's state directory, from a tree or from children. It stops with the test."""
     with contextlib.ExitStack() as nodes:
 
         def start(*children, state_dir=tmp_path / "state", **settings):
+            children = [quick_to_retry(child) for child in children]
             is_tree = len(children) == 1 and isinstance(children[0], bulkheads.Supervisor)
             tree = children[0] if is_tree else bulkheads.Supervisor("root", children, max_restarts=None)
             return nodes.enter_context(bulkheads.start(tree, state_dir=state_dir, **settings))

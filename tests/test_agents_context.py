@@ -23,14 +23,14 @@ rig = agents_rig.harness_rig
 STALE = fail(400, message="Invalid `signature` in `thinking` block.")
 
 
-def test_a_failed_task_leaves_nothing_in_the_conversation(rig):
+def test_failed_tasks_stay_in_the_conversation_with_every_call_answered(rig):
     chat = rig.add(Chat, ["one", *[use("add", a=1), refuse()] * 3, use("trip", how="reject"), "four"])
     chat.call("run", "Task 1")
     assert failure_of(chat.submit("run", "Task 2")).reason == "refusal"
     assert failure_of(chat.submit("run", "Task 3")).reason == "rejected"
     assert chat.call("run", "Task 4") == "four"
-    assert tasks_in(rig.server.requests[-1]) == ["Task 1", "Task 4"]
-    assert blocks(rig.server.requests[-1], "tool_use") == []
+    assert tasks_in(rig.server.requests[-1]) == ["Task 1", "Task 2", "Task 3", "Task 4"]
+    assert [result["is_error"] for result in blocks(rig.server.requests[-1], "tool_result")] == [True]
 
 
 def test_two_asks_of_one_message_are_kept_once_each_when_the_second_fails_at_first(rig):

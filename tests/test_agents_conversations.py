@@ -8,7 +8,7 @@ from agents_rig import blocks, failure_of
 from support import note, notes, until, wait_for_file
 
 from bulkheads import Actor, Child, Park, handler
-from bulkheads.agents import Agent, AgentFailed, Conversation, subagent, tool
+from bulkheads.agents import Agent, AgentFailed, Conversation, Task, delegate, subagent, tool
 from bulkheads.agents.testing import broken, fail, refuse, say, think, truncated, use
 
 pytestmark = pytest.mark.sdk
@@ -20,6 +20,7 @@ real_rig = agents_rig.rig
 
 class Basket(Conversation):
     items: list[str] = []  # noqa: RUF012
+    last: str = ""
 
 
 class Payer(Actor):
@@ -43,12 +44,13 @@ class Chat(Agent):
         return f"receipt {order}"
 
     @tool(approval=True, repeat=False)
-    def wire(self, order: str) -> str:
+    def wire(self, order: str, fee: float = 0) -> str:
         return self.refund(order)
 
     @tool
     def add(self, item: str) -> str:
         self.state.items.append(item)
+        self.state.last = item
         return f"added {item}"
 
     @tool
@@ -70,6 +72,10 @@ class Chat(Agent):
             return self.ask(text)
         except AgentFailed:
             return "Sorry."
+
+    @handler
+    def buggy(self, text: str) -> str:
+        return self.ask(text) + 1
 
     @handler
     def in_steps(self, text: str) -> str:
@@ -146,6 +152,29 @@ def test_a_failed_turn_keeps_its_message_and_its_tools(rig, log, ending):
     assert rig.node.state(chat.name).items == []
 
 
+def test_the_model_is_told_what_did_not_count_when_the_handler_crashed(rig, log):
+    chat = rig.add(Chat, [use("add", item="pen"), "Added.", "No."], log=log, child={"max_attempts": 1})
+    failure_of(chat.submit("buggy", "Add a pen."))
+    chat.call("say", "Did you?")
+    appear_in_order(rig.server.requests[-1], "added pen", "was not applied", "Did you?")
+
+
+@pytest.mark.parametrize("is_approved", [True, False])
+def test_what_a_later_turn_assigns_stands_and_the_waiting_turn_still_counts(rig, log, is_approved):
+    first = use("add", item="pen") + use("write_todo", text="old") + use("wire", order="A1")
+    second = use("add", item="ink") + use("write_todo", text="new")
+    chat = rig.add(Chat, [first, second, "Added.", "Wired."], log=log, todo=True)
+    message_id = chat.send("say", "First.")
+    rig.node.drain()
+    chat.call("say", "Second.")
+    assert "todo.md:\nold" in rig.server.requests[1].last_text
+    rig.node.approve(rig.node.approvals()[0].id) if is_approved else rig.node.cancel(message_id)
+    rig.node.drain()
+    state = rig.node.state(chat.name)
+    assert (sorted(state.items), state.last, state.todo) == (["ink", "pen"], "ink", "new")
+    assert (rig.node.dead_letters(), notes(log)) == ([], ["A1"] * is_approved)
+
+
 def test_a_failure_that_the_handler_catches_is_kept_too(rig, log):
     chat = rig.add(Chat, [use("add", item="pen"), truncated(), "Yes."], log=log)
     assert chat.call("politely", "Add a pen.") == "Sorry."
@@ -181,7 +210,7 @@ def test_a_refused_message_does_not_have_every_later_one_refused(rig, log):
 
 def test_a_second_message_sees_the_waiting_call_and_gets_no_second_approval(rig, log):
     first = think("Hm.") + use("refund", order="A0") + use("wire", order="A1")
-    script = [first, use("wire", order="A1"), "It waits.", "Wired.", "Bye."]
+    script = [first, use("wire", order="A1", fee=0), "It waits.", "Wired.", "Bye."]
     chat = rig.add(Chat, script, log=log)
     reply = chat.submit("say", "Wire A1.")
     rig.node.drain()
@@ -301,6 +330,32 @@ def test_what_a_finished_step_that_must_not_repeat_sent_and_changed_outlives_a_c
     assert failure_of(reply).reason == "cancelled"
     assert [node.ref(name).call("book", "") for name in ("bank", "other")] == [["debit"], ["credit"]]
     assert (notes(log), node.dead_letters()) == (["moved"], [])
+
+
+class Teller(Actor):
+    @handler
+    def run(self, how: tuple[str, str]) -> None:
+        self.ctx.step("move", lambda: self.ctx.ref("other").send("book", "credit"), repeat=False)
+        note(how[1], "moved")
+        if how[0] == "parked":
+            raise Park(until="never")
+        wait_for_file(f"{how[1]}.never")
+
+
+class Manager(Actor):
+    @handler
+    def run(self, how: tuple[str, str]) -> None:
+        delegate(self.ctx, [Task(Teller, how)])
+
+
+@pytest.mark.parametrize("how", ["running", "parked"])
+def test_so_does_what_a_helper_of_the_cancelled_message_sent(run, log, how):
+    node = run(Child("manager", Manager), Child("other", Bank))
+    message_id = node.ref("manager").send("run", (how, log))
+    until(lambda: node.status()["manager"].parked if how == "parked" else notes(log))
+    node.cancel(message_id)
+    until(lambda: set(node.status()) == {"root", "manager", "other"})
+    assert (node.ref("other").call("book", ""), node.dead_letters()) == (["credit"], [])
 
 
 def test_if_its_actor_is_stopped_a_dead_letter_names_the_step(run, log):

@@ -316,7 +316,7 @@ def test_a_task_cancelled_inside_a_tool_leaves_no_unanswered_call(rig, tmp_path)
     until(lambda: notes(tmp_path / "gate.held"))
     rig.node.cancel(held)
     assert chat.call("run", "Task 3") == "three"
-    assert tasks_in(rig.server.requests[-1]) == ["Task 1", "Task 3"]
+    assert tasks_in(rig.server.requests[-1]) == ["Task 1", "Task 2", "Task 3"]
 
 
 def test_the_todo_is_recited_last_and_earlier_recitations_stay_even_across_a_kill(rig):

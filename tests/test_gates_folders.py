@@ -6,7 +6,7 @@ import pytest
 from test_sandbox import can_confine
 
 from bulkheads import Actor, CallFailed, Child, Sandbox, handler
-from bulkheads.agents import Gate, Stage, Work
+from bulkheads.agents import Gate, Stage, Work, Workflow
 
 WRITER, ECHO = "test_gates_folders:Writer", Child("echo", "workflow_cast:Echo")
 SPY = """
@@ -40,14 +40,37 @@ def team(*stages):
     return Child("team", "bulkheads.agents:Workflow", args={"stages": list(stages)})
 
 
-@pytest.mark.parametrize("is_listed", [False, True])
-def test_a_gate_with_no_cwd_checks_the_workspace_of_its_stage_in_every_round(run, is_listed):
-    gate = Gate("gate", command=[sys.executable, "main.py"], files=["main.py"], back_to="build")
-    node = run(
-        Child("writer", WRITER),
-        team(Stage("build", "writer" if is_listed else Child("writer", WRITER)), gate),
-    )
+GATE = Gate("gate", command=[sys.executable, "main.py"], files=["main.py"], back_to="build")
+
+
+class ByClass(Workflow):
+    stages = (Stage("build", Writer), GATE)
+
+
+class ByChild(Workflow):
+    stages = (Stage("build", Child("author", Writer)), GATE)
+
+
+class ByName(Workflow):
+    stages = (Stage("build", "writer"), GATE)
+
+
+class Inner(Workflow):
+    stages = (Stage("build", Writer),)
+
+
+class Nested(Workflow):
+    stages = (Stage("inner", Inner), Gate("gate", command=GATE.command))
+
+
+@pytest.mark.parametrize("flow", [ByClass, ByChild, ByName])
+def test_a_gate_with_no_cwd_checks_the_workspace_of_its_stage_in_every_round(harness, flow):
+    node = harness(Child("writer", Writer), Child("team", flow))
     assert node.ref("team").call("run", "raise SystemExit(1)")["round"] == 2
+
+
+def test_it_finds_that_of_a_nested_workflows_stage(harness):
+    assert harness(Nested).ref("nested").call("run", "pass")["round"] == 1
 
 
 def test_if_the_stage_put_nothing_there_it_checks_the_working_directory(harness, tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ class Gatekeeper(Actor):
         return Verdict(approved=not findings, findings=findings)
 
     def _workspace(self, author: Author) -> Path:
-        return workspace_of(self.ctx._state_dir, author.address or self.ctx.name)
+        return workspace_of(self.ctx._state_dir, author.address)
 
     def _sandboxed_author(self, wanted: Inspection) -> tuple[Child, Path] | None:
         """The first whose result this is, or who may have written what the gate is to run."""

@@ -68,6 +68,8 @@ class Run:
         self._inputs: dict[str, Any] = {}
         self._sources: dict[str, str | None] = {}
         """For each stage, the one whose result its input is."""
+        self._tasks: dict[str, str] = {}
+        """The step of each stage's latest task."""
         self._results: dict[str, Any] = {}
         self._tracks: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         self.reports: defaultdict[str, StageReport] = defaultdict(StageReport)
@@ -149,7 +151,7 @@ class Run:
     ) -> Steps[Any]:
         numbers = itertools.count()
         while True:  # past the failures of the run's earlier lives
-            own = f"{step}:{next(numbers)}"
+            own = self._tasks[name] = f"{step}:{next(numbers)}"
             self._errands.send(
                 own, task, key=self._key(own, name), timeout_s=timeout_s, halts=_HALTS, role=name
             )
@@ -217,10 +219,21 @@ class Run:
     def _authors(self, gate: Gate) -> Iterator[Author]:
         checked = [name for name in (self._sources[gate.name], gate.back_to) if name]
         for name in dict.fromkeys([*checked, *reversed(self._inputs)]):
-            if name in self._inputs and isinstance(stage := self._plan.by_name[name], Stage):
-                address = self._errands.address_of(Task(_target(stage)), name, name)
-                yield Author(address=address, spec=_confining_spec(stage), is_checked=name in checked)
-                yield from _inner_authors(self._plan.ports[name].inner)
+            if name in self._tasks:
+                owner = self._errands.message_of(self._tasks[name])
+                yield from self._authors_in(self._plan, name, "", owner, is_checked=name in checked)
+
+    def _authors_in(
+        self, plan: Plan, name: str, owner: str, inner_owner: str, *, is_checked: bool
+    ) -> Iterator[Author]:
+        """A stage, and if it is a workflow, its own stages from last to first."""
+        if not isinstance(stage := tuned(plan.by_name[name], self._changes), Stage):
+            return
+        address = self._errands.address_of(Task(_target(stage)), name, name, owner)
+        yield Author(address=address, spec=_confining_spec(stage), is_checked=is_checked)
+        if inner := plan.ports[name].inner:
+            for each in reversed(inner.ports):  # two levels down, their helpers' workspaces are not known
+                yield from self._authors_in(inner, each, inner_owner or "?", "", is_checked=is_checked)
 
     def _sign_off(self, step: str, stage: SignOff, value: Any) -> Steps[list[str]]:
         """Stored, so that a rejection that the run went on from is not asked again after a retry."""
@@ -314,15 +327,6 @@ def _target(stage: Stage) -> Target:
 def _confining_spec(stage: Stage) -> bytes | None:
     to = _target(stage)
     return seal(dataclasses.replace(to, args={})) if isinstance(to, Child) and to.sandbox else None
-
-
-def _inner_authors(plan: Plan | None) -> Iterator[Author]:
-    """The stages of a nested workflow. Only a listed one has a workspace that can be known here."""
-    for name, port in plan.ports.items() if plan else ():
-        if plan and isinstance(stage := plan.by_name[name], Stage):
-            address = stage.to if isinstance(stage.to, str) else ""
-            yield Author(address=address, spec=_confining_spec(stage), is_checked=False)
-            yield from _inner_authors(port.inner)
 
 
 def _shown(value: Any) -> Any:

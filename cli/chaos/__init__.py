@@ -17,6 +17,8 @@ from .plan import deal, plan
 from .visit import Visit
 
 _COUNT = click.IntRange(0, 1_000_000)
+_USUAL = ((10, 20), (10, 20), (40, 10), (20, 50))
+"""For each kind of fault that has an option: one in how many, and up to how many."""
 _USUAL_SHARE = "[default: a tenth, up to 20; with --state-dir, 0]"
 
 
@@ -32,6 +34,16 @@ _USUAL_SHARE = "[default: a tenth, up to 20; with --state-dir, 0]"
     "--fork-server-kills",
     type=_COUNT,
     help="How many of the faults kill the fork server.  " + _USUAL_SHARE,
+)
+@click.option(
+    "--supervisor-freezes",
+    type=_COUNT,
+    help="How many of the faults stop the supervisor process with SIGSTOP.  [default: one in 40, up to 10]",
+)
+@click.option(
+    "--sender-kills",
+    type=_COUNT,
+    help="How many of the faults kill a process as it sends.  [default: one in 20, up to 50]",
 )
 @click.option("--seed", type=int, help="Repeat the faults of an earlier run.  [default: random]")
 @click.option(
@@ -56,13 +68,15 @@ def command(
     faults: int | None,
     supervisor_kills: int | None,
     fork_server_kills: int | None,
+    supervisor_freezes: int | None,
+    sender_kills: int | None,
     seed: int | None,
     patience_s: float,
     state_dir: Path | None,
     as_json: bool,
 ) -> None:
     """Send numbered messages through a worker to a sink while killing, freezing and segfaulting both, and
-    killing the supervisor process and the fork server.
+    killing senders and the fork server, and killing and freezing the supervisor process.
 
     Exits with 1 if anything is lost, duplicated, reordered, hung or orphaned.
     """
@@ -70,9 +84,14 @@ def command(
     if state_dir and messages:
         raise click.UsageError("--state-dir sends no messages of its own. Leave out --messages.")
     seed = random.randrange(1_000_000) if seed is None else seed
-    counts = _counts(faults, supervisor_kills, fork_server_kills, is_visit=state_dir is not None)
+    if state_dir and (supervisor_freezes or sender_kills):
+        raise click.UsageError(
+            "--state-dir signals nothing itself. Leave out --supervisor-freezes and --sender-kills."
+        )
+    asked = [supervisor_kills, fork_server_kills, supervisor_freezes, sender_kills]
+    counts = _counts(faults, asked, is_visit=state_dir is not None)
     if state_dir:
-        kinds = deal(random.Random(seed), *counts)
+        kinds = deal(random.Random(seed), *counts[:3])
         with attach(state_dir) as node, _progress(len(kinds), seed) as on_round:
             report = Visit(node, seed, patience_s).run(kinds, on_round)
     else:
@@ -91,22 +110,22 @@ def command(
         sys.exit(2)  # a test that tested nothing has not passed
 
 
-def _counts(
-    faults: int | None, supervisor_kills: int | None, fork_server_kills: int | None, *, is_visit: bool
-) -> tuple[int, int, int]:
-    asked = (supervisor_kills or 0) + (fork_server_kills or 0)
+def _counts(faults: int | None, asked: list[int | None], *, is_visit: bool) -> list[int]:
+    """All faults, and then those of each kind that has an option."""
+    given = sum(count or 0 for count in asked)
     if faults is None:
-        faults = max(6 if is_visit else 40, asked)
-    if asked > faults:
+        faults = max(6 if is_visit else 40, given)
+    if given > faults:
         raise click.UsageError(
-            f"--faults {faults} must include the {asked} supervisor and fork server kills. Raise it."
+            f"--faults {faults} must include the {given} that the other options ask for. Raise it."
         )
-    usual = 0 if is_visit else min(faults // 10, 20, faults - asked)
-    return (
-        faults,
-        usual if supervisor_kills is None else supervisor_kills,
-        usual if fork_server_kills is None else fork_server_kills,
-    )
+    counts, left = [faults], 0 if is_visit else faults - given
+    for count, (one_in, most) in zip(asked, _USUAL, strict=True):
+        if count is None:
+            count = min(faults // one_in, most, left)
+            left -= count
+        counts.append(count)
+    return counts
 
 
 @contextlib.contextmanager

@@ -62,6 +62,10 @@ class Sink(Probed):
         self.state.see(number)
 
     @handler
+    def record_for(self, sent: tuple[str, int]) -> None:
+        self.state.of_senders.setdefault(sent[0], Tally()).see(sent[1])
+
+    @handler
     def tally(self) -> Tally:
         return self.state
 

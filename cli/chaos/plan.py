@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import random
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor"]
+Kind = Literal[
+    "kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor", "freeze_supervisor", "kill_sender"
+]
 
-NODE_KINDS = ("kill_fork_server", "kill_supervisor")
+NODE_KINDS = ("kill_fork_server", "kill_supervisor", "freeze_supervisor")
 _ACTOR_MIX: tuple[Kind, ...] = ("kill", "freeze", "segfault", "kill", "segfault")  # freezes take longest
 
 
@@ -34,14 +37,28 @@ def deal(rng: random.Random, faults: int, supervisor_kills: int, fork_server_kil
     return kinds
 
 
-def plan(seed: int, messages: int, faults: int, supervisor_kills: int, fork_server_kills: int) -> list[Round]:
+def plan(
+    seed: int,
+    messages: int,
+    faults: int,
+    supervisor_kills: int,
+    fork_server_kills: int,
+    supervisor_freezes: int = 0,
+    sender_kills: int = 0,
+) -> list[Round]:
     """A third of the supervisor kills are second blows, and most of those interrupt its own recovery."""
     rng = random.Random(seed)
     blows = (supervisor_kills + 1) // 3
-    kinds = deal(rng, faults - blows, supervisor_kills - blows, fork_server_kills)
+    kinds = deal(
+        rng, faults - blows - supervisor_freezes - sender_kills, supervisor_kills - blows, fork_server_kills
+    )
+    others: Counter[Kind] = Counter({"freeze_supervisor": supervisor_freezes, "kill_sender": sender_kills})
+    for kind in others.elements():
+        kinds.insert(rng.randint(0, len(kinds)), kind)
     own = [place for place, kind in enumerate(kinds) if kind == "kill_supervisor"]
     doubled = set(rng.sample(own, blows - blows // 3))
-    doubled.update(rng.sample([place for place in range(len(kinds)) if place not in doubled], blows // 3))
+    rest = [place for place, kind in enumerate(kinds) if place not in doubled and kind not in others]
+    doubled.update(rng.sample(rest, blows // 3))
     rounds = []
     for place, kind in enumerate(kinds):
         begin, end = messages * place // len(kinds), messages * (place + 1) // len(kinds)

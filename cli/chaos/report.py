@@ -15,6 +15,8 @@ from ..common import safe
 _LABELS = {
     "kill_fork_server": "fork server kill",
     "kill_supervisor": "supervisor kill",
+    "freeze_supervisor": "supervisor freeze",
+    "kill_sender": "sender kill",
     "node_faults": "node kills",
 }
 

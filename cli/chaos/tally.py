@@ -13,6 +13,8 @@ class Tally(BaseModel):
     """Half-open ranges below `expected` that have not arrived."""
     duplicated: int = 0
     reordered: int = 0
+    of_senders: dict[str, Tally] = {}
+    """The streams of the senders that were killed."""
 
     def see(self, number: int) -> None:
         if number >= self.expected:

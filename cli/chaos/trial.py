@@ -7,6 +7,7 @@ counters can add a violation, but cannot clear one.
 from __future__ import annotations
 
 import os
+import random
 import signal
 import statistics
 import time
@@ -18,14 +19,14 @@ import psutil
 import bulkheads
 from bulkheads import BulkheadsError, CallTimeout, MailboxFull, Node, Reply
 
-from . import actors, census
+from . import actors, census, senders
 from .actors import Presence, Probed, Sink
 from .load import Load, Onlooker
 from .plan import NODE_KINDS, Round
 from .report import Report
 from .tally import Tally
 
-_SIGNALS = {"freeze": signal.SIGSTOP, "segfault": signal.SIGSEGV}
+_SIGNALS = {"freeze": signal.SIGSTOP, "freeze_supervisor": signal.SIGSTOP, "segfault": signal.SIGSEGV}
 _VIOLATIONS = ("hung", "orphans", "bad_replies", "unaccounted")
 _CALM_ROUNDS = 8
 _CALM_ROUND_MESSAGES = 2000
@@ -60,6 +61,8 @@ class Trial:
         self._onlooker = Onlooker(node, patience_s)
         self._warm_up = 0
         self._second_blows = 0
+        self._returned: dict[str, int] = {}
+        """How many sends of each killed sender had returned."""
 
     def run(self, rounds: list[Round], messages: int, on_round: Callable[[], None]) -> None:
         report, load, onlooker = self._report, self._load, self._onlooker
@@ -67,7 +70,7 @@ class Trial:
             with onlooker:
                 self._run_calm(min(messages // max(1, len(rounds)), _CALM_ROUND_MESSAGES))
                 for round in rounds:
-                    self._run_round(round)
+                    (self._kill_sender if round.kind == "kill_sender" else self._run_round)(round)
                     on_round()
                 load.send_until(self._warm_up + messages)
         except BulkheadsError as error:
@@ -83,6 +86,7 @@ class Trial:
             "messages": load.sent - self._warm_up,
             "warm_up_messages": self._warm_up,
             "calls": load.calls,
+            "killed_senders_messages": sum(self._returned.values()),
             "kills_during_recovery": self._second_blows,
         }
         try:
@@ -109,8 +113,13 @@ class Trial:
 
     def _judge(self) -> None:
         tally, report = self._tally(), self._report
-        lost = tally.lost(self._load.sent)
-        counts = {"lost": lost, "duplicated": tally.duplicated, "reordered": tally.reordered}
+        streams = [(tally, self._load.sent)]
+        streams += [(tally.of_senders.get(name, Tally()), sent) for name, sent in self._returned.items()]
+        counts = {
+            "lost": sum(stream.lost(sent) for stream, sent in streams),
+            "duplicated": sum(stream.duplicated for stream, _ in streams),
+            "reordered": sum(stream.reordered for stream, _ in streams),
+        }
         report.violations = counts | report.violations  # only now, so that unknown never reads as zero
         report.audit(self._node.stats())
         for letter in self._node.dead_letters(limit=3):
@@ -126,6 +135,13 @@ class Trial:
             self._find("worker")
             time.sleep(_CALM_PAUSE_S)
         self._drain()
+
+    def _kill_sender(self, round: Round) -> None:
+        self._onlooker.phase = "actor_faults"
+        name, share = f"s{len(self._returned)}", random.Random(self._report.seed + round.end_at).random()
+        self._load.send_until(self._warm_up + round.end_at)
+        self._returned[name] = senders.kill_one(self._node, name, share, self._patience_s)
+        self._report.delivered[round.kind] += 1
 
     def _run_round(self, round: Round) -> None:
         is_node_fault = round.kind in NODE_KINDS or round.second_blow is not None
@@ -155,7 +171,7 @@ class Trial:
         deadline = time.monotonic() + self._patience_s
         while True:  # it misses only if the target has just died by itself
             victim = self._find(round.victim)
-            pids = {"kill_supervisor": self._node.pid, "kill_fork_server": victim.fork_server_pid}
+            pids = dict.fromkeys(NODE_KINDS, self._node.pid) | {"kill_fork_server": victim.fork_server_pid}
             doomed = census.family(pids.get(round.kind, victim.pid))
             self._load.send_until(self._warm_up + round.strike_at)
             if doomed and census.strike(doomed[0], _SIGNALS.get(round.kind, signal.SIGKILL)):

@@ -102,7 +102,8 @@ class Visit:
             )
             kind, freeze_s = "kill", 0
         victims = [before[name]] if name else [status for status in before.values() if status.pids]
-        families = {pid: census.family(pid) for status in victims for pid in status.pids}
+        pids = [pid for status in victims for pid in status.pids] if self._node._shares_pids else []
+        families = {pid: census.family(pid) for pid in pids}
         was = self._own_pid(kind)
         last_event = next((event.id for event in node.events(limit=1)), 0)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from bulkheads import BulkheadsError, History, JournalError, Node, Stack, Stats, Status
 
+from ...runtime.statedir import shares_pids
 from .excerpts import line, report
 from .link import Link
 from .memory import Memory
@@ -122,7 +123,8 @@ class Tree:
             with contextlib.suppress(JournalError):
                 crashes = self._history.events(kind="crashed")
                 self._crashed_at = {event.name.partition("/")[0]: event.at for event in crashes}
-        sizes = self._memory.measure({pid for status in reading.statuses.values() for pid in status.pids})
+        pids = {pid for status in reading.statuses.values() for pid in status.pids}
+        sizes = self._memory.measure(pids) if shares_pids(self._history._path.parent) else {}
         rows = [self._row(status, reading, sizes) for status in reading.statuses.values()]
         if before is not reading:
             self._pulse.append(round(sum(row["rate"] or 0 for row in rows), 2))

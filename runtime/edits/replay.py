@@ -61,20 +61,28 @@ class Replay:
         self.waiting: list[Edit] = []
         """They lead into what a step that ran beside theirs put there, and that has yet to be reached."""
 
-    def apply(self, found: Edits, captures: list[Any]) -> None:
-        """Once, though an outer step stores the edits of those inside it too."""
+    def apply(self, found: Edits, captures: list[Any], *, yields: bool = False) -> None:
+        """Once, though an outer step stores the edits of those inside it too.
+
+        If it `yields`, an edit that would overwrite another message's is left out.
+        """
         if found.id in self._made:
             return
         self._made.add(found.id)
         self._taken_out, self._put_in, self._indexes, self._edited = [], [], {}, {}
-        waited = len(self.waiting)
+        waited, is_whole = len(self.waiting), True
         for edit in found.edits:
             then, now = found.found[field_of(edit)], self._checksums(field_of(edit))
             if found.version != self._version and then[1] != now[1]:
                 raise StateConflict(f"{self.describe(edit)}, which has another schema version now")
-            self._try(edit, found.version == self._version and then[0] != now[0])
+            try:
+                self._try(edit, found.version == self._version and then[0] != now[0])
+            except StateConflict:
+                if not yields:
+                    raise
+                is_whole = False
         sources = {"taken_out": self._taken_out, "state": self._root, "captures": captures}
-        for origin in found.origins if len(self.waiting) == waited else ():
+        for origin in found.origins if is_whole and len(self.waiting) == waited else ():
             if origin.source == "captures" and not captures:  # no handler runs, so none holds the value
                 continue
             original = functools.reduce(part_of, self._decode(origin.keys), sources[origin.source])

@@ -60,6 +60,9 @@ def grants(
             )
     search = [Path(entry).resolve() for entry in sys.path if entry]
     readable += [Path(path).resolve() for path in (*_SYSTEM, *_installation(), *code_files) if path]
+    # It is told of these, and could verify no server without them.
+    trusted = (os.environ.get("SSL_CERT_FILE"), *os.environ.get("SSL_CERT_DIR", "").split(os.pathsep))
+    readable += [Path(path).resolve() for path in _outside(filter(None, trusted), sandbox.write)]
     readable += [entry for entry in search if entry.name in _INSTALLED or entry.is_file()]
     found = [(path, WRITE) for path in (*writable, Path(os.devnull))]
     found += [(piece, rights) for path in readable for piece, rights in _around(path, state_dir)]

@@ -10,7 +10,7 @@ from typing import Any
 
 import nats.errors
 import nats.js.errors
-from nats.aio.client import Client
+from nats.aio import client as nats_client
 
 from ...protocols.cluster import PATH_KEYS, Cluster, without_secrets
 from ...protocols.pipes import wire_text
@@ -21,6 +21,17 @@ _NO_JETSTREAM = (
     nats.js.errors.NoStreamResponseError,
     nats.errors.NoRespondersError,
 )
+
+
+class Client(nats_client.Client):
+    """An account's own `max_payload` comes in a later INFO than the server's, which nats-py passes over."""
+
+    largest_payload = 0
+
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        self._max_payload = info.get("max_payload", self._max_payload)
+        self.largest_payload = max(self.largest_payload, self._max_payload)
+        await super()._process_info(info, initial_connection)
 
 
 class Trouble(Exception):
@@ -62,6 +73,7 @@ async def _connect(url: str, options: dict[str, Any]) -> tuple[Client, asyncio.F
                 closed_cb=on_error,
                 **options,
             )
+            await client.flush(_CONNECT_S)  # that INFO comes before the answer to this
     except Exception as error:
         cause = broken.result() if broken.done() and isinstance(error, nats.errors.NoServersError) else error
         await hang_up(client)

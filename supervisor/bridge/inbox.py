@@ -54,12 +54,21 @@ class Inbox:
         self._assemblies: dict[str, _Assembly] = {}
         """By subject, and so by sender."""
         self._unstored: deque[list[int]] = deque()
+        self._is_empty = asyncio.Event()
         self._room = asyncio.Semaphore(_MAX_UNSTORED)
 
     async def read(self) -> None:
         async for message in self._streams.follow(self._stream, f"{self._subject}.*"):
             if message:
                 await self._add(message.subject or "", message)
+            else:
+                self._is_empty.set()
+
+    async def catch_up(self) -> None:
+        """Return once all that the stream has now has been told. The first look may have begun earlier."""
+        for _ in range(2):
+            self._is_empty.clear()
+            await self._is_empty.wait()
 
     async def _add(self, sender: str, message: api.RawStreamMsg) -> None:
         assert message.seq

@@ -52,13 +52,26 @@ class WorkQueue:
     async def put(self, jobs: list[parcels.Job]) -> None:
         await self._make()
         async with asyncio.TaskGroup() as group:
-            for job in jobs:
-                subject = f"{self._subject}.{PRIORITY_NAMES[job.priority]}"
-                group.create_task(
-                    self._streams.publish(subject, job.body, {api.Header.MSG_ID.value: job.key})
-                )
+            tasks = [group.create_task(self._publish(job)) for job in jobs]
         await self._streams.ring(self._stream)
-        self._tell(parcels.Enqueued(self._pool))
+        self._tell(parcels.Enqueued(self._pool, [task.result() for task in tasks]))
+
+    async def _publish(self, job: parcels.Job) -> int:
+        subject = f"{self._subject}.{PRIORITY_NAMES[job.priority]}"
+        return await self._streams.publish(subject, job.body, {api.Header.MSG_ID.value: job.key})
+
+    async def missing(self, jobs: dict[str, tuple[str, int]]) -> list[str]:
+        """A server syncs only now and then. After a power cut, a job's number may be another's."""
+        await self._make()
+        found = []
+        for message_id, (key, place) in jobs.items():
+            try:
+                headers = (await self._streams.js.get_msg(self._stream, place)).headers or {}
+            except errors.NotFoundError:
+                headers = {}
+            if headers.get(api.Header.MSG_ID.value) != key:
+                found.append(message_id)
+        return found
 
     def want(self, count: int) -> None:
         self._wanted = min(count, _MAX_LOANS)
@@ -100,7 +113,9 @@ class WorkQueue:
         for lane in reversed(PRIORITY_NAMES):
             if (count := self._wanted - len(loans)) <= 0:
                 break
-            request = json.dumps({"batch": count, "no_wait": True, "max_bytes": _LOAN_BYTES}).encode()
+            # A job that is larger than the request allows would stay at the head of its lane for ever.
+            most = max(_LOAN_BYTES, self._streams.client.largest_payload + 2 * parcels.HEADER_BYTES)
+            request = json.dumps({"batch": count, "no_wait": True, "max_bytes": most}).encode()
             subject = f"{api.DEFAULT_PREFIX}.CONSUMER.MSG.NEXT.{self._stream}.{lane}"
             await self._streams.client.publish(subject, request, self._answers.subject)
             for _ in range(count):

@@ -14,6 +14,7 @@ from nats.js import errors
 from ...protocols import parcels
 from ...protocols.frames import Frame
 from . import dialling, inbox
+from .claims import ClaimStream
 from .lease import Lease
 from .queues import WorkQueue
 from .streams import Streams
@@ -36,6 +37,7 @@ class Session:
         """It ends only by raising `Trouble`."""
         client, self._broken = await dialling.dial(self._join.cluster)
         self._streams = Streams(client, self._join.cluster)
+        self._claims = ClaimStream(self._streams)
         self._start(self._enter())
         error = await self._broken
         self._is_over = True
@@ -103,6 +105,10 @@ class Session:
                 self._start(self._inbox.stored(note.count))
             case parcels.Enqueue():
                 self._start(self._queue(note.pool).put(note.jobs))
+            case parcels.Verify():
+                self._start(self._verify(note))
+            case parcels.MakeClaims():
+                self._start(self._claim(note.claims))
             case parcels.Take():
                 queue = self._queue(note.pool)
                 queue.want(note.count)
@@ -119,6 +125,15 @@ class Session:
 
     async def _ship(self, note: parcels.Ship) -> None:
         self._tell(parcels.Shipped(note.node, await inbox.ship(self._streams, note.node, note.body)))
+
+    async def _verify(self, note: parcels.Verify) -> None:
+        """A job that is done leaves the queue only once its outcome is in this node's inbox."""
+        if missing := await self._queue(note.pool).missing(note.jobs):
+            await self._inbox.catch_up()
+            self._tell(parcels.Missing(note.pool, missing))
+
+    async def _claim(self, claims: list[parcels.Claim]) -> None:
+        self._tell(parcels.Verdicts(await self._claims.decide(claims)))
 
     async def _answer(self, tickets: list[str], word: bytes) -> None:
         for ticket in tickets:

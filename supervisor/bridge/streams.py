@@ -9,11 +9,11 @@ import itertools
 import re
 from collections.abc import AsyncIterator
 
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api, errors
 
 from ...protocols.cluster import MAX_WAIT_S, Cluster
+from .dialling import Client
 
 _FULL = 10077
 _NO_MESSAGE = 10037
@@ -72,14 +72,14 @@ class Streams:
         if resize and (found.max_bytes, found.num_replicas) != (config.max_bytes, config.num_replicas):
             await self.js.update_stream(config)
 
-    async def publish(self, subject: str, body: bytes, headers: dict[str, str]) -> None:
-        """Return once it is stored, waiting while the stream is full."""
-        for tries in itertools.count(1):
+    async def publish(self, subject: str, body: bytes, headers: dict[str, str]) -> int:
+        """Return its sequence number once it is stored, waiting while the stream is full."""
+        tries = itertools.count(1)
+        while True:
             try:
-                await self.js.publish(subject, body, headers=headers)
-                return
+                return (await self.js.publish(subject, body, headers=headers)).seq
             except errors.NoStreamResponseError:
-                if tries >= _TRIES_FOR_A_LEADER:
+                if next(tries) >= _TRIES_FOR_A_LEADER:
                     raise
             except errors.APIError as error:
                 if error.err_code != _FULL:

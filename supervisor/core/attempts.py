@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+from collections import deque
 from functools import partial
 
 from ...protocols.envelope import Envelope, Failure
 from ...protocols.frames import Setback
+from ...protocols.specs import Child
 from ..journal.format import Progress
 from .blame import Verdict
 from .mailbox import FAILING_AFTER, Mailbox
@@ -16,10 +19,21 @@ from .process import Process
 MAX_INTERRUPTIONS = 10
 MAX_BACKOFF_S = 60.0
 MAX_REST_S = 5.0
+FIRST_BACKOFF_S = 0.1
+LAST_BACKOFF_S = 4.0
+"""By default the last attempt waits this long at least, and so outlasts a short outage of a dependency."""
 
 
 def backoff_s(first_s: float, attempt: int) -> float:
     return float(min(first_s * 2 ** min(attempt - 1, 30), max(first_s, MAX_BACKOFF_S)))
+
+
+def retry_wait_s(spec: Child, attempt: int, *, is_charged: bool) -> float:
+    """After this attempt has failed."""
+    if spec.retry_backoff_s is not None:
+        return backoff_s(spec.retry_backoff_s, attempt)
+    is_last_next = is_charged and attempt + 1 >= spec.max_attempts
+    return max(backoff_s(FIRST_BACKOFF_S, attempt), LAST_BACKOFF_S * is_last_next)
 
 
 class Attempts:
@@ -72,7 +86,7 @@ class Attempts:
         wait_s, progress.retry_at = progress.retry_at - self._turn.wall, 0.0
         if wait_s <= 0:
             return
-        if box.spec.replicas > 1:
+        if not box.has_order:
             box.move_aside(envelope)
             box.retrying.add(envelope.id)
         else:
@@ -84,7 +98,10 @@ class Attempts:
     def _retry(self, box: Mailbox, envelope: Envelope) -> None:
         if envelope.id in box.retrying:
             box.withdraw(envelope)
-            box.put_back([envelope])
+            if box.failed_streak >= FAILING_AFTER:  # new mail is likelier to succeed
+                box.put(envelope)
+            else:
+                box.put_back([envelope])
         box.blocked.discard(envelope.id)
         self._office.changed[box] = None
 
@@ -150,6 +167,7 @@ class Attempts:
         parked: str | None = None,
     ) -> bool:
         office, turn = self._office, self._turn
+        box.failed_streak += charge
         if envelope.serial:
             office.journal.record_attempt(envelope, failure, turn.wall, free=not charge)
         if charge and envelope.attempt >= box.spec.max_attempts:
@@ -158,7 +176,7 @@ class Attempts:
             return False
         progress = self._office.progress(envelope)
         if wait_s is None and parked is None:
-            wait_s = backoff_s(box.spec.retry_backoff_s, envelope.attempt)
+            wait_s = retry_wait_s(box.spec, envelope.attempt, is_charged=charge)
         envelope.attempt = progress.attempt = envelope.attempt + charge
         progress.last_error, progress.alone, progress.started = failure.summary, True, False
         progress.retry_at, progress.parked = 0.0 if wait_s is None else turn.wall + wait_s, parked
@@ -180,18 +198,51 @@ class Attempts:
         self._office.bury(envelope, failure, envelope.attempt)
         return False
 
+    # A child is slowed when every message fails, so that an outage does not empty its mailbox.
+
     def _note_dead(self, box: Mailbox) -> None:
-        """Slow a child down when every message fails, so that an outage does not empty its mailbox."""
         box.dead_streak += 1
-        if not box.failing:
-            return
         if box.dead_streak == FAILING_AFTER:
             text = f"{box.name!r} failed {FAILING_AFTER} messages in a row. It is slowed until one succeeds."
             self._office.feed.announce("failing", box.name, text, level=logging.WARNING)
+        if box.failing:
+            self._rest(box)
+
+    def note_delivery(self, box: Mailbox, envelope: Envelope) -> None:
+        """To a child that is failing."""
+        if not box.has_order and envelope.attempt >= box.spec.max_attempts:
+            self._rest(box)
+
+    def note_success(self, box: Mailbox) -> None:
+        box.dead_streak, box.failed_streak, box.resting = 0, 0, False
+        self._return_last_chances(box, len(box.last_chances))
+
+    def next_lane(self, box: Mailbox) -> deque[Envelope] | None:
+        """While a pool rests, its last attempts wait aside and its other mail goes on."""
+        while (lane := box.next_lane()) and box.resting:
+            if box.is_held_up:
+                return None
+            if (envelope := lane[0]).attempt < box.spec.max_attempts:
+                break
+            lane.popleft()
+            box.aside[envelope.id] = box.last_chances[envelope.id] = envelope
+            box.retrying.add(envelope.id)
+        return lane
+
+    def _rest(self, box: Mailbox) -> None:
         box.resting, box.window = True, 1
         rest_s = min(backoff_s(0.1, box.dead_streak - FAILING_AFTER + 1), MAX_REST_S)
         self._turn.agenda.set(("rest", box.name), self._turn.now + rest_s, partial(self._wake, box))
 
     def _wake(self, box: Mailbox) -> None:
         box.resting = False
+        self._return_last_chances(box, 1)
+        if box.last_chances:  # in case that one is withdrawn before it is delivered
+            self._turn.agenda.set(("rest", box.name), self._turn.now + MAX_REST_S, partial(self._wake, box))
+
+    def _return_last_chances(self, box: Mailbox, count: int) -> None:
+        mail = list(itertools.islice(box.last_chances.values(), count))
+        for envelope in mail:
+            box.withdraw(envelope)
+        box.put_back(mail)
         self._office.changed[box] = None

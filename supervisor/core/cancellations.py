@@ -8,7 +8,7 @@ from ...protocols.envelope import Envelope
 from . import streams
 from .attempts import Attempts
 from .crew import Crew
-from .office import Office
+from .office import FINISHED_STEP, Office
 from .outpost import Outpost
 from .process import Process
 
@@ -32,13 +32,15 @@ class Cancellations:
         envelope = office.find(message_id, finder)
         if envelope is None:
             return sum(map(self.cancel, finder.copies_of(message_id))) > 0
+        if FINISHED_STEP in office.case(envelope.id).steps:
+            return False
         box, calls = office.home_of(envelope), office.case(envelope.id).made
         assert box
         if office.exchange and isinstance(box, Outpost):
             office.exchange.outbound.recall(box, envelope)
         if (process := box.holder_of(envelope)) is None:
+            self._cancel_soon(envelope.id, calls)  # first, so that it comes before the end of their helpers
             self._attempts.end_cancelled(box, envelope)
-            self._cancel_soon(envelope.id, calls)
         elif not office.case(envelope.id).cancelled:
             # It may be about to finish, or be given back, and then nothing need be killed.
             office.progress(envelope).cancelled = True

@@ -31,10 +31,11 @@ def _status(office: Office, view: View) -> dict[str, Any]:
         "restart": spec.restart,
         "restarts": view.restarts,
         "last_error": view.last_error,
+        "next_try_s": None if view.next_try_at is None else max(0.0, view.next_try_at - office.turn.now),
     }
     if isinstance(spec, Child):
         return fields | _actor_fields(office, office.boxes[spec.name], view)
-    limits = {"strategy": spec.strategy, "max_restarts": spec.max_restarts, "period_s": spec.period_s}
+    limits = {"strategy": spec.strategy, "max_restarts": spec._restart_limit, "period_s": spec.period_s}
     return fields | limits | {"kind": "supervisor"}
 
 

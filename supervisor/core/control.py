@@ -24,6 +24,9 @@ from .reloader import Reloader
 from .roster import Respond, Roster
 from .timers import Timers
 
+QUESTIONS = frames.GetStatus | frames.GetStats | frames.GetNodes | frames.GetStacks | frames.Shutdown
+"""They change nothing that is stored, so a full or a slow disk need not hold their answers up."""
+
 _SIGNALS = {"kill": "SIGKILL", "freeze": "SIGSTOP", "segfault": "SIGSEGV"}
 _NOT_FOR_SANDBOXES: dict[str, Any] = {"last_error": None, "handling": [], "pids": []}
 _DONE_ALREADY = {"already_started", "running", "not_found", "unknown_message"}
@@ -61,12 +64,7 @@ class Control:
     ) -> None:
         if error and ask.repeat and error.reason in _DONE_ALREADY:
             error = None
-        # A question changes nothing, so a full disk need not hold its answer up.
-        is_question = isinstance(
-            ask.request,
-            frames.GetStatus | frames.GetStats | frames.GetNodes | frames.GetStacks | frames.Shutdown,
-        )
-        queue = self._turn.frames if is_question or error else self._turn.held
+        queue = self._turn.frames if error or isinstance(ask.request, QUESTIONS) else self._turn.held
         queue.append((identity, frames.Answer(ask.number, value, error)))
 
     def serve_actor(self, process: Process, ask: frames.Ask) -> bool:

@@ -1,15 +1,17 @@
 """One turn of a node: what has been heard comes in, and what is to be said goes out.
 
 A turn commits twice at most. The first commit holds the mail from outside, which can be refused. The
-second holds all that followed from it. Nothing that assumes a change is stored is said before it is.
+second holds all that followed from it. Nothing that assumes a change is stored is said before it is synced.
+No turn waits for the disk: later ones say what has been synced meanwhile.
 """
 
 from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from ...protocols import frames, pipes
 from ...protocols.envelope import SANDBOXED, Failure
@@ -23,11 +25,11 @@ from . import callers
 from .attempts import Attempts
 from .cancellations import Cancellations
 from .cluster import Exchange
-from .control import Control
+from .control import QUESTIONS, Control
 from .crew import Crew
 from .dispatch import Dispatch
 from .family import Family, KeyBox
-from .intake import Intake
+from .intake import Intake, Spools
 from .keys import Keys
 from .office import Office
 from .reloader import Reloader
@@ -38,8 +40,20 @@ from .timers import Timers
 from .turn import Turn
 
 _RETRY_COMMIT_S = 0.2
+_SLOW_DISK_S = 0.2
+_TOLD_BYTES = 8 * 2**20
+"""Of the replies that one turn reads from the journal for one request."""
 _UNKNOWN = Failure("unknown_message", "the node knows no message with this id")
 _LOST = Failure("interrupted", "the supervisor process died, and this message was not durable")
+
+
+class _Unsynced(NamedTuple):
+    """What is to be said and done once the commit at `position` is synced."""
+
+    position: int
+    since: float
+    frames: list[tuple[str, frames.Frame]]
+    afterwards: list[Callable[[bool], None]]
 
 
 class Core:
@@ -55,6 +69,7 @@ class Core:
         wall: float,
         open_files: int,
         card: Card | None = None,
+        spools: Spools | None = None,
     ) -> None:
         """`recovering` says that the last supervisor process died. Stopped children then stay stopped.
 
@@ -67,6 +82,10 @@ class Core:
         """What the loop knows of the node's processes, for `Stats`."""
         self._stalled = False
         self._commit_at = 0.0
+        self._unsynced: deque[_Unsynced] = deque()
+        self._committed_at = now
+        """When a commit could last be made."""
+        self._max_dead_bytes = int(settings.retention_mb * 2**20)
         self._later: list[tuple[str, frames.Ask | frames.Await | frames.Forget | frames.Bye]] = []
 
         added = [(parent, unseal(spec)) for _, parent, spec, _ in saved.children]
@@ -74,11 +93,11 @@ class Core:
         self.office = office = Office(self.turn, journal, settings.dead_letter_alert)
         attempts = Attempts(office)
         timers = Timers(office)
-        self.intake = Intake(office)
+        self.intake = Intake(office, spools)
         self.crew = crew = Crew(office, attempts, tree)
         self._keys = Keys(office, crew, attempts)
         seats = Seats(office, crew, self._keys, tree)
-        self.roster = roster = Roster(office, self.intake, crew, seats, timers, tree, open_files)
+        self.roster = roster = Roster(office, self.intake, attempts, crew, seats, timers, tree, open_files)
         self.reloader = reloader = Reloader(office, crew, seats, roster, tree)
         cancellations = Cancellations(office, crew, attempts)
         self.control = control = Control(office, crew, roster, reloader, timers, tree, cancellations)
@@ -106,6 +125,7 @@ class Core:
     ) -> None:
         """Afterwards, the loop takes `frames`, `orders` and `notes` from `turn`."""
         turn, office = self.turn, self.office
+        self._allow_for_disk(now)
         turn.now, turn.wall = now, wall
         for identity, frame in heard:
             if frame is None or not self._hear(identity, frame):
@@ -115,17 +135,21 @@ class Core:
                     self.crew.kill(process, "garbled")  # we no longer agree on what it holds
         for note in notes:
             self.crew.hear(note)
+            if isinstance(note, pipes.Exited):
+                self.intake.expect_spools()
         if (deadline := self.tree.deadline) is not None and now >= deadline:
             self.tree.tick(now)
         self.roster.obey()
-        self.intake.store()
-        if office.exchange:
-            office.exchange.take_news()
+        if can_commit := not self.journal.is_checkpointing:
+            self._committed_at = now
+            self.intake.store()
+            if office.exchange:
+                office.exchange.take_news()
         turn.agenda.run(now)
         turn.calendar.run(wall)
         self.crew.sweep(disk_is_full=self._stalled)
         if self._later:
-            self._serve_handles()
+            self._serve_handles() if can_commit else self._answer_questions()
         self.roster.obey()
         if self.reloader.busy:
             self.reloader.advance()
@@ -138,13 +162,14 @@ class Core:
                 self._keys.review(box)
             elif isinstance(box, Family):
                 self._keys.fill(box)
-            if box.credited or box.starved:
+            if box is box.child:
                 self.intake.review_room(box)
         self.intake.confirm()
-        self._drains.review()
+        if not self.intake.is_adopting:
+            self._drains.review()
         if office.exchange:
             office.exchange.dispatch()
-        self._commit()
+        self._hold_until_synced(is_stored=can_commit and self._commit())
 
     def _hear(self, identity: str, frame: frames.ToNode) -> bool:
         """False if the frame makes no sense from this sender."""
@@ -194,6 +219,8 @@ class Core:
                 self.office.streams.took(frame)
             case frames.Ask() | frames.Await() | frames.Forget() | frames.Bye():
                 self._later.append((origin, frame))  # after the posts that came before it
+                if not isinstance(frame, frames.Forget):
+                    self.intake.expect_spools()
             case _:
                 return False
         return True
@@ -207,26 +234,38 @@ class Core:
                 case frames.Ask():
                     self.malformed_frames += not self.control.serve_handle(origin, frame)
                     self.roster.obey()
-                case frames.Await() if not is_stored:
+                case frames.Await() if not is_stored or self.intake.is_adopting:
                     self._later.append((origin, frame))
                 case frames.Await():
-                    callers.tell_outcomes(
-                        self.office, origin, frame.ids, _LOST if frame.resumed else _UNKNOWN
-                    )
+                    unknown = _LOST if frame.resumed else _UNKNOWN
+                    if rest := callers.tell_outcomes(
+                        self.office, origin, frame.ids, unknown, most_bytes=_TOLD_BYTES
+                    ):
+                        self._later.append((origin, frames.Await(rest, frame.resumed)))
                 case frames.Forget():
                     callers.forget_waiter(self.office, origin, frame.id)
                 case frames.Bye():
                     self.forget_handle(origin)
+
+    def _answer_questions(self) -> None:
+        """All else waits for the checkpoint. So do these, for a moment, to count the posts before them."""
+        if self.turn.now - self._committed_at >= _SLOW_DISK_S:
+            later, self._later = self._later, []
+            for origin, frame in later:
+                if isinstance(frame, frames.Ask) and isinstance(frame.request, QUESTIONS):
+                    self.control.serve_handle(origin, frame)
+                else:
+                    self._later.append((origin, frame))
 
     def forget_handle(self, origin: str) -> None:
         self.intake.forget(origin)
         self.journal.forget_sender(origin)
         self.office.streams.leave_all(origin.__eq__)
 
-    def _commit(self) -> None:
+    def _commit(self) -> bool:
         turn = self.turn
         if self._stalled and self.journal.error and turn.now < self._commit_at:
-            return
+            return False
         if not self.journal.commit(turn.wall):
             if not self._stalled:
                 turn.log(
@@ -234,22 +273,53 @@ class Core:
                     f"The journal cannot be written ({self.journal.error}). Work waits for room.",
                 )
             self._stalled, self._commit_at = True, turn.now + _RETRY_COMMIT_S
-            return
+            return False
         if self._stalled:
             self._stalled = False
             turn.log(logging.WARNING, "The journal can be written again.")
-        if turn.held:
-            turn.frames[:0], turn.held = turn.held, []
-        if turn.outcomes:
-            turn.frames[:0] = [(identity, frames.Replies(found)) for identity, found in turn.outcomes.items()]
-            turn.outcomes = {}
+        self.office.unload()
+        return True
+
+    def _hold_until_synced(self, *, is_stored: bool) -> None:
+        """Say what the disk has caught up with. `is_stored` says that all that has happened is committed."""
+        turn, unsynced = self.turn, self._unsynced
+        said, turn.confirmations = turn.confirmations, []
+        if is_stored and (turn.held or turn.outcomes):
+            said[:0] = [
+                *((identity, frames.Replies(found)) for identity, found in turn.outcomes.items()),
+                *turn.held,
+            ]
+            turn.held, turn.outcomes = [], {}
+        if said or turn.once_synced:
+            unsynced.append(_Unsynced(self.journal.position, turn.now, said, turn.once_synced))
+            turn.once_synced = []
+        synced, ready = self.journal.synced, list[tuple[str, frames.Frame]]()
+        while unsynced and unsynced[0].position <= synced:
+            done = unsynced.popleft()
+            ready += done.frames
+            for tell in done.afterwards:
+                tell(True)
+        turn.frames[:0] = ready
+
+    def _allow_for_disk(self, now: float) -> None:
+        """The time that a process spends waiting for a slow disk counts against none of its limits."""
+        since = min(self._unsynced[0].since, self._committed_at) if self._unsynced else self._committed_at
+        if (self._unsynced or self.journal.is_checkpointing) and now - since >= _SLOW_DISK_S:
+            waiting = itertools.chain(self.turn.held, *(each.frames for each in self._unsynced))
+            for identity in self.crew.processes.keys() & {identity for identity, _ in waiting}:
+                self.crew.processes[identity].put_off(now - self.turn.now)
+
+    @property
+    def awaits_disk(self) -> bool:
+        return bool(self._unsynced) or self.journal.is_checkpointing
 
     def wait_s(self) -> float:
-        """How long the loop may sleep, if it hears nothing."""
-        turn = self.turn
-        if (self.office.changed and not self._stalled) or (
-            self.office.exchange and self.office.exchange.news
-        ):
+        """How long the loop may sleep, if it hears nothing from its sockets or from the disk."""
+        turn, exchange = self.turn, self.office.exchange
+        has_work = (
+            (exchange and exchange.news) or self.intake.is_adopting or (self._later and not self._stalled)
+        )
+        if (self.office.changed and not self._stalled) or (has_work and not self.awaits_disk):
             return 0.0
         due = min(self.crew.sweep_at, turn.agenda.next_at, self.tree.deadline or float("inf"))
         return max(0.0, min(due - turn.now, turn.calendar.next_at - turn.wall))
@@ -266,10 +336,15 @@ class Core:
                 for box in boxes
                 for envelope in itertools.chain(box, *(process.held for process in box.processes))
             )
-            + sum(len(run.serials) for box in boxes for run in box.shelved()),
+            + sum(len(run.serials) for box in boxes for run in box.shelved())
+            + sum(
+                bool(e.serial) for e, _ in (office.exchange.claims.held.values() if office.exchange else ())
+            ),
             "malformed_frames": self.malformed_frames,
-            "storage_error": self.journal.error,
+            "storage_error": self.journal.trouble,
             "journal_bytes": self.journal.size_bytes(),
+            "dead_letter_bytes": self.journal.dead_bytes(),
+            "max_dead_letter_bytes": self._max_dead_bytes,
             "cluster_error": office.exchange and office.exchange.trouble,
             **self.facts,
         }

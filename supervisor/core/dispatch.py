@@ -7,12 +7,13 @@ from collections.abc import Callable
 from functools import partial
 
 from ...protocols import frames
-from ...protocols.envelope import NO_REPLY, Envelope, Outcome
+from ...protocols.envelope import NO_REPLY, UNLOADED, Envelope, Outcome, payload_of
 from ..journal.format import Ending, EndState
 from . import publishing, waits
 from .attempts import Attempts
-from .mailbox import Mailbox
-from .office import Office
+from .cluster.claims import Finished
+from .mailbox import DELIVERY_BYTES, Mailbox
+from .office import PAYLOAD_LOST, Office
 from .process import Process
 
 WINDOW_S = 0.006
@@ -32,7 +33,7 @@ class Dispatch:
 
     def deliver(self, box: Mailbox) -> None:
         self._office.held_back.pop(box, None)
-        is_open = box.in_lanes and not (box.paused or box.resting)
+        is_open = box.in_lanes and not (box.paused or box.is_held_up)
         if is_open and box.waits_for and waits.held_back(self._office, box):
             self._office.held_back[box] = None
         elif is_open:
@@ -56,8 +57,8 @@ class Dispatch:
             box.producers.clear()
 
     def _give(self, box: Mailbox, process: Process) -> None:
-        lane = box.next_lane() if box.size else None
-        if lane is None or (box.failing and any(other.held for other in box.processes)):
+        lane = self._attempts.next_lane(box) if box.size else None
+        if lane is None:
             return
         cases, once = self._office.cases, box.spec.max_attempts == 1
         case = cases.get(lane[0].id) if cases else None
@@ -76,6 +77,10 @@ class Dispatch:
         if not count:
             return
         mail = box.take(lane, count, kind)
+        if min(map(len, map(payload_of, mail))) <= len(UNLOADED) and not (mail := self._loaded(box, mail)):
+            return
+        if box.failing:
+            self._attempts.note_delivery(box, mail[0])
         if once:
             self._office.progress(mail[0]).started = True
             self._office.save_progress(mail[0])
@@ -89,6 +94,22 @@ class Dispatch:
             process.busy_since = self._turn.now
         process.exclusive = alone or bool(kind)
         process.held += mail
+
+    def _loaded(self, box: Mailbox, mail: list[Envelope]) -> list[Envelope]:
+        """With the payloads that only the journal had, for as many as fit in a delivery."""
+        if not any(payload in (UNLOADED, b"") for payload in map(payload_of, mail)):
+            return mail
+        loaded, size = [], 0
+        for place, envelope in enumerate(mail):
+            if size >= DELIVERY_BYTES:
+                box.put_back(mail[place:])
+                break
+            if self._office.reload(envelope):
+                loaded.append(envelope)
+                size += len(envelope.payload)
+            else:
+                self._office.bury(envelope, PAYLOAD_LOST)
+        return loaded
 
     def _batch_size(self, box: Mailbox, lane: deque[Envelope], batching: frames.Batching) -> int:
         """The size of the batch to deliver now, or 0 to wait for more."""
@@ -135,17 +156,22 @@ class Dispatch:
         for effect in results.effects:
             self.apply_effect(box, effect)
         if count > len(results.setbacks):
-            box.dead_streak, box.quiet = 0, False
+            box.quiet = False
+            if box.failed_streak or box.dead_streak:
+                self._attempts.note_success(box)
         self._office.changed[box] = None
 
+        sent = results.output
+        claimed = self._await_claims(box, done, results) if sent and self._office.exchange else set[str]()
         forwards = {e.parent_id: e for e in results.output if e.terms and e.terms.answers}
-        if results.setbacks or forwards:
-            again, cancelled = self._end_each(box, done, results, forwards)
+        if results.setbacks or forwards or claimed:
+            again, cancelled = self._end_each(box, done, results, forwards, claimed)
         else:
             again, cancelled = [], []
             self._end_all(box, done, results)
-        if results.output:
-            self._post_output(box, results.output)
+        if sent:
+            self._office.post(results.output)
+            self._wait_for_room(box, sent)
         for forward in forwards.values():
             if forward.id in self._office.cases and self._office.cases[forward.id].progress:
                 self._office.save_progress(forward)  # now that it has a serial
@@ -156,6 +182,28 @@ class Dispatch:
         for message_id in cancelled:
             self.cancel(message_id)
         return True
+
+    def _await_claims(self, box: Mailbox, done: list[Envelope], results: frames.Results) -> set[str]:
+        """Take out of `results` the output of each job from a pool, and return the ids of those jobs.
+
+        A batch's output belongs to no one of its jobs, and so stays.
+        """
+        assert self._office.exchange
+        claims, claimed, began_at = self._office.exchange.claims, set(), results.started_at
+        output: dict[str, list[Envelope]] = {}
+        for sent in results.output:
+            output.setdefault(sent.parent_id, []).append(sent)
+        for place, (envelope, duration_s) in enumerate(zip(done, results.durations_s, strict=True)):
+            is_own = (
+                envelope.id in output and place not in results.setbacks and envelope.kind not in box.batches
+            )
+            if is_own and claims.is_needed(envelope):
+                reply = results.replies.get(place, NO_REPLY)
+                claims.hold(envelope, Finished(box.name, began_at, duration_s, reply, output[envelope.id]))
+                claimed.add(envelope.id)
+            began_at += duration_s
+        results.output = [sent for sent in results.output if sent.parent_id not in claimed]
+        return claimed
 
     def _adapt_window(self, box: Mailbox, each_s: float) -> None:
         fits = int(WINDOW_S / each_s) if each_s > WINDOW_S / box.max_window else box.max_window
@@ -169,7 +217,7 @@ class Dispatch:
                 Ending(box.child.name, "handled", serials, results.started_at, results.durations_s, replies)
             )
         elif any(serials):
-            self._end_each(box, done, results, {})
+            self._end_each(box, done, results, {}, set())
             return
         else:
             box.unstored[0] += len(done)
@@ -183,13 +231,21 @@ class Dispatch:
                 reply(envelope.reply_to, Outcome(envelope.id, replies.get(place, NO_REPLY)))
 
     def _end_each(
-        self, box: Mailbox, done: list[Envelope], results: frames.Results, forwards: dict[str, Envelope]
+        self,
+        box: Mailbox,
+        done: list[Envelope],
+        results: frames.Results,
+        forwards: dict[str, Envelope],
+        claimed: set[str],
     ) -> tuple[list[Envelope], list[str]]:
         """Returns the mail to try again, and the forwards that a cancellation must follow."""
         office, again, cancelled, began_at = self._office, [], [], results.started_at
         run: Ending | None = None
         for place, (envelope, duration_s) in enumerate(zip(done, results.durations_s, strict=True)):
             began_at += duration_s
+            if envelope.id in claimed:
+                run = None
+                continue
             if setback := results.setbacks.get(place):
                 run = None
                 case = office.cases.get(envelope.id)
@@ -219,9 +275,8 @@ class Dispatch:
                     office.progress(forward).also_notify = case.progress.also_notify
         return again, cancelled
 
-    def _post_output(self, producer: Mailbox, output: list[Envelope]) -> None:
+    def _wait_for_room(self, producer: Mailbox, output: list[Envelope]) -> None:
         office = self._office
-        office.post(output)
         # A topic may have an actor's name, so its key is a tuple.
         one_to_each = {(e.recipient,) if e.terms and e.terms.published else e.recipient: e for e in output}
         for envelope in one_to_each.values():

@@ -51,5 +51,7 @@ class Drains:
         outposts = self._office.outposts.values()
         if any((box.in_lanes or box.away) and box.is_reachable() for box in outposts):
             return False
+        if (exchange := self._office.exchange) and exchange.session and exchange.claims.held:
+            return False
         waiting = (box for box in self._office.boxes.values() if box.in_lanes or box.retrying)
         return all(waits.is_shelved(self._office, box) for box in waiting)

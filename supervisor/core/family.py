@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ...protocols.envelope import Envelope
 from ...protocols.specs import Child
 from ..journal.shelving import Shelved
-from .mailbox import Mailbox
+from .mailbox import Mailbox, Used
 
 if TYPE_CHECKING:
     from .process import Process
@@ -32,10 +32,10 @@ class Family(Mailbox):
         """A key that is known to start, for a reload to try its code on."""
         self.crashes = 0
         self.last_error: str | None = None
-        self._used = 0, 0
+        self._used: Used = 0, 0, 0, 0
 
     @property
-    def used(self) -> tuple[int, int]:
+    def used(self) -> Used:
         return self._used
 
     @property
@@ -52,12 +52,15 @@ class Family(Mailbox):
         return box
 
     def clear(self) -> None:
-        self.keys, self.queue, self._used = {}, {}, (0, 0)
+        self.keys, self.queue, self._used = {}, {}, (0, 0, 0, 0)
 
     def recount(self, box: KeyBox) -> bool:
         """Bring the total up to date with one key. False if it was."""
         before, box.counted = box.counted, box.used
-        self._used = self._used[0] + box.counted[0] - before[0], self._used[1] + box.counted[1] - before[1]
+        a, b, c, d = (
+            total + new - old for total, new, old in zip(self._used, box.counted, before, strict=True)
+        )
+        self._used = a, b, c, d
         return box.counted != before
 
 
@@ -68,10 +71,6 @@ class KeyBox(Mailbox):
         self.child = self.family = family
         self.halted, self.paused, self.versions = family.halted, family.paused, family.versions
         self.unstored = family.unstored
-        self.counted = 0, 0
+        self.counted: Used = 0, 0, 0, 0
         self.failed_starts = 0
         self.once_asleep: list[Callable[[], None]] = []
-
-    @property
-    def room(self) -> tuple[int, int]:
-        return self.family.room

@@ -1,18 +1,39 @@
-"""Posts from handles: each is taken once and in order, stored, and confirmed with the room that is left."""
+"""Posts from handles: each is taken once and in order, stored, and confirmed with the credit that is left."""
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ...protocols import frames
-from ...protocols.envelope import Envelope, Failure
+from ...protocols.envelope import Envelope, Failure, payload_bytes, recipient_of, terms_of
 from . import callers, publishing, results
+from .credits import Credits
 from .mailbox import Mailbox
 from .office import Office
 
 _MAX_EARLY_POSTS = 10_000
-_OPEN_ROOM = (100_000, 256 * 2**20)
 _FORGOTTEN = Failure("interrupted", "the journal no longer has its outcome")
+_SPOOLED = "+"
+"""After an origin, names the mark of how many of its handle's spooled sends are stored."""
+_GONE = 2**61
+"""As a post's number, it makes a repeat of any post of that handle that is still on its way."""
+_LOOK_FOR_SPOOLS_S = 0.25
+
+
+class Spools(Protocol):
+    """The files in which handles keep their sends until those are confirmed."""
+
+    has_more: bool
+
+    def abandoned(
+        self, live: Container[str], *, but_live: bool
+    ) -> Iterator[tuple[str, list[tuple[int, Envelope]], Callable[[bool], None]]]:
+        """For each file of a handle that is gone: its origin, its numbered sends, and what is to be told
+        whether they were stored."""
 
 
 @dataclass(slots=True)
@@ -20,27 +41,34 @@ class Sender:
     taken: int
     """The last post that is stored."""
     staged: int
+    spooled_taken: int
+    spooled: int
     early: dict[int, frames.Post] = field(default_factory=dict)
     """Posts that overtook an earlier one, which came on another socket."""
 
 
 class Intake:
-    def __init__(self, office: Office) -> None:
+    def __init__(self, office: Office, spools: Spools | None) -> None:
         self._office = office
         self._turn = office.turn
+        self._spools = spools
+        self._credits = Credits(office.turn, self._boxes_of)
         self.senders: dict[str, Sender] = {}
         self._mail: list[Envelope] = []
         self._posting: dict[str, Sender] = {}
-        self._confirm: dict[str, set[str]] = {}
-        """The handles that are owed a confirmation, each with the names whose room it must hear."""
+        self._confirm: dict[str, None] = {}
+        """The handles that are owed a confirmation."""
+        self._look_at = 0.0
+        self._has_new_handle = False
 
     def _sender(self, origin: str) -> Sender:
-        if (sender := self.senders.get(origin)) is None:
-            mark = self._office.journal.mark(origin)
-            sender = self.senders[origin] = Sender(mark, mark)
+        if (sender := self.senders.get(origin) or self._posting.get(origin)) is None:
+            mark, spooled = map(self._office.journal.mark, (origin, origin + _SPOOLED))
+            sender = self.senders[origin] = Sender(mark, mark, spooled, spooled)
         return sender
 
     def greet(self, origin: str, settled: int) -> None:
+        self._has_new_handle |= origin not in self.senders  # it may be the successor of one that died
         sender = self._sender(origin)
         sender.taken, sender.staged = max(sender.taken, settled), max(sender.staged, settled)
         sender.early = {number: post for number, post in sender.early.items() if number > sender.staged}
@@ -48,11 +76,8 @@ class Intake:
             self.stage(origin, post)
 
     def forget(self, origin: str) -> None:
-        if self.senders.pop(origin, None):
-            for box in (*self._office.boxes.values(), *self._office.outposts.values()):
-                if box.credited or box.starved:
-                    box.credited = {credit for credit in box.credited if credit[0] != origin}
-                    box.starved = {credit for credit in box.starved if credit[0] != origin}
+        self.senders.pop(origin, None)
+        self._credits.forget(origin)
 
     def stage(self, origin: str, first: frames.Post) -> None:
         sender = self._sender(origin)
@@ -63,65 +88,110 @@ class Intake:
         post: frames.Post | None = first
         while post:
             if post.number > sender.staged:
-                sender.staged = post.number
+                sender.staged, sender.spooled = post.number, max(sender.spooled, post.spooled)
                 self._mail += post.mail
                 self._posting[origin] = sender
             if post.confirm:
-                names = self._confirm.setdefault(origin, set())
-                names.update(post.wants, [frames.room_name(e) if e.terms else e.recipient for e in post.mail])
+                self._confirm[origin] = None
+                self._note_use(origin, post)
             post = sender.early.pop(sender.staged + 1, None) if sender.early else None
+
+    def _note_use(self, origin: str, post: frames.Post) -> None:
+        has_terms = any(map(terms_of, post.mail))
+        for name, group in itertools.groupby(post.mail, frames.room_name if has_terms else recipient_of):
+            run = list(group)
+            size = sum(map(frames.room_bytes, run)) if has_terms else payload_bytes(run)
+            self._credits.note_use(origin, name, len(run), size)
+        for name, need in post.wants.items():
+            self._credits.note_use(origin, name, 0, 0, need)
+
+    # Spools
+
+    def expect_spools(self) -> None:
+        """A sender may just have died, and what comes next must not overtake or miss its mail."""
+        self._look_at = -math.inf
+
+    @property
+    def is_adopting(self) -> bool:
+        return self._spools is not None and self._spools.has_more
+
+    def _adopt_spools(self) -> list[Callable[[bool], None]]:
+        """Stage the sends of handles that are gone, ahead of the posts of any that has taken their place."""
+        is_due = self._turn.now >= self._look_at or self.is_adopting
+        if self._spools is None or not (is_due or self._has_new_handle):
+            return []
+        self._has_new_handle, adopted, afterwards = False, list[Envelope](), []
+        if is_due:
+            self._look_at = self._turn.now + _LOOK_FOR_SPOOLS_S
+        last_posted = {envelope.sender: place for place, envelope in enumerate(self._mail)}
+        for origin, sends, tell in self._spools.abandoned(self.senders, but_live=not is_due):
+            sender = self._posting[origin] = self._sender(origin)
+            fresh = [envelope for number, envelope in sends if number > sender.spooled]
+            # Behind its own posts of this turn, if it has any.
+            (self._mail if fresh and fresh[0].sender in last_posted else adopted).extend(fresh)
+            sender.staged, sender.early = _GONE, {}
+            sender.spooled = max(sender.spooled, sends[-1][0] if sends else 0)
+            afterwards.append(tell)
+        self._mail[:0] = adopted
+        return afterwards
+
+    # Storing
 
     def store(self) -> None:
         """Commit the staged posts and route their mail, or refuse them all."""
+        afterwards = self._adopt_spools()
         if not self._posting:
             return
         office, posting, repeats = self._office, self._posting, list[Envelope]()
         mail, stored = office.screen(self._mail, repeats)
         self._mail, self._posting = [], {}
         marks = {origin: sender.staged for origin, sender in posting.items()}
-        if not office.journal.accept(stored, marks, self._turn.wall):
+        marks |= {origin + _SPOOLED: sender.spooled for origin, sender in posting.items() if sender.spooled}
+        if not office.journal.accept(stored, marks, self._turn.wall, frees_room=bool(afterwards)):
             for origin, sender in posting.items():
-                sender.staged, sender.early = sender.taken, {}
+                sender.staged, sender.spooled, sender.early = sender.taken, sender.spooled_taken, {}
                 self._confirm.pop(origin, None)
-                self._turn.frames.append((origin, frames.Refused(sender.taken, office.journal.error or "")))
+                refused = frames.Refused(sender.taken, office.journal.trouble or "")
+                self._turn.confirmations.append((origin, refused))
+            for tell in afterwards:
+                tell(False)
             return
         for sender in posting.values():
-            sender.taken = sender.staged
+            sender.taken, sender.spooled_taken = sender.staged, sender.spooled
+        self._turn.once_synced += afterwards
         office.route(mail)
         for repeat in repeats:
             results.join(office, repeat)
             if repeat.reply_to:
                 callers.join_call(office, repeat, _FORGOTTEN)
 
+    # Room
+
     def review_room(self, box: Mailbox) -> None:
-        """Tell the handles that wait for room of any, and those that count on room that there is none."""
-        misled = box.credited if box.full else box.starved
-        for origin, name in misled:
-            self._confirm.setdefault(origin, set()).add(name)
-        misled.clear()
+        self._credits.review(box)
 
     def correct_room(self, box: Mailbox) -> None:
-        """Handles may hold credit from before this mailbox had its name."""
-        if any(new < old for new, old in zip(box.room, _OPEN_ROOM, strict=True)):
-            for origin in self.senders:
-                self._confirm.setdefault(origin, set()).add(box.name)
+        self._credits.recall_unknown(box, list(self.senders))
 
     def confirm(self) -> None:
-        for origin, names in self._confirm.items():
+        """Not while posts are staged, since credit counts from the last one that is confirmed."""
+        credits = self._credits
+        if self._posting:
+            return
+        credits.renew()
+        for origin in self._confirm | credits.news if credits.news else self._confirm:
             if sender := self.senders.get(origin):
-                room = {name: self._room(origin, name) for name in names}
-                self._turn.frames.append((origin, frames.Stored(sender.taken, room)))
+                self._turn.confirmations.append(
+                    (origin, frames.Stored(sender.taken, credits.news.get(origin, {})))
+                )
         self._confirm.clear()
+        credits.news.clear()
 
-    def _room(self, origin: str, name: str) -> tuple[int, int]:
+    def _boxes_of(self, name: str) -> list[Mailbox]:
         office = self._office
         if name.startswith(frames.TOPIC_ROOM):
-            boxes = publishing.audience(office, name.removeprefix(frames.TOPIC_ROOM))
-        elif office.exchange and (box := office.box_for(office.exchange.names.resolve(name))):
-            boxes = [box]
-        else:
-            boxes = [office.boxes[name]] if name in office.boxes else []
-        rooms = [box.room for box in boxes] or [_OPEN_ROOM]
-        for box, room in zip(boxes, rooms, strict=False):
-            (box.credited if min(room) > 0 else box.starved).add((origin, name))
-        return min(room[0] for room in rooms), min(room[1] for room in rooms)
+            return publishing.audience(office, name.removeprefix(frames.TOPIC_ROOM))
+        box = (
+            office.box_for(office.exchange.names.resolve(name)) if office.exchange else office.boxes.get(name)
+        )
+        return [box.child] if box else []

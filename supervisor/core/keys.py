@@ -98,7 +98,7 @@ class Keys:
                 self._attempts.charge_next(box, failure)
 
     def _has_work(self, box: Mailbox) -> bool:
-        is_open = box.in_lanes and not (box.paused or box.resting or box in self._office.held_back)
+        is_open = box.in_lanes and not (box.paused or box.is_held_up or box in self._office.held_back)
         return bool(is_open) and box.next_lane() is not None
 
     def _is_idle(self, process: Process) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from ...protocols import frames, tracecontext
-from ...protocols.envelope import Failure, Terms, is_keyed_id
+from ...protocols.envelope import DAMAGED, Failure, Terms, is_keyed_id
 from .guard import is_still_forbidden
 from .office import Office
 
@@ -45,7 +45,12 @@ def retry(office: Office, request: frames.RetryDeadLetter) -> Failure | None:
         journal.keep_outcome(old.asked_id, None, wall)
     if steps := journal.steps(old.id):
         # Whoever retries it has decided that a step whose outcome is unknown may run again.
-        office.case(old.id).steps = {name: value for name, value in steps.items() if value is not None}
+        unknown = {name.partition("\t")[0] for name, value in steps.items() if value == DAMAGED}
+        office.case(old.id).steps = {
+            name: value
+            for name, value in steps.items()
+            if value is not None and name.partition("\t")[0] not in unknown
+        }
         for name in steps.keys() - office.case(old.id).steps.keys():
             journal.drop_steps(old.id, name)
     office.post([new])

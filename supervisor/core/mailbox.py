@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ...protocols.envelope import ENVELOPE_BYTES, Envelope, payload_bytes, priority_of
+from ...protocols.envelope import ENVELOPE_BYTES, UNLOADED, Envelope, payload_bytes, priority_of
 from ...protocols.frames import Batching
 from ...protocols.sealed import reseal
 from ...protocols.specs import Child
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 MAX_WINDOW = 2048
 FAILING_AFTER = 10
 DELIVERY_BYTES = 2**20
+
+Used = tuple[int, int, int, int]
+"""The messages and bytes of live mail, and then of mail that is for later."""
 
 
 class Mailbox:
@@ -38,6 +41,9 @@ class Mailbox:
         """The mail that waits in its lane to be retried. Nothing behind it goes first."""
         self.aside: dict[str, Envelope] = {}
         """Mail that is not due: delayed, parked, or a pool's retries."""
+        self.later: set[str] = set()
+        """Of that, what is delayed or parked. It has room of its own, and so keeps no live mail out."""
+        self._later_bytes = 0
         self.parked = 0
         self.retrying: set[str] = set()
         self.size = 0
@@ -59,7 +65,11 @@ class Mailbox:
         """How many messages make a few milliseconds' work."""
         self.max_window = MAX_WINDOW
         self.dead_streak = 0
+        self.failed_streak = 0
+        """Attempts that have failed since one succeeded."""
         self.resting = False
+        self.last_chances: dict[str, Envelope] = {}
+        """A failing pool's retries that would be dead letters if they failed again. They go one at a time."""
         self.quiet = False
         """It crashed on an event, so events about it are not published: they could feed a loop."""
         self.unstored = [0, 0]
@@ -68,9 +78,6 @@ class Mailbox:
         self.waits_for: dict[Mailbox, None] = {}
         """The full mailboxes that its output went to."""
         self.producers: dict[Mailbox, None] = {}
-        self.credited: set[tuple[str, str]] = set()
-        """The handles that think there is room, each with the name that it sends to."""
-        self.starved: set[tuple[str, str]] = set()
 
     def take_spec(self, spec: Child, sealed: bytes) -> None:
         self.spec, self.sealed, self.durable = spec, sealed, spec.durable
@@ -87,13 +94,29 @@ class Mailbox:
         return self.processes
 
     @property
-    def used(self) -> tuple[int, int]:
-        return self.size, self._payload_bytes + self.size * ENVELOPE_BYTES
+    def used(self) -> Used:
+        each, later = ENVELOPE_BYTES + (0 if self is self.child else len(self.name)), len(self.later)
+        live_bytes = self._payload_bytes - self._later_bytes
+        return (
+            self.size - later,
+            live_bytes + (self.size - later) * each,
+            later,
+            self._later_bytes + later * each,
+        )
+
+    @property
+    def capacity(self) -> tuple[int, int]:
+        return self.spec.mailbox_size, int(self.spec.mailbox_mb * 2**20)
 
     @property
     def room(self) -> tuple[int, int]:
-        messages, size = self.used
-        return self.spec.mailbox_size - messages, int(self.spec.mailbox_mb * 2**20) - size
+        (messages, size), used = self.capacity, self.child.used
+        return messages - used[0], size - used[1]
+
+    @property
+    def room_for_later(self) -> tuple[int, int]:
+        (messages, size), used = self.capacity, self.child.used
+        return messages - used[2], size - used[3]
 
     @property
     def full(self) -> bool:
@@ -102,6 +125,16 @@ class Mailbox:
     @property
     def failing(self) -> bool:
         return self.dead_streak >= FAILING_AFTER
+
+    @property
+    def has_order(self) -> bool:
+        """Its retries stay in their lanes."""
+        return self.spec.replicas == 1
+
+    @property
+    def is_held_up(self) -> bool:
+        """A pool's rest holds up only last attempts, unless every attempt is one."""
+        return self.resting and (self.has_order or self.spec.max_attempts == 1)
 
     @property
     def in_lanes(self) -> int:
@@ -177,11 +210,26 @@ class Mailbox:
             del head[next(place for place, found in enumerate(head) if found is envelope)]
         self.aside[envelope.id] = envelope
 
+    def count_as_later(self, envelope: Envelope) -> None:
+        """Of a message that is aside, until it is withdrawn."""
+        self.later.add(envelope.id)
+        self._later_bytes += len(envelope.payload)
+
+    def unload(self, envelope: Envelope) -> None:
+        """Leave the payload of a message that is for later to the journal."""
+        freed, envelope.payload = len(envelope.payload) - len(UNLOADED), UNLOADED
+        self._payload_bytes -= freed
+        self._later_bytes -= freed
+
     def withdraw(self, envelope: Envelope) -> None:
         """Remove a message that is in this mailbox."""
         self.size -= 1
         self._payload_bytes -= len(envelope.payload)
+        if envelope.id in self.later:
+            self.later.remove(envelope.id)
+            self._later_bytes -= len(envelope.payload)
         self.retrying.discard(envelope.id)
+        self.last_chances.pop(envelope.id, None)
         self.blocked.discard(envelope.id)
         if self.aside.pop(envelope.id, None) is None:
             self._withdrawn.add(id(envelope))

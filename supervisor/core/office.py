@@ -1,7 +1,7 @@
 """Where every message goes, and how it ends.
 
-A message in `pending` is in exactly one place: a mailbox, or the hands of one process. It leaves
-`pending` only by `finish`, or by the same steps made in bulk for a run of plain successes.
+A message in `pending` is in exactly one place: a mailbox, the hands of one process, or a pool's claims. It
+leaves `pending` only by `finish`, or by the same steps made in bulk for a run of plain successes.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from ...protocols.addresses import child_of, node_of
 from ...protocols.envelope import (
     NO_REPLY,
     SYSTEM,
+    UNLOADED,
     Envelope,
     Failure,
     Outcome,
@@ -54,8 +55,13 @@ _NO_TERMS = Terms()
 _PLAIN_BOXES = (Mailbox, Outpost)
 _FAILED_STARTS_KEPT = 100
 _MAX_CONCLUSIONS = 5
+_WORTH_UNLOADING = 256
+
+FINISHED_STEP = "\tfinished"
+"""Holds the results of a pool's job until it is known whether they count."""
 
 CANCELLED = Failure("cancelled", "it was cancelled")
+PAYLOAD_LOST = Failure("payload_lost", "its payload's file in journal.large is missing, cut short or damaged")
 
 
 @dataclass(slots=True)
@@ -65,6 +71,8 @@ class Case:
     progress: Progress | None = None
     steps: dict[str, bytes | None] = field(default_factory=dict)
     has_new_step: bool = False
+    is_lent: bool = False
+    """It is this node's own job for a pool, and has come back through the work queue."""
     waiters: list[tuple[str, str]] = field(default_factory=list)
     """Sockets that wait for it beside its caller's, each with the id that it asked about."""
     calls: dict[str, None] = field(default_factory=dict)
@@ -104,6 +112,7 @@ class Office:
         self.versions = Versions(journal, turn.wall)
         self.held_back: dict[Mailbox, None] = {}
         """Producers that wait for room. A new wait anywhere may close a ring, and so free them."""
+        self._to_unload: list[tuple[Mailbox, Envelope]] = []
         self._failed_starts: dict[str, str] = {}
         self._ids = count_ids(new_origin())
 
@@ -290,6 +299,7 @@ class Office:
         self.changed[box] = None
         if terms.due_at > self.turn.wall:
             box.put_aside(envelope)
+            self.keep_for_later(box, envelope)
             self.turn.calendar.set(("due", envelope.id), terms.due_at, partial(self.release, box, envelope))
         else:
             box.put(envelope)
@@ -298,6 +308,26 @@ class Office:
                 ("ttl", envelope.id), terms.expires_at, partial(self.expire, box, envelope)
             )
         return None
+
+    def keep_for_later(self, box: Mailbox, envelope: Envelope) -> None:
+        """A handler may park or delay any amount. Past `mailbox_mb`, only the journal has the payloads."""
+        box.count_as_later(envelope)
+        if len(envelope.payload) >= _WORTH_UNLOADING and not isinstance(box, Outpost):
+            self._to_unload.append((box, envelope))
+
+    def unload(self) -> None:
+        """After a commit."""
+        waiting, self._to_unload = self._to_unload, []
+        for box, envelope in waiting:
+            is_later = box.aside.get(envelope.id) is envelope and envelope.id in box.later
+            if is_later and envelope.serial and box.room_for_later[1] < 0:
+                box.unload(envelope)
+
+    def reload(self, envelope: Envelope) -> bool:
+        """Of a message that is in no mailbox. False if its payload is lost."""
+        if envelope.payload == UNLOADED:
+            envelope.payload = self.journal.fetch([envelope.serial])[0].payload
+        return bool(envelope.payload)
 
     def note_failed_start(self, name: str, why: str) -> None:
         """Its spawner may be about to call it, and would otherwise hear only that it is unknown."""
@@ -410,6 +440,7 @@ class Office:
     def bury(self, envelope: Envelope, failure: Failure, attempts: int | None = None) -> None:
         """Dead-letter a message that is in no mailbox and no process."""
         case = self.cases.get(envelope.id)
+        self.reload(envelope)
         if attempts is None:
             attempts = envelope.attempt - 1
             if case and case.progress and case.progress.last_error and not failure.traceback:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...protocols.envelope import Envelope
+from ...protocols.envelope import Envelope, Failure
 from ..journal.format import Progress
 from .mailbox import Mailbox
 from .process import Process
@@ -13,6 +13,7 @@ from .process import Process
 if TYPE_CHECKING:
     from .office import Office
 
+MAX_PARKED = 1_000_000
 _MAX_MISSED = 256
 _ANY = "\n"  # no signal has this name
 
@@ -21,13 +22,21 @@ class Parking:
     def __init__(self, office: Office) -> None:
         self._office = office
         self._turn = office.turn
+        self._count = 0
         self._by_signal: dict[str, dict[str, tuple[Mailbox, Envelope]]] = {}
 
     def park(self, box: Mailbox, envelope: Envelope, progress: Progress) -> None:
         """Take a message out of its lane, until `progress.parked` is signalled or `retry_at` comes."""
         assert progress.parked is not None
+        if self._count >= MAX_PARKED:
+            box.withdraw(envelope)
+            text = f"{MAX_PARKED:,} messages are parked already. Wake or cancel some, and then retry it."
+            self._office.bury(envelope, Failure("too_many_parked", text))
+            return
         box.move_aside(envelope)
+        self._office.keep_for_later(box, envelope)
         box.parked += 1
+        self._count += 1
         self._by_signal.setdefault(progress.parked, {})[envelope.id] = box, envelope
         if progress.retry_at:
             self._turn.calendar.set(
@@ -70,6 +79,7 @@ class Parking:
         waiting = self._by_signal.get(signal, {})
         if found := waiting.pop(envelope.id, None):
             found[0].parked -= 1
+            self._count -= 1
             self._turn.calendar.drop(("park", envelope.id))
             if not waiting:
                 del self._by_signal[signal]

@@ -92,6 +92,14 @@ class Process:
             if self.spec.shutdown_s == DEFAULT_SHUTDOWN_S and self.stop_by is not None:
                 self.stop_by = min(now + DEFAULT_SHUTDOWN_S, stop_at_latest or float("inf"))
 
+    def put_off(self, by_s: float) -> None:
+        """All its limits."""
+        self.made_at, self.busy_since, self.heard_at = (
+            at + by_s for at in (self.made_at, self.busy_since, self.heard_at)
+        )
+        self.stop_by = self.stop_by and self.stop_by + by_s
+        self.exit_by = self.exit_by and self.exit_by + by_s
+
     @property
     def is_ending(self) -> bool:
         return self.order is not None or self.exit_by is not None

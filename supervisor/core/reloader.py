@@ -48,6 +48,8 @@ class Reload:
     untried: deque[tuple[str, Child]]
     """By address, since a keyed child is tried on one of its keys as well."""
     new: list[Child]
+    folder: str = ""
+    """Where its code is loaded from, with links followed."""
     loaded: bool = False
     rehearsed: bool = False
     trying: Process | None = None
@@ -284,13 +286,14 @@ class Reloader:
 
     def _finish(self, reload: Reload) -> None:
         cut_short = "The node began to stop during the reload." if self._tree.ending else None
-        self._answer(reload.respond, reload.failure or cut_short)
+        self._answer(reload.respond, reload.failure or cut_short, reload.folder)
 
-    def _answer(self, respond: Respond, failure: str | None) -> None:
+    def _answer(self, respond: Respond, failure: str | None, folder: str = "") -> None:
         if failure:
             self._office.feed.announce("reload_failed", "", pipes.wire_text(failure), level=logging.ERROR)
         else:
-            self._office.feed.announce("reloaded", "", "Every actor now runs the new code.")
+            text = f"Every actor now runs the new code{f', from {folder}' if folder else ''}."
+            self._office.feed.announce("reloaded", "", text, None, {"folder": folder})
         respond(Failure("reload_failed", pipes.wire_text(failure)) if failure else None)
 
 

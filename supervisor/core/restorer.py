@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...protocols.envelope import Envelope, Failure
+from ...protocols.envelope import DAMAGED, Envelope, Failure
 from ...protocols.errors import StartFailed
 from ...protocols.parcels import BRIDGE
 from ..journal.saved import Saved
@@ -11,7 +11,7 @@ from . import streams
 from .attempts import Attempts
 from .cancellations import Cancellations
 from .intake import Intake
-from .office import Office
+from .office import FINISHED_STEP, PAYLOAD_LOST, Office
 from .outpost import Outpost
 from .roster import Roster
 from .timers import Timers
@@ -68,7 +68,7 @@ class Restorer:
                 lambda origin: origin not in self._intake.senders and not origin.startswith(BRIDGE)
             ),
         )
-        self._tree.boot(self._turn.now)
+        self._tree.boot(self._turn.now, recovering=recovering)
         for name, _, _, owner in saved.children:
             if owner and owner not in office.pending:
                 office.cases.pop(owner, None)
@@ -99,22 +99,26 @@ class Restorer:
 
     def _restore_message(self, envelope: Envelope, saved: Saved, recovering: bool) -> None:
         office, box = self._office, self._office.box_for(envelope.recipient)
-        if envelope.id in saved.steps:
-            office.case(envelope.id).steps = saved.steps.pop(envelope.id)
+        if steps := saved.steps.pop(envelope.id, {}):
+            office.case(envelope.id).steps = steps
         if progress := saved.progress.get(envelope.serial):
             office.case(envelope.id).progress, envelope.attempt = progress, progress.attempt
         envelope.version = envelope.version or office.versions.when(
             envelope.recipient, envelope.kind, envelope.born_at
         )
         is_cancelled = bool(progress and progress.cancelled)
-        if is_cancelled and not (box and office.must_conclude(box, envelope)):
+        if office.exchange and (finished := steps.get(FINISHED_STEP)) and finished != DAMAGED:
+            office.exchange.claims.restore(envelope, finished)
+        elif is_cancelled and not (box and office.must_conclude(box, envelope)):
             office.finish_cancelled(envelope)
         elif progress and progress.started and not is_cancelled:
             text = "it may run only once, and the node ended while it did. Its outcome is unknown."
             office.bury(envelope, Failure("interrupted", text), envelope.attempt)
         elif not envelope.payload:
-            text = "its payload's file is missing or cut short. After a power cut, fsync=True prevents that."
-            office.bury(envelope, Failure("payload_lost", text))
+            office.bury(envelope, PAYLOAD_LOST)
+        elif damaged := [name for name, value in steps.items() if value == DAMAGED]:
+            text = f"its step {damaged[0]!r} in journal.db is damaged. A retry runs that step again."
+            office.bury(envelope, Failure("damaged", text))
         elif office.exchange and envelope.terms and envelope.terms.pooled:
             office.exchange.pools.end_loan(envelope)
         elif box is None and not recovering and not (envelope.terms and envelope.terms.published):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ...protocols import frames, pipes
@@ -13,6 +15,7 @@ from ...protocols.sealed import reseal, unseal
 from ...protocols.specs import Child, Spec, Supervisor
 from .. import tree as commands
 from ..tree import Tree
+from .attempts import Attempts
 from .crew import Crew
 from .family import Family
 from .intake import Intake
@@ -34,6 +37,7 @@ class Roster:
         self,
         office: Office,
         intake: Intake,
+        attempts: Attempts,
         crew: Crew,
         seats: Seats,
         timers: Timers,
@@ -49,6 +53,7 @@ class Roster:
         self._tree = tree
         self._open_files = open_files
         self._intake = intake
+        self._attempts = attempts
         self.ended: commands.Ended | None = None
         self.watches = Watches(office)
         self._owners: dict[str, set[str]] = {}
@@ -176,7 +181,8 @@ class Roster:
             if box.halted:
                 box.versions = {}  # what is sent from now on is for code that has yet to state them
             box.take_spec(spec, sealed)
-            box.dead_streak, box.resting, box.window = 0, False, 1  # the new code may mend what failed
+            box.window = 1
+            self._attempts.note_success(box)  # the new code may mend what failed
             self._office.changed[box] = None
         if spec.subscribe:
             self._office.subscribers[spec.name] = child
@@ -216,6 +222,12 @@ class Roster:
             f"{self._open_files:,}. Raise the hard limit (`ulimit -Hn`), or run fewer.",
         )
 
+    @property
+    def max_handles(self) -> int:
+        return (
+            max(0, self._open_files - _SPARE_FILES - _FILES_PER_ACTOR * self.processes) // _FILES_PER_HANDLE
+        )
+
     def spawn(self, by: Mailbox, request: frames.Spawn, respond: Respond) -> None:
         """Add a child for an actor. This never waits for it to start, since its mail can."""
         try:
@@ -228,7 +240,7 @@ class Roster:
         if spec.name in self._leaving:
             return self._leaving[spec.name].append(partial(self.spawn, by, request, respond))
         if listed := self._tree.view(spec.name):
-            if listed.spec != spec:
+            if not _is_same(listed.spec, spec):
                 reason = "already_present" if listed.halted else "already_started"
                 return respond(
                     Failure(reason, f"A different child is named {spec.name!r}. Choose another name.")
@@ -266,7 +278,29 @@ class Roster:
         if owners is None or message_id not in owners:
             return
         owners.remove(message_id)
-        if not owners:
+        if owners:
+            return
+        if any(self._binding_mail(helper)):  # after the cancellations that are on the agenda
+            self._turn.agenda.set(
+                ("release", helper), self._turn.now, partial(self._remove_once_concluded, helper)
+            )
+        else:
+            self.remove(helper)
+
+    def _binding_mail(self, helper: str) -> Iterator[str]:
+        """Its mail that would be half done, if it were cancelled and the helper then ended."""
+        child = self._office.boxes.get(helper)
+        for box in child.members if child else ():
+            for envelope in itertools.chain(box, *(process.held for process in box.processes)):
+                case = self._office.cases.get(envelope.id)
+                if case and (case.unfinished_step or frames.BINDING_STEP in case.steps):
+                    yield envelope.id
+
+    def _remove_once_concluded(self, helper: str) -> None:
+        for message_id in list(self._binding_mail(helper)):
+            if self._office.cases[message_id].cancelled:
+                self.lend(helper, message_id)
+        if self._owners.get(helper) == set():
             self.remove(helper)
 
     def remove(self, helper: str) -> None:
@@ -291,3 +325,17 @@ class Roster:
             self._office.parking.wake(effect.signal)
         else:
             self.watches.watch(by.name, effect.name, effect.kind)
+
+
+def _is_same(listed: Spec, spec: Spec) -> bool:
+    """A setting that `spec` leaves to the node matches any, since a stored spec may have an older default."""
+    if isinstance(listed, Child) and isinstance(spec, Child) and spec.retry_backoff_s is None:
+        listed = dataclasses.replace(listed, retry_backoff_s=None)
+    elif isinstance(listed, Supervisor) and isinstance(spec, Supervisor):
+        if len(listed.children) != len(spec.children) or not all(
+            map(_is_same, listed.children, spec.children)
+        ):
+            return False
+        limit = spec.max_restarts if spec.max_restarts == "auto" else listed.max_restarts
+        listed = dataclasses.replace(listed, children=spec.children, max_restarts=limit)
+    return listed == spec

@@ -54,9 +54,12 @@ class Turn:
         self.calendar = Agenda()
         """By the wall clock, for the times that senders choose."""
         self.held: list[tuple[str, Frame]] = []
-        """Frames that say or assume that something is stored. They go once the journal has committed."""
+        """Frames that say or assume that something is stored. They go once that is committed and synced."""
         self.outcomes: dict[str, list[Outcome]] = {}
         """Held likewise, and gathered into one frame for each socket."""
+        self.confirmations: list[tuple[str, Frame]] = []
+        """They assume only what is committed already, and go once that is synced."""
+        self.once_synced: list[Callable[[bool], None]] = []
         self.frames: list[tuple[str, Frame]] = []
         self.orders: list[ToForkServer] = []
         self.notes: list[ToHost] = []

@@ -2,6 +2,7 @@
 
 SQLite would write them twice, a page at a time, and sync in between. A file is written before the row
 that names it, and deleted after that row is. In the row, the value is empty, as msgpack never is.
+A file begins with the value's CRC-32, which is zero in format 2, and its length.
 """
 
 from __future__ import annotations
@@ -9,8 +10,11 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
+import struct
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal
+from zlib import crc32
 
 from msgspec.structs import replace
 
@@ -22,25 +26,36 @@ ELSEWHERE = b""
 
 Part = Literal["payload", "reply"]
 
-_LENGTH_BYTES = 8
+_HEAD = struct.Struct("!II")
 
 
 class Annex:
-    def __init__(self, journal_path: Path, *, fsync: bool = False) -> None:
+    def __init__(self, journal_path: Path) -> None:
         self._folder = os.fspath(journal_path.with_suffix(".large"))
-        self._fsync = fsync
         self._sizes: dict[int, dict[str, int]] = {}
         self._doomed: list[str] = []
+        self._unsynced: list[str] = []
         self.size_bytes = 0
 
     def read(self, serial: int, part: Part) -> bytes:
-        """The value, or `ELSEWHERE` if it has been pruned, or was lost in a power cut."""
+        """The value, or `ELSEWHERE` if it has been pruned, lost or damaged."""
         try:
             with open(f"{self._folder}/{serial}.{part}", "rb") as file:
-                length, data = int.from_bytes(file.read(_LENGTH_BYTES)), file.read()
-        except FileNotFoundError:
+                (checksum, length), data = _HEAD.unpack(file.read(_HEAD.size)), file.read()
+        except (FileNotFoundError, struct.error):
             return ELSEWHERE
-        return data if len(data) == length else ELSEWHERE
+        return data if len(data) == length and checksum in (0, crc32(data)) else ELSEWHERE
+
+    def take_unsynced(self) -> list[str]:
+        """The files that have been written since this was last asked, and then their folders."""
+        files, self._unsynced = self._unsynced, []
+        return [*files, self._folder, os.path.dirname(self._folder)] if files else []
+
+    def doubt(self, is_unfinished: Callable[[int], bool]) -> None:
+        """A supervisor process that died may not have synced the payloads of this mail."""
+        self._unsynced += [
+            f"{self._folder}/{serial}.payload" for serial in filter(is_unfinished, self._sizes)
+        ]
 
     def whole(self, envelope: Envelope) -> Envelope:
         return (
@@ -80,17 +95,10 @@ class Annex:
         if not self._sizes:
             os.makedirs(self._folder, 0o700, exist_ok=True)
         self._count(serial, part, len(data))
-        fd = os.open(f"{self._folder}/{serial}.{part}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        try:
-            written = os.writev(fd, [len(data).to_bytes(_LENGTH_BYTES), data]) - _LENGTH_BYTES
-            while written < len(data):  # the next write raises whatever cut this one short
-                written += os.write(fd, memoryview(data)[max(written, 0) :])
-            if self._fsync:
-                os.fsync(fd)
-                _sync_folder(self._folder)
-                _sync_folder(os.path.dirname(self._folder))
-        finally:
-            os.close(fd)
+        self._unsynced.append(path := f"{self._folder}/{serial}.{part}")
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(_HEAD.pack(crc32(data), len(data)))
+            file.write(data)
         return ELSEWHERE
 
     def _count(self, serial: int, part: str, size: int) -> None:
@@ -98,22 +106,21 @@ class Annex:
         self.size_bytes += size - parts.get(part, 0)
         parts[part] = size
 
-    def doom(self, first: int, after_last: int) -> None:
+    def doom(self, serials: Iterable[int]) -> None:
         """Stop counting these serials' files. `sweep` deletes them, once their rows are gone."""
-        for serial in self._sizes.keys() & range(first, after_last) if self._sizes else ():
+        for serial in self._sizes.keys() & serials if self._sizes else ():
             for part, size in self._sizes.pop(serial).items():
                 self.size_bytes -= size
                 self._doomed.append(f"{self._folder}/{serial}.{part}")
+
+    def discard(self, serials: Iterable[int]) -> None:
+        """Delete the files of mail that was never committed, whose serials will be used again."""
+        waiting, self._doomed = self._doomed, []
+        self.doom(serials)
+        self.sweep()
+        self._doomed = waiting
 
     def sweep(self) -> None:
         while self._doomed:
             with contextlib.suppress(OSError):
                 os.unlink(self._doomed.pop())
-
-
-def _sync_folder(folder: str) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

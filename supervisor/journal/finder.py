@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from ...protocols.envelope import NO_REPLY, Envelope, Outcome
 from .annex import Annex
+from .checksums import Damage
 from .format import (
     BUCKET_CHARS,
     PAGE,
@@ -22,12 +23,21 @@ from .format import (
 from .ledger import Ledger
 
 
+def row_with(db: sqlite3.Connection, serial: int) -> dict[int, Envelope]:
+    """What is left of the mail that was stored with this message, by serial."""
+    query = (
+        "SELECT body FROM mail "
+        "WHERE serial = (SELECT max(serial) FROM mail WHERE serial <= ?1) AND serial + count > ?1"
+    )
+    return {e.serial: e for (body,) in db.execute(query, (serial,)) for e in unpack_mail(body)}
+
+
 class Finder:
     """One look at the journal. It keeps what it has decoded, so make a new one after a commit."""
 
     def __init__(self, db: sqlite3.Connection, ledger: Ledger, annex: Annex) -> None:
         self.annex = annex
-        self._last_fetched = 0, list[Envelope]()
+        self._last_fetched: dict[int, Envelope] = {}
         self._db = db
         self._ledger = ledger
         self._mail_in = functools.lru_cache(16)(self._read_mail)
@@ -91,21 +101,18 @@ class Finder:
         )
         for page in sorted(serials.pages):
             for first, count in self._db.execute(overlapping, (page * PAGE, (page + 1) * PAGE)).fetchall():
-                if first > read_to and serials.meets(first, count):
+                if first > read_to and serials.count_in(first, count):
                     read_to = first
                     yield from (self.annex.whole(e) for e in self._read_mail(first) if e.serial in serials)
 
     def fetch(self, serials: Iterable[int]) -> list[Envelope]:
-        """The unfinished messages with these serials. Their rows never change, so this outlasts commits."""
+        """The unfinished messages with these serials. Those never change, so this outlasts commits."""
         found: list[Envelope] = []
-        first, row = self._last_fetched
         for serial in serials:
-            if not 0 <= serial - first < len(row):
-                query = "SELECT serial, body FROM mail WHERE serial <= ? ORDER BY serial DESC LIMIT 1"
-                first, body = self._db.execute(query, (serial,)).fetchone()
-                row = unpack_mail(body)
-                self._last_fetched = first, row
-            envelope = row[serial - first]
+            if serial not in self._last_fetched:
+                self._last_fetched = row_with(self._db, serial)
+            if (envelope := self._last_fetched.pop(serial, None)) is None:  # its caller may change it
+                raise Damage(f"the unfinished message {serial} cannot be found")
             found.append(envelope if envelope.payload else self.annex.whole(envelope))
         return found
 

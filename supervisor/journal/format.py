@@ -7,17 +7,19 @@ counts, and the rows in which each run of ids lies. Whatever is newer is found b
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-from ...protocols.envelope import Envelope, Failure, Outcome
+from ...protocols.envelope import DAMAGED, Envelope, Failure, Outcome
 from ...protocols.errors import JournalError
+from . import checksums
 
 FILE_NAME = "journal.db"
 APPLICATION_ID = 0x424C4B48  # "BLKH"
@@ -82,6 +84,14 @@ UPGRADES = (
     CREATE TABLE former_keys (id TEXT UNIQUE, kind TEXT);
     CREATE TRIGGER forget_former_key AFTER DELETE ON outcomes
     BEGIN DELETE FROM former_keys WHERE id = old.id; END;
+    UPDATE states SET body = with_checksum(body);
+    UPDATE steps SET value = with_checksum(value) WHERE value IS NOT NULL;
+    CREATE TABLE totals (other_commits INTEGER, touches INTEGER, dead_bytes INTEGER);
+    INSERT INTO totals SELECT 0, 0, coalesce(sum(length(failure) + length(envelope)), 0) FROM dead;
+    CREATE TRIGGER count_letter AFTER INSERT ON dead
+    BEGIN UPDATE totals SET dead_bytes = dead_bytes + length(new.failure) + length(new.envelope); END;
+    CREATE TRIGGER uncount_letter AFTER DELETE ON dead
+    BEGIN UPDATE totals SET dead_bytes = dead_bytes - length(old.failure) - length(old.envelope); END;
     """,
 )
 """`TABLES` is format 1, and each of these makes the next. A reader must also cope with the older ones."""
@@ -134,7 +144,11 @@ class Progress(Struct, gc=False, omit_defaults=True):
     """Its id is signalled when it ends, so that whoever waits for it can park too."""
     queued_in: str = ""
     """The epoch of the servers whose work queue has it."""
+    queued_at: int = 0
+    """Its sequence number in that queue."""
     requeues: int = 0
+    may_have_run: bool = False
+    """It left the queue without an outcome, and was queued again."""
     conclusions: int = 0
     """How often it has come back from its actor since it was cancelled."""
 
@@ -143,36 +157,61 @@ VersionHistory = dict[str, list[tuple[float, int]]]
 """For each kind of message, the schema versions that a child has run, each with when it began to."""
 
 
-pack = msgspec.msgpack.Encoder().encode
-unpack_mail = msgspec.msgpack.Decoder(list[Envelope]).decode
-unpack_endings = msgspec.msgpack.Decoder(list[Ending]).decode
-unpack_envelope = msgspec.msgpack.Decoder(Envelope).decode
-unpack_failure = msgspec.msgpack.Decoder(Failure).decode
-unpack_outcome = msgspec.msgpack.Decoder(Outcome).decode
-unpack_progress = msgspec.msgpack.Decoder(Progress).decode
-unpack_versions = msgspec.msgpack.Decoder(VersionHistory).decode
-unpack_marks = msgspec.msgpack.Decoder(dict[str, int]).decode
-unpack_rows = msgspec.msgpack.Decoder(list[int]).decode
+pack = checksums.pack
+unpack_mail = checksums.reader(list[Envelope])
+unpack_endings = checksums.reader(list[Ending])
+unpack_envelope = checksums.reader(Envelope)
+unpack_failure = checksums.reader(Failure)
+unpack_outcome = checksums.reader(Outcome)
+unpack_progress = checksums.reader(Progress)
+unpack_versions = checksums.reader(VersionHistory)
+unpack_marks = checksums.reader(dict[str, int])
+unpack_rows = checksums.reader(list[int])
+unpack_details = checksums.reader(dict[str, Any])
 
 DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError)
 """What reading a damaged journal raises."""
 
 
+class Unusable(JournalError):
+    """For a reason that may pass."""
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    """As against a disk that is full, or that refuses for a reason which may pass."""
+    return not isinstance(error, sqlite3.OperationalError) or str(error).startswith("Could not decode")
+
+
 def damaged(path: Path, cause: object) -> JournalError:
-    if getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
-        return JournalError(f"The journal {path} cannot be used ({cause}). Check its disk's room and rights.")
+    if getattr(cause, "sqlite_errorname", "").startswith(
+        ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_BUSY")
+    ):
+        return Unusable(f"The journal {path} cannot be used ({cause}). Check its disk's room and rights.")
     return JournalError(
         f"The journal {path} is damaged ({cause}), and was left as it is. "
-        "Restore it from a backup, or move it aside to start with an empty one."
+        "Restore it from a backup, or move all of journal.* aside to start with an empty one."
     )
 
 
-def open_to_read(path: Path) -> sqlite3.Connection:
+def opaque(stored: Any, *, has_checksum: bool = True) -> bytes:
+    """A state or a step's result, which only an actor can decode, or else `DAMAGED`."""
+    try:
+        return bytes(checksums.verify(stored)) if has_checksum else bytes(stored)
+    except checksums.Damage:
+        return DAMAGED
+
+
+def open_to_read(path: Path, *, any_thread: bool = False) -> sqlite3.Connection:
     if not path.is_file():
         raise JournalError(f"There is no journal in {path.parent}. Check the state directory.")
     db = None
     try:
-        db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
+        db = sqlite3.connect(
+            f"{path.absolute().as_uri()}?mode=ro",
+            uri=True,
+            isolation_level=None,
+            check_same_thread=not any_thread,
+        )
         _check_format(db, path)
     except (sqlite3.DatabaseError, JournalError) as error:
         if db:
@@ -181,22 +220,25 @@ def open_to_read(path: Path) -> sqlite3.Connection:
     return db
 
 
-def open_to_write(
-    path: Path, *, fsync: bool, former_keys: Sequence[tuple[str, str]] = ()
-) -> sqlite3.Connection:
-    """Open a journal that `open_to_read` has passed, or that `create` has made."""
-    db = sqlite3.connect(path, isolation_level=None, timeout=1)
-    db.execute("PRAGMA journal_mode = WAL")
-    db.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
-    db.execute(f"PRAGMA fullfsync = {int(fsync)}")
-    db.execute("PRAGMA secure_delete = OFF")  # some builds would write zeros over all that is pruned
-    db.execute(f"PRAGMA journal_size_limit = {32 * 2**20}")
+def open_to_write(path: Path, former_keys: Sequence[tuple[str, str]] = ()) -> sqlite3.Connection:
+    """Open a journal that `open_to_read` has passed, or that `create` has made. No commit syncs."""
+    db = sqlite3.connect(path, isolation_level=None, timeout=1, check_same_thread=False)
     try:
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA fullfsync = ON")
+        db.execute("PRAGMA secure_delete = OFF")  # some builds would write zeros over all that is pruned
         _upgrade(db, former_keys)
     except sqlite3.DatabaseError:
         db.close()
         raise
     return db
+
+
+def touch(db: sqlite3.Connection) -> None:
+    """The first write after a checkpoint begins the log again, and SQLite syncs for that."""
+    with contextlib.suppress(sqlite3.OperationalError):  # the disk is full
+        db.execute("UPDATE totals SET touches = touches + 1")
 
 
 def format_of(db: sqlite3.Connection) -> int:
@@ -206,9 +248,12 @@ def format_of(db: sqlite3.Connection) -> int:
 def _upgrade(db: sqlite3.Connection, former_keys: Sequence[tuple[str, str]]) -> None:
     """In one transaction, so a kill leaves the old format or the new."""
     if steps := UPGRADES[format_of(db) - 1 :]:
+        db.create_function("with_checksum", 1, checksums.add)
         db.executescript(f"BEGIN IMMEDIATE; {''.join(steps)} PRAGMA user_version = {FORMAT};")
         db.executemany("INSERT INTO former_keys VALUES (?, ?)", former_keys)
         db.execute("COMMIT")
+        with contextlib.suppress(sqlite3.OperationalError):  # with no room for a copy, it never shrinks
+            db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def create(path: Path) -> None:
@@ -220,7 +265,9 @@ def create(path: Path) -> None:
     db = sqlite3.connect(draft, isolation_level=None)
     try:
         stamp = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
-        db.executescript(f"PRAGMA journal_mode = OFF; BEGIN; {stamp} {TABLES} {''.join(UPGRADES)} COMMIT;")
+        db.create_function("with_checksum", 1, checksums.add)
+        db.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = OFF")
+        db.executescript(f"BEGIN; {stamp} {TABLES} {''.join(UPGRADES)} COMMIT;")
     finally:
         db.close()
     draft.rename(path)

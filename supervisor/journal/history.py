@@ -10,14 +10,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from ...protocols import addresses, approvals
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.errors import UnknownMessage
 from ...protocols.pipes import wire_text
 from ...protocols.records import Activity, Approval, DeadLetter, Event, LogEntry, Span, Timer, TraceSummary
-from . import format
+from . import checksums, format
 from .annex import Annex
 from .finder import Finder
 from .ledger import Ledger
@@ -126,7 +124,7 @@ class History:
         first = after.id if isinstance(after, Event) else after or 0
         with self._reading() as db:
             rows = sorted(db.execute(query, (first, *values, _bounded(limit))))
-            return [Event(*row[:-1], details=msgspec.msgpack.decode(row[-1])) for row in rows]  # type: ignore[misc]
+            return [Event(*row[:-1], details=format.unpack_details(row[-1])) for row in rows]  # type: ignore[misc]
 
     def _follow_events(self, after: Event | int, goes_on: Callable[[], bool]) -> Iterator[Event]:
         """Each event after this one, as it is stored, until `goes_on` returns False."""
@@ -215,8 +213,8 @@ class History:
                 if len(found) == _bounded(limit):
                     break
                 # A sandboxed actor can store anything.
-                with contextlib.suppress(TypeError, KeyError, ValueError):
-                    asked, message = plain(value), finder.message(message_id)
+                with contextlib.suppress(TypeError, KeyError, ValueError, checksums.Damage):
+                    asked, message = plain(bytes(checksums.verify_any(value))), finder.message(message_id)
                     texts = message.recipient if message else str(asked["actor"]), str(asked["question"])
                     times = float(asked["asked_at"]), float(asked["expires_at"])
                     one = Approval(name.split(":")[1], message_id, *texts, asked["details"], *times)

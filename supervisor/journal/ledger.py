@@ -54,8 +54,8 @@ class SerialSet:
         self.changed.update(masks)
         return set(masks)
 
-    def meets(self, first: int, count: int) -> bool:
-        return any(self.pages.get(page, 0) & bits for page, bits in _runs(first, count))
+    def count_in(self, first: int, count: int) -> int:
+        return sum((self.pages.get(page, 0) & bits).bit_count() for page, bits in _runs(first, count))
 
     def __len__(self) -> int:
         return sum(bits.bit_count() for bits in self.pages.values())

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import sqlite3
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ...protocols.envelope import Envelope
+from ...protocols.addresses import node_of
+from ...protocols.envelope import UNLOADED, Envelope
+from . import checksums
 from .annex import Annex
 from .finder import Finder
-from .format import Progress, VersionHistory, unpack_envelope, unpack_progress, unpack_versions
+from .format import (
+    Progress,
+    VersionHistory,
+    format_of,
+    opaque,
+    unpack_envelope,
+    unpack_progress,
+    unpack_versions,
+)
 from .ledger import Ledger
 from .shelving import Shelved, shelve_backlog
+
+_LATER_BYTES = 256 * 2**20
 
 
 @dataclass
@@ -30,19 +43,25 @@ class Saved:
 
 
 def load(db: sqlite3.Connection, annex: Annex) -> Saved:
-    ledger = Ledger(db)
+    ledger, is_new = Ledger(db), format_of(db) >= 3
     steps: dict[str, dict[str, bytes | None]] = {}
     for message_id, name, value in db.execute("SELECT * FROM steps WHERE id NOT IN (SELECT id FROM dead)"):
-        steps.setdefault(message_id, {})[name] = value
+        steps.setdefault(message_id, {})[name] = None if value is None else opaque(value, has_checksum=is_new)
     progress = {serial: unpack_progress(body) for serial, body in db.execute("SELECT * FROM progress")}
-    mail = shelve_backlog(Finder(db, ledger, annex).unfinished(), progress.keys() | steps.keys())
+    unfinished = _unloading(Finder(db, ledger, annex).unfinished(), progress)
+    mail = shelve_backlog(unfinished, progress.keys() | steps.keys())
     if missing := len(ledger.unfinished) - sum(len(m.serials) if isinstance(m, Shelved) else 1 for m in mail):
         raise ValueError(f"{missing:,} unfinished messages cannot be found")
     return Saved(
         mail=mail,
         progress=progress,
         steps=steps,
-        children=db.execute("SELECT name, parent, spec, owner FROM children ORDER BY position").fetchall(),
+        children=[
+            (name, parent, bytes(checksums.verify_any(spec)), owner)
+            for name, parent, spec, owner in db.execute(
+                "SELECT name, parent, spec, owner FROM children ORDER BY position"
+            )
+        ],
         standings=dict(db.execute("SELECT * FROM standings")),
         paused={name for (name,) in db.execute("SELECT * FROM paused")},
         watches=db.execute("SELECT * FROM watches").fetchall(),
@@ -53,3 +72,18 @@ def load(db: sqlite3.Connection, annex: Annex) -> Saved:
         dead_letters=db.execute("SELECT count(*) FROM dead").fetchone()[0],
         last_event=db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0],
     )
+
+
+def _unloading(mail: Iterable[Envelope], progress: dict[int, Progress]) -> Iterator[Envelope]:
+    """Parked and delayed mail can be far more than memory holds. Past a bound, it leaves its payloads."""
+    size = 0
+    for envelope in mail:
+        is_parked = envelope.serial in progress and progress[envelope.serial].parked is not None
+        terms = envelope.terms
+        if (is_parked or (terms and terms.due_at and not terms.published)) and node_of(
+            envelope.recipient
+        ) is None:
+            size += len(envelope.payload)
+            if size > _LATER_BYTES and envelope.payload:
+                envelope.payload = UNLOADED
+        yield envelope

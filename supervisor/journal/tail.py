@@ -12,7 +12,8 @@ from typing import NamedTuple
 from ...protocols import tracecontext
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.records import Activity, Attempt
-from .format import Ending, unpack_endings, unpack_mail
+from .finder import row_with
+from .format import Ending, unpack_endings
 from .spans import read_activities
 
 PAGE_MESSAGES = 2000
@@ -121,17 +122,12 @@ def _ends(ending: Ending) -> Iterator[tuple[int, _End]]:
 
 def _mail(db: sqlite3.Connection, serials: dict[int, _End]) -> Iterator[Envelope]:
     """Those that have not been pruned, with one row in memory at a time."""
-    first, row = 0, list[Envelope]()
-    query = (
-        "SELECT serial, body FROM mail "
-        "WHERE serial = (SELECT max(serial) FROM mail WHERE serial <= ?1) AND serial + count > ?1"
-    )
+    row: dict[int, Envelope] = {}
     for serial in sorted(serials):
-        if serial - first >= len(row):
-            if not (stored := db.execute(query, (serial,)).fetchone()):
-                continue
-            first, row = stored[0], unpack_mail(stored[1])
-        yield row[serial - first]
+        if serial > next(reversed(row), 0):
+            row = row_with(db, serial)
+        if serial in row:
+            yield row[serial]
 
 
 def _finished(envelope: Envelope, end: _End) -> Finished:

@@ -1,29 +1,33 @@
 """The journal's one writer. Changes gather in memory, and `commit` stores all of them or none.
 
 When the disk refuses them they are kept and tried again, so the state in memory is never ahead of what
-the next commit will hold. Only mail that `accept` is offered can be turned away.
+the next commit will hold. Only mail that `accept` is offered can be turned away. A commit outlives any
+process at once, and a power cut once `synced` has reached its `position`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import sqlite3
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...protocols.envelope import Envelope, Failure, Outcome
+from ...protocols.envelope import DAMAGED, Envelope, Failure, Outcome, payload_bytes
 from ...protocols.frames import Record
 from ...protocols.records import Event
 from ...protocols.specs import Settings
-from . import format, former_keys
+from . import checksums, format, former_keys
 from .annex import Annex
 from .arrivals import Arrivals
 from .finder import Finder
 from .format import SAVE_MARK, Ending, Progress, pack
 from .ledger import Ledger
-from .retention import Retention, used_bytes
+from .retention import Retention, page_bytes
 from .saved import Saved, load
+from .syncing import Syncer, check_nothing_is_missing
+from .volume import Volume
 
 T = TypeVar("T")
 
@@ -32,22 +36,34 @@ _ACTIVITY_BYTES = 64
 _ROW_BYTES = 8 * 2**20
 _CHECKPOINT_ROWS = 512
 _CHECKPOINT_MESSAGES = 8192
-_CHECKPOINT_BYTES = 8 * 2**20
 _CHECKPOINT_S = 1.0
 _IDLE_PRUNE_S = 10.0
+_LOG_BYTES = 8 * 2**20
+_KEEP_OUTCOME = (
+    "REPLACE INTO outcomes (rowid, id, at, body) SELECT coalesce(max(rowid), 0) + ?, ?, ?, ? FROM outcomes"
+)
+"""Rowids go up by the size of each row, so retention can tell from them how much there is."""
 
 
 class Journal:
-    def __init__(self, db: sqlite3.Connection, annex: Annex, settings: Settings) -> None:
+    def __init__(self, db: sqlite3.Connection, path: Path, settings: Settings) -> None:
+        self.path = path
         self._db = db
-        self._annex = annex
+        self._reader = format.open_to_read(path, any_thread=True)
+        """The writer's connection is not to be had during a checkpoint."""
+        self._annex = annex = Annex(path)
         annex.survey(db)
         self._settings = settings
-        self._retention = Retention(settings, annex)
+        self._volume = Volume(path.parent)
+        self._retention = Retention(settings, annex, self._volume)
         self.ledger = Ledger(db)
-        self.arrivals = Arrivals(db)
-        self.former_keys = former_keys.FormerKeys(db)
+        self.arrivals = Arrivals(self._reader)
+        self.former_keys = former_keys.FormerKeys(self._reader)
         self._fetcher = self.finder()
+        self._other_commits: int = db.execute("SELECT other_commits FROM totals").fetchone()[0]
+        self._syncer: Syncer | None = None
+        self._log_limit = self._checkpoint_at = min(_LOG_BYTES, self._volume.reserve_bytes // 4)
+        self._pruned_at = 0
         self.error: str | None = None
         """Why the last commit failed, until one succeeds."""
         self.marks: dict[str, int] = {}
@@ -64,25 +80,82 @@ class Journal:
         self._behind = True
 
     @classmethod
-    def open(cls, path: Path, settings: Settings) -> tuple[Journal, Saved]:
+    def open(cls, path: Path, settings: Settings, *, must_exist: bool = False) -> tuple[Journal, Saved]:
         try:
             if not path.exists():
-                format.create(path)
+                check_nothing_is_missing(path, None)
+                if not must_exist:
+                    format.create(path)
             # Everything is read before a writer opens the file, since even closing one can change it.
-            reader, annex = format.open_to_read(path), Annex(path, fsync=settings.fsync)
-            try:
-                saved, keys = load(reader, annex), []
+            with contextlib.closing(format.open_to_read(path)) as reader:
+                annex, ledger, keys = Annex(path), Ledger(reader), []
+                saved = load(reader, annex)
                 if format.format_of(reader) < 3:
-                    keys = former_keys.gather(reader, Finder(reader, Ledger(reader), annex), saved.mail)
-            finally:
-                reader.close()
-            db = format.open_to_write(path, fsync=settings.fsync, former_keys=keys)
-            return cls(db, annex, settings), saved
+                    keys = former_keys.gather(reader, Finder(reader, ledger, annex), saved.mail)
+                else:
+                    (others,) = reader.execute("SELECT other_commits FROM totals").fetchone()
+                    check_nothing_is_missing(path, ledger.next_serial + ledger.next_ending + others)
+            return cls(format.open_to_write(path, keys), path, settings), saved
         except (*format.DAMAGE, TypeError, ValueError) as error:
             raise format.damaged(path, error) from None
 
     def close(self) -> None:
+        self.wait()
+        self._reader.close()
         self._db.close()
+        if self._syncer:
+            self._syncer.close()
+
+    def copy_to(self, path: Path) -> None:
+        """From the files that are open, which may no longer have names."""
+        self.wait()
+        with contextlib.closing(sqlite3.connect(path)) as copy:
+            self._db.backup(copy)
+
+    # Syncing
+
+    def sync_in_background(self, make: Callable[..., Syncer] = Syncer) -> Syncer:
+        """Until this is called, nothing is synced but by checkpoints, which commits then wait for."""
+        self._db.execute("PRAGMA wal_autocheckpoint = 0")
+        self._db.execute(f"PRAGMA journal_size_limit = {self._log_limit}")
+        format.touch(self._db)
+        self._syncer = make(self._db, self.path, fsync=bool(self._settings.fsync))
+        self._annex.doubt(self.ledger.unfinished.__contains__)
+        self._ask_for_sync()
+        return self._syncer
+
+    @property
+    def position(self) -> int:
+        """It rises with each commit."""
+        return self.ledger.next_serial + self.ledger.next_ending + self._other_commits
+
+    @property
+    def synced(self) -> int:
+        if self._syncer is None:
+            return self.position
+        if self._syncer.failure:
+            raise self._syncer.failure
+        return self._syncer.synced if self._syncer.fsync else self.position
+
+    @property
+    def is_checkpointing(self) -> bool:
+        """A commit would have to wait."""
+        return self._syncer is not None and self._syncer.is_checkpointing
+
+    def wait(self) -> None:
+        """Until all that is committed is synced, and no checkpoint is under way."""
+        if self._syncer:
+            self._syncer.wait()
+
+    def _ask_for_sync(self) -> None:
+        files = self._annex.take_unsynced()
+        if self._syncer and self._syncer.fsync:
+            self._syncer.sync(self.position, files)
+
+    @property
+    def trouble(self) -> str | None:
+        """Why mail is refused, while it is."""
+        return self.error or self._volume.shortage
 
     # Committing
 
@@ -97,16 +170,18 @@ class Journal:
             or self.arrivals.unsaved
         )
 
-    def accept(self, mail: list[Envelope], marks: dict[str, int], now: float) -> bool:
+    def accept(
+        self, mail: list[Envelope], marks: dict[str, int], now: float, *, frees_room: bool = False
+    ) -> bool:
         """Commit with mail from outside. If that fails, the journal forgets that it was offered."""
+        if mail and not (frees_room or self._volume.admits(payload_bytes(mail))):
+            return False
         kept_mail, kept_marks = len(self._mail), self.marks
         self.append(mail)
         self.marks = kept_marks | marks
         if self.commit(now):
             return True
-        if mail:
-            self._annex.doom(mail[0].serial, mail[-1].serial + 1)
-            self._annex.sweep()
+        self._annex.discard(envelope.serial for envelope in mail)
         del self._mail[kept_mail:]
         self.marks = kept_marks
         return False
@@ -114,6 +189,8 @@ class Journal:
     def commit(self, now: float) -> bool:
         if not self.dirty:
             return True
+        if self.is_checkpointing:
+            self.wait()
         annex, annexed_bytes = self._annex, self._annex.size_bytes
         try:
             mail = _rows(annex.lighten_mail(self._mail)) if self._mail else []
@@ -131,20 +208,24 @@ class Journal:
         for row, (_, body) in enumerate(endings, self.ledger.next_ending):
             writes.append(("INSERT INTO endings VALUES (?, ?)", (row, body)))
         for key, (at, outcome) in self._outcomes.items():
-            writes.append(("REPLACE INTO outcomes VALUES (?, ?, ?)", (key, at, outcome and pack(outcome))))
+            kept = pack(outcome) if outcome else None
+            writes.append((_KEEP_OUTCOME, (len(kept or b"") + 1, key, at, kept)))
         if self.marks and not mail:
             writes += [(SAVE_MARK, (*mark, now)) for mark in self.marks.items()]
         if self.arrivals.unsaved:
             writes += self.arrivals.writes(now)
         writes += self._changes
+        if is_other := not (mail or endings):
+            writes.append(("UPDATE totals SET other_commits = other_commits + 1", ()))
         try:
             if len(writes) == 1:
                 self._db.execute(*writes[0])  # a statement is a transaction already
             else:
                 self._transact(lambda: [self._db.execute(*write) for write in writes])
         except sqlite3.DatabaseError as error:
-            self.error = str(error)
+            self._note_failure(error)
             return False
+        self._other_commits += is_other
         self._unchecked_bytes += annex.size_bytes - annexed_bytes
         for part, body in mail:
             self.ledger.note_mail(part, self.marks)
@@ -157,7 +238,13 @@ class Journal:
         self._states.clear()
         self.arrivals.unsaved.clear()
         self.error = None
+        self._ask_for_sync()
         return True
+
+    def _note_failure(self, error: sqlite3.DatabaseError) -> None:
+        if format.is_damage(error):
+            raise error
+        self.error, self._checkpoint_at = str(error), 0  # a log that begins again needs no more room
 
     def _transact(self, work: Callable[[], T]) -> T:
         self._db.execute("BEGIN IMMEDIATE")
@@ -170,17 +257,38 @@ class Journal:
         return result
 
     def tidy(self, now: float, *, force: bool = False) -> None:
-        """Checkpoint and prune, if either is due."""
+        """Prune, and have SQLite's log copied to the database, if either is due."""
+        if force:
+            self.wait()
+        elif self.is_checkpointing:
+            return
+        if force or self._is_due(now):
+            self._prune(now)
+        if (
+            force or self.synced >= self._pruned_at
+        ):  # else a power cut could bring back mail without its files
+            self._annex.sweep()
+        if self._syncer and not force:
+            # The log is cut back to its limit when it begins again, which a reader can put off.
+            if (size := self._syncer.log_bytes) > self._checkpoint_at:
+                self._checkpoint_at = size + self._log_limit // 4
+                self._syncer.checkpoint()
+            elif size <= self._log_limit:
+                self._checkpoint_at = self._log_limit
+
+    def _is_due(self, now: float) -> bool:
         ledger = self.ledger
+        most_bytes = min(self._volume.reserve_bytes / 4, self._settings.retention_mb * 2**17)
         is_long = (
             ledger.rows >= _CHECKPOINT_ROWS
             or ledger.unchecked_messages >= _CHECKPOINT_MESSAGES
-            or self._unchecked_bytes >= min(_CHECKPOINT_BYTES, self._settings.retention_mb * 2**17)
+            or self._unchecked_bytes >= most_bytes
         )
-        pause_s = _CHECKPOINT_S if ledger.needs_checkpoint or self._behind or self.error else self._idle_s
-        if not (force or (is_long and not self.error) or abs(now - self._tidied_at) >= pause_s):
-            return
-        self._tidied_at = now
+        pause_s = _CHECKPOINT_S if ledger.needs_checkpoint or self._behind or self.trouble else self._idle_s
+        return (is_long and not self.error) or abs(now - self._tidied_at) >= pause_s
+
+    def _prune(self, now: float) -> None:
+        ledger, self._tidied_at = self.ledger, now
 
         def work() -> bool:
             # After a failure, this write shows whether there is room again.
@@ -191,14 +299,18 @@ class Journal:
         try:
             self._behind = self._transact(work)
         except sqlite3.DatabaseError as error:
-            self.error = str(error)
+            self._note_failure(error)
+            self._retention.forget()
             self._annex.survey(self._db)  # what it meant to prune is still there
             return
-        self._annex.sweep()
         ledger.checkpointed()
-        self._unchecked_bytes = 0
+        self._unchecked_bytes, self._pruned_at = 0, self.position
         if not self.dirty:
             self.error = None
+        with contextlib.suppress(sqlite3.OperationalError):
+            if self._retention.shrink(self._db):
+                self._behind, self._checkpoint_at = True, 0  # only a checkpoint cuts the file
+        self._volume.review()
 
     # Mail
 
@@ -222,7 +334,7 @@ class Journal:
         if message_id in self._outcomes:
             return self._outcomes[message_id][1]
         query = "SELECT body FROM outcomes WHERE id = ? AND at >= ?"
-        found = self._db.execute(query, (message_id, now - self._settings.idempotency_s)).fetchone()
+        found = self._reader.execute(query, (message_id, now - self._settings.idempotency_s)).fetchone()
         return format.unpack_outcome(found[0]) if found and found[0] else None
 
     def newest_former_keys(self, now: float) -> dict[str, tuple[str, float]]:
@@ -253,7 +365,9 @@ class Journal:
         )
 
     def save_step(self, message_id: str, name: str, value: bytes | None) -> None:
-        self._put("steps", {"id": message_id, "name": name}, (value,))
+        self._put(
+            "steps", {"id": message_id, "name": name}, (None if value is None else checksums.add(value),)
+        )
 
     def drop_steps(self, message_id: str, name: str | None = None) -> None:
         self._put("steps", {"id": message_id} | ({} if name is None else {"name": name}), None)
@@ -261,7 +375,8 @@ class Journal:
     def bury(self, envelope: Envelope, failure: Failure, attempts: int, now: float) -> None:
         about = (envelope.id, envelope.recipient, envelope.kind, failure.reason, envelope.trace_id)
         row = (*about, now, attempts, pack(failure), pack(envelope))
-        self._change("REPLACE INTO dead VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
+        self.unbury(envelope.id)  # REPLACE would not fire the trigger that counts their size
+        self._change("INSERT INTO dead VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
 
     def unbury(self, message_id: str) -> None:
         self._put("dead", {"id": message_id}, None)
@@ -270,13 +385,15 @@ class Journal:
 
     def save_state(self, name: str, state: bytes | None) -> None:
         self._states[name] = state  # a key's mailbox may be dropped and made again before this is stored
-        self._put("states", {"name": name}, None if state is None else (state,))
+        self._put("states", {"name": name}, None if state is None else (checksums.add(state),))
 
     def save_versions(self, name: str, history: format.VersionHistory) -> None:
         self._put("versions", {"name": name}, (pack(history),))
 
     def save_child(self, name: str, parent: str, spec: bytes, owner: str) -> None:
-        self._change("REPLACE INTO children VALUES (NULL, ?, ?, ?, ?)", name, parent, spec, owner)
+        self._change(
+            "REPLACE INTO children VALUES (NULL, ?, ?, ?, ?)", name, parent, checksums.add(spec), owner
+        )
 
     def drop_added(self, name: str) -> None:
         self._put("children", {"name": name}, None)
@@ -318,7 +435,7 @@ class Journal:
     # Reading what is committed
 
     def finder(self) -> Finder:
-        return Finder(self._db, self.ledger, self._annex)
+        return Finder(self._reader, self.ledger, self._annex)
 
     def fetch(self, serials: Sequence[int]) -> list[Envelope]:
         """The unfinished messages with these rising serials, whether or not they are committed yet."""
@@ -328,7 +445,7 @@ class Journal:
         ]
 
     def mark(self, origin: str) -> int:
-        found = self._db.execute("SELECT number FROM marks WHERE origin = ?", (origin,)).fetchone()
+        found = self._reader.execute("SELECT number FROM marks WHERE origin = ?", (origin,)).fetchone()
         return max(self.marks.get(origin, 0), self.ledger.marks.get(origin, 0), found[0] if found else 0)
 
     def forget_sender(self, origin: str) -> None:
@@ -337,24 +454,33 @@ class Journal:
     def state(self, name: str) -> bytes | None:
         if name in self._states:
             return self._states[name]
-        found = self._db.execute("SELECT body FROM states WHERE name = ?", (name,)).fetchone()
-        return found[0] if found else None
+        try:
+            found = self._reader.execute("SELECT body FROM states WHERE name = ?", (name,)).fetchone()
+        except sqlite3.DatabaseError as error:
+            if not format.is_damage(error):
+                raise
+            return DAMAGED
+        return format.opaque(found[0]) if found else None
 
     def last_key_with_state(self, child: str) -> str | None:
         query = "SELECT name FROM states WHERE name >= ? AND name < ? ORDER BY rowid DESC LIMIT 1"
-        found = self._db.execute(query, (f"{child}/", f"{child}0")).fetchone()  # "0" follows the slash
+        found = self._reader.execute(query, (f"{child}/", f"{child}0")).fetchone()  # "0" follows the slash
         return found[0] if found else None
 
     def steps(self, message_id: str) -> dict[str, bytes | None]:
         query = "SELECT name, value FROM steps WHERE id = ? ORDER BY rowid"
-        return dict(self._db.execute(query, (message_id,)))
+        rows = self._reader.execute(query, (message_id,))
+        return {name: None if value is None else format.opaque(value) for name, value in rows}
 
     def dead_letter(self, message_id: str) -> Envelope | None:
-        found = self._db.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
+        found = self._reader.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
         return format.unpack_envelope(found[0]) if found else None
 
     def size_bytes(self) -> int:
-        return used_bytes(self._db) + self._annex.size_bytes
+        return page_bytes(self._reader)[0] + self._annex.size_bytes
+
+    def dead_bytes(self) -> int:
+        return int(self._reader.execute("SELECT dead_bytes FROM totals").fetchone()[0])
 
 
 def _rows(items: list[T]) -> list[tuple[list[T], bytes]]:

@@ -211,7 +211,10 @@ class Branch(Node):
             if child.newcomer or child.intent is Intent.DOWN:
                 continue
             failure = yield from child.start()
-            if failure and child.added:
+            if failure and self.world.recovering and self.spec.max_restarts == "auto":
+                if restarts.retry_after_boot(self, child, failure):
+                    break
+            elif failure and child.added:
                 # It came from the journal, so no edit to the declared tree could mend the boot.
                 child.hold_down(journal=False)
                 self.world.emit(Happened("start_failed", child.name, failure))
@@ -223,6 +226,7 @@ class Branch(Node):
         self._awaited = self._first_start = False
         self._enter(Phase.RUNNING)
         if self.parent is None:
+            self.world.recovering = False
             self.world.emit(Up())
 
     def _stop(self) -> None:

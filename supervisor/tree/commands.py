@@ -109,3 +109,4 @@ class View:
     restarts: int
     last_error: str | None
     halted: bool
+    next_try_at: float | None = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ...protocols.specs import Spec
 from .commands import Changed, State, View
-from .policy import Chain
+from .policy import Chain, Streak
 from .world import World
 
 if TYPE_CHECKING:
@@ -43,7 +43,9 @@ class Node(ABC):
         self.newcomer = False  # listed by start_child, whose job has yet to run
         self.epoch = 0  # moves at each start and stop, which makes queued news of an exit stale
         self.retry: int | None = None  # the ticket of a pending attempt after a failed start
+        self.retry_at = 0.0
         self.chain = Chain()
+        self.streak = Streak()
         self.restarts = 0
         self.last_error: str | None = None
         self._first_start = True
@@ -143,4 +145,12 @@ class Node(ABC):
         else:
             state = "starting" if self._first_start else "restarting"
         parent = self.parent.name if self.parent else None
-        return View(self.spec, parent, state, self.restarts, self.last_error, halted)
+        return View(
+            self.spec,
+            parent,
+            state,
+            self.restarts,
+            self.last_error,
+            halted,
+            None if self.retry is None else self.retry_at,
+        )

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ...protocols.specs import Restart, Supervisor
 from .commands import Exit
 
+QUICK_RESTARTS = 3
+
 
 def should_restart(restart: Restart, how: Exit) -> bool:
     return restart == "permanent" or (restart == "transient" and how is not Exit.NORMAL)
@@ -26,6 +28,20 @@ def backoff_s(spec: Supervisor, failures: int) -> float:
     return min(spec.backoff_s * 2.0 ** min(failures - 1, 64), spec.max_backoff_s)
 
 
+class Streak(NamedTuple):
+    """A child's restarts in a row, each within `period_s` of the one before."""
+
+    length: int = 0
+    last_at: float = 0.0
+
+    def extended(self, spec: Supervisor, now: float) -> tuple["Streak", float]:
+        """With one more restart, and how long that is to wait."""
+        length = self.length + 1 if now - self.last_at <= spec.period_s else 1
+        is_slowed = spec.max_restarts == "auto" and length > QUICK_RESTARTS
+        delay_s = backoff_s(spec, length - QUICK_RESTARTS) if is_slowed else 0.0
+        return Streak(length, now + delay_s), delay_s
+
+
 class Budget:
     """The restarts that one run of a supervisor has used."""
 
@@ -35,9 +51,9 @@ class Budget:
 
     def try_spend(self, now: float, chain: Chain) -> bool:
         """Count one restart. A chain never expires, or backing off would outlast any period."""
-        if self._spec.max_restarts is None:
+        if (limit := self._spec._restart_limit) is None:
             return True
         while self._times and now - self._times[0] > self._spec.period_s:
             self._times.popleft()
         self._times.append(now)
-        return max(len(self._times), chain.counted) <= self._spec.max_restarts
+        return max(len(self._times), chain.counted) <= limit

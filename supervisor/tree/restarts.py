@@ -30,13 +30,21 @@ def finish(branch: Branch, child: Node, epoch: int) -> Steps[None]:
 
 
 def restart(branch: Branch, child: Node, epoch: int, cause: str, counted: bool) -> Steps[None]:
-    """The first attempt, which is immediate."""
+    """The first attempt, which is immediate unless the child keeps ending soon after it starts."""
     if child.epoch != epoch:
         return
     chain = Chain(counted=int(counted))
     if counted and not _spend(branch, chain, f"{child.name}: {cause}"):
         return
-    if child.retry is None:  # or else its pool is backing off, and this replica joins the next attempt
+    if child.retry is not None:  # its pool is backing off, and this replica joins the next attempt
+        return
+    child.streak, delay_s = (
+        child.streak.extended(branch.spec, branch.world.now) if counted else (child.streak, 0)
+    )
+    if delay_s:
+        child.retry = next(branch.world.serial)
+        branch.world.set_timer(child, child.retry, delay_s)
+    else:
         yield from _attempt(branch, child, chain, cause)
 
 
@@ -44,7 +52,18 @@ def retry(branch: Branch, child: Node, ticket: int) -> Steps[None]:
     """A later attempt, on behalf of the child that failed to start."""
     if child.retry == ticket:
         child.retry = None
-        yield from _attempt(branch, child, child.chain, f"it failed to start: {child.last_error}")
+        cause = f"it failed to start: {child.last_error}" if child.chain.failures else child.last_error
+        yield from _attempt(branch, child, child.chain, cause or "it ended normally")
+
+
+def retry_after_boot(branch: Branch, child: Node, failure: str) -> bool:
+    """It ran under the supervisor process that died, so this is a restart. True if later children wait."""
+    later = _group(branch, child) if branch.spec.strategy != "one_for_one" else []
+    for member in [child, *(member for member in later if member.path > child.path)]:
+        if member.intent is not Intent.DOWN:
+            member.expect_start()
+    _back_off(branch, child, Chain(), failure)
+    return bool(later)
 
 
 def resume(branch: Branch, cancelled: Node) -> Steps[None]:
@@ -59,7 +78,11 @@ def resume(branch: Branch, cancelled: Node) -> Steps[None]:
 
 def _attempt(branch: Branch, child: Node, chain: Chain, cause: str) -> Steps[None]:
     restarted = Happened("restarted", child.name, cause)
-    if isinstance(child, Worker) and branch.spec.strategy == "one_for_one":
+    if (
+        isinstance(child, Worker)
+        and branch.spec.strategy == "one_for_one"
+        and child.intent is not Intent.AFRESH
+    ):
         if child.owed:  # an earlier attempt may have started this replica along with its own
             branch.world.emit(restarted)
             if failure := (yield from child.refill()):

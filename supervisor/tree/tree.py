@@ -111,8 +111,9 @@ class Tree:
 
     # Events
 
-    def boot(self, now: float) -> None:
+    def boot(self, now: float, *, recovering: bool = False) -> None:
         if self._root.down and not self.ending:
+            self._world.recovering = recovering
             self._root.begin()
             self._world.run(now)
 

@@ -36,6 +36,7 @@ class World:
     def __init__(self, standings: Mapping[str, str]) -> None:
         self.now = 0.0
         self.least_backoff_s = 0.0
+        self.recovering = False  # it is booting in place of a supervisor process that died
         self.commands: list[Command] = []
         self.serial = itertools.count(1)
         self.ending: Ended | None = None  # the verdict, held until the last process has exited
@@ -97,7 +98,8 @@ class World:
 
     def set_timer(self, node: Node, ticket: int, delay_s: float) -> None:
         """The timer is cancelled as soon as `node.retry` is no longer `ticket`."""
-        heapq.heappush(self._timers, (self.now + delay_s, ticket, node))
+        node.retry_at = self.now + delay_s
+        heapq.heappush(self._timers, (node.retry_at, ticket, node))
 
     @property
     def deadline(self) -> float | None:

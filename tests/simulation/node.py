@@ -18,6 +18,9 @@ from .world import Wire
 _ROLL_CALL_S = 1.0
 
 
+_RELEASE = pipes.Release(pipes.Imports([], [], {}), b"/", b"/", {})
+
+
 class Killed(BaseException):
     pass
 
@@ -52,6 +55,43 @@ class Disk:
         node.commits_in_turn += 1
         node.pass_point("after_commit")
         return cursor
+
+
+class SlowSyncer:
+    """Syncs and checkpoints end a while later, now and then a long while."""
+
+    fsync, failure = True, None
+
+    def __init__(self, node):
+        self._node, self._world = node, node.world
+        self.synced = self._wanted = 0
+        self.is_checkpointing = False
+
+    @property
+    def log_bytes(self):
+        return 2**40 if self._world.random.random() < 0.01 else 0
+
+    def sync(self, position, _):
+        self._wanted = position
+        self._later(lambda: setattr(self, "synced", max(self.synced, position)))
+
+    def checkpoint(self):
+        self.is_checkpointing = True
+        self._later(lambda: setattr(self, "is_checkpointing", False))
+
+    def _later(self, end):
+        def finish():
+            end()
+            if self._node.core:
+                self._node._wake(0)
+
+        self._world.after(self._world.random.choices([0.0003, 0.005, 0.5], [200, 20, 1])[0], finish)
+
+    def wait(self):
+        self.synced, self.is_checkpointing = self._wanted, False
+
+    def close(self):
+        pass
 
 
 class ForkServer:
@@ -109,7 +149,7 @@ class SimulatedForks(Forks):
 
     def __init__(self, node):
         self._node = node
-        super().__init__(node.core, mock.Mock(), b"", 0, 0, bridge=None)
+        super().__init__(node.core, mock.Mock(release=_RELEASE), b"", 0, 0, bridge=None)
 
     def _launch(self, generation, specs):
         self.servers[generation] = ForkServer(self._node, generation)
@@ -137,6 +177,7 @@ class Node:
         world = self.world
         self.plan.life += 1
         self.journal, saved = Journal.open(self._path, Settings())
+        self.journal.sync_in_background(lambda *_, **__: SlowSyncer(self))
         self.journal._db = Disk(self.journal._db, self)
         self._born_at, self._recovering, self._roll_call_at = world.now, recovering, world.now + _ROLL_CALL_S
         self._heard, self._notes, self._turn_at = [], [], None
@@ -219,9 +260,9 @@ class Node:
             return
         if world.now >= self._roll_call_at:
             self._roll_call_at = world.now + _ROLL_CALL_S
-            for origin, sender in list(core.intake.senders.items()):
+            for origin in list(core.intake.senders):
                 if origin in self.routes:
-                    self.routes[origin].send(frames.pack(frames.Stored(sender.taken, {})))
+                    self.routes[origin].send(frames.pack(frames.Stored(0, {})))
                 else:
                     core.forget_handle(origin)
         self._wake(core.wait_s() + 0.0002)
@@ -266,8 +307,10 @@ class Node:
 
     def _finish(self):
         core = self.core
-        core.run_turn(core.turn.now, self.world.wall)
-        self._speak()
+        for _ in range(2):
+            self.journal.wait()
+            core.run_turn(core.turn.now, self.world.wall)
+            self._speak()
         self.journal.tidy(self.world.wall, force=True)
         is_final = core.crew.booted or core.control.stop_requested or not self._recovering
         if is_final:

@@ -18,6 +18,7 @@ from ....protocols.records import Down
 from ...tree import Tree
 from ..office import Office
 from . import inbound
+from .claims import Claims
 from .directory import Directory
 from .names import Names
 from .outbound import Outbound
@@ -38,6 +39,7 @@ class Exchange:
         self.directory = Directory(office)
         self.outbound = Outbound(office, cluster, self.directory)
         self.pools = Pools(office, tree, cluster, self.directory, self.outbound)
+        self.claims = Claims(office, self.pools.told)
         self.names = Names(office, tree, cluster)
         self.outposts = Outposts(office, cluster, self.directory, self.pools, lambda: bool(self.session))
         self.directory.on_down, self.directory.on_new_session = self._lose, self.outbound.send_again
@@ -65,7 +67,11 @@ class Exchange:
                 case parcels.Lent():
                     self.pools.borrow(note)
                 case parcels.Enqueued():
-                    self.pools.enqueued(note.pool)
+                    self.pools.enqueued(note)
+                case parcels.Missing():
+                    self.pools.queue_again(note)
+                case parcels.Verdicts():
+                    self.claims.settle(note.won)
                 case parcels.Seen():
                     self.directory.see(note.card, is_fresh=True)
                 case parcels.Erased() if note.node in self.directory.peers:
@@ -82,6 +88,7 @@ class Exchange:
         """Last in a turn. What it says is held, like all else, until the journal has committed."""
         if self.session:
             self.pools.fill(self.session)
+            self.claims.ask(self.session)
         self.outbound.gather()
         if self.session:
             self.pools.review(self.session)
@@ -89,7 +96,7 @@ class Exchange:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.session) and (self.outbound.is_busy or self.pools.is_busy)
+        return bool(self.session) and (self.outbound.is_busy or self.pools.is_busy or bool(self.claims.held))
 
     def _open(self, body: bytes) -> bool:
         """False if the stream is to keep it. A node that is stopping takes answers, but no more mail."""
@@ -141,6 +148,7 @@ class Exchange:
             self.directory.see(card, is_fresh=False)
         self.outbound.start_over()
         self.pools.start_over(joined)
+        self.claims.start_over()
 
     def _part(self, parted: parcels.Parted) -> None:
         self._seen_at = self._turn.wall if self.session else self._seen_at

@@ -60,7 +60,7 @@ class Outposts:
     def review(self) -> None:
         """Drop those that are not in use, and see to those that lead nowhere."""
         for box in list(self._office.outposts.values()):
-            if not (box.size or box.starved or box.producers):
+            if not (box.size or box.producers):
                 del self._office.outposts[box.name]
                 self._strangers.discard(box.name)
             elif self._is_joined() and (why := self._why_nowhere(box)):

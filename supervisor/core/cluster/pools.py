@@ -82,6 +82,20 @@ class Pools:
         self._on_their_way, self._asked = {}, {}
         for box in self._outposts():
             box.rewind([e for e in box.away.values() if self._office.progress(e).queued_in != self._epoch])
+            places = ((e, self._office.progress(e).queued_at) for e in box.away.values())
+            if jobs := {e.id: (self._key_of(e), place) for e, place in places if place}:
+                self._turn.held.append((BRIDGE, parcels.Verify(joined.session, box.remote_name, jobs)))
+
+    def queue_again(self, missing: parcels.Missing) -> None:
+        office = self._office
+        found = list(filter(None, (self._outbound.find(message_id, ANY_NODE) for message_id in missing.ids)))
+        for box, envelope in reversed(found):
+            if envelope.id in box.away:
+                progress = office.progress(envelope)
+                progress.queued_in, progress.may_have_run = "", True
+                progress.requeues += 1
+                office.save_progress(envelope)
+                box.rewind([envelope])
 
     def fill(self, session: str) -> None:
         for box in self._outposts():
@@ -90,7 +104,10 @@ class Pools:
                 continue
             jobs, sent = [], []
             for envelope in box.send_off(MAX_AWAY, _JOBS_AT_ONCE):
-                body = pack(Parcel(self._cluster.node, self._cluster.wait_s, mail=[envelope]))
+                again = self._office.progress(envelope).may_have_run
+                body = pack(
+                    Parcel(self._cluster.node, self._cluster.wait_s, mail=[envelope], may_have_run=again)
+                )
                 if len(body) > self._max_bytes:
                     self._keep(box, envelope)
                 else:
@@ -124,11 +141,12 @@ class Pools:
         box.withdraw(envelope)
         return self._office.turn_away(envelope, Failure("too_large", text))
 
-    def enqueued(self, pool: str) -> None:
+    def enqueued(self, note: parcels.Enqueued) -> None:
         office = self._office
-        for sent in self._on_their_way.pop(pool):
+        for sent, place in zip(self._on_their_way.pop(note.pool), note.places, strict=True):
             if (envelope := office.pending.get(sent.id)) and envelope.serial == sent.serial:
-                office.progress(envelope).queued_in = self._epoch
+                progress = office.progress(envelope)
+                progress.queued_in, progress.queued_at = self._epoch, place
                 office.save_progress(envelope)
 
     # Borrowing
@@ -138,7 +156,7 @@ class Pools:
         each = max([min(box.window, _MOST_PER_PROCESS), *(batch.size for batch in box.batches.values())])
         serving = sum(process.serving for process in box.processes)
         taken = box.in_lanes + sum(len(process.held) for process in box.processes)
-        return 0 if box.resting else max(0, min(serving * each - taken, box.room[0]))
+        return 0 if box.is_held_up else max(0, min(serving * each - taken, box.room[0]))
 
     def _is_open(self, box: Mailbox) -> bool:
         return not (box.paused or box.halted or self._tree.ending)
@@ -170,7 +188,7 @@ class Pools:
                 self._ended[False].append(loan.ticket)
             else:
                 self._tickets.setdefault(parcel.mail[0].id, []).append(loan.ticket)
-                self._take(box, parcel, loan.deliveries)
+                self._take(box, parcel, loan.deliveries + parcel.may_have_run)
 
     def _take(self, box: Mailbox, parcel: Parcel, deliveries: int) -> None:
         office, (envelope,), node = self._office, parcel.mail, parcel.sender
@@ -185,6 +203,7 @@ class Pools:
             if failure := _why_not_again(box, deliveries):
                 found[0].withdraw(found[1])
                 return office.bury(found[1], failure)
+            office.case(envelope.id).is_lent = True
             return self._bring_home(*found, box)
         if is_known and (envelope.id in office.pending or self._has_ended(envelope, is_ours=is_ours)):
             return inbound.answer_repeats(office, [envelope.id], node)
