@@ -237,6 +237,8 @@ class Post(Frame):
     """The names that the handle waits to send to, each with the size of its message."""
     spooled: Count = 0
     """The number, in its handle's spool, of the last send so far."""
+    returned: list[str] = msgspec.field(default_factory=list)
+    """The names whose credit was recalled. It sends no more against that."""
 
 
 class Await(Frame):

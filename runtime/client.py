@@ -79,7 +79,7 @@ class Client(Queries):
             if not self._take(envelope, wait, is_send=True):
                 return ""
             self._post_if_due()
-        if wait and self._given_origin and threading.current_thread() is not self._link.thread:
+        if wait and self.unspooled() and threading.current_thread() is not self._link.thread:
             self.flush(patient=True)
         return envelope.id
 
@@ -122,6 +122,9 @@ class Client(Queries):
 
     def limit(self, timeout_s: float | None) -> float | None:
         return None if timeout_s is None or timeout_s > 1e8 else timeout_s
+
+    def unspooled(self) -> Client | None:
+        return self if self._given_origin else None
 
     def client_for(self, envelope: Envelope) -> Client:
         return self
@@ -356,6 +359,8 @@ class Client(Queries):
                 with self._lock:
                     self._outbox.confirm(frame.number)
                     self._outbox.grant(frame.room)
+                    if self._outbox.returned:
+                        self._post()
                     if self._spool:
                         self._spool.confirm(self._outbox.spooled_confirmed)
                     if self._outbox.idle:

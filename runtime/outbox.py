@@ -42,6 +42,7 @@ class Outbox:
         self.buffer: list[Envelope] = []
         self.buffer_size = 0
         self.wants: dict[str, int] = {}
+        self.returned: list[str] = []
         self.spooled = self.spooled_confirmed = 0
         """Numbers in the handle's spool."""
         self.number = 0
@@ -72,13 +73,16 @@ class Outbox:
 
     def make_post(self, confirm: bool = True) -> Post:
         mail, accounts = self.buffer, self.accounts
-        post, taken = Post(self.number + 1, mail, confirm, self.wants, self.spooled), self.taken + len(mail)
+        post, taken = (
+            Post(self.number + 1, mail, confirm, self.wants, self.spooled, self.returned),
+            self.taken + len(mail),
+        )
         names = {room_name(e) if e.terms else e.recipient for e in mail}
         entry = post, {name: (accounts[name].messages, accounts[name].size) for name in names}
         # No call comes between these, so no KeyboardInterrupt does.
         self.number, self.taken = post.number, taken
         self.awaited = post.number if confirm else self.awaited
-        self.buffer, self.buffer_size, self.wants = [], 0, {}
+        self.buffer, self.buffer_size, self.wants, self.returned = [], 0, {}, []
         self.unconfirmed.append(entry)
         return post
 
@@ -103,6 +107,8 @@ class Outbox:
 
     def grant(self, room: dict[str, tuple[int, int] | None]) -> None:
         for name, credit in room.items():
+            if credit is None:
+                self.returned.append(name)
             if account := self.accounts.get(name):
                 messages, size = credit or (0, 0)
                 account.message_limit = account.confirmed[0] + messages
@@ -114,6 +120,7 @@ class Outbox:
     def drop_credit(self) -> None:
         """It was another supervisor process's to give. Whoever waits asks again."""
         self.grant(dict.fromkeys(self.accounts))
+        self.returned = []
 
     def withdraw_calls(self) -> list[Envelope]:
         """After a refusal: drop the unconfirmed calls, and give the sends numbers that were never used.

@@ -165,6 +165,9 @@ class ActorPort:
         if self.client and self.client.unconfirmed:
             self.client.flush(patient=True)
 
+    def unspooled(self) -> Client | None:
+        return self.client if self._client_origin and not open_work() else None
+
     def client_for(self, envelope: Envelope) -> Client:
         if envelope.id and self._client_origin:
             self._make_private(envelope)

@@ -55,6 +55,9 @@ class Port(Protocol):
     def client_for(self, envelope: Envelope) -> Client:
         """The client on which to make this call."""
 
+    def unspooled(self) -> Client | None:
+        """The client whose confirmation a send must wait for, since nothing else would keep it."""
+
     def limit(self, timeout_s: float | None) -> float | None:
         """How long a call made now may wait."""
 
@@ -307,7 +310,10 @@ class Ref:
 
 async def send_async(port: Port, envelope: Envelope) -> str:
     attempt = partial(port.send, envelope, False)
-    return attempt() or await port.client_for(envelope).offer(envelope, attempt, is_send=True)
+    message_id = attempt() or await port.client_for(envelope).offer(envelope, attempt, is_send=True)
+    if unspooled := port.unspooled():
+        await unspooled.aflush()
+    return message_id
 
 
 async def _offer(

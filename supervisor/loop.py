@@ -295,8 +295,8 @@ class Loop:
         bridge.close(for_good=self._is_final())
 
     def _catch_up_with_disk(self) -> None:
-        """One turn commits all, and the next says what that has made safe."""
-        for _ in range(2):
+        """One turn writes large values' files, one commits all, and one says what that has made safe."""
+        for _ in range(3):
             self._journal.wait()
             self._core.run_turn(self._now, time.time())
             self._speak()

@@ -37,6 +37,8 @@ def restamp(envelope: Envelope, wall: float) -> None:
 class Handle:
     """The test's, or with a `life`, an actor's. The test's runs the actors whenever it waits."""
 
+    is_offline = is_spooled = False
+
     def __init__(self, engine: Engine, life: Life | None = None) -> None:
         self.origin = new_origin()
         self.life = life
@@ -53,6 +55,9 @@ class Handle:
         self._answers: dict[int, frames.Answer] = {}
         self._taps: dict[str, Tap] = {}
         engine.handles[self.origin] = self
+
+    def unspooled(self) -> None:
+        return None
 
     # Waiting
 
@@ -280,6 +285,8 @@ class Handle:
             case frames.Stored():
                 self._outbox.confirm(frame.number)
                 self._outbox.grant(frame.room)
+                if self._outbox.returned:
+                    self._tell(self._outbox.make_post())
             case frames.Answer():
                 self._answers[frame.number] = frame
 

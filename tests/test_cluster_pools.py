@@ -1,5 +1,6 @@
 """A pool that spans nodes."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -7,9 +8,10 @@ import signal
 import pytest
 from cluster_cast import Echo, Holder
 from cluster_rig import meet, state_of, waiting
-from support import kill, notes, until
+from node_cast import Keeper
+from support import kill, note, notes, until, wait_for_file
 
-from bulkheads import CallFailed, Child, UnknownActor
+from bulkheads import Actor, CallFailed, Child, UnknownActor, handler
 
 
 @pytest.fixture
@@ -238,3 +240,108 @@ def test_what_the_queue_cannot_carry_runs_at_home_or_is_refused(site, member):
 def test_a_pool_that_nobody_lists_is_unknown(site):
     with pytest.raises(UnknownActor, match="no node lists 'wroker'"):
         site.node("a", timeout_s=2).ref("wroker@*").call("heard")
+
+
+class Relay(Actor):
+    def __init__(self, label: str, log: str):
+        self.label, self.log = label, log
+
+    @handler
+    def hold(self, gate: str) -> str:
+        note(self.log, self.label)
+        wait_for_file(gate)
+        self.ctx.ref("sink@a").send("keep", ord(self.label))
+        return self.label
+
+    @handler
+    def pass_on(self, number: int) -> None:
+        self.ctx.forward("sink@a", "keep")
+
+
+@pytest.fixture
+def relays(site, tmp_path):
+    def start(name, **cluster):
+        worker = Child("worker", Relay, args={"label": name, "log": str(tmp_path / "log")})
+        return site.node(name, worker, pools=["worker"], **{"timeout_s": 2} | cluster)
+
+    return site.node("a", Child("sink", Keeper), expose=["sink"], pools=["worker"], timeout_s=2), start
+
+
+def test_a_job_that_runs_on_two_nodes_has_its_output_seen_once(relays, begun, tmp_path):
+    a, b = relays[0], relays[1]("b")
+    reply = a.ref("worker").submit("hold", str(tmp_path / "gate"))
+    until(lambda: begun() == ["b"])
+    kill(bridge := b.stats().bridge_pid, signal.SIGSTOP)
+    c = relays[1]("c")
+    until(lambda: begun() == ["b", "c"])
+    (tmp_path / "gate").touch()
+    reply.result(30)
+    with contextlib.suppress(ProcessLookupError):  # it may have been replaced
+        kill(bridge, signal.SIGCONT)
+    until(lambda: (b.stats().queued, c.stats().queued) == (0, 0))
+    assert (
+        len(a.ref("sink").call("kept")) == b.status()["worker"].handled == c.status()["worker"].handled == 1
+    )
+
+
+def test_output_that_awaits_its_claim_outlives_the_supervisor_process(site, relays, begun, tmp_path):
+    a, b = relays[0], relays[1]("b", timeout_s=30)
+    message_id = a.ref("worker").send("hold", str(tmp_path / "gate"))
+    until(begun)
+    site.server.kill()
+    (tmp_path / "gate").touch()
+    until(lambda: not b.status()["worker"].running)
+    b.inject_fault("kill_supervisor")
+    until(lambda: b.events(kind="recovered"))
+    site.server.start()
+    assert a.result(message_id, 30) == "b"
+    assert (until(lambda: a.ref("sink").call("kept")), begun()) == ([ord("b")], ["b"])
+
+
+def test_a_pools_job_can_be_forwarded(relays):
+    relays[1]("b")
+    assert relays[0].ref("worker").call("pass_on", 7, timeout_s=30) == 1
+
+
+def test_a_job_that_the_server_confirmed_and_lost_is_queued_again(site, member, tmp_path):
+    a, b = site.node("a", pools=["worker"]), member("b", replicas=1)
+    (gate := tmp_path / "gate").touch()
+    b.pause("worker")
+    kept = a.ref("worker").submit("hold", str(gate))
+    until(lambda: site.server.stored("bulkheads_pool_worker") == 1)
+    site.server.process.terminate()
+    site.server.process.wait()
+    shutil.copytree(site.server.store, synced := tmp_path / "synced")
+    site.server.start()
+    lost = a.ref("worker").submit("hold", str(gate))
+    until(lambda: site.server.stored("bulkheads_pool_worker") == 2)
+    a.flush()
+    site.server.kill()
+    shutil.rmtree(site.server.store)
+    synced.rename(site.server.store)
+    site.server.start()
+    b.resume("worker")
+    assert [kept.result(30), lost.result(30), len(notes(tmp_path / "log"))] == ["b", "b", 2]
+
+
+def test_a_job_of_17_mb_is_taken_if_the_server_carries_it(site):
+    site.serve("max_payload: 32MB")
+    a = site.node("a", pools=["worker"])
+    site.node("b", Child("worker", Keeper), pools=["worker"])
+    assert [a.ref("worker").call("take", bytes(size), timeout_s=30) for size in (17_000_000, 1)] == [
+        17_000_000,
+        1,
+    ]
+
+
+def test_an_accounts_own_payload_limit_is_kept(site, monkeypatch):
+    monkeypatch.setenv("NATS_WORD", "dummy")
+    user = "users: [{ user: app, password: dummy }]"
+    site.serve(f"accounts {{ A {{ jetstream: enabled, limits: {{ max_payload: 65536 }}, {user} }} }}")
+    login = {"user": "app", "password_env": "NATS_WORD", "pools": ["worker"]}
+    a = site.node("a", **login)
+    site.node("b", Child("worker", Keeper), expose=["worker"], **login)
+    assert a.ref("worker@b").call("take", bytes(100_000), timeout_s=30) == 100_000
+    with pytest.raises(CallFailed, match="too_large"):
+        a.ref("worker").call("take", bytes(100_000), timeout_s=30)
+    assert a.ref("worker").call("take", b"x", timeout_s=30) == 1

@@ -188,7 +188,7 @@ def test_unfinished_work_and_dead_letters_are_never_pruned(open_desk, limit):
     assert desk.journal.steps(dead.id) == {"paid": b"\x02"}
     assert [letter.payload for letter in desk.history.dead_letters()] == ["poison"]
     assert [span.state for span in desk.history.trace(dead.id)] == ["dead"]
-    assert desk.history.message(neighbour.id).state == "finished"
+    assert desk.journal.finder().message(neighbour.id) is None
     span = desk.history.message(waiting.id)
     assert (span.state, len(span.failures)) == ("pending", 1)
 

@@ -160,7 +160,8 @@ def test_a_restart_is_healthy_until_it_is_stuck(run, tmp_path):
     (tmp_path / "broken").touch()
     kill(pid_of(node, "a"))
     until(lambda: node.status()["a"].state == "restarting")
-    assert check_health(node, max_down_s=0.3).reasons == ["'a' is still restarting."]
+    (reason,) = check_health(node, max_down_s=0.3).reasons
+    assert reason.startswith("'a' is still restarting.")
     (tmp_path / "broken").unlink()
     assert check_health(node, max_down_s=30)
     node.terminate_child("a")

@@ -2,11 +2,13 @@
 
 import json
 import os
+import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
-from support import is_alive, kill, notes, pid_of, until
+from support import is_alive, kill, note, notes, pid_of, until, wait_for_file
 from test_cli_rig import Project
 
 from bulkheads import CallFailed, Child, InvalidSpec, Sandbox, Supervisor, start
@@ -239,3 +241,24 @@ def test_several_kinds_run_side_by_side_from_toml_alone(tmp_path):
         assert [shown[name] for name in commands] == [(1, 0), (1, 0), (0, 1)]
     finally:
         project.close()
+
+
+class Sociable(Program):
+    """A thread of its own starts a process while the program runs."""
+
+    def __init__(self, folder: str):
+        super().__init__(
+            command=["sh", "-c", f"cd {folder}; touch begun; until [ -e pid ]; do sleep 0.01; done"]
+        )
+        threading.Thread(target=self.start_own, args=[Path(folder)], daemon=True).start()
+
+    def start_own(self, folder):
+        wait_for_file(folder / "begun")
+        self.own = subprocess.Popen(["sleep", "60"], start_new_session=True)
+        note(folder / "pid", self.own.pid)
+
+
+def test_it_kills_only_what_its_program_started(run, tmp_path):
+    node = run(Child("a", Sociable, args={"folder": str(tmp_path)}))
+    node.ref("a").call("run", "")
+    assert is_alive(int(*until(lambda: notes(tmp_path / "pid"))))

@@ -111,23 +111,23 @@ def test_patient_calls_made_all_through_restarts_are_each_handled_once(run):
         assert node.ref("a").call("kept") == list(range(len(counts)))
 
 
-def test_patience_ends_but_sends_are_kept_for_the_next_node_and_failed_calls_are_not(run, caplog):
+def test_patience_ends_but_sends_are_kept_for_the_next_node_and_failed_calls_are_not(run):
     host = run(Child("a", Keeper))
     with bulkheads.connect(host.state_dir, wait_s=0.2, patient=True) as node:
         a = node.ref("a")
         a.call("keep", 1)
         host.stop()
         a.send("keep", 2)
-        for use in (node.flush, lambda: a.call("keep", -1), node.flush):
-            with pytest.raises(NodeDown, match="No node is running"):
-                use()
+        with pytest.raises(NodeDown, match="No node is running"):
+            a.call("keep", -1)
+        node.flush()
         host = run(Child("a", Keeper))
         until(lambda: host.ref("a").call("kept") == [1, 2])  # with no use of the handle
         node.flush()
         assert a.call("kept") == [1, 2]
         host.stop()
         a.send("keep", 3)
-    assert "1 went unstored" in caplog.text
+    assert run(Child("a", Keeper)).ref("a").call("kept") == [1, 2, 3]
 
 
 @pytest.mark.parametrize("drop_calls", [Outbox.suspend, Outbox.withdraw_calls])

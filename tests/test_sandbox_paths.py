@@ -6,6 +6,10 @@ import sys
 
 import pytest
 
+from bulkheads import Sandbox
+from bulkheads.runtime.sandbox import paths
+from bulkheads.runtime.sandbox.landlock import READ
+
 # Without capabilities, so that root too is refused what a folder's mode refuses.
 GRANTS = """
 import sys
@@ -37,3 +41,10 @@ def test_entries_that_cannot_be_examined_are_passed_over(tmp_path):
     finally:
         (tmp_path / "pgdata").chmod(0o700)
     assert sorted(granted.split()) == ["main.py", "package/module.py"]
+
+
+def test_the_certificates_that_it_is_told_of_are_readable(tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.setenv("SSL_CERT_DIR", f"{tmp_path / 'one'}:{tmp_path / 'two'}")
+    granted = dict(paths.grants(Sandbox(), tmp_path / "state", tmp_path / "state/own", []))
+    assert [granted[str(tmp_path / name)] for name in ("ca.pem", "one", "two")] == [READ] * 3

@@ -22,7 +22,7 @@ from bulkheads.supervisor.core.mailbox import Mailbox
 from bulkheads.supervisor.core.reloader import Reloader
 from bulkheads.supervisor.journal.writer import Journal
 
-QUICK_SEEDS = range(sized(17, 200))
+QUICK_SEEDS = range(sized(24, 200))
 SEEDS = range(int(os.environ.get("BULKHEADS_SIMULATION_SEEDS", len(QUICK_SEEDS))))
 if "BULKHEADS_SIMULATION_SEED" in os.environ:
     SEEDS = [int(os.environ["BULKHEADS_SIMULATION_SEED"])]
@@ -85,11 +85,12 @@ def charge_a_bystander(patch):
 def speak_before_the_commit(patch):
     def commit_nothing(core, commit=Core._commit):
         core.journal.commit = lambda now: True
-        commit(core)
+        is_stored = commit(core)
         del core.journal.commit
         if core.journal.dirty:  # every 20 ms, and not in this turn
             at = (core.turn.now // 0.02 + 1) * 0.02
             core.turn.agenda.set("commit", at, lambda: core.journal.commit(core.turn.wall))
+        return is_stored
 
     patch(Core, "_commit", commit_nothing)
 
@@ -127,7 +128,7 @@ def redeliver_without_waiting_for_the_death(patch):
 
 
 def ignore_callers_after_a_restart(patch):
-    patch(callers, "tell_outcomes", lambda *args: None)
+    patch(callers, "tell_outcomes", lambda *args, **limits: None)
 
 
 def leave_steps_behind(patch):

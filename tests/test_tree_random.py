@@ -25,7 +25,7 @@ def random_spec(rng: random.Random, names: Iterator[str], depth: int, may_signif
         name,
         [random_spec(rng, names, depth + 1, auto_shutdown != "never") for _ in range(rng.randint(0, 4))],
         strategy=rng.choice(["one_for_one", "one_for_all", "rest_for_one"]),
-        max_restarts=rng.choice([0, 1, 3, None] if depth else [5, None, None]),
+        max_restarts=rng.choice([0, 1, 3, None, "auto"] if depth else [5, None, "auto"]),
         backoff_s=rng.choice([0, 0.1]),
         restart=restart,
         significant=significant,

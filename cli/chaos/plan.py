@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal[
-    "kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor", "freeze_supervisor", "kill_sender"
-]
+Kind = Literal["kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor"]
+"""The faults that a node can be asked to inject."""
+AnyKind = Kind | Literal["freeze_supervisor", "kill_sender"]
 
 NODE_KINDS = ("kill_fork_server", "kill_supervisor", "freeze_supervisor")
 _ACTOR_MIX: tuple[Kind, ...] = ("kill", "freeze", "segfault", "kill", "segfault")  # freezes take longest
@@ -20,7 +20,7 @@ _ACTOR_MIX: tuple[Kind, ...] = ("kill", "freeze", "segfault", "kill", "segfault"
 class Round:
     """One share of the load, with a fault in the middle of it."""
 
-    kind: Kind
+    kind: AnyKind
     victim: str
     strike_at: int
     """How many messages are sent before the fault."""
@@ -49,10 +49,9 @@ def plan(
     """A third of the supervisor kills are second blows, and most of those interrupt its own recovery."""
     rng = random.Random(seed)
     blows = (supervisor_kills + 1) // 3
-    kinds = deal(
-        rng, faults - blows - supervisor_freezes - sender_kills, supervisor_kills - blows, fork_server_kills
-    )
-    others: Counter[Kind] = Counter({"freeze_supervisor": supervisor_freezes, "kill_sender": sender_kills})
+    dealt = faults - blows - supervisor_freezes - sender_kills
+    kinds: list[AnyKind] = list(deal(rng, dealt, supervisor_kills - blows, fork_server_kills))
+    others: Counter[AnyKind] = Counter({"freeze_supervisor": supervisor_freezes, "kill_sender": sender_kills})
     for kind in others.elements():
         kinds.insert(rng.randint(0, len(kinds)), kind)
     own = [place for place, kind in enumerate(kinds) if kind == "kill_supervisor"]

@@ -108,7 +108,9 @@ class Visit:
         last_event = next((event.id for event in node.events(limit=1)), 0)
 
         struck_at = time.monotonic()
-        pid = node.inject_fault(kind, name, self._rng.randrange(max(1, len(families))))
+        pid = node.inject_fault(
+            kind, name, self._rng.randrange(max(1, sum(len(status.pids) for status in victims)))
+        )
         if name and pid is None:
             return False
         struck = {pid} if pid else set(families)

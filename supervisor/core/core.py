@@ -127,6 +127,8 @@ class Core:
         turn, office = self.turn, self.office
         self._allow_for_disk(now)
         turn.now, turn.wall = now, wall
+        if self.journal.is_put_off:  # before more comes, which could put it off for ever
+            self._hold_until_synced(is_stored=self._commit())
         for identity, frame in heard:
             if frame is None or not self._hear(identity, frame):
                 self.malformed_frames += 1
@@ -140,16 +142,16 @@ class Core:
         if (deadline := self.tree.deadline) is not None and now >= deadline:
             self.tree.tick(now)
         self.roster.obey()
-        if can_commit := not self.journal.is_checkpointing:
+        if not self.journal.is_busy:
             self._committed_at = now
             self.intake.store()
-            if office.exchange:
-                office.exchange.take_news()
+        if office.exchange and not self.journal.is_busy:
+            office.exchange.take_news()
         turn.agenda.run(now)
         turn.calendar.run(wall)
         self.crew.sweep(disk_is_full=self._stalled)
         if self._later:
-            self._serve_handles() if can_commit else self._answer_questions()
+            self._serve_handles()
         self.roster.obey()
         if self.reloader.busy:
             self.reloader.advance()
@@ -169,7 +171,7 @@ class Core:
             self._drains.review()
         if office.exchange:
             office.exchange.dispatch()
-        self._hold_until_synced(is_stored=can_commit and self._commit())
+        self._hold_until_synced(is_stored=self._commit())
 
     def _hear(self, identity: str, frame: frames.ToNode) -> bool:
         """False if the frame makes no sense from this sender."""
@@ -229,8 +231,10 @@ class Core:
         later, self._later = self._later, []
         for origin, frame in later:
             # Answers are read from the journal, so it must hold all that has happened.
-            is_stored = not self._stalled and self.journal.commit(self.turn.wall)
+            is_stored = not self._stalled and self.journal.commit(self.turn.wall, waits=False)
             match frame:
+                case _ if self._must_wait_for_disk(frame, is_stored=is_stored):
+                    self._later.append((origin, frame))
                 case frames.Ask():
                     self.malformed_frames += not self.control.serve_handle(origin, frame)
                     self.roster.obey()
@@ -247,15 +251,11 @@ class Core:
                 case frames.Bye():
                     self.forget_handle(origin)
 
-    def _answer_questions(self) -> None:
-        """All else waits for the checkpoint. So do these, for a moment, to count the posts before them."""
-        if self.turn.now - self._committed_at >= _SLOW_DISK_S:
-            later, self._later = self._later, []
-            for origin, frame in later:
-                if isinstance(frame, frames.Ask) and isinstance(frame.request, QUESTIONS):
-                    self.control.serve_handle(origin, frame)
-                else:
-                    self._later.append((origin, frame))
+    def _must_wait_for_disk(self, frame: frames.Frame, *, is_stored: bool) -> bool:
+        """A question waits only for a moment, so as to count the posts that came before it."""
+        is_behind = self.intake.has_staged or (not is_stored and not self._stalled and not self.journal.error)
+        is_question = isinstance(frame, frames.Ask) and isinstance(frame.request, QUESTIONS)
+        return is_behind and not (is_question and self.turn.now - self._committed_at >= _SLOW_DISK_S)
 
     def forget_handle(self, origin: str) -> None:
         self.intake.forget(origin)
@@ -266,7 +266,9 @@ class Core:
         turn = self.turn
         if self._stalled and self.journal.error and turn.now < self._commit_at:
             return False
-        if not self.journal.commit(turn.wall):
+        if not self.journal.commit(turn.wall, waits=False):
+            if not self.journal.error:
+                return False  # it is put off
             if not self._stalled:
                 turn.log(
                     logging.ERROR,
@@ -283,6 +285,9 @@ class Core:
     def _hold_until_synced(self, *, is_stored: bool) -> None:
         """Say what the disk has caught up with. `is_stored` says that all that has happened is committed."""
         turn, unsynced = self.turn, self._unsynced
+        if self.journal.is_put_off:
+            self._say_synced()
+            return
         said, turn.confirmations = turn.confirmations, []
         if is_stored and (turn.held or turn.outcomes):
             said[:0] = [
@@ -293,25 +298,29 @@ class Core:
         if said or turn.once_synced:
             unsynced.append(_Unsynced(self.journal.position, turn.now, said, turn.once_synced))
             turn.once_synced = []
+        self._say_synced()
+
+    def _say_synced(self) -> None:
+        turn, unsynced = self.turn, self._unsynced
         synced, ready = self.journal.synced, list[tuple[str, frames.Frame]]()
         while unsynced and unsynced[0].position <= synced:
             done = unsynced.popleft()
             ready += done.frames
             for tell in done.afterwards:
                 tell(True)
-        turn.frames[:0] = ready
+        turn.frames += ready
 
     def _allow_for_disk(self, now: float) -> None:
         """The time that a process spends waiting for a slow disk counts against none of its limits."""
         since = min(self._unsynced[0].since, self._committed_at) if self._unsynced else self._committed_at
-        if (self._unsynced or self.journal.is_checkpointing) and now - since >= _SLOW_DISK_S:
+        if (self._unsynced or self.journal.is_busy) and now - since >= _SLOW_DISK_S:
             waiting = itertools.chain(self.turn.held, *(each.frames for each in self._unsynced))
             for identity in self.crew.processes.keys() & {identity for identity, _ in waiting}:
                 self.crew.processes[identity].put_off(now - self.turn.now)
 
     @property
     def awaits_disk(self) -> bool:
-        return bool(self._unsynced) or self.journal.is_checkpointing
+        return bool(self._unsynced) or self.journal.is_busy
 
     def wait_s(self) -> float:
         """How long the loop may sleep, if it hears nothing from its sockets or from the disk."""
@@ -319,7 +328,10 @@ class Core:
         has_work = (
             (exchange and exchange.news) or self.intake.is_adopting or (self._later and not self._stalled)
         )
-        if (self.office.changed and not self._stalled) or (has_work and not self.awaits_disk):
+        has_work = has_work or (not self._stalled and (self.journal.is_put_off or self.intake.has_staged))
+        if (self.office.changed and not self._stalled) or (
+            has_work and not self.journal.is_busy and not self._unsynced
+        ):
             return 0.0
         due = min(self.crew.sweep_at, turn.agenda.next_at, self.tree.deadline or float("inf"))
         return max(0.0, min(due - turn.now, turn.calendar.next_at - turn.wall))

@@ -1,7 +1,8 @@
 """Share each mailbox's room among the handles that send to it.
 
 A handle sends only against credit, and the credits for one mailbox never add up to more than its room. Credit
-grows with use. What a handle has left unused for a while is recalled when another has to wait.
+grows with use. What a handle has left unused for a while is recalled when another has to wait, and counts
+until the handle has returned it, or has had ample time to.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ OPEN_ROOM = (100_000, 256 * 2**20)
 
 _FIRST_SHARE = 100
 _GROWTH = 4
-_UNUSED_S = 0.1
+_UNUSED_S = 0.02
+_RETURN_S = 1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +36,7 @@ class Credit:
     need: int | None = None
     """The size of the message that its handle waits to send."""
     renewed_at: float = 0.0
+    is_recalled: bool = False
     accounts: list[Account] = field(default_factory=list)
 
 
@@ -67,6 +70,7 @@ class Credits:
         self._credits: defaultdict[str, dict[str, Credit]] = defaultdict(dict)
         self._accounts: dict[tuple[str, bool], Account] = {}
         self._due: dict[Credit, None] = {}
+        self._returned: list[Credit] = []
         self.news: defaultdict[str, dict[str, tuple[int, int] | None]] = defaultdict(dict)
 
     def note_use(self, origin: str, name: str, messages: int, size: int, need: int | None = None) -> None:
@@ -79,14 +83,25 @@ class Credits:
             credit.need = max(need, credit.need or 0)
         self._due[credit] = None
 
+    def note_return(self, origin: str, name: str) -> None:
+        if (credit := self._credits[origin].get(name)) and credit.is_recalled:
+            self._returned.append(credit)
+
     def renew(self) -> None:
         """Once the mail that has arrived is in its mailboxes."""
-        due, self._due = self._due, {}
-        for credit in due:
+        for credit in self._due:
             messages, size = credit.messages - credit.used_messages, credit.size - credit.used_size
             self._hold(credit, max(messages, 0), max(size, 0))
+        while self._returned:
+            self._write_off(credit := self._returned.pop())
+            if credit.need is None:
+                self._due.pop(credit, None)
+        due, self._due = self._due, {}
         for credit in due:
-            self._renew(credit)
+            if credit.is_recalled:
+                credit.used_messages = credit.used_size = 0
+            else:
+                self._renew(credit)
 
     def review(self, box: Mailbox) -> None:
         """Its room may have changed."""
@@ -100,13 +115,18 @@ class Credits:
         if any(new < old for new, old in zip(box.room, OPEN_ROOM, strict=True)):
             for origin in origins:
                 for name in (box.name, frames.LATER_ROOM + box.name):
-                    self._recall(self._credits[origin].get(name) or Credit(origin, name))
+                    if credit := self._credits[origin].get(name):
+                        self._recall(credit)
+                    else:
+                        self.news[origin][name] = None
         self.review(box)
 
     def forget(self, origin: str) -> None:
         for credit in self._credits.pop(origin, {}).values():
             accounts = credit.accounts
             self._due.pop(credit, None)
+            self._turn.agenda.drop(("recall", credit))
+            credit.need = None
             self._attach(credit, [])
             for account in accounts:
                 self._review(account)
@@ -114,31 +134,43 @@ class Credits:
 
     def _review(self, account: Account) -> None:
         if min(account.room) <= 0:  # handlers' output has taken what was promised
-            for credit in [credit for credit in account.holders if credit.messages]:
+            for credit in account.holders if account.messages else ():
                 self._recall(credit)
             return
         while account.waiting:
-            first = next(iter(account.waiting))
-            if min(account.free) <= 0 and not self._recall_unused(account):
+            if min(account.free) <= 0:
+                self._recall_unused(account)
                 return
+            if (first := next(iter(account.waiting))) in self._due:
+                return  # what it has used is yet to be counted
             self._renew(first)
-            if first in account.waiting:  # it is a topic's, and waits for another mailbox too
-                del account.waiting[first]
+            account.waiting.pop(first, None)  # a topic's may wait for another mailbox too
 
-    def _recall_unused(self, account: Account) -> bool:
-        """True if that leaves some room free. Otherwise it looks again soon."""
+    def _recall_unused(self, account: Account) -> None:
         now = self._turn.now
-        for credit in [
-            c for c in account.holders if (c.messages or c.size) and now - c.renewed_at >= _UNUSED_S
-        ]:
-            self._recall(credit)
-        if min(account.free) <= 0:
-            self._turn.agenda.set(("credit", account), now + _UNUSED_S, partial(self._review, account))
-        return min(account.free) > 0
+        for credit in account.holders:
+            if now - credit.renewed_at >= _UNUSED_S:
+                self._recall(credit)
+        self._turn.agenda.set(("credit", account), now + _UNUSED_S, partial(self._review, account))
 
     def _recall(self, credit: Credit) -> None:
+        """A handle that has this news asks again if it waits."""
+        if (credit.messages or credit.size) and not credit.is_recalled:
+            credit.is_recalled, credit.need, self.news[credit.origin][credit.name] = True, None, None
+            for account in credit.accounts:
+                account.waiting.pop(credit, None)
+            self._turn.agenda.set(
+                ("recall", credit), self._turn.now + _RETURN_S, partial(self._write_off, credit)
+            )
+
+    def _write_off(self, credit: Credit) -> None:
+        self._turn.agenda.drop(("recall", credit))
         self._hold(credit, 0, 0)
-        self.news[credit.origin][credit.name] = None
+        credit.is_recalled, credit.used_messages, credit.used_size = False, 0, 0
+        if credit.need is not None:
+            self._due[credit] = None
+        for account in credit.accounts:
+            self._turn.agenda.set(("credit", account), self._turn.now, partial(self._review, account))
 
     def _renew(self, credit: Credit) -> None:
         is_later, held = credit.name.startswith(frames.LATER_ROOM), (credit.messages, credit.size)
@@ -159,6 +191,7 @@ class Credits:
                 account.waiting.pop(credit, None)
             elif credit not in account.waiting and (min(account.free) <= 0 or account.waiting):
                 account.waiting[credit] = None
+            if account.waiting and min(account.room) > 0:
                 self._turn.agenda.set(("credit", account), self._turn.now, partial(self._review, account))
         self.news[credit.origin][credit.name] = messages, size
         if not accounts:

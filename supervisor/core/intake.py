@@ -102,6 +102,8 @@ class Intake:
             run = list(group)
             size = sum(map(frames.room_bytes, run)) if has_terms else payload_bytes(run)
             self._credits.note_use(origin, name, len(run), size)
+        for name in post.returned:
+            self._credits.note_return(origin, name)
         for name, need in post.wants.items():
             self._credits.note_use(origin, name, 0, 0, need)
 
@@ -136,6 +138,10 @@ class Intake:
         return afterwards
 
     # Storing
+
+    @property
+    def has_staged(self) -> bool:
+        return bool(self._posting)
 
     def store(self) -> None:
         """Commit the staged posts and route their mail, or refuse them all."""

@@ -11,7 +11,7 @@ import contextlib
 import os
 import sqlite3
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 from zlib import crc32
@@ -34,6 +34,8 @@ class Annex:
         self._folder = os.fspath(journal_path.with_suffix(".large"))
         self._sizes: dict[int, dict[str, int]] = {}
         self._doomed: list[str] = []
+        self._uncommitted: set[str] = set()
+        """Written whole, for rows that are yet to be committed."""
         self._unsynced: list[str] = []
         self.size_bytes = 0
 
@@ -47,15 +49,12 @@ class Annex:
         return data if len(data) == length and checksum in (0, crc32(data)) else ELSEWHERE
 
     def take_unsynced(self) -> list[str]:
-        """The files that have been written since this was last asked, and then their folders."""
+        """The files that have been written since this was last asked, and their folders."""
         files, self._unsynced = self._unsynced, []
         return [*files, self._folder, os.path.dirname(self._folder)] if files else []
 
-    def doubt(self, is_unfinished: Callable[[int], bool]) -> None:
-        """A supervisor process that died may not have synced the payloads of this mail."""
-        self._unsynced += [
-            f"{self._folder}/{serial}.payload" for serial in filter(is_unfinished, self._sizes)
-        ]
+    def note_commit(self) -> None:
+        self._uncommitted.clear()
 
     def whole(self, envelope: Envelope) -> Envelope:
         return (
@@ -64,7 +63,7 @@ class Annex:
 
     def survey(self, db: sqlite3.Connection) -> None:
         """Count the files, and delete those whose rows were never committed or have been pruned."""
-        self._sizes, self._doomed, self.size_bytes = {}, [], 0
+        self._sizes, self._doomed, self._uncommitted, self.size_bytes = {}, [], set(), 0
         reach = "SELECT serial + count FROM mail WHERE serial <= ? ORDER BY serial DESC LIMIT 1"
         for entry in list(os.scandir(self._folder)) if os.path.isdir(self._folder) else ():
             serial, _, part = entry.name.partition(".")
@@ -92,13 +91,15 @@ class Annex:
     def _place(self, serial: int, part: Part, data: bytes) -> bytes:
         if len(data) < LARGE_BYTES:
             return data
-        if not self._sizes:
-            os.makedirs(self._folder, 0o700, exist_ok=True)
+        if (path := f"{self._folder}/{serial}.{part}") in self._uncommitted:
+            return ELSEWHERE
+        os.makedirs(self._folder, 0o700, exist_ok=True)
         self._count(serial, part, len(data))
-        self._unsynced.append(path := f"{self._folder}/{serial}.{part}")
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(_HEAD.pack(crc32(data), len(data)))
             file.write(data)
+        self._uncommitted.add(path)
+        self._unsynced.append(path)
         return ELSEWHERE
 
     def _count(self, serial: int, part: str, size: int) -> None:
@@ -117,6 +118,7 @@ class Annex:
         """Delete the files of mail that was never committed, whose serials will be used again."""
         waiting, self._doomed = self._doomed, []
         self.doom(serials)
+        self._uncommitted.difference_update(self._doomed)
         self.sweep()
         self._doomed = waiting
 

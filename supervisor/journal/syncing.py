@@ -3,6 +3,7 @@
 A commit only writes to SQLite's log. One sync of that log then covers every commit before it. A checkpoint
 copies the log into the database, and uses the writer's own connection, since SQLite before 3.51.3 can
 corrupt a database that two connections write and checkpoint at once. So no commit is made during one.
+Nor is one made until the files that it names are synced, since the kernel may write the log out at any time.
 """
 
 from __future__ import annotations
@@ -42,12 +43,13 @@ def check_nothing_is_missing(path: Path, position: int | None) -> None:
 
 
 class Syncer:
-    """`wakeup` turns readable whenever `synced` has moved or a checkpoint has ended."""
+    """`wakeup` turns readable whenever `synced` has moved, or it is no longer busy."""
 
     def __init__(self, db: sqlite3.Connection, path: Path, *, fsync: bool) -> None:
         self.fsync = fsync
         self.synced = 0
-        self.is_checkpointing = False
+        self.is_busy = False
+        """No commit may be made."""
         self.failure: Exception | None = None
         self.wakeup = Wakeup()
         self._db = db
@@ -55,7 +57,8 @@ class Syncer:
         self._log_fd = os.open(f"{path}-wal", os.O_RDWR)
         self._mark_fd = -1
         self._wanted = 0
-        self._files = dict.fromkeys(map(str, (path.parent, path.parent.parent)))
+        self._folders = [str(path.parent), str(path.parent.parent)]
+        self._files: list[str] = []
         self._changed = threading.Condition()
         self.keep_mark()
         threading.Thread(target=self._run, name="bulkheads-sync", daemon=True).start()
@@ -74,16 +77,20 @@ class Syncer:
                 os.dup2(fd, self._mark_fd, inheritable=False)
                 os.close(fd)
 
-    def sync(self, position: int, files: list[str]) -> None:
-        """Have `synced` reach this commit, once these files and folders are synced too."""
+    def sync(self, position: int) -> None:
+        """Have `synced` reach this commit."""
         with self._changed:
             self._wanted = position
-            self._files.update(dict.fromkeys(files))
+            self._changed.notify_all()
+
+    def sync_files(self, files: list[str]) -> None:
+        with self._changed:
+            self._files, self.is_busy = files, True
             self._changed.notify_all()
 
     def checkpoint(self) -> None:
         with self._changed:
-            self.is_checkpointing = True
+            self.is_busy = True
             self._changed.notify_all()
 
     def wait(self) -> None:
@@ -95,16 +102,19 @@ class Syncer:
         self._mark.unlink(missing_ok=True)
 
     def _has_work(self) -> bool:
-        return self.is_checkpointing or self._wanted > self.synced
+        return self.is_busy or self._wanted > self.synced
 
     def _run(self) -> None:
         while self.failure is None:
             with self._changed:
                 self._changed.wait_for(self._has_work)
-                position, files, self._files = self._wanted, self._files, {}
+                position = self._wanted
             try:
                 if position > self.synced:
-                    self._sync(position, list(files))
+                    self._sync(position)
+                elif self._files:
+                    _sync_all(self._files)
+                    self.is_busy = False
                 else:
                     self._checkpoint()
             except (OSError, sqlite3.Error) as error:
@@ -113,10 +123,8 @@ class Syncer:
                 self._changed.notify_all()
             self.wakeup.set()
 
-    def _sync(self, position: int, files: list[str]) -> None:
-        for path in files:
-            with contextlib.suppress(FileNotFoundError, PermissionError):  # pruned, or a folder above ours
-                sync_path(path)
+    def _sync(self, position: int) -> None:
+        _sync_all(self._folders)
         sync_fd(self._log_fd)
         with contextlib.suppress(OSError):  # a mark that lags only detects less
             os.pwrite(self._mark_fd, position.to_bytes(8), 0)
@@ -129,4 +137,11 @@ class Syncer:
         except sqlite3.DatabaseError as error:
             if format.is_damage(error):
                 raise
-        self.is_checkpointing = False
+        self.is_busy = False
+
+
+def _sync_all(paths: list[str]) -> None:
+    """It empties the list."""
+    while paths:
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # removed, or a folder above ours
+            sync_path(paths.pop())

@@ -66,6 +66,8 @@ class Journal:
         self._pruned_at = 0
         self.error: str | None = None
         """Why the last commit failed, until one succeeds."""
+        self.is_put_off = False
+        """A commit waits for its files to be synced. Mail that was accepted may be in it."""
         self.marks: dict[str, int] = {}
         """The last post taken from each handle, to be stored with whatever is stored next."""
         self._needs_marks = False
@@ -120,7 +122,6 @@ class Journal:
         self._db.execute(f"PRAGMA journal_size_limit = {self._log_limit}")
         format.touch(self._db)
         self._syncer = make(self._db, self.path, fsync=bool(self._settings.fsync))
-        self._annex.doubt(self.ledger.unfinished.__contains__)
         self._ask_for_sync()
         return self._syncer
 
@@ -138,19 +139,18 @@ class Journal:
         return self._syncer.synced if self._syncer.fsync else self.position
 
     @property
-    def is_checkpointing(self) -> bool:
+    def is_busy(self) -> bool:
         """A commit would have to wait."""
-        return self._syncer is not None and self._syncer.is_checkpointing
+        return self._syncer is not None and self._syncer.is_busy
 
     def wait(self) -> None:
-        """Until all that is committed is synced, and no checkpoint is under way."""
+        """Until all that is committed is synced, and it is not busy."""
         if self._syncer:
             self._syncer.wait()
 
     def _ask_for_sync(self) -> None:
-        files = self._annex.take_unsynced()
         if self._syncer and self._syncer.fsync:
-            self._syncer.sync(self.position, files)
+            self._syncer.sync(self.position)
 
     @property
     def trouble(self) -> str | None:
@@ -173,23 +173,26 @@ class Journal:
     def accept(
         self, mail: list[Envelope], marks: dict[str, int], now: float, *, frees_room: bool = False
     ) -> bool:
-        """Commit with mail from outside. If that fails, the journal forgets that it was offered."""
+        """Commit with mail from outside, or put that off. If it fails, the journal forgets the offer."""
         if mail and not (frees_room or self._volume.admits(payload_bytes(mail))):
             return False
         kept_mail, kept_marks = len(self._mail), self.marks
         self.append(mail)
         self.marks = kept_marks | marks
-        if self.commit(now):
+        if self.commit(now, waits=False) or (self.is_put_off and not self.error):
             return True
         self._annex.discard(envelope.serial for envelope in mail)
         del self._mail[kept_mail:]
         self.marks = kept_marks
         return False
 
-    def commit(self, now: float) -> bool:
+    def commit(self, now: float, *, waits: bool = True) -> bool:
+        """Unless it `waits`, one that names new files is put off until they are synced."""
         if not self.dirty:
             return True
-        if self.is_checkpointing:
+        if self.is_busy:
+            if not waits:
+                return False
             self.wait()
         annex, annexed_bytes = self._annex, self._annex.size_bytes
         try:
@@ -200,6 +203,13 @@ class Journal:
         except OSError as error:
             self.error = error.strerror or str(error)
             return False
+        self._unchecked_bytes += annex.size_bytes - annexed_bytes
+        if (files := annex.take_unsynced()) and self._syncer and self._syncer.fsync:
+            self._syncer.sync_files(files)
+            self.error, self.is_put_off = None, True
+            if not waits:
+                return False
+            self.wait()
         marks = pack(self.marks) if mail else b""
         writes: list[tuple[str, Sequence[Any]]] = [
             ("INSERT INTO mail VALUES (?, ?, ?, ?, ?)", (part[0].serial, len(part), now, marks, body))
@@ -226,7 +236,8 @@ class Journal:
             self._note_failure(error)
             return False
         self._other_commits += is_other
-        self._unchecked_bytes += annex.size_bytes - annexed_bytes
+        self.is_put_off = False
+        annex.note_commit()
         for part, body in mail:
             self.ledger.note_mail(part, self.marks)
             self._unchecked_bytes += len(body)
@@ -260,7 +271,7 @@ class Journal:
         """Prune, and have SQLite's log copied to the database, if either is due."""
         if force:
             self.wait()
-        elif self.is_checkpointing:
+        elif self.is_busy or (self.is_put_off and not self.error):
             return
         if force or self._is_due(now):
             self._prune(now)

@@ -1,6 +1,6 @@
 """What the tree is told about processes, what it asks for, and what it shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
@@ -109,4 +109,5 @@ class View:
     restarts: int
     last_error: str | None
     halted: bool
-    next_try_at: float | None = None
+    next_try_at: float | None = field(default=None, compare=False)
+    """No `Changed` announces it."""

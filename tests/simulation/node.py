@@ -65,19 +65,22 @@ class SlowSyncer:
     def __init__(self, node):
         self._node, self._world = node, node.world
         self.synced = self._wanted = 0
-        self.is_checkpointing = False
+        self.is_busy = False
 
     @property
     def log_bytes(self):
         return 2**40 if self._world.random.random() < 0.01 else 0
 
-    def sync(self, position, _):
+    def sync(self, position):
         self._wanted = position
         self._later(lambda: setattr(self, "synced", max(self.synced, position)))
 
+    def sync_files(self, _):
+        self.checkpoint()
+
     def checkpoint(self):
-        self.is_checkpointing = True
-        self._later(lambda: setattr(self, "is_checkpointing", False))
+        self.is_busy = True
+        self._later(lambda: setattr(self, "is_busy", False))
 
     def _later(self, end):
         def finish():
@@ -88,7 +91,7 @@ class SlowSyncer:
         self._world.after(self._world.random.choices([0.0003, 0.005, 0.5], [200, 20, 1])[0], finish)
 
     def wait(self):
-        self.synced, self.is_checkpointing = self._wanted, False
+        self.synced, self.is_busy = self._wanted, False
 
     def close(self):
         pass
@@ -307,7 +310,7 @@ class Node:
 
     def _finish(self):
         core = self.core
-        for _ in range(2):
+        for _ in range(3):
             self.journal.wait()
             core.run_turn(core.turn.now, self.world.wall)
             self._speak()
