@@ -117,16 +117,23 @@ def test_each_effect_happens_at_most_once_and_is_never_unrecorded(seed, tmp_path
         while approvals := node.approvals():
             answer(node, approvals[0], dice)
             node.drain(60)
-        history, booked = json.dumps(chat.call("history")["messages"]), node.ref("ledger").call("book")
-        letters, queued = node.dead_letters(), node.stats().queued
+        history, letters = json.dumps(chat.call("history")["messages"]), node.dead_letters()
+        cut_short = [
+            letter for letter in letters if letter.reason == "interrupted" and "refund" in letter.error
+        ]
+        server.script = say("Done.")
+        for letter in letters:  # what a failed turn sent waits in its letter
+            if letter not in cut_short:
+                node.retry_dead_letter(letter.id)
+        node.drain(60)
+        booked, queued = node.ref("ledger").call("book"), node.stats().queued
 
     effects = notes(log)
     assert (server.violations, queued) == ([], 0)
     assert len(effects) >= 5
     assert sorted(set(effects)) == sorted(effects)
     assert sorted(set(booked) & set(effects)) == sorted(booked)
-    cut_short = [letter for letter in letters if letter.reason == "interrupted" and "refund" in letter.error]
     assert len([order for order in effects if f"receipt {order}." not in history]) <= len(cut_short)
-    assert len(set(effects) - set(booked)) <= len(letters)
+    assert len(set(effects) - set(booked)) <= 3 * len(cut_short)  # a turn makes up to three calls
     numbers = list(dict.fromkeys(map(int, re.findall(r"Refund [a-z]+(\d+)\.", history))))
     assert numbers == sorted(numbers)

@@ -78,5 +78,5 @@ def _steady(text):
 
 
 def _pattern(shown):
-    """A line of three dots stands for any lines."""
-    return ".*".join(map(re.escape, _steady(shown).split("\n...\n")))
+    """A line of three dots stands for any lines, and the reader's folder for any folder."""
+    return ".*".join(map(re.escape, re.split(r"\n\.\.\.\n|/home/you/shop", _steady(shown))))

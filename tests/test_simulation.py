@@ -84,7 +84,7 @@ def charge_a_bystander(patch):
 
 def speak_before_the_commit(patch):
     def commit_nothing(core, commit=Core._commit):
-        core.journal.commit = lambda now: True
+        core.journal.commit = lambda now, waits: True
         is_stored = commit(core)
         del core.journal.commit
         if core.journal.dirty:  # every 20 ms, and not in this turn
