@@ -150,7 +150,9 @@ def _command_in(words):
 
 
 def _options(path):
-    return {"--help"} | {name for p in COMMANDS[path].params for name in p.opts if name.startswith("-")}
+    return {"--help"} | {
+        name for p in COMMANDS[path].params for name in (*p.opts, *p.secondary_opts) if name.startswith("-")
+    }
 
 
 # Every page
