@@ -210,6 +210,7 @@ class Client(Queries):
             account is None
             or account.messages >= account.message_limit
             or account.size + size > account.size_limit
+            or (account.line and wait and not account.fits_behind_line(size))
             or (self.down and not is_send)
         ):
             account = self._room_in_spool(name, size) if is_send and not self._connected else None
@@ -246,9 +247,18 @@ class Client(Queries):
         if not wait:
             return None
         look = self._look_for_room(envelope, timeout_s, is_send)
-        while (account := look()) is None:
-            self._changed.wait(_ROOM_SLICE_S)
-        return account
+        waited, size = self._outbox.account(frames.room_name(envelope)), frames.room_bytes(envelope)
+        waited.line.append(look)
+        waited.line_size += size
+        try:
+            while (account := look(waited.line[0] is look)) is None:
+                self._changed.wait(_ROOM_SLICE_S)
+            return account
+        finally:
+            waited.line.remove(look)
+            waited.line_size -= size
+            if waited.line:
+                self._changed.notify_all()
 
     def _room_in_spool(self, name: str, size: int) -> Account | None:
         """While no node runs, the handle gives itself credit, a little at a time."""
@@ -268,12 +278,12 @@ class Client(Queries):
 
     def _look_for_room(
         self, envelope: Envelope, timeout_s: float | None, is_send: bool
-    ) -> Callable[[], Account | None]:
+    ) -> Callable[..., Account | None]:
         """What a wait for room tries, under the lock, until it gets an account or an error."""
         name, size = frames.room_name(envelope), frames.room_bytes(envelope)
         began = monotonic()
 
-        def look() -> Account | None:
+        def look(is_first: bool = True) -> Account | None:
             if is_send and not self._connected and (own := self._room_in_spool(name, size)):
                 return own
             account = self._outbox.account(name)
@@ -281,11 +291,11 @@ class Client(Queries):
                 raise NodeDown(self.down)
             if self._refusal:
                 raise self._storage_full()
-            if account.fits(size):
+            if is_first and account.fits(size):
                 return account
             if threading.current_thread() is self._link.thread:
                 return account  # a callback: only this thread could hear of room
-            if self._connected and self._outbox.want(name, size):
+            if is_first and self._connected and self._outbox.want(name, size):
                 self._post()
             now = monotonic()
             if not (self._connected and account.starved):
@@ -294,10 +304,7 @@ class Client(Queries):
             if late and not account.starved:
                 raise CallTimeout(f"The node did not answer within {timeout_s:.3g} s. Nothing was sent.")
             if late or now - max(began, account.hopeful_at) >= MAILBOX_WAIT_S:
-                raise MailboxFull(
-                    f"{envelope.recipient!r} had no room for {now - began:.3g} s, so nothing was sent. "
-                    "Send more slowly, add replicas, or raise mailbox_size or mailbox_mb."
-                )
+                raise _no_room(envelope, now - began)
             return None
 
         return look
@@ -459,3 +466,14 @@ class Client(Queries):
             for tap in self._taps.copy().values():
                 tap.cut_off()
             self._changed.notify_all()
+
+
+def _no_room(envelope: Envelope, waited_s: float) -> MailboxFull:
+    if frames.room_name(envelope).startswith(frames.LATER_ROOM):
+        room, mend = " among its delayed and parked messages", "Cancel some of those"
+    else:
+        room, mend = "", "Send more slowly, add replicas"
+    return MailboxFull(
+        f"{envelope.recipient!r} had no room{room} for {waited_s:.3g} s, so nothing was sent. "
+        f"{mend}, or raise mailbox_size or mailbox_mb."
+    )

@@ -6,7 +6,7 @@ Posts are numbered, and kept until confirmed, so they can be sent again to a new
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..protocols.envelope import Envelope
 from ..protocols.frames import Post, room_name
@@ -31,9 +31,15 @@ class Account:
     """The node has said that there is no room, and will say when there is."""
     hopeful_at: float = 0.0
     """When a sender that waits last found it other than starved."""
+    line: list[object] = field(default_factory=list)
+    """The threads that wait for room, in order. Another may pass them only if it leaves room for them all."""
+    line_size: int = 0
 
     def fits(self, size: int) -> bool:
         return self.messages < self.message_limit and self.size + size <= self.size_limit
+
+    def fits_behind_line(self, size: int) -> bool:
+        return self.messages + len(self.line) < self.message_limit and self.fits(self.line_size + size)
 
 
 class Outbox:
@@ -67,7 +73,7 @@ class Outbox:
             self.accounts = {
                 key: kept
                 for key, kept in self.accounts.items()
-                if kept.need is not None or kept.messages > kept.confirmed[0]
+                if kept.need is not None or kept.line or kept.messages > kept.confirmed[0]
             }
         return self.accounts.setdefault(name, Account())
 

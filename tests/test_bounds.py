@@ -57,6 +57,22 @@ def test_credit_that_idle_handles_hold_is_given_to_one_that_needs_it(run):
         assert send_until_full(lambda _: node.ref("a").send("take")) == 8
 
 
+def test_threads_that_share_a_handle_get_room_in_the_order_that_they_asked(run, monkeypatch):
+    monkeypatch.setattr(client, "MAILBOX_WAIT_S", 60.0)
+    node = run(Child("a", Keeper, mailbox_size=1))
+    node.pause("a")
+    node.ref("a").send("take")
+    line = node._client._outbox.account("a").line
+    with ThreadPoolExecutor(20) as threads:
+        sends = []
+        for count in range(1, 21):
+            sends.append(threads.submit(node.ref("a").send, "take"))
+            until(lambda count=count: len(line) == count)
+        node.resume("a")
+    ids = [send.result() for send in sends]
+    assert ids == sorted(ids)
+
+
 def test_long_keys_take_room(run):
     node = run(Child("a", Keeper, keyed=True, mailbox_mb=1))
     node.pause("a")
@@ -66,6 +82,8 @@ def test_long_keys_take_room(run):
 def test_delayed_mail_has_room_of_its_own(run):
     node = run(Child("a", Keeper, mailbox_size=5))
     assert send_until_full(lambda _: node.ref("a").send("take", delay_s=3600)) == 5
+    with pytest.raises(MailboxFull, match="among its delayed and parked"):
+        node.ref("a").send("take", delay_s=3600)
     assert node.ref("a").call("keep", 1, timeout_s=10) == 1
 
 

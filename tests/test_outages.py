@@ -10,7 +10,7 @@ from node_cast import Dependent, Keeper
 from support import is_alive, kill, until
 from warm import COMMAND
 
-from bulkheads import Child, Supervisor, start
+from bulkheads import Child, ChildError, Supervisor, start
 from bulkheads.monitoring import check_health
 from bulkheads.supervisor import host
 from bulkheads.testing import Harness
@@ -78,7 +78,22 @@ def test_a_child_that_cannot_restart_backs_off_for_as_long_as_it_takes(down):
         assert node.ref("a").call("use") == "done"
 
 
-def test_so_does_one_that_starts_and_soon_dies(run, down):
+@pytest.mark.parametrize("was", ["running", "backing off"])
+def test_a_restart_on_request_that_fails_in_an_outage_is_tried_again(down, was):
+    with Harness(Supervisor("root", [dependent(down, needed_at_start=True)])) as node:
+        down.touch()
+        if was == "backing off":
+            node.inject_fault("kill", "a")
+            node.advance(5)
+        waiting = node.ref("a").send("use", delay_s=1)
+        with pytest.raises(ChildError, match="goes on trying"):
+            node.restart("a")
+        assert node.status()["a"].state == "restarting"
+        down.unlink()
+        assert node.result(waiting, 60) == "done"
+
+
+def test_a_child_that_starts_and_soon_dies_backs_off(run, down):
     node = run(Supervisor("root", [dependent(down, dies_soon=True)], backoff_s=60))
     down.touch()
     node.inject_fault("kill", "a")

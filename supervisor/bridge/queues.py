@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import json
 from collections.abc import Callable
 
@@ -26,6 +27,7 @@ class WorkQueue:
         self._stream, self._subject = streams.names("pool", pool)
         self._is_made = False
         self._wanted = 0
+        self._requests = itertools.count()
         self._has_room = asyncio.Event()
         self.reader: asyncio.Task[None] | None = None
 
@@ -99,7 +101,8 @@ class WorkQueue:
         client = self._streams.client
         await self._prepare()
         bell = await self._streams.bell(self._stream)
-        self._answers = await client.subscribe(client.new_inbox())
+        self._inbox = client.new_inbox()
+        self._answers = await client.subscribe(f"{self._inbox}.*")
         while await self._has_room.wait():
             if loans := await self._take():
                 self.want(0)
@@ -110,17 +113,20 @@ class WorkQueue:
     async def _take(self) -> list[parcels.Loan]:
         """What is there now. The client's own `fetch` would wait on one lane while another had work."""
         loans: list[parcels.Loan] = []
+        wanted = self._wanted
         for lane in reversed(PRIORITY_NAMES):
-            if (count := self._wanted - len(loans)) <= 0:
+            if (count := wanted - len(loans)) <= 0:
                 break
             # A job that is larger than the request allows would stay at the head of its lane for ever.
             most = max(_LOAN_BYTES, self._streams.client.largest_payload + 2 * parcels.HEADER_BYTES)
             request = json.dumps({"batch": count, "no_wait": True, "max_bytes": most}).encode()
             subject = f"{api.DEFAULT_PREFIX}.CONSUMER.MSG.NEXT.{self._stream}.{lane}"
-            await self._streams.client.publish(subject, request, self._answers.subject)
-            for _ in range(count):
+            answer_to = f"{self._inbox}.{next(self._requests)}"
+            await self._streams.client.publish(subject, request, answer_to)
+            while len(loans) < wanted:
                 message = await self._answers.next_msg(self._streams.timeout_s)
-                if not message.reply:  # a status, which says that there is no more
+                if message.reply:
+                    loans.append(parcels.Loan(message.reply, message.metadata.num_delivered, message.data))
+                elif message.subject == answer_to:  # newer servers also send a status after a full batch
                     break
-                loans.append(parcels.Loan(message.reply, message.metadata.num_delivered, message.data))
         return loans

@@ -286,7 +286,8 @@ def _find(db: sqlite3.Connection, finder: Finder, message_id: str) -> Envelope:
 def _unknown(message_id: str) -> UnknownMessage:
     return UnknownMessage(
         f"The journal has nothing with the id {message_id!r:.80}. "
-        "It may be mistyped, pruned by retention, or for a child that is not durable."
+        "It may be mistyped, pruned by retention, for a child that is not durable, "
+        "or sent while no node ran and waiting for the next."
     )
 
 

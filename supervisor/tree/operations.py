@@ -1,10 +1,11 @@
-"""A supervisor's jobs on request. None is counted, stops a sibling or is retried."""
+"""A supervisor's jobs on request. None is counted or stops a sibling."""
 
 from collections.abc import Callable
 
 from . import restarts
 from .branch import Branch
 from .node import Intent, Node, Steps
+from .policy import Chain
 
 Answer = tuple[str | None, str]
 Action = Callable[[Branch, Node], Steps[Answer]]
@@ -55,12 +56,19 @@ def delete(branch: Branch, child: Node) -> Steps[Answer]:
 
 
 def recycle(branch: Branch, child: Node) -> Steps[Answer]:
+    # A limit on restarts is not spent on a child that was well until somebody asked for this.
+    may_retry = child.retry is not None or branch.spec.max_restarts == "auto"
+    retries = may_retry and child.intent is not Intent.DOWN and not child.temporary
     child.expect_start()
     yield from _stop(branch, child)
-    if failure := (yield from child.start()):
-        child.hold_down()
-        return "start_failed", f"{failure}\nIt stays stopped. Mend that, then restart it."
-    return OK
+    if not (failure := (yield from child.start())):
+        return OK
+    if retries:
+        child.expect_start()
+        restarts.back_off(branch, child, Chain(), failure)
+        return "start_failed", f"{failure}\nIts supervisor goes on trying. Status shows the next try."
+    child.hold_down()
+    return "start_failed", f"{failure}\nIt stays stopped. Mend that, then restart it."
 
 
 def _stop(branch: Branch, child: Node) -> Steps[None]:

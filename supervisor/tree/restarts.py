@@ -62,12 +62,14 @@ def retry_after_boot(branch: Branch, child: Node, failure: str) -> bool:
     for member in [child, *(member for member in later if member.path > child.path)]:
         if member.intent is not Intent.DOWN:
             member.expect_start()
-    _back_off(branch, child, Chain(), failure)
+    back_off(branch, child, Chain(), failure)
     return bool(later)
 
 
 def resume(branch: Branch, cancelled: Node) -> Steps[None]:
     """Start the members of a group that were waiting behind a retry which will now never come."""
+    if cancelled.retry is not None:  # another has taken its place
+        return
     waiting = [
         child
         for child in branch.children.values()
@@ -86,7 +88,7 @@ def _attempt(branch: Branch, child: Node, chain: Chain, cause: str) -> Steps[Non
         if child.owed:  # an earlier attempt may have started this replica along with its own
             branch.world.emit(restarted)
             if failure := (yield from child.refill()):
-                _back_off(branch, child, chain, failure)
+                back_off(branch, child, chain, failure)
         return
 
     branch.world.emit(restarted)
@@ -114,11 +116,11 @@ def _start_members(branch: Branch, members: list[Node], chain: Chain) -> Steps[N
     for member in members:
         if failure := (yield from member.start()):
             member.expect_start()
-            _back_off(branch, member, chain, failure)
+            back_off(branch, member, chain, failure)
             return
 
 
-def _back_off(branch: Branch, child: Node, chain: Chain, failure: str) -> None:
+def back_off(branch: Branch, child: Node, chain: Chain, failure: str) -> None:
     """Count the next attempt now, so as not to wait only to give up."""
     child.chain = chain.extended(child.chain)
     if not _spend(branch, child.chain, failure):
