@@ -49,18 +49,18 @@ if TYPE_CHECKING:
     )
     from .protocols.specs import Child, Sandbox, Supervisor
     from .runtime.actor import Actor, handler, handlers, upgrades
-    from .runtime.context import Context
-    from .runtime.ref import Ref
-    from .runtime.replies import Reply
+    from .runtime.client.ref import Ref
+    from .runtime.client.replies import Reply
+    from .runtime.client.stream import Stream
     from .runtime.router import Router
-    from .runtime.stream import Stream
-    from .supervisor.backups import backup
-    from .supervisor.checking import check
-    from .supervisor.entry import aconnect, astart, connect, reset_state, start
-    from .supervisor.hostlog import LogHandler
+    from .runtime.worker.context import Context
+    from .supervisor.host.backups import backup
+    from .supervisor.host.check import check
+    from .supervisor.host.logs import LogHandler
+    from .supervisor.host.node import Node
+    from .supervisor.host.start import aconnect, astart, connect, reset_state, start
     from .supervisor.journal.history import History
     from .supervisor.journal.tail import Bookmark, Finished, FinishedPage
-    from .supervisor.node import Node
 
 __all__ = [
     "Activity",
@@ -137,14 +137,14 @@ _HOMES = (
     "runtime.actor",
     "supervisor.journal.history",
     "supervisor.journal.tail",
-    "runtime.ref",
-    "runtime.context",
+    "runtime.client.ref",
+    "runtime.worker.context",
     "runtime.router",
-    "supervisor.hostlog",
-    "supervisor.checking",
-    "supervisor.node",
-    "supervisor.entry",
-    "supervisor.backups",
+    "supervisor.host.logs",
+    "supervisor.host.check",
+    "supervisor.host.node",
+    "supervisor.host.start",
+    "supervisor.host.backups",
 )
 
 if not TYPE_CHECKING:

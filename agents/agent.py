@@ -92,7 +92,7 @@ class Agent(Actor, settings.AgentSettings):
         max_result_tokens: int | None = None,
         stream: bool = False,
     ) -> T: ...
-    def ask(self, task: Any, **terms: Any) -> Any:
+    def ask(self, task: Any, **headers: Any) -> Any:
         """Give the model a task, run the tools that it calls, and return its result as an `output`.
 
         `check` fails a result by returning False or a complaint, or by raising `ValueError`.
@@ -101,7 +101,7 @@ class Agent(Actor, settings.AgentSettings):
         Raises `AgentFailed`, `ProviderRefused`, or a `Retry` that waits: let those leave the handler.
         """
         try:
-            return self.__inquire(task, None, **terms)
+            return self.__inquire(task, None, **headers)
         except (Reject, Retry) as error:
             drop_own_frames(error)
             raise
@@ -127,14 +127,14 @@ class Agent(Actor, settings.AgentSettings):
         max_result_tokens: int | None = None,
         stream: bool = False,
     ) -> T: ...
-    async def aask(self, task: Any, **terms: Any) -> Any:
+    async def aask(self, task: Any, **headers: Any) -> Any:
         """`ask`, without blocking the event loop. Async tools run on that loop.
 
         If it is cancelled, it hangs up, and accounts for what was used before it raises.
         """
         loop = asyncio.get_running_loop()
         try:
-            return await self.__in_thread(lambda: self.__inquire(task, loop, **terms))
+            return await self.__in_thread(lambda: self.__inquire(task, loop, **headers))
         except (Reject, Retry) as error:
             drop_own_frames(error)
             raise

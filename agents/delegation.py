@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from bulkheads import Context, Reject, Retry
 
 from ..protocols import codec
-from ..runtime.drafts import kind_of
-from ..runtime.schema import Signature, blueprint_of, signature_of
+from ..runtime.client.envelopes import kind_of
+from ..runtime.worker.schema import Signature, blueprint_of, signature_of
 from .errands import STEPS_PER_TASK, Ending, Errands, Kind, Target, Task
 from .errors import HALTS, DelegationFailed, drop_own_frames
 from .pace import pace_of

@@ -29,9 +29,9 @@ from bulkheads import (
 
 from ..protocols import addresses, codec
 from ..protocols.specs import DEFAULT_SHUTDOWN_S
-from ..runtime.annotations import is_annotated
-from ..runtime.drafts import kind_of
-from ..runtime.replies import Unread
+from ..runtime.client.envelopes import kind_of
+from ..runtime.client.replies import Unread
+from ..runtime.worker.annotations import is_annotated
 from . import cancelling
 from .errors import reason_of
 from .pace import pace_of

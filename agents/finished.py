@@ -9,7 +9,7 @@ from typing import Any
 
 from bulkheads import Context
 
-from ..runtime import deeds
+from ..runtime.worker import step_effects
 from .text import BYTES_PER_TOKEN, digest, render, shorten
 
 Result = tuple[str, bool]
@@ -66,7 +66,7 @@ class Earlier:
         for call in calls:
             if call.step in self._known:
                 continue
-            has_effects = call.is_task or self._ctx.has_step(call.step + deeds.SUFFIX)
+            has_effects = call.is_task or self._ctx.has_step(call.step + step_effects.SUFFIX)
             result = self._ctx.step(call.step, lambda: ("", True))
             self._known[call.step] = call, result
             if not result[1] and not call.repeat:

@@ -18,7 +18,7 @@ from bulkheads import InvalidSpec, Park, Reject, Retry
 
 from ..protocols import codec
 from ..protocols.frames import BINDING_STEP
-from ..runtime import deeds
+from ..runtime.worker import step_effects
 from . import cancelling
 from .conversation import Block, Message, Turn
 from .delegation import subagent
@@ -127,7 +127,7 @@ class Hands:
         calls, results = turn.calls, dict[int, Result]()
         self._shown = {call["id"]: each for call, each in zip(calls, shown, strict=True)}
         # The conversation will say that they were made, whatever becomes of the message.
-        token = deeds.binding.set(deeds.binding.get() or self._keeps)
+        token = step_effects.binding.set(step_effects.binding.get() or self._keeps)
         try:
             for place, result in self._answers(step, turn):
                 results[place] = result
@@ -139,7 +139,7 @@ class Hands:
             self._note_waiting([call for place, call in enumerate(calls) if place not in results])
             raise
         finally:
-            deeds.binding.reset(token)
+            step_effects.binding.reset(token)
         return [results[place] for place in range(len(calls))]
 
     def _answers(self, step: str, turn: Turn) -> Iterator[tuple[int, Result]]:

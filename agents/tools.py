@@ -15,7 +15,7 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 from bulkheads import InvalidSpec
 
 from ..protocols.paths import fields_of
-from ..runtime.annotations import hints_of, parameters_of
+from ..runtime.worker.annotations import hints_of, parameters_of
 from .schemas import accepted
 from .text import problems, render
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from bulkheads import BulkheadsError, Node, StartFailed
 
-from ..runtime.procs import close_all_but
+from ..runtime.system.processes import close_all_but
 from . import STOP_SIGNALS
 from .hosting import host, is_under_nohup, log
 from .nodelog import said_since

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from bulkheads import BulkheadsError
 
-from ..runtime.extras import install_command
+from ..runtime.system.extras import install_command
 from .health import Health, acheck_health, check_health
 
 if TYPE_CHECKING:

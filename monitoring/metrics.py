@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from bulkheads import BulkheadsError, History, Stats, Status
 
-from ..runtime.statedir import shares_pids
+from ..runtime.system.statedir import shares_pids
 from .probe import Target, check_seconds, look, run, state_dir_of
 from .spending import Spending
 

@@ -8,7 +8,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from .paths import Unfaithful
+from .paths import NotRoundTrippable
 
 
 def _library(name: str) -> Any:
@@ -16,7 +16,9 @@ def _library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError:
         library = name.partition(".")[0]
-        raise Unfaithful(f"it travels by way of {library}, which is not installed here. Install it") from None
+        raise NotRoundTrippable(
+            f"it travels by way of {library}, which is not installed here. Install it"
+        ) from None
 
 
 # NumPy
@@ -24,7 +26,7 @@ def _library(name: str) -> Any:
 
 def _write_array(array: Any) -> bytes:
     if array.dtype.hasobject:
-        raise Unfaithful(f"an array of dtype {array.dtype} holds pointers. Send its tolist()")
+        raise NotRoundTrippable(f"an array of dtype {array.dtype} holds pointers. Send its tolist()")
     _library("numpy.lib.format").write_array(file := io.BytesIO(), array, allow_pickle=False)
     return file.getvalue()
 
@@ -63,7 +65,7 @@ def _read_batch(data: bytes) -> Any:
 
 def _write_polars(frame: Any) -> bytes:
     if objects := [name for name, dtype in frame.schema.items() if dtype.is_object()]:
-        raise Unfaithful("a column of dtype Object holds pointers. Cast it", f"[{objects[0]!r}]")
+        raise NotRoundTrippable("a column of dtype Object holds pointers. Cast it", f"[{objects[0]!r}]")
     return frame.write_ipc_stream(None).getvalue()  # type: ignore[no-any-return]
 
 
@@ -84,7 +86,9 @@ def _write_columns(frame: Any) -> list[Any]:
     try:
         table = arrow.Table.from_pandas(typed_frame, preserve_index=False, nthreads=1)
     except (TypeError, ValueError, NotImplementedError) as error:
-        raise Unfaithful(f"Arrow cannot hold one of its columns ({error}). Convert that column") from None
+        raise NotRoundTrippable(
+            f"Arrow cannot hold one of its columns ({error}). Convert that column"
+        ) from None
     return [_write_table(table), objects]
 
 
@@ -105,7 +109,7 @@ def _write_values(frame: Any) -> list[Any]:
     for place, dtype in empty.dtypes.items():
         if dtype != (own := frame.dtypes.iloc[int(place)]):
             why = f"its dtype {own} would arrive as {dtype}. Convert it with astype"
-            raise Unfaithful(why, f"[{frame.columns[int(place)]!r}]")
+            raise NotRoundTrippable(why, f"[{frame.columns[int(place)]!r}]")
     return flat
 
 

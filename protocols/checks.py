@@ -19,7 +19,7 @@ _NODE = re.compile("[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _MAY_BE_SECRET = re.compile("^(env|sandbox|cluster)$|server|url|password|token")
 
 
-class Wrong(Exception):
+class InvalidValue(Exception):
     """What is wrong with a value, as the end of a sentence that begins with its key."""
 
 
@@ -41,7 +41,7 @@ class Checked:
             value = getattr(self, key)
             try:
                 object.__setattr__(self, key, rule(value))
-            except Wrong as wrong:
+            except InvalidValue as wrong:
                 shown = key if _MAY_BE_SECRET.search(key) else f"{key} = {value!r:.80}"
                 raise self._refusal(f"{shown} {wrong}") from None
         if getattr(self, "significant", False) and getattr(self, "restart", None) == "permanent":
@@ -60,11 +60,11 @@ def nested(cls: type[Checked], example: str) -> Check:
 
     def check(value: Any) -> Checked:
         if not isinstance(value, cls | Mapping):
-            raise Wrong(f"must be {cls.__name__}(...), or in TOML a table such as {{ {example} }}.")
+            raise InvalidValue(f"must be {cls.__name__}(...), or in TOML a table such as {{ {example} }}.")
         try:
             return cls(**{str(key): value[key] for key in value}) if isinstance(value, Mapping) else value
         except InvalidSpec as error:
-            raise Wrong(f"is not valid: {str(error).partition(': ')[2]}") from None
+            raise InvalidValue(f"is not valid: {str(error).partition(': ')[2]}") from None
 
     return check
 
@@ -75,9 +75,11 @@ def name(value: Any) -> str:
     # Many scripts write vowels as marks. Where a letter has one character for both, a name must use it.
     if isinstance(value, str) and _NAME.fullmatch(value[:1] + "".join(map(_unmarked, value[1:129]))):
         if not unicodedata.is_normalized("NFC", value):
-            raise Wrong("has an accent stored apart from its letter. Type it again, or save the file as NFC.")
+            raise InvalidValue(
+                "has an accent stored apart from its letter. Type it again, or save the file as NFC."
+            )
         return value
-    raise Wrong("must be 1 to 128 letters, digits or _ . : - and begin with a letter, a digit or _.")
+    raise InvalidValue("must be 1 to 128 letters, digits or _ . : - and begin with a letter, a digit or _.")
 
 
 def _unmarked(character: str) -> str:
@@ -86,7 +88,9 @@ def _unmarked(character: str) -> str:
 
 def node(value: Any) -> str:
     if not (isinstance(value, str) and _NODE.fullmatch(value)):
-        raise Wrong("must be 1 to 64 ASCII letters, digits, _ or -, and begin with a letter or a digit.")
+        raise InvalidValue(
+            "must be 1 to 64 ASCII letters, digits, _ or -, and begin with a letter or a digit."
+        )
     return value
 
 
@@ -98,16 +102,16 @@ def address(value: Any) -> str:
 
 def flag(value: Any) -> bool:
     if not isinstance(value, bool):
-        raise Wrong(f"must be true or false{_unquoted(value)}.")
+        raise InvalidValue(f"must be true or false{_unquoted(value)}.")
     return value
 
 
 def whole(low: int, high: int = 2**40) -> Check:
     def check(value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, int):
-            raise Wrong(f"must be a whole number, {low} or more{_unquoted(value)}.")
+            raise InvalidValue(f"must be a whole number, {low} or more{_unquoted(value)}.")
         if not low <= value <= high:
-            raise Wrong(f"is out of range. The nearest valid value is {min(max(value, low), high)}.")
+            raise InvalidValue(f"is out of range. The nearest valid value is {min(max(value, low), high)}.")
         return int(value)
 
     return check
@@ -117,7 +121,7 @@ def amount(*, zero: bool = False) -> Check:
     def check(value: Any) -> float:
         is_number = isinstance(value, int | float) and not isinstance(value, bool) and value < 1e12
         if not is_number or math.isnan(value) or value < 0 or (value == 0 and not zero):
-            raise Wrong(
+            raise InvalidValue(
                 f"must be a number, {'0 or more' if zero else 'above 0'} and under 1e12{_unquoted(value)}."
             )
         return int(value) if isinstance(value, int) else float(value)  # not a subclass, which no frame takes
@@ -132,7 +136,7 @@ def optional(check: Check) -> Check:
 def one_of(*choices: str) -> Check:
     def check(value: Any) -> str:
         if not isinstance(value, str) or value.strip().lower() not in choices:
-            raise Wrong(f"is not valid. {suggest(value, choices)}")
+            raise InvalidValue(f"is not valid. {suggest(value, choices)}")
         return value.strip().lower()
 
     return check
@@ -144,43 +148,43 @@ def restart_limit(value: Any) -> int | str | None:
     if isinstance(value, str) and value.strip().lower() == "unlimited":
         return None
     if isinstance(value, str):
-        raise Wrong("must be a whole number without quotes, or 'unlimited', or 'auto'.")
+        raise InvalidValue("must be a whole number without quotes, or 'unlimited', or 'auto'.")
     return optional(whole(0))(value)  # type: ignore[no-any-return]
 
 
 def arguments(value: Any) -> dict[str, Any]:
     if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
-        raise Wrong("must map the names of the arguments of __init__ to their values.")
+        raise InvalidValue("must map the names of the arguments of __init__ to their values.")
     return dict(value)
 
 
 def environment(value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping):
-        raise Wrong("must map variable names to text.")
+        raise InvalidValue("must map variable names to text.")
     for key, text in value.items():
         if not (isinstance(key, str) and key and "=" not in key and _is_os_text(key)):
-            raise Wrong(f"has {key!r}, which cannot name a variable.")
+            raise InvalidValue(f"has {key!r}, which cannot name a variable.")
         if not (isinstance(text, str) and _is_os_text(text)):
-            raise Wrong(f"must give {key} as text, in quotes.")
+            raise InvalidValue(f"must give {key} as text, in quotes.")
     return dict(value)
 
 
 def path(value: Any) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not (isinstance(text, str) and text and "\0" not in text):
-        raise Wrong("must be a path.")
+        raise InvalidValue("must be a path.")
     return text
 
 
 def each(check: Check, example: str) -> Check:
     def check_all(value: Any) -> tuple[Any, ...]:
         if not isinstance(value, list | tuple):
-            raise Wrong(f"must be a list, such as [{example!r}].")
+            raise InvalidValue(f"must be a list, such as [{example!r}].")
         for item in value:
             try:
                 check(item)
-            except Wrong as wrong:
-                raise Wrong(f"has an entry that {wrong}") from None
+            except InvalidValue as wrong:
+                raise InvalidValue(f"has an entry that {wrong}") from None
         return tuple(map(check, value))
 
     return check_all
@@ -188,7 +192,7 @@ def each(check: Check, example: str) -> Check:
 
 def variable_pattern(value: Any) -> str:
     if not (isinstance(value, str) and re.fullmatch(r"[\w*.-]+", value)):
-        raise Wrong(
+        raise InvalidValue(
             "must be the name of a variable, in which * stands for any text. Values go in the child's env."
         )
     return value
@@ -197,10 +201,10 @@ def variable_pattern(value: Any) -> str:
 def patterns(value: Any) -> tuple[str, ...]:
     found = (value,) if isinstance(value, str) else value
     if not isinstance(found, list | tuple | set | frozenset):
-        raise Wrong("must be a list of topics, such as ['findings.*'].")
+        raise InvalidValue("must be a list of topics, such as ['findings.*'].")
     for pattern in found:
         if not (isinstance(pattern, str) and topics.is_pattern(pattern)):
-            raise Wrong(
+            raise InvalidValue(
                 f"has {pattern!r}, which is not a topic. Join words with dots; "
                 "* stands for one whole word, and a last ** for the rest."
             )
@@ -216,8 +220,8 @@ def deadline(value: Any) -> float | None:
         return None
     try:
         return amount()(value)  # type: ignore[no-any-return]
-    except Wrong as wrong:
-        raise Wrong(f"{wrong} For no deadline, use None (in TOML, 'unlimited').") from None
+    except InvalidValue as wrong:
+        raise InvalidValue(f"{wrong} For no deadline, use None (in TOML, 'unlimited').") from None
 
 
 def _unquoted(value: Any) -> str:

@@ -8,8 +8,8 @@ import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .class_paths import name_of
 from .instances import Header, kind_of
-from .naming import name_of
 
 _OPEN = (dict, list, tuple, set, frozenset)
 _OPEN_MODULES = ("collections", "collections.abc")

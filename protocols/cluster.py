@@ -31,12 +31,12 @@ def _server(value: Any) -> str:
             return url
     except ValueError:
         pass
-    raise checks.Wrong("must be one address, such as 'nats://host:4222' or 'tls://host:4222'.")
+    raise checks.InvalidValue("must be one address, such as 'nats://host:4222' or 'tls://host:4222'.")
 
 
 def _servers(value: Any) -> tuple[str, ...]:
     if not value:
-        raise checks.Wrong("must name a NATS server, such as 'nats://host:4222'.")
+        raise checks.InvalidValue("must name a NATS server, such as 'nats://host:4222'.")
     check = checks.each(_server, "nats://host:4222")
     return (_server(value),) if isinstance(value, str) else tuple(check(value))
 
@@ -47,32 +47,32 @@ def without_secrets(url: str) -> str:
 
 def _cluster_name(value: Any) -> str:
     if not (isinstance(value, str) and re.fullmatch("[A-Za-z0-9-]{1,32}", value)):
-        raise checks.Wrong("must be 1 to 32 ASCII letters, digits or -.")
+        raise checks.InvalidValue("must be 1 to 32 ASCII letters, digits or -.")
     return value
 
 
 def _remote(value: Any) -> str:
     if AT not in checks.address(value):
-        raise checks.Wrong("must name a child and its node, such as 'indexer@b'.")
+        raise checks.InvalidValue("must name a child and its node, such as 'indexer@b'.")
     return str(value)
 
 
 def _text(value: Any) -> str:
     if not (isinstance(value, str) and value and value.isprintable()):
-        raise checks.Wrong("must be text.")
+        raise checks.InvalidValue("must be text.")
     return value
 
 
 def _variable(value: Any) -> str:
     if not (isinstance(value, str) and re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", value)):
-        raise checks.Wrong("must be the name of the variable that holds the secret.")
+        raise checks.InvalidValue("must be the name of the variable that holds the secret.")
     return value
 
 
 def _between(low: float, high: float) -> checks.Check:
     def check(value: Any) -> float:
         if not low <= checks.amount()(value) <= high:
-            raise checks.Wrong(f"must be from {low:,} to {high:,}.")
+            raise checks.InvalidValue(f"must be from {low:,} to {high:,}.")
         return float(value)
 
     return check

@@ -14,12 +14,12 @@ from typing import Any
 import msgpack
 
 from . import arrays, instances, models, zones
+from .class_paths import class_path
 from .decoding import MAX_EXTENSION_NESTING, PLAIN, TEXT_ERRORS, Decoder, split_record, unpack_shallow
 from .errors import InvalidMessage
 from .extensions import ARRAY, BY_TYPE, EMBEDDED_CODE, INSTANCE_CODE, ZONE
 from .instances import FLAT, Constant
-from .naming import class_path
-from .paths import Unfaithful, fields_of, is_equal, parts_of
+from .paths import NotRoundTrippable, fields_of, is_equal, parts_of
 
 MAX_PAYLOAD_BYTES = 100 * 2**20
 MAX_NESTING = 1000
@@ -94,7 +94,9 @@ _idle_packers: list[list[Callable[[Any], bytes]]] = [[] for _ in range(MAX_EXTEN
 
 def _pack(value: Any, depth: int) -> bytes:
     if depth > MAX_EXTENSION_NESTING:
-        raise Unfaithful(f"it is nested over {MAX_EXTENSION_NESTING} deep, or holds itself. Flatten it")
+        raise NotRoundTrippable(
+            f"it is nested over {MAX_EXTENSION_NESTING} deep, or holds itself. Flatten it"
+        )
     idle = _idle_packers[depth]
     try:
         pack = idle.pop()  # taken, not shared: another thread may run inside `_convert`
@@ -135,11 +137,11 @@ def _format_of(cls: Any, has_codec: bool) -> tuple[int, bytes, Callable[[Any, in
             flatten = functools.partial(_flatten_simple_model, len(cls.__pydantic_fields__))
         return INSTANCE_CODE, instances.header_of(cls, kind), flatten
     if any(base.__name__ in _SECRETS for base in cls.__mro__):
-        raise Unfaithful(
+        raise NotRoundTrippable(
             "a secret would be stored in the journal as plain text. "
             "Pass it through the environment, or send get_secret_value() if that is what you want"
         )
-    raise Unfaithful(
+    raise NotRoundTrippable(
         f"the type {cls.__name__} cannot be encoded. "
         "Send plain data, a dataclass or a model, or give the type a codec with bulkheads.register_codec"
     )
@@ -147,7 +149,7 @@ def _format_of(cls: Any, has_codec: bool) -> tuple[int, bytes, Callable[[Any, in
 
 def can_travel(cls: type) -> bool:
     """Whether its instances can, or those of a subclass."""
-    with contextlib.suppress(Unfaithful):
+    with contextlib.suppress(NotRoundTrippable):
         return cls in FLAT or cls in (list, dict) or bool(_format_of(cls, cls in instances.codecs))
     return any(map(can_travel, type.__subclasses__(cls)))
 
@@ -193,7 +195,7 @@ def _dump(record: Any, mode: str, **options: Any) -> Any:
             record, mode=mode, by_alias=False, round_trip=True, warnings=False, **options
         )
     except (ValueError, TypeError) as error:
-        raise Unfaithful(f"{type(record).__name__} cannot be dumped: {error}") from None
+        raise NotRoundTrippable(f"{type(record).__name__} cannot be dumped: {error}") from None
 
 
 def _with_serializers(
@@ -270,7 +272,7 @@ def _explain(value: Any, path: str, error: Exception) -> str:
                 break
         else:
             break
-    if isinstance(error, Unfaithful):
+    if isinstance(error, NotRoundTrippable):
         return f"{path}{error.path}: {error}."
     if isinstance(error, RecursionError) or "recursion limit" in str(error):
         return f"{path}: it is nested over {MAX_NESTING:,} deep, or holds itself. Flatten it."

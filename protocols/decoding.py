@@ -14,11 +14,11 @@ import msgpack
 from msgspec import UNSET
 
 from . import instances, models
+from .class_paths import find_loaded
 from .classes import Classes, annotations_of
 from .extensions import ARRAY, BY_CODE, BY_TYPE, EMBEDDED_CODE, FORMAT_2_INSTANCE_CODE, INSTANCE_CODE
 from .instances import Header, kind_of
-from .naming import find_loaded
-from .paths import Fields, Unfaithful, fields_of, path_to, walk
+from .paths import Fields, NotRoundTrippable, fields_of, path_to, walk
 
 MAX_EXTENSION_NESTING = 100
 """Models, tuples and sets inside each other."""
@@ -201,16 +201,16 @@ class Reading:
         except TypeError as error:
             if self._unknown_class and "unhashable" in str(error):
                 why = f"a key or a set's member cannot become a dict, and {_unknown(self._unknown_class)}"
-                raise Unfaithful(why) from None
+                raise NotRoundTrippable(why) from None
             raise
 
     def raise_fault(self, value: Any) -> None:
         if self.fault:
             place, error = self.fault
             path = path_to(place, value) or ""
-            if isinstance(error, Unfaithful):
-                raise Unfaithful(str(error), path + error.path) from error.__cause__
-            raise Unfaithful(str(error), path) from error
+            if isinstance(error, NotRoundTrippable):
+                raise NotRoundTrippable(str(error), path + error.path) from error.__cause__
+            raise NotRoundTrippable(str(error), path) from error
 
     def raise_loss(self, value: Any, converted: Any = None) -> None:
         """If `value` holds plain data in place of an instance. What is in `converted` has become one."""
@@ -219,7 +219,7 @@ class Reading:
             lost = {id(plain): why for plain, why in self.losses if id(plain) not in mended}
             for path, part in walk(value) if lost else ():
                 if id(part) in lost:
-                    raise Unfaithful(lost[id(part)], path)
+                    raise NotRoundTrippable(lost[id(part)], path)
 
     def _hook(self, code: int, data: bytes) -> Any:
         self._depth += 1
@@ -316,7 +316,7 @@ class Reading:
     def _plain_record(self, header: Header, body: memoryview) -> Any:
         classes = self._decoder.classes
         if classes and (base := classes.base_of(header)):
-            raise Unfaithful(f"{_unknown(header)}, or send a {base.__name__}, which it derives from")
+            raise NotRoundTrippable(f"{_unknown(header)}, or send a {base.__name__}, which it derives from")
         fields, extras = _split(self.unpack(body))
         plain = fields["root"] if header.kind == "root" else fields
         return self._convert(plain if extras.shown is UNSET else extras.shown, header)
@@ -411,9 +411,9 @@ def _whole_dict(pairs: Any) -> dict[Any, Any]:
     return whole
 
 
-def _merged(what: str, parts: list[Any]) -> Unfaithful:
+def _merged(what: str, parts: list[Any]) -> NotRoundTrippable:
     ((twin, _),) = Counter(parts).most_common(1)
-    return Unfaithful(
+    return NotRoundTrippable(
         f"two of its {what} would both arrive as {twin!r:.60}, since the receiver's annotation does not "
         f"name their class. Name it there, or use {what} of one type"
     )

@@ -41,7 +41,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
-class Terms(Struct, gc=False, omit_defaults=True):
+class Headers(Struct, gc=False, omit_defaults=True):
     """What few messages need, kept apart so that the rest do not pay for it."""
 
     due_at: Seconds = 0.0
@@ -92,19 +92,19 @@ class Envelope(Struct, array_like=True, gc=False):
     version: Count = UNSTATED
     reply_to: str = ""
     """The socket on which a caller waits."""
-    terms: Terms | None = None
+    headers: Headers | None = None
     attempt: Count = 1
     serial: Count = 0
     """Its place in the journal; 0 if it is not stored."""
 
     @property
     def born_at(self) -> float:
-        return (self.terms and self.terms.born_at) or self.sent_at
+        return (self.headers and self.headers.born_at) or self.sent_at
 
     @property
     def asked_id(self) -> str:
         """The id under which the sender knows this message, through any forwarding."""
-        return (self.terms.answers or self.id) if self.terms else self.id
+        return (self.headers.answers or self.id) if self.headers else self.id
 
 
 # With `map`, these read a field from a run of mail several times as fast as a loop does.
@@ -113,7 +113,7 @@ recipient_of = attrgetter("recipient")
 priority_of = attrgetter("priority")
 payload_of = attrgetter("payload")
 reply_to_of = attrgetter("reply_to")
-terms_of = attrgetter("terms")
+headers_of = attrgetter("terms")
 
 
 def payload_bytes(mail: list[Envelope]) -> int:
@@ -174,20 +174,20 @@ def count_ids(origin: str) -> Iterator[str]:
     return itertools.chain(joined, map(f"{origin}%x".__mod__, itertools.count(2**32)))
 
 
-def is_keyed_id(message_id: str) -> bool:
+def is_derived_id(message_id: str) -> bool:
     return len(message_id) == 2 * _KEYED_ID_BYTES and _is_hex(message_id) is not None
 
 
-def keyed_id(*parts: str) -> str:
+def derived_id(*parts: str) -> str:
     """An id that is the same for every sender, so a repeat has the first id without asking for it."""
     return hashlib.blake2b(repr(parts).encode(), digest_size=_KEYED_ID_BYTES).hexdigest()
 
 
 def for_kind(key_id: str, kind: str) -> str:
     """The id of an idempotency key that is sent to one handler. Given that id, it gives `key_id` back."""
-    return f"{int(key_id, 16) ^ int(keyed_id('kind', kind), 16):0{2 * _KEYED_ID_BYTES}x}"
+    return f"{int(key_id, 16) ^ int(derived_id('kind', kind), 16):0{2 * _KEYED_ID_BYTES}x}"
 
 
 def private_id(sender: str, seed: str) -> str:
     """A sandboxed sender's keyed id. It can neither take nor join anybody else's."""
-    return keyed_id("private", sender, seed)
+    return derived_id("private", sender, seed)

@@ -20,7 +20,7 @@ from zoneinfo import ZoneInfo
 from . import arrays, zones
 
 
-class Extension(NamedTuple):
+class ExtensionType(NamedTuple):
     code: int
     type: type
     flatten: Callable[[Any], Any]
@@ -56,29 +56,31 @@ def _flatten_int(value: int) -> bytes:
 
 # A subclass comes before its base: datetime before date, Path before PurePosixPath.
 EXTENSIONS = (
-    Extension(64, tuple, list, tuple),
-    Extension(65, set, list, set),
-    Extension(66, frozenset, list, frozenset),
-    Extension(67, deque, lambda v: [list(v), v.maxlen], lambda flat: deque(*flat)),
-    Extension(68, int, _flatten_int, lambda flat: int.from_bytes(flat, signed=True)),
-    Extension(69, datetime, _flatten_clock, _restore_clock(datetime)),
-    Extension(70, date, date.isoformat, date.fromisoformat),
-    Extension(71, time, _flatten_clock, _restore_clock(time)),
-    Extension(72, timedelta, lambda v: [v.days, v.seconds, v.microseconds], lambda flat: timedelta(*flat)),
-    Extension(73, Decimal, str, Decimal),
-    Extension(74, Fraction, lambda v: [v.numerator, v.denominator], lambda flat: Fraction(*flat)),
-    Extension(75, complex, lambda v: [v.real, v.imag], lambda flat: complex(*flat)),
-    Extension(76, UUID, lambda v: v.bytes, lambda flat: UUID(bytes=flat)),
-    Extension(77, type(Path()), str, Path),
-    Extension(78, PurePosixPath, str, PurePosixPath),
-    Extension(82, Counter, dict, Counter),
-    Extension(83, OrderedDict, dict, OrderedDict),
-    Extension(84, MappingProxyType, dict, MappingProxyType),
-    Extension(85, PureWindowsPath, str, PureWindowsPath),
-    Extension(86, re.Pattern, lambda v: [v.pattern, v.flags], lambda flat: re.compile(*flat)),
+    ExtensionType(64, tuple, list, tuple),
+    ExtensionType(65, set, list, set),
+    ExtensionType(66, frozenset, list, frozenset),
+    ExtensionType(67, deque, lambda v: [list(v), v.maxlen], lambda flat: deque(*flat)),
+    ExtensionType(68, int, _flatten_int, lambda flat: int.from_bytes(flat, signed=True)),
+    ExtensionType(69, datetime, _flatten_clock, _restore_clock(datetime)),
+    ExtensionType(70, date, date.isoformat, date.fromisoformat),
+    ExtensionType(71, time, _flatten_clock, _restore_clock(time)),
+    ExtensionType(
+        72, timedelta, lambda v: [v.days, v.seconds, v.microseconds], lambda flat: timedelta(*flat)
+    ),
+    ExtensionType(73, Decimal, str, Decimal),
+    ExtensionType(74, Fraction, lambda v: [v.numerator, v.denominator], lambda flat: Fraction(*flat)),
+    ExtensionType(75, complex, lambda v: [v.real, v.imag], lambda flat: complex(*flat)),
+    ExtensionType(76, UUID, lambda v: v.bytes, lambda flat: UUID(bytes=flat)),
+    ExtensionType(77, type(Path()), str, Path),
+    ExtensionType(78, PurePosixPath, str, PurePosixPath),
+    ExtensionType(82, Counter, dict, Counter),
+    ExtensionType(83, OrderedDict, dict, OrderedDict),
+    ExtensionType(84, MappingProxyType, dict, MappingProxyType),
+    ExtensionType(85, PureWindowsPath, str, PureWindowsPath),
+    ExtensionType(86, re.Pattern, lambda v: [v.pattern, v.flags], lambda flat: re.compile(*flat)),
 )
-ZONE = Extension(87, tzinfo, zones.flatten, zones.restore)
-ARRAY = Extension(88, object, arrays.flatten, arrays.restore)
+ZONE = ExtensionType(87, tzinfo, zones.flatten, zones.restore)
+ARRAY = ExtensionType(88, object, arrays.flatten, arrays.restore)
 BY_CODE = {extension.code: extension for extension in (*EXTENSIONS, ZONE, ARRAY)}
 BY_TYPE = {extension.type: extension for extension in EXTENSIONS}
 

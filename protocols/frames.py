@@ -164,7 +164,7 @@ class GetSpec(Frame):
     name: str
 
 
-class Dying(Frame):
+class Exiting(Frame):
     failure: Failure | None
     """None for a normal end."""
 
@@ -197,7 +197,7 @@ Request = (
     | Decide
     | Emit
     | Reload
-    | Dying
+    | Exiting
 )
 Effect = Spawn | Watch | Wake
 """What a handler asks for that takes effect only if it succeeds."""
@@ -227,7 +227,7 @@ class Hello(Frame):
     """The handle will never send this post again, nor an earlier one."""
 
 
-class Post(Frame):
+class SendBatch(Frame):
     """Messages from one handle. The node takes posts in order of `number`, and each only once."""
 
     number: Count
@@ -255,7 +255,7 @@ class Forget(Frame):
     id: str
 
 
-class Took(Frame):
+class ItemAck(Frame, tag="Took"):  # the tag crosses between nodes, which may run different releases
     """The handle has this item of a stream, and room for another."""
 
     id: str
@@ -315,7 +315,7 @@ class Goodbye(Frame):
 # From an actor process to the node.
 
 
-class Born(Frame):
+class Connected(Frame):
     origins: tuple[str, ...] = ()
     """Of a sandboxed process: that of its handle, and that of its output."""
 
@@ -332,11 +332,11 @@ class Ready(Frame):
     has_on_stop: bool = False
 
 
-class Beat(Frame):
+class Heartbeat(Frame):
     pong: bool = False
 
 
-class Setback(Struct, array_like=True, gc=False):
+class AttemptFailure(Struct, array_like=True, gc=False):
     """An attempt that ended without success, and without a crash."""
 
     failure: Failure
@@ -346,7 +346,7 @@ class Setback(Struct, array_like=True, gc=False):
     """The signal that a free retry waits for."""
 
 
-class Record(Frame):
+class RecordActivity(Frame):
     """Something that a handler did, for its trace."""
 
     message_id: str
@@ -360,13 +360,13 @@ class Record(Frame):
 class Results(Frame):
     """What became of the next `len(durations_s)` messages that the process holds.
 
-    The node commits all of it or none. `replies` and `setbacks` are keyed by place in this frame.
+    The node commits all of it or none. `replies` and `failures` are keyed by place in this frame.
     """
 
     started_at: float
     durations_s: list[float]
     replies: dict[Count, bytes]
-    setbacks: dict[Count, Setback]
+    failures: dict[Count, AttemptFailure]
     output: list[Envelope]
     effects: list[Effect]
     state: bytes | None = None
@@ -377,7 +377,7 @@ class Results(Frame):
 # From the node to an actor process.
 
 
-class Begin(Frame):
+class Init(Frame):
     spec: bytes
     state: bytes | None
     state_dir: bytes = b""
@@ -385,7 +385,7 @@ class Begin(Frame):
     """Its address. If the spec is keyed and this has no key, the process only checks the class."""
 
 
-class Past(Struct, array_like=True, gc=False):
+class PriorAttempts(Struct, array_like=True, gc=False):
     """What earlier attempts at a message left behind."""
 
     last_error: str | None
@@ -399,7 +399,7 @@ class Deliver(Frame):
     first: int
     """The ordinal of the first message, counting all that this process has been given and has kept."""
     mail: list[Envelope]
-    past: dict[str, Past]
+    past: dict[str, PriorAttempts]
 
 
 class Ping(Frame):
@@ -410,9 +410,22 @@ class Stop(Frame):
     pass
 
 
-ToNode = Hello | Post | Await | Forget | Took | Ask | Bye | Born | Ready | Beat | Results | Record
+ToNode = (
+    Hello
+    | SendBatch
+    | Await
+    | Forget
+    | ItemAck
+    | Ask
+    | Bye
+    | Connected
+    | Ready
+    | Heartbeat
+    | Results
+    | RecordActivity
+)
 ToHandle = Welcome | Stored | Refused | Replies | Item | Answer | Ping | Goodbye
-ToActor = Begin | Deliver | Answer | Ping | Stop
+ToActor = Init | Deliver | Answer | Ping | Stop
 
 pack = msgspec.msgpack.Encoder().encode
 unpack_for_handle = msgspec.msgpack.Decoder(ToHandle).decode
@@ -442,12 +455,12 @@ is_origin = re.compile("[0-9a-f]{12}").fullmatch
 
 
 def room_name(envelope: Envelope) -> str:
-    if not (terms := envelope.terms):
+    if not (headers := envelope.headers):
         return envelope.recipient
-    name = TOPIC_ROOM + envelope.recipient if terms.published else child_of(envelope.recipient)
-    return LATER_ROOM + name if terms.due_at else name
+    name = TOPIC_ROOM + envelope.recipient if headers.published else child_of(envelope.recipient)
+    return LATER_ROOM + name if headers.due_at else name
 
 
 def room_bytes(envelope: Envelope) -> int:
     """A key can be longer than a payload. Mail for one always has terms."""
-    return len(envelope.payload) + (len(envelope.recipient) if envelope.terms else 0)
+    return len(envelope.payload) + (len(envelope.recipient) if envelope.headers else 0)

@@ -12,8 +12,8 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from .class_paths import name_of
 from .extensions import EXTENSIONS
-from .naming import name_of
 from .paths import fields_of, is_model, is_record_class
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from msgspec import UNSET, Struct
 
 from . import validators
 from .instances import build_record, clone, private_of, set_private, unset_of
-from .paths import Unfaithful, fields_of, is_equal, path_of
+from .paths import NotRoundTrippable, fields_of, is_equal, path_of
 from .validators import ANY, Schema
 
 _INSTANCE_ERRORS = frozenset({"is_instance_of", "dataclass_exact_type", "model_type", "dataclass_type"})
@@ -102,7 +102,7 @@ def _kinds_of(error: Exception) -> set[str]:
 
 def describe(error: Exception, root: str) -> str:
     """One line for a validation error. It leaves out the input, which may be secret or huge."""
-    if isinstance(error, Unfaithful):
+    if isinstance(error, NotRoundTrippable):
         cause = error.__cause__
         return (
             describe(cause, root + error.path)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 
-class Unfaithful(Exception):
+class NotRoundTrippable(Exception):
     """The value cannot travel unchanged. `path` leads to the part at fault."""
 
     def __init__(self, why: str, path: str = "") -> None:

@@ -79,22 +79,22 @@ def parse_rules(rules: Any) -> list[Rule]:
     for number, rule in enumerate(rules, 1):
         try:
             parsed.append(_rule(rule))
-        except checks.Wrong as wrong:
+        except checks.InvalidValue as wrong:
             raise InvalidSpec(f"rule {number}: {wrong}") from None
     return parsed
 
 
 def _rule(rule: Any) -> Rule:
     if not isinstance(rule, Mapping):
-        raise checks.Wrong(f"{rule!r:.80} must be a table, such as {{ to = 'worker' }}.")
+        raise checks.InvalidValue(f"{rule!r:.80} must be a table, such as {{ to = 'worker' }}.")
     for key in rule:
         if key not in _KEYS:
-            raise checks.Wrong(f"{key!r} is not part of a rule. {suggest(key, _KEYS)}")
+            raise checks.InvalidValue(f"{key!r} is not part of a rule. {suggest(key, _KEYS)}")
     if "to" not in rule:
-        raise checks.Wrong("it has no `to`. Name the actor that gets what matches.")
+        raise checks.InvalidValue("it has no `to`. Name the actor that gets what matches.")
     when = rule.get("when", {})
     if not isinstance(when, Mapping):
-        raise checks.Wrong(f"when = {when!r:.80} must be a table, such as {{ size = {{ gt = 5 }} }}.")
+        raise checks.InvalidValue(f"when = {when!r:.80} must be a table, such as {{ size = {{ gt = 5 }} }}.")
     return Rule(
         _value(rule, "to", checks.name),
         _value(rule, "as", checks.optional(checks.name)),
@@ -111,22 +111,22 @@ def _each(check: checks.Check) -> checks.Check:
 def _value(rule: Mapping[str, Any], key: str, check: checks.Check) -> Any:
     try:
         return check(rule.get(key))
-    except checks.Wrong as wrong:
-        raise checks.Wrong(f"{key} = {rule[key]!r:.80} {wrong}") from None
+    except checks.InvalidValue as wrong:
+        raise checks.InvalidValue(f"{key} = {rule[key]!r:.80} {wrong}") from None
 
 
 def _tests(field: str, wanted: Any) -> list[tuple[list[str], str, Any]]:
     path = [step for step in field.split(".") if step]
     tests = wanted if isinstance(wanted, Mapping) else {"eq": wanted}
     if not tests:
-        raise checks.Wrong(f"{field!r} has no test. {suggest('', _TESTS)}")
+        raise checks.InvalidValue(f"{field!r} has no test. {suggest('', _TESTS)}")
     for test, operand in tests.items():
         if test not in _TESTS:
-            raise checks.Wrong(
+            raise checks.InvalidValue(
                 f"{field!r} has {test!r}, which is not a test. {suggest(test, _TESTS)} "
                 f'For a nested field, quote its path: "{field}.{test}".'
             )
         kind, words = _OPERANDS.get(test, (object, ""))
         if not isinstance(operand, kind):
-            raise checks.Wrong(f"{field!r} has {test} = {operand!r:.80}, which must be {words}.")
+            raise checks.InvalidValue(f"{field!r} has {test} = {operand!r:.80}, which must be {words}.")
     return [(path, test, operand) for test, operand in tests.items()]

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Literal
 
 from . import checks
 from .checks import Checked
+from .class_paths import class_path, source_file
 from .cluster import Cluster
 from .errors import InvalidSpec
-from .naming import class_path, source_file
 from .rules import ROUTER_PATHS, parse_rules
 
 Restart = Literal["permanent", "transient", "temporary"]
@@ -39,14 +39,14 @@ def _actor(value: Any) -> type | str:
         if not _IMPORT_PATH.fullmatch(value.strip()):
             module, _, name = value.strip().replace(".py:", ":").replace(":", ".").rpartition(".")
             example = f"{module}:{name}" if _IMPORT_PATH.fullmatch(f"{module}:{name}") else "counter:Counter"
-            raise checks.Wrong(f"must be 'module:Class', such as {example!r}.")
+            raise checks.InvalidValue(f"must be 'module:Class', such as {example!r}.")
         return value.strip()
     if not isinstance(value, type):
-        raise checks.Wrong("must be the class itself, or 'module:Class'. Its arguments go in args.")
+        raise checks.InvalidValue("must be the class itself, or 'module:Class'. Its arguments go in args.")
     if "<locals>" in value.__qualname__:
-        raise checks.Wrong("is defined inside a function. Move it to the top level of a module.")
+        raise checks.InvalidValue("is defined inside a function. Move it to the top level of a module.")
     if not source_file(value.__module__) and value.__module__ in sys.modules:
-        raise checks.Wrong("is defined in a REPL or a notebook. Move it to a .py file and import it.")
+        raise checks.InvalidValue("is defined in a REPL or a notebook. Move it to a .py file and import it.")
     return value
 
 
@@ -165,11 +165,11 @@ class Child(Checked):
 
 def _children(value: Any) -> tuple[Child | Supervisor, ...]:
     if isinstance(value, str | Mapping) or not hasattr(value, "__iter__"):
-        raise checks.Wrong("must be a list of Child and Supervisor specs.")
+        raise checks.InvalidValue("must be a list of Child and Supervisor specs.")
     children = tuple(value)
     for child in children:
         if not isinstance(child, Child | Supervisor):
-            raise checks.Wrong(f"has {child!r:.80}. Wrap each actor as Child(name, actor).")
+            raise checks.InvalidValue(f"has {child!r:.80}. Wrap each actor as Child(name, actor).")
     return children
 
 

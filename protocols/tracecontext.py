@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import re
 
-from .envelope import Envelope, Terms
+from .envelope import Envelope, Headers
 
 _VERSION_0 = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
@@ -34,14 +34,14 @@ def traceparent_of(message_id: str, trace_id: str, carried: str) -> str:
 
 
 def carried_by(envelope: Envelope) -> str:
-    return envelope.terms.traceparent if envelope.terms else ""
+    return envelope.headers.traceparent if envelope.headers else ""
 
 
 def hang(envelope: Envelope, cause: Envelope) -> None:
     """Put a message under the span of its cause, unless it has a parent or is a request for a timer."""
-    terms = envelope.terms = envelope.terms or Terms()
-    if not (terms.traceparent or terms.every_s):
-        terms.traceparent = traceparent_of(cause.id, cause.trace_id, carried_by(cause))
+    headers = envelope.headers = envelope.headers or Headers()
+    if not (headers.traceparent or headers.every_s):
+        headers.traceparent = traceparent_of(cause.id, cause.trace_id, carried_by(cause))
 
 
 def inherit(envelope: Envelope, cause: Envelope) -> None:

@@ -8,7 +8,7 @@ from datetime import timezone, tzinfo
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from .paths import Unfaithful
+from .paths import NotRoundTrippable
 
 _KEY = re.compile(r"[\w+-]+(/[\w+-]+)*")
 """Of the zone database. dateutil would take any other text for a path."""
@@ -32,7 +32,7 @@ def flatten(zone: Any) -> list[Any]:
     if (offset := zone.utcoffset(None)) is not None:
         label = zone.tzname(None)
         return ["fixed", offset, *([] if label in (None, timezone(offset).tzname(None)) else [label])]
-    raise Unfaithful(f"its time zone, a {name}, has rules that have no name. Use zoneinfo.ZoneInfo")
+    raise NotRoundTrippable(f"its time zone, a {name}, has rules that have no name. Use zoneinfo.ZoneInfo")
 
 
 def restore(flat: list[Any]) -> tzinfo:
@@ -52,5 +52,5 @@ def restore(flat: list[Any]) -> tzinfo:
         case ["dateutil", key] if _KEY.fullmatch(key):
             zone = importlib.import_module("dateutil.tz").gettz(key)
     if zone is None:
-        raise Unfaithful(f"the time zone {flat!r:.80} is not known here. Install tzdata")
+        raise NotRoundTrippable(f"the time zone {flat!r:.80} is not known here. Install tzdata")
     return zone

@@ -12,7 +12,7 @@ from ..protocols import checks
 from ..protocols.errors import InvalidSpec
 
 if TYPE_CHECKING:
-    from .context import Context
+    from .worker.context import Context
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
@@ -82,7 +82,7 @@ def handler(
     ):
         try:
             rule(value)
-        except checks.Wrong as wrong:
+        except checks.InvalidValue as wrong:
             raise InvalidSpec(f"@handler: {key} = {value!r} {wrong}") from None
     if any_kind and batch_size:
         raise InvalidSpec("@handler: a batch is of one kind, so any_kind and batch_size do not go together.")

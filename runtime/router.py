@@ -8,7 +8,7 @@ from typing import Any
 from ..protocols.envelope import Failure
 from ..protocols.rules import parse_rules
 from .actor import Actor, handler
-from .steps import Abandon
+from .worker.steps import DeadLetterNow
 
 
 class Router(Actor):
@@ -32,4 +32,4 @@ class Router(Actor):
             if rule.matches(message.kind, message.priority, payload):
                 return self.ctx.forward(rule.to, rule.new_kind)
         text = f"none of its {len(self._rules)} rules matches. A last rule with only `to` takes the rest."
-        raise Abandon(Failure("no_route", text))
+        raise DeadLetterNow(Failure("no_route", text))

@@ -15,18 +15,18 @@ import time
 from collections import deque
 from pathlib import Path
 
-from ..protocols import frames, pipes
+from ..protocols import control_frames, frames
 from ..protocols.envelope import Envelope
-from ..protocols.sealed import seal, unseal
+from ..protocols.spec_codec import decode_spec, encode_spec
 from ..protocols.specs import Settings, Supervisor
 from ..supervisor.core import Core
-from ..supervisor.journal import format
-from ..supervisor.journal.annex import Annex
-from ..supervisor.journal.saved import Saved, load
+from ..supervisor.journal import schema
+from ..supervisor.journal.blobs import BlobStore
+from ..supervisor.journal.snapshot import JournalSnapshot, load
 from ..supervisor.journal.writer import Journal
 from .crashes import Crash
 from .handle import NO_PID, Handle
-from .process import Process
+from .process import FakeProcess
 from .scheduler import Scheduler
 from .stubs import Stub
 
@@ -39,40 +39,40 @@ _UNWIND_S = 1.0
 @functools.cache
 def _empty_journal() -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        format.create(path := Path(folder, format.FILE_NAME))
+        schema.create(path := Path(folder, schema.FILE_NAME))
         return path.read_bytes()
 
 
-def _open_journal(path: Path, settings: Settings) -> tuple[Journal, Saved]:
+def _open_journal(path: Path, settings: Settings) -> tuple[Journal, JournalSnapshot]:
     """Never synced, and for any thread, since whichever waits gives the node its turns."""
     path.write_bytes(_empty_journal())
     db = sqlite3.connect(path, isolation_level=None, timeout=1, check_same_thread=False)
     db.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL")
-    saved = load(db, Annex(path))
+    saved = load(db, BlobStore(path))
     return Journal(db, path, settings), saved
 
 
-class Engine:
+class FakeNode:
     def __init__(
         self, tree: Supervisor, settings: Settings, stubs: dict[str, Stub], patience_s: float
     ) -> None:
-        root = unseal(seal(tree))
+        root = decode_spec(encode_spec(tree))
         assert isinstance(root, Supervisor)
         self.scheduler = Scheduler(self, patience_s)
         self.stubs = stubs
         self.crashes: list[Crash] = []
         self.handles: dict[str, Handle] = {}
-        self.processes: dict[str, Process] = {}
+        self.processes: dict[str, FakeProcess] = {}
         self.output: list[Envelope] = []
         self.up = False
-        self._dead: list[Process] = []
+        self._dead: list[FakeProcess] = []
         self._heard: deque[tuple[str, bytes]] = deque()
-        self._notes: list[pipes.FromForkServer] = [pipes.Loaded()]
+        self._notes: list[control_frames.FromForkServer] = [control_frames.Loaded()]
         self._loaded = 0
         self._pids = itertools.count(NO_PID + 1)
         self._is_due = True
         self.state_dir = Path(tempfile.mkdtemp(prefix="bulkheads-harness-"))
-        self.journal, saved = _open_journal(self.state_dir / format.FILE_NAME, settings)
+        self.journal, saved = _open_journal(self.state_dir / schema.FILE_NAME, settings)
         self.core = Core(
             root,
             settings,
@@ -83,7 +83,7 @@ class Engine:
             wall=self.scheduler.wall,
             open_files=_OPEN_FILES,
         )
-        self.core.crew.state_dir = os.fsencode(self.state_dir)
+        self.core.process_table.state_dir = os.fsencode(self.state_dir)
         self.core.facts.update(
             host_pid=os.getpid(),
             supervisor_pid=NO_PID,
@@ -94,7 +94,7 @@ class Engine:
     def tell(self, identity: str, frame: frames.Frame) -> None:
         self._heard.append((identity, frames.pack(frame)))
 
-    def bury(self, process: Process, exited: pipes.Exited) -> None:
+    def bury(self, process: FakeProcess, exited: control_frames.Exited) -> None:
         del self.processes[process.id], self.handles[process.handle.origin]
         self.scheduler.lives.remove(process)
         self._dead = [*(old for old in self._dead if old.thread and old.thread.is_alive()), process]
@@ -106,47 +106,47 @@ class Engine:
 
     def turn(self) -> bool:
         core, scheduler = self.core, self.scheduler
-        if core.roster.ended:
+        if core.children.ended:
             return False
-        if not (self._heard or self._notes or self._is_due or core.office.changed):
+        if not (self._heard or self._notes or self._is_due or core.messages.changed):
             return any([handle.expire() for handle in list(self.handles.values())])  # noqa: C419
         told = [self._heard.popleft() for _ in range(len(self._heard))]
         heard = [(identity, frames.unpack_for_node(data)) for identity, data in told]
         notes, self._notes, self._is_due = self._notes, [], False
         for _, frame in heard:
             self._note_output(frame)
-        core.run_turn(scheduler.now, scheduler.wall, heard, notes)
-        self._speak()
+        core.run_tick(scheduler.now, scheduler.wall, heard, notes)
+        self._flush()
         return True
 
     def next_at(self) -> float:
         core = self.core
-        if core.roster.ended:
+        if core.children.ended:
             return math.inf
-        times = [core.turn.agenda.next_at, core.turn.calendar.next_at - self.scheduler.epoch]
+        times = [core.turn.steady_timers.next_at, core.turn.wall_timers.next_at - self.scheduler.epoch]
         times += [handle.next_at for handle in self.handles.values()]
         if core.tree.deadline is not None:
             times.append(core.tree.deadline)
         # The node finds these by looking often, which a clock that jumps cannot do.
-        for process in core.crew.processes.values():
+        for process in core.process_table.processes.values():
             limits = [math.inf if process.stop_by is None else process.stop_by]
             if not process.ready:
                 limits.append(process.made_at + process.spec.start_timeout_s)
             elif process.held and process.spec.handler_timeout_s is not None:
                 limits.append(process.busy_since + process.spec.handler_timeout_s)
-            times.append(max(min(limits) + 1e-6, core.crew.sweep_at))
+            times.append(max(min(limits) + 1e-6, core.process_table.sweep_at))
         return min(times)
 
     def on_time(self) -> None:
         self._is_due = True
         for process in self.processes.values():
-            self.tell(process.id, frames.Beat())
+            self.tell(process.id, frames.Heartbeat())
 
     def describe(self) -> str:
         lines = []
-        for name, box in self.core.office.boxes.items():
+        for name, box in self.core.messages.boxes.items():
             held = [envelope.kind for process in box.processes for envelope in process.held]
-            parked = sum(self.core.office.parking.is_parked(envelope.id) for envelope in box)
+            parked = sum(self.core.messages.parking.is_parked(envelope.id) for envelope in box)
             if held or box.size:
                 doing = f"handling {held[0]!r}" if held else "paused" if box.paused else "idle"
                 lines.append(f"  {name!r}: {doing}, {box.size} queued, of which {parked} parked")
@@ -155,43 +155,51 @@ class Engine:
     def _note_output(self, frame: frames.ToNode | None) -> None:
         if isinstance(frame, frames.Results):
             self.output += frame.output
-        elif isinstance(frame, frames.Post):
+        elif isinstance(frame, frames.SendBatch):
             self.output += [e for e in frame.mail if not (e.reply_to or e.sender in self.handles)]
 
-    def _speak(self) -> None:
+    def _flush(self) -> None:
         core, turn = self.core, self.core.turn
-        orders, said, notes = turn.orders, turn.frames, turn.notes
-        turn.orders, turn.frames, turn.notes = [], [], []
-        for order in orders:
-            self._obey(order)
+        to_forkserver, said, notes = turn.to_forkserver, turn.frames, turn.notes
+        turn.to_forkserver, turn.frames, turn.notes = [], [], []
+        for order in to_forkserver:
+            self._apply(order)
         for identity, frame in said:
             if process := self.processes.get(identity):
                 process.arrived.append(frames.pack(frame))
             elif handle := self.handles.get(identity):
                 handle.hear(frames.unpack_for_handle(frames.pack(frame)))
         for note in notes:
-            self.up = self.up or isinstance(note, pipes.Up)
-            if isinstance(note, pipes.Log):
+            self.up = self.up or isinstance(note, control_frames.Up)
+            if isinstance(note, control_frames.Log):
                 about = {"actor": note.actor, "trace_id": note.trace_id, "message_id": note.message_id}
                 log.log(note.level, "%s", note.text, extra=about)
         if (reload := core.reloader.current) and reload.generation > self._loaded:
             self._loaded = reload.generation
-            self._notes.append(pipes.Loaded(reload.generation))
-        if ended := core.roster.ended:
+            self._notes.append(control_frames.Loaded(reload.generation))
+        if ended := core.children.ended:
             for handle in list(self.handles.values()):
                 handle.close(f"The node has stopped: {ended.why}." if ended.clean else ended.why)
 
-    def _obey(self, order: pipes.ToForkServer) -> None:
-        if isinstance(order, pipes.Fork) and (known := self.core.crew.processes.get(order.process)):
-            process = self.processes[known.id] = Process(self, known.id, known.box.name)
+    def _apply(self, order: control_frames.ToForkServer) -> None:
+        if isinstance(order, control_frames.Fork) and (
+            known := self.core.process_table.processes.get(order.process)
+        ):
+            process = self.processes[known.id] = FakeProcess(self, known.id, known.box.name)
             self.scheduler.lives.append(process)
-            self._notes.append(pipes.Forked(known.id, next(self._pids)))
+            self._notes.append(control_frames.Forked(known.id, next(self._pids)))
             assert process.thread
             process.thread.start()
-        elif isinstance(order, pipes.Dump):
-            self._notes.append(pipes.Dumped(order.process, "", "In a harness it is a thread of the test's."))
-        elif isinstance(order, pipes.Kill | pipes.Signal) and order.process in self.processes:
-            number = getattr(signal, order.name) if isinstance(order, pipes.Signal) else signal.SIGKILL
+        elif isinstance(order, control_frames.Dump):
+            self._notes.append(
+                control_frames.Dumped(order.process, "", "In a harness it is a thread of the test's.")
+            )
+        elif (
+            isinstance(order, control_frames.Kill | control_frames.Signal) and order.process in self.processes
+        ):
+            number = (
+                getattr(signal, order.name) if isinstance(order, control_frames.Signal) else signal.SIGKILL
+            )
             self.processes[order.process].exit(-number)
 
     def close(self) -> None:

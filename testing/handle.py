@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from ..protocols import frames
 from ..protocols.envelope import Envelope, Outcome, count_ids, new_origin
 from ..protocols.errors import BulkheadsError, CallTimeout, MailboxFull, NodeDown
-from ..runtime.client import MAILBOX_WAIT_S
-from ..runtime.outbox import Outbox
-from ..runtime.taps import Arrival, Tap
-from ..runtime.waiters import Listener, Waiters, timed_out
+from ..runtime.client.client import MAILBOX_WAIT_S
+from ..runtime.client.outbox import Outbox
+from ..runtime.client.stream_buffer import Arrival, StreamBuffer
+from ..runtime.client.waiters import Listener, Waiters, timed_out
 from .scheduler import Life, Ready
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from .engine import FakeNode
 
 NO_PID = 2**30
 """No process has this pid or a higher one, so a test that signals one that we give cannot kill itself."""
@@ -27,10 +27,10 @@ NO_PID = 2**30
 
 def restamp(envelope: Envelope, wall: float) -> None:
     """Move a draft's times from the real clock to the fake one."""
-    terms = envelope.terms
-    if terms and not terms.answers:  # a forward's are those of the message that it passes on
-        terms.due_at = terms.due_at and wall + round(terms.due_at - envelope.sent_at, 6)
-        terms.expires_at = terms.expires_at and wall + round(terms.expires_at - envelope.sent_at, 6)
+    headers = envelope.headers
+    if headers and not headers.answers:  # a forward's are those of the message that it passes on
+        headers.due_at = headers.due_at and wall + round(headers.due_at - envelope.sent_at, 6)
+        headers.expires_at = headers.expires_at and wall + round(headers.expires_at - envelope.sent_at, 6)
     envelope.sent_at = wall
 
 
@@ -39,7 +39,7 @@ class Handle:
 
     is_offline = is_spooled = False
 
-    def __init__(self, engine: Engine, life: Life | None = None) -> None:
+    def __init__(self, engine: FakeNode, life: Life | None = None) -> None:
         self.origin = new_origin()
         self.life = life
         self.scheduler = engine.scheduler
@@ -53,7 +53,7 @@ class Handle:
         self._outbox = Outbox()
         self._numbers = itertools.count(1)
         self._answers: dict[int, frames.Answer] = {}
-        self._taps: dict[str, Tap] = {}
+        self._taps: dict[str, StreamBuffer] = {}
         engine.handles[self.origin] = self
 
     def unspooled(self) -> None:
@@ -137,7 +137,7 @@ class Handle:
             account.messages += 1
             account.size += frames.room_bytes(envelope)
             outbox.buffer.append(envelope)
-            self._tell(outbox.make_post())
+            self._tell(outbox.make_batch())
         return envelope.id
 
     def _wait_for_room(self, envelope: Envelope, name: str, timeout_s: float | None) -> None:
@@ -146,7 +146,7 @@ class Handle:
         def has_room() -> bool:
             with self.scheduler.lock:
                 if not (fits := account.fits(size)) and self._outbox.want(name, size):
-                    self._tell(self._outbox.make_post())
+                    self._tell(self._outbox.make_batch())
             return fits
 
         if has_room():
@@ -242,7 +242,7 @@ class Handle:
 
     # Streams
 
-    def tap(self, envelope: Envelope, tap: Tap, wait: bool, timeout_s: float | None) -> bool:
+    def tap(self, envelope: Envelope, tap: StreamBuffer, wait: bool, timeout_s: float | None) -> bool:
         take, arrived = tap.take, tap._arrived.__len__
         what = f"an item of {envelope.kind!r} from {envelope.recipient!r}"
 
@@ -262,12 +262,12 @@ class Handle:
         self._taps.setdefault(self._post(envelope, tap.end, timeout_s), tap)
         return True
 
-    def untap(self, message_id: str, tap: Tap) -> None:
+    def untap(self, message_id: str, tap: StreamBuffer) -> None:
         if self._taps.get(message_id) is tap:
             del self._taps[message_id]
         self.forget(message_id, tap.end)
 
-    def drop_tap(self, tap: Tap) -> None:
+    def drop_tap(self, tap: StreamBuffer) -> None:
         """For a finalizer, which may run in the middle of a turn."""
         tap.dropped = True
 
@@ -286,7 +286,7 @@ class Handle:
                 self._outbox.confirm(frame.number)
                 self._outbox.grant(frame.room)
                 if self._outbox.returned:
-                    self._tell(self._outbox.make_post())
+                    self._tell(self._outbox.make_batch())
             case frames.Answer():
                 self._answers[frame.number] = frame
 

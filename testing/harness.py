@@ -12,19 +12,19 @@ from ..protocols import codec, frames
 from ..protocols.addresses import child_of
 from ..protocols.errors import BulkheadsError, CallTimeout, InvalidSpec, NodeDown, StartFailed, suggest
 from ..protocols.specs import Child, Settings, Spec, Supervisor
-from ..runtime import loading
 from ..runtime.actor import Actor
-from ..runtime.drafts import check_address, check_name, check_timeout, kind_of, seconds
-from ..runtime.ref import Ref
-from ..runtime.schema import blueprint_of
-from ..runtime.state import KEEPER, StateKeeper
-from ..supervisor.checking import StrPath, examine
-from ..supervisor.configfile import read_config
-from ..supervisor.core.mailbox import Mailbox
-from ..supervisor.entry import SettingsOptions
-from ..supervisor.node import TEMPORARY_DRAIN_S, Node
+from ..runtime.client.envelopes import check_address, check_name, check_timeout, kind_of, seconds
+from ..runtime.client.ref import Ref
+from ..runtime.worker import loading
+from ..runtime.worker.schema import blueprint_of
+from ..runtime.worker.state import KEEPER, ActorState
+from ..supervisor.core.mail.mailbox import Mailbox
+from ..supervisor.host.check import StrPath, examine
+from ..supervisor.host.configfile import read_config
+from ..supervisor.host.node import TEMPORARY_DRAIN_S, Node
+from ..supervisor.host.start import SettingsOptions
 from .crashes import Crash, CrashNotReached, Point
-from .engine import Engine
+from .engine import FakeNode
 from .handle import Handle
 from .logs import stamp_records
 from .refs import HarnessRef
@@ -55,7 +55,7 @@ class Harness(Node):
         root, _ = examine(_with_stubs(given, by_name))  # a test may leave out actors that others name
         stamp_records()
         self._root = root.name
-        self._engine = Engine(
+        self._engine = FakeNode(
             root, dataclasses.replace(defaults, **settings), by_name, seconds(patience_s, "patience_s")
         )
         self._scheduler = self._engine.scheduler
@@ -95,7 +95,7 @@ class Harness(Node):
             raise BulkheadsError(f"Each key of {name!r} has its own state. Give the key too.")
         with self._scheduler.lock:
             stored = (box.state if box.name == name else None) or self._engine.journal.state(name)
-        keeper = StateKeeper(cls, blueprint.state)
+        keeper = ActorState(cls, blueprint.state)
         if stored is None and (live := self._instances(name)):
             return vars(live[0])[KEEPER].committed()  # `__init__` may have given the first state
         keeper.load(name, stored, blueprint.new_state)
@@ -146,7 +146,7 @@ class Harness(Node):
 
     def _box(self, name: str) -> Mailbox:
         self._settle()
-        boxes = self._engine.core.office.boxes
+        boxes = self._engine.core.messages.boxes
         box = boxes.get(name) or boxes.get(child_of(name))
         if box is None or (name != child_of(name) and not box.spec.keyed):
             raise BulkheadsError(f"No actor is named {name!r}. {suggest(name, boxes)}")
@@ -160,7 +160,7 @@ class Harness(Node):
         stub = Stub(name, actor, **answers)
         self._engine.stubs[stub.name] = stub
         self._stubs.append(stub)
-        if stub.name in self._engine.core.office.boxes:
+        if stub.name in self._engine.core.messages.boxes:
             self.restart(stub.name)
         else:
             self.start_child(self._root, stand_in_for(stub.child))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 
-from ..runtime.port import open_work
+from ..runtime.worker.sender import open_work
 from .scheduler import current_life
 
 

@@ -35,7 +35,7 @@ class _Selector(selectors.DefaultSelector):
         return poll(0)
 
 
-class Loop(asyncio.SelectorEventLoop):
+class FakeEventLoop(asyncio.SelectorEventLoop):
     def __init__(self, scheduler: Scheduler, life: Life) -> None:
         self._scheduler = scheduler
         self._jobs = 0

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from ..supervisor.node import Node
+    from ..supervisor.host.node import Node
     from .harness import Harness
 
 _NODES = pytest.StashKey["list[Node]"]()
@@ -37,7 +37,7 @@ def start_node(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Callable[..., Node]]:
     """Start a real node from a tree, a TOML file, children or classes. It is stopped with the test."""
-    from ..supervisor.entry import start
+    from ..supervisor.host.start import start
     from .trees import tree_of
 
     with contextlib.ExitStack() as stack:

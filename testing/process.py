@@ -13,31 +13,31 @@ from collections import deque
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from ..protocols import frames, pipes
+from ..protocols import control_frames, frames
 from ..protocols.addresses import child_of
 from ..protocols.envelope import Envelope, Failure
 from ..protocols.errors import StartFailed
-from ..protocols.sealed import unseal_child
+from ..protocols.spec_codec import decode_child
 from ..protocols.specs import Child
-from ..runtime.context import Context
-from ..runtime.line import Line, _no_results
-from ..runtime.port import ActorPort, Work, open_work
-from ..runtime.runner import failure_of
-from ..runtime.worker import Worker
-from ..supervisor.core.dispatch import WINDOW_S
+from ..runtime.worker.connection import ActorConnection, _no_results
+from ..runtime.worker.context import Context
+from ..runtime.worker.runner import failure_of
+from ..runtime.worker.sender import ActorSender, Invocation, open_work
+from ..runtime.worker.worker import Worker
+from ..supervisor.core.mail.dispatch import WINDOW_S
 from .crashes import Point
 from .handle import Handle, restamp
-from .loop import Loop
+from .loop import FakeEventLoop
 from .refs import HarnessRef
 from .scheduler import Killed, Life, current_life
 from .stubs import stand_in_for
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from .engine import FakeNode
 
 
-class Process(Life):
-    def __init__(self, engine: Engine, id: str, name: str) -> None:
+class FakeProcess(Life):
+    def __init__(self, engine: FakeNode, id: str, name: str) -> None:
         super().__init__(name)
         self.id = id
         self.engine = engine
@@ -60,7 +60,7 @@ class Process(Life):
             if not self.dead:
                 self.dead = True
                 cursor = os.lseek(self._cursor.fileno(), 0, os.SEEK_CUR) if cursor is None else cursor
-                self.engine.bury(self, pipes.Exited(self.id, code, cursor))
+                self.engine.bury(self, control_frames.Exited(self.id, code, cursor))
 
     def pass_point(self, point: Point, kind: str, step: str = "", cursor: int | None = None) -> None:
         if not self.dead and any(
@@ -83,11 +83,11 @@ class Process(Life):
                 self.worker.dispose()
 
     def _work(self) -> int:
-        self.line.send(frames.Born())
-        while not isinstance(begin := self.line.receive(), frames.Begin):
+        self.line.send(frames.Connected())
+        while not isinstance(begin := self.line.receive(), frames.Init):
             pass
         # The limit on CPU time is a signal, which would end the test's process.
-        spec = dataclasses.replace(unseal_child(begin.spec), max_cpu_s=None)
+        spec = dataclasses.replace(decode_child(begin.spec), max_cpu_s=None)
         if spec.name in self.engine.stubs:
             spec = stand_in_for(spec)
         self.worker = worker = _Worker(self, spec, begin.state_dir)
@@ -117,8 +117,8 @@ class _Wakeup:
         self.is_set = True
 
 
-class _Line(Line):
-    def __init__(self, process: Process) -> None:
+class _Line(ActorConnection):
+    def __init__(self, process: FakeProcess) -> None:
         self._process = process
         self.lock = threading.RLock()
         self.wakeup: Any = _Wakeup()
@@ -133,7 +133,7 @@ class _Line(Line):
         process = self._process
         if isinstance(frame, frames.Results):
             count = len(frame.durations_s)
-            if count > len(frame.setbacks):
+            if count > len(frame.failures):
                 # As the handler's last act, so the cursor is the one that it ran under.
                 process.pass_point("before_commit", self._kind, cursor=(self.ordinal - count) * 2 + 1)
             # A handler this slow is given one message at a time, so no order depends on real speed.
@@ -169,8 +169,8 @@ class _Line(Line):
         self.busy, self.began_at, self._kind = True, self._process.scheduler.now, self.inbox[0].kind
 
 
-class _Port(ActorPort):
-    def __init__(self, process: Process, spec: Child) -> None:
+class _Port(ActorSender):
+    def __init__(self, process: FakeProcess, spec: Child) -> None:
         super().__init__(spec, process.name, process.line, b"")
         self._process = process
         self.client = process.handle  # type: ignore[assignment]
@@ -189,7 +189,7 @@ class _Port(ActorPort):
 class _Context(Context):
     _ref_class = HarnessRef
 
-    def __init__(self, process: Process, port: _Port, state_dir: bytes) -> None:
+    def __init__(self, process: FakeProcess, port: _Port, state_dir: bytes) -> None:
         super().__init__(process.line, port, state_dir)
         self._process = process
         self.stub = process.engine.stubs.get(child_of(process.name))
@@ -205,11 +205,11 @@ class _Context(Context):
         until = process.scheduler.after(max(rest_s, 1e-6))
         process.scheduler.park(process, lambda: process.arrived or process.line.stopping, until)
 
-    def _begin_step(self, name: str, function: Any, repeat: bool) -> tuple[Work, bytes | None]:
+    def _begin_step(self, name: str, function: Any, repeat: bool) -> tuple[Invocation, bytes | None]:
         self._process.pass_point("before_step", self._single_work("step").envelope.kind, name)
         return super()._begin_step(name, function, repeat)
 
-    def _end_step(self, work: Work, name: str, value: Any) -> Any:
+    def _end_step(self, work: Invocation, name: str, value: Any) -> Any:
         self._process.pass_point("in_step", work.envelope.kind, name)
         result = super()._end_step(work, name, value)
         self._process.pass_point("after_step", work.envelope.kind, name)
@@ -217,14 +217,14 @@ class _Context(Context):
 
 
 class _Worker(Worker):
-    def __init__(self, process: Process, spec: Child, state_dir: bytes) -> None:
+    def __init__(self, process: FakeProcess, spec: Child, state_dir: bytes) -> None:
         self.started = self._was_told = False
         self._process = process
         self._spec = spec
         self._line = process.line
         self._port = port = _Port(process, spec)
         self._ctx = _Context(process, port, state_dir)
-        self._loop: Loop | None = None
+        self._loop: FakeEventLoop | None = None
         self._is_idle = False
 
     def _idle(self, timeout_s: float) -> None:
@@ -247,7 +247,7 @@ class _Worker(Worker):
 
     def _get_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
-            self._loop = loop = Loop(self._process.scheduler, self._process)
+            self._loop = loop = FakeEventLoop(self._process.scheduler, self._process)
             self._process.awaits_outside = lambda parked: not self._is_idle and loop.awaits_outside(parked)
         return super()._get_loop()
 

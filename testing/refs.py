@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any, cast
 
-from ..runtime.ref import Ref
-from ..runtime.replies import Reply
+from ..runtime.client.ref import Ref
+from ..runtime.client.replies import Reply
 from .handle import Handle
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import textwrap
 
+from ..protocols.control_frames import wire_text
 from ..protocols.errors import BulkheadsError
-from ..protocols.pipes import wire_text
-from ..supervisor.node import Node
+from ..supervisor.host.node import Node
 
 _SHOWN = 10
 

@@ -13,10 +13,10 @@ from ..protocols import codec
 from ..protocols.envelope import NO_REPLY, Envelope
 from ..protocols.errors import InvalidMessage, InvalidSpec, suggest
 from ..protocols.specs import Child
-from ..runtime import loading
 from ..runtime.actor import Actor, handler
-from ..runtime.schema import Signature, blueprint_of
-from ..runtime.shape import Mismatch
+from ..runtime.worker import loading
+from ..runtime.worker.schema import Signature, blueprint_of
+from ..runtime.worker.validator import SchemaError
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Stub:
                 signature = self._signature(kind)
                 if not (callable(answer) or isinstance(answer, BaseException | Iterator)):
                     codec.encode(signature.reply.check(answer) if signature else answer, "reply")
-            except (Mismatch, InvalidMessage) as error:
+            except (SchemaError, InvalidMessage) as error:
                 raise InvalidSpec(f"stub {self.name!r}, {kind!r}: {error}") from None
 
     def payloads(self, kind: str | None = None) -> list[Any]:
@@ -61,7 +61,7 @@ class Stub:
         takers = (signature for signature in (self._handlers or {}).values() if signature.options.any_kind)
         signature = (self._handlers or {}).get(kind) or next(takers, None)
         if signature is None and (self._handlers is not None or (known and kind not in known)):
-            raise Mismatch("no_handler", f"{self.name!r} has no handler {kind!r}. {suggest(kind, known)}")
+            raise SchemaError("no_handler", f"{self.name!r} has no handler {kind!r}. {suggest(kind, known)}")
         return signature
 
     def _answer(self, envelope: Envelope) -> tuple[Any, bool]:
@@ -74,7 +74,7 @@ class Stub:
         elif data == NO_REPLY:
             payload = None
         else:
-            raise Mismatch("invalid_payload", f"the handler {envelope.kind!r} takes no payload")
+            raise SchemaError("invalid_payload", f"the handler {envelope.kind!r} takes no payload")
         self.received.append(Sent(envelope.sender, envelope.recipient, envelope.kind, payload, envelope.id))
         try:
             value = self._play(envelope.kind, payload)

@@ -17,8 +17,8 @@ from typing import Any
 import pytest
 from support import is_alive, until
 
-from bulkheads.protocols import sealed
-from bulkheads.protocols.pipes import (
+from bulkheads.protocols import spec_codec
+from bulkheads.protocols.control_frames import (
     Dump,
     Dumped,
     Exited,
@@ -32,8 +32,8 @@ from bulkheads.protocols.pipes import (
     Preload,
 )
 from bulkheads.protocols.specs import Child
-from bulkheads.runtime.channel import Channel
-from bulkheads.runtime.launch import launch
+from bulkheads.runtime.system.channel import Channel
+from bulkheads.runtime.system.launch import launch
 
 WAIT_S = 30
 METHODS = pytest.mark.parametrize("method", ["fork", "exec"])
@@ -55,7 +55,7 @@ def run(process, endpoint, cursor_fd, rules=None):
         sock.send(repr(scope["result"]).encode())
     return 7
 
-worker = sys.modules["bulkheads.runtime.worker"] = types.ModuleType("bulkheads.runtime.worker")
+worker = sys.modules["bulkheads.runtime.worker.worker"] = types.ModuleType("bulkheads.runtime.worker.worker")
 worker.preload, worker.preload_class, worker.run = lambda: None, preload_class, run
 """
 
@@ -137,7 +137,9 @@ class Rig:
             self.notes += arrived
 
     def request(self, process: str, **settings: Any) -> None:
-        self.channel.send(Fork(process, sealed.seal(Child("child", "module:Class", **settings)), process))
+        self.channel.send(
+            Fork(process, spec_codec.encode_spec(Child("child", "module:Class", **settings)), process)
+        )
 
     def fork(self, process: str = "a", **settings: Any) -> Puppet:
         self.request(process, **settings)

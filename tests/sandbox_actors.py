@@ -13,7 +13,7 @@ from pathlib import Path
 
 from bulkheads import Actor, BulkheadsError, Child, connect, handler
 from bulkheads.protocols import frames
-from bulkheads.protocols.envelope import Envelope, Terms
+from bulkheads.protocols.envelope import Envelope, Headers
 from bulkheads.runtime.sandbox import kernel
 
 TOOLS = (
@@ -59,13 +59,13 @@ class Trier(Actor):
         )
         return ran.stderr.splitlines()[-1].partition(":")[0] if ran.returncode else "allowed"
 
-    def forge(self, terms=None, **fields):
+    def forge(self, headers=None, **fields):
         """Add to this handler's output an envelope that the API would never make."""
         self.ctx.ref("friend").send("hear", "forged")
         envelope: Envelope = self.ctx._running.output[-1]
         for key, value in fields.items():
             setattr(envelope, key, value)
-        envelope.terms = terms and Terms(**terms)
+        envelope.headers = headers and Headers(**headers)
 
     def command(self, request, on_line):
         answer = (self.ctx._line if on_line else self.ctx._port.client).ask(request)

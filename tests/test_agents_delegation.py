@@ -123,11 +123,11 @@ def test_a_task_needs_an_actor():
 # Groups
 
 
-def plan(tmp_path, *jobs, **terms):
+def plan(tmp_path, *jobs, **headers):
     log = str(tmp_path / "log")
     return {
         "jobs": [{"name": name, "log": log} | job for name, job in zip("abc", jobs, strict=False)],
-        **terms,
+        **headers,
     }
 
 

@@ -15,7 +15,7 @@ from bulkheads import Child
 from bulkheads.agents import McpServer, SimpleAgent, prices, usage
 from bulkheads.agents.provider import Outage, Provider
 from bulkheads.agents.testing import broken, use
-from bulkheads.supervisor.core.process import MAX_REPLY_S, Process, diagnose
+from bulkheads.supervisor.core.processes.process import MAX_REPLY_S, Process, diagnose
 
 pytestmark = pytest.mark.sdk
 

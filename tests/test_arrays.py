@@ -21,7 +21,7 @@ from bulkheads import InvalidMessage
 from bulkheads.cli.dashboard.excerpts import excerpt
 from bulkheads.cli.jsonio import to_json
 from bulkheads.protocols import codec
-from bulkheads.runtime.shape import Shape
+from bulkheads.runtime.worker.validator import Validator
 
 DAYS = pd.date_range("2026-03-07", periods=3, tz="America/New_York", name="day")
 FRAME = pd.DataFrame(
@@ -49,7 +49,7 @@ TABLE = pa.table({"n": [1, None], "text": ["a", "b"]}, metadata={"unit": "m"})
 
 
 def travel(value, annotation=Any):
-    arrived = Shape(annotation, "payload").load(codec.encode(value), 0)
+    arrived = Validator(annotation, "payload").load(codec.encode(value), 0)
     assert type(arrived) is type(value)
     return arrived
 
@@ -130,7 +130,7 @@ class Sample(BaseModel, arbitrary_types_allowed=True):
 def test_they_serve_as_fields_and_for_plain_numbers():
     arrived = travel(Sample(weights=np.ones(2), table=FRAME), Sample)
     assert arrived.weights.tolist() == [1, 1] and arrived.table.equals(FRAME)
-    numbers = Shape(tuple[int, float, bool], "payload").load(
+    numbers = Validator(tuple[int, float, bool], "payload").load(
         codec.encode((np.int64(2**62 + 1), np.float32(1.5), np.True_)), 0
     )
     assert repr(numbers) == repr((2**62 + 1, 1.5, True))

@@ -23,7 +23,7 @@ from bulkheads import (
     Supervisor,
     UnknownMessage,
 )
-from bulkheads.runtime import client
+from bulkheads.runtime.client import client
 
 TREE = Supervisor("root", [Child("a", Keeper, subscribe=["news"]), Child("small", Keeper, mailbox_size=2)])
 

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from support import kill
 
 from bulkheads import Actor, CallFailed, Child, handler
-from bulkheads.supervisor.journal.shelving import LANE_IN_MEMORY
+from bulkheads.supervisor.journal.spill import LANE_IN_MEMORY
 
 COUNT = LANE_IN_MEMORY + 5000
 

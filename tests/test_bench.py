@@ -14,8 +14,8 @@ from support import note, notes, until
 from bulkheads import Actor, Child, Reject, handler
 from bulkheads.cli import main
 from bulkheads.cli.bench import actors, sender, trial
-from bulkheads.cli.bench.plan import BATCH_SIZES, Plan
-from bulkheads.cli.bench.tally import Roll, Tally
+from bulkheads.cli.bench.plan import BATCH_SIZES, BenchPlan
+from bulkheads.cli.bench.tally import BenchTally, Roll
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_one_lost_message_fails_the_command(bench, monkeypatch):
 
 
 def tally_of(*seqs):
-    tally = Tally()
+    tally = BenchTally()
     for seq in seqs:
         tally.add(seq, due_at=0, now=1)
     return tally
@@ -169,9 +169,9 @@ def tally_of(*seqs):
     ],
 )
 def test_a_duplicate_does_not_hide_a_loss(scenario, sinks, is_sound):
-    report = sender.Report(sent=tally_of(0, 1, 2, 3).roll)
+    report = sender.SenderReport(sent=tally_of(0, 1, 2, 3).roll)
     outcome = trial.judge(
-        Plan(scenario=scenario, actors=2), 0, [report], [tally_of(*s) for s in sinks], Roll()
+        BenchPlan(scenario=scenario, actors=2), 0, [report], [tally_of(*s) for s in sinks], Roll()
     )
     assert (not outcome.problems) == is_sound
 
@@ -202,7 +202,7 @@ class StallingNode:
 def test_at_a_fixed_rate_latency_counts_from_the_intended_time(monkeypatch, rate, median_s):
     node = StallingNode()
     monkeypatch.setattr(sender, "time", node)
-    caller = sender.Sender(node, Plan(scenario="round-trip", messages=10, rate=rate), 0)
+    caller = sender.LoadSender(node, BenchPlan(scenario="round-trip", messages=10, rate=rate), 0)
     caller.run(start_at=0)
     assert caller.report.replies.max_s == 1
     assert caller.report.replies.percentile_s(50) == pytest.approx(median_s, abs=0.006)
@@ -211,13 +211,13 @@ def test_at_a_fixed_rate_latency_counts_from_the_intended_time(monkeypatch, rate
 def test_senders_share_the_rate_and_stop_on_time(monkeypatch):
     clock = StallingNode()
     monkeypatch.setattr(sender, "time", clock)
-    plan = Plan(scenario="one-way", seconds=2, rate=4, senders=3)
+    plan = BenchPlan(scenario="one-way", seconds=2, rate=4, senders=3)
     found = [(seq, due_at, clock.now) for seq, due_at in sender.schedule(plan, 1, start_at=0)]
     assert found == [(1, 0.25, 0.25), (4, 1, 1), (7, 1.75, 1.75)]
 
 
 def test_percentiles_are_close_and_their_memory_is_bounded():
-    tally = Tally()
+    tally = BenchTally()
     for seq in range(1, 100_001):
         tally.add(seq, due_at=0, now=seq / 1000)
     assert [tally.percentile_s(percent) for percent in (50, 99, 100)] == pytest.approx(

@@ -16,9 +16,9 @@ from support import kill, sized, until
 from bulkheads import CallFailed, Child, MailboxFull, NodeDown, Supervisor, connect
 from bulkheads.monitoring import check_health
 from bulkheads.protocols import frames
-from bulkheads.runtime import client
-from bulkheads.supervisor import outflow, switchboard
-from bulkheads.supervisor.core import parking
+from bulkheads.runtime.client import client
+from bulkheads.supervisor.core.mail import parking
+from bulkheads.supervisor.server import outflow, router_socket
 from bulkheads.testing import Harness
 
 MB = 2**20
@@ -156,7 +156,7 @@ def test_replies_for_a_stopped_client_wait_on_the_disk_and_all_arrive(run, durab
 
 def test_a_handle_that_has_missed_frames_is_welcomed_anew(tmp_path, own_tmpdir, monkeypatch):
     monkeypatch.setattr(outflow, "MAX_WAITING_BYTES", 4 * MB)
-    board = switchboard.Switchboard(b"ipc://" + os.fsencode(os.environ["TMPDIR"] + "/s"), tmp_path)
+    board = router_socket.RouterSocket(b"ipc://" + os.fsencode(os.environ["TMPDIR"] + "/s"), tmp_path)
     sent = []
     monkeypatch.setattr(board, "_send", lambda _, data: sent.append(len(data)) or True)
     board.send("a" * 12, frames.Welcome(frames.PROTOCOL, 1))

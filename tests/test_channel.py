@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bulkheads.protocols.pipes import Log, ToHost, Up
-from bulkheads.runtime.channel import Channel
+from bulkheads.protocols.control_frames import Log, ToHost, Up
+from bulkheads.runtime.system.channel import Channel
 
 Pair = tuple[Channel[ToHost], Channel[ToHost]]
 LARGE = Log(20, "x" * 5_000_000, "large")

@@ -12,7 +12,7 @@ import pytest
 from bulkheads import Actor, Child, Status, Supervisor, handler
 from bulkheads.cli.chaos import census, pacing
 from bulkheads.cli.chaos.plan import plan
-from bulkheads.cli.chaos.tally import Tally
+from bulkheads.cli.chaos.tally import ChaosTally
 
 VIOLATIONS = ("lost", "duplicated", "reordered", "hung", "orphans", "bad_replies", "unaccounted")
 SEED_THAT_KILLS_THE_WORKER = 1
@@ -199,7 +199,7 @@ def test_one_restart_is_kept_back_for_a_real_crash():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_tally_agrees_with_a_list_of_every_number(seed):
-    rng, tally, seen, duplicated, reordered = random.Random(seed), Tally(), set(), 0, 0
+    rng, tally, seen, duplicated, reordered = random.Random(seed), ChaosTally(), set(), 0, 0
     for number in rng.choices(range(40), k=40):
         tally.see(number)
         duplicated += number in seen

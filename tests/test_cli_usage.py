@@ -45,7 +45,7 @@ class Office(Actor):
         ctx.ref("tickets").call("reserve", {"ticket": "row 5"})
 
     @handler
-    def reserve(self, seat: dict): ...
+    def reserve(self, slot: dict): ...
 
     @handler
     def spend(self, calls: list[tuple[str, int]]):
@@ -206,6 +206,6 @@ def test_trace_shows_users_records_and_calls_no_free_run_an_attempt(past):
 
 
 def test_status_counts_parked_mail_and_wake_returns_it(past):
-    headings, office = past.status.split()[1:], re.search(r"office (.*)", past.status)[1].split()
-    assert office[headings.index("PARKED")] == office[headings.index("QUEUED")] == "1"
+    headings, messages = past.status.split()[1:], re.search(r"office (.*)", past.status)[1].split()
+    assert messages[headings.index("PARKED")] == messages[headings.index("QUEUED")] == "1"
     assert (past.missed, past.woken) == ("No message is parked until lunch.\n", {"woken": 1})

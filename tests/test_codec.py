@@ -21,7 +21,7 @@ from bulkheads import InvalidMessage
 from bulkheads.protocols import codec
 from bulkheads.protocols.extensions import BY_CODE, EMBEDDED_CODE, INSTANCE_CODE
 from bulkheads.protocols.paths import fields_of
-from bulkheads.runtime.shape import Shape
+from bulkheads.runtime.worker.validator import Validator
 
 repeatable = settings(deadline=None, derandomize=True, database=None, max_examples=sized(50, 150))
 
@@ -78,7 +78,7 @@ def portrait(value):
 
 
 def travel(value, annotation=Any):
-    return Shape(annotation, "payload").load(codec.encode(value), 0)
+    return Validator(annotation, "payload").load(codec.encode(value), 0)
 
 
 def refusal(value):

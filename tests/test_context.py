@@ -93,7 +93,7 @@ class Clerk(Actor):
     @handler
     def record_wrongly(self) -> list[str]:
         complaints = []
-        for terms in (
+        for headers in (
             {"kind": ""},
             {"name": "a\n"},
             {"duration_s": -1},
@@ -101,7 +101,7 @@ class Clerk(Actor):
             {"a": object()},
         ):
             with pytest.raises(InvalidMessage) as raised:
-                self.ctx.record(**{"kind": "kind", "name": "name"} | terms)
+                self.ctx.record(**{"kind": "kind", "name": "name"} | headers)
             complaints.append(str(raised.value))
         return complaints
 

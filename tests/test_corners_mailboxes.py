@@ -9,7 +9,7 @@ from support import is_alive, kill, notes, until
 
 import bulkheads
 from bulkheads import CallTimeout, MailboxFull, Supervisor, UnknownActor
-from bulkheads.runtime import client
+from bulkheads.runtime.client import client
 
 node = pytest.fixture(empty_node, scope="module", name="node")
 stage = pytest.fixture(empty_stage, name="stage")
@@ -300,7 +300,7 @@ def test_stop_with_a_temporary_directory_drains_first(tmp_path):
 
 
 def test_stop_with_a_temporary_directory_warns_of_what_remains(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("bulkheads.supervisor.node.TEMPORARY_DRAIN_S", 0.2)
+    monkeypatch.setattr("bulkheads.supervisor.host.node.TEMPORARY_DRAIN_S", 0.2)
     with bulkheads.start(Supervisor("root", [puppet("a", tmp_path, shutdown_s=0)])) as node:
         for _ in range(3):
             node.ref("a").send("do", [("hang",)])

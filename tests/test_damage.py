@@ -15,7 +15,7 @@ from warm import COMMAND
 
 from bulkheads import CallFailed, Child, JournalError, NodeDown, StartFailed, backup, connect
 from bulkheads.monitoring import check_health
-from bulkheads.runtime import statedir
+from bulkheads.runtime.system import statedir
 
 MARK = 0x11223344
 

@@ -17,7 +17,7 @@ from test_docs_rig import DOCS, PAGES, ROOT, blocks, command_lines, prose, whole
 import bulkheads
 from bulkheads import agents
 from bulkheads.protocols.specs import Settings
-from bulkheads.supervisor.configfile import read_config
+from bulkheads.supervisor.host.configfile import read_config
 
 COMMANDS = dict(surface.commands())
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]

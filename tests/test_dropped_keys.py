@@ -29,7 +29,7 @@ from typing_extensions import TypedDict
 from bulkheads import Actor, Child, handler
 from bulkheads.agents.mcp.messages import Call
 from bulkheads.protocols.codec import encode
-from bulkheads.runtime.shape import Mismatch, Shape
+from bulkheads.runtime.worker.validator import SchemaError, Validator
 
 
 class Line(BaseModel):
@@ -77,7 +77,7 @@ SLIP = {"item": "tea", "qyt": 5}
 
 
 def load(annotation, value):
-    return Shape(annotation, "payload").load(encode(value), 0)
+    return Validator(annotation, "payload").load(encode(value), 0)
 
 
 class Forbidding(Line, extra="forbid"):
@@ -95,7 +95,7 @@ def test_a_key_is_dropped_however_like_a_field_it_is(annotation, caplog):
 
 
 def test_each_is_logged_once_at_any_depth(caplog):
-    shape = Shape(Order, "payload")
+    shape = Validator(Order, "payload")
     for _ in range(2):
         shape.load(encode({"lines": [SLIP] * 3, "giftNote": "", "giftnote": ""}), 0)
     assert dropped(caplog) == ["payload.lines[].qyt", "payload.giftnote"]
@@ -142,7 +142,7 @@ def test_a_class_that_has_a_rule_keeps_it(caplog):
     assert load(Ignoring, SLIP) == Ignoring(item="tea")
     assert load(Keeping, SLIP).qyt == 5
     assert load(Renaming, {"name": "tea"}).item == "tea"
-    with pytest.raises(Mismatch, match=r"payload\.qyt: Extra inputs"):
+    with pytest.raises(SchemaError, match=r"payload\.qyt: Extra inputs"):
         load(Forbidding, SLIP)
     assert caplog.messages == []
     load(tuple[Keeping, Line], [SLIP] * 2)
@@ -269,7 +269,7 @@ def test_it_is_found_in_any_container(annotation, value, caplog):
 
 
 def test_stored_state_may_have_a_field_that_was_renamed():
-    assert Shape(Line, "state").load(encode({"item": "tea", "qtty": 5}), 0) == Line(item="tea")
+    assert Validator(Line, "state").load(encode({"item": "tea", "qtty": 5}), 0) == Line(item="tea")
 
 
 class Shop(Actor):
@@ -295,5 +295,5 @@ def test_free_data_may_be_as_deep_as_a_message_can():
 
 
 def test_an_mcp_call_takes_no_other_key():
-    with pytest.raises(Mismatch, match=r"payload\.args"):
+    with pytest.raises(SchemaError, match=r"payload\.args"):
         load(Call, {"tool": "read", "args": {"path": "a"}})

@@ -15,8 +15,8 @@ from bulkheads import Actor, Child, handler
 from bulkheads.agents import Agent, Parallel, Stage, Task, Workflow
 from bulkheads.protocols.codec import decode, decode_classes, encode, plain
 from bulkheads.protocols.literals import restore_members
-from bulkheads.protocols.paths import Unfaithful
-from bulkheads.runtime.shape import Mismatch, Shape
+from bulkheads.protocols.paths import NotRoundTrippable
+from bulkheads.runtime.worker.validator import SchemaError, Validator
 
 
 class Kind(enum.Enum):
@@ -103,8 +103,8 @@ def litter(depth):
     ],
 )
 def test_a_literal_of_an_enum_gets_its_member(annotation, value):
-    assert Shape(annotation, "payload").load(encode(value), 0) == value
-    assert Shape(annotation, "payload").load(encode(plain(value)), 0) == value
+    assert Validator(annotation, "payload").load(encode(value), 0) == value
+    assert Validator(annotation, "payload").load(encode(plain(value)), 0) == value
 
 
 def test_a_named_tuple_is_followed_in_the_schema_of_an_older_pydantic():
@@ -114,7 +114,7 @@ def test_a_named_tuple_is_followed_in_the_schema_of_an_older_pydantic():
 
 
 def test_a_literal_is_found_by_alias_and_in_a_stored_step():
-    assert Shape(Cat, "payload").load(encode({"Kind": "cat", "lives": 1}), 0) == Cat(lives=1)
+    assert Validator(Cat, "payload").load(encode({"Kind": "cat", "lives": 1}), 0) == Cat(lives=1)
     classes = {cls.__name__: cls for cls in (Kitten, Puppy, Kind)}
     stored = encode(litter(1))
     assert decode_classes(stored, lambda path: classes[path.partition(":")[2]]) == litter(1)
@@ -130,8 +130,8 @@ def test_a_literal_is_found_by_alias_and_in_a_stored_step():
     ],
 )
 def test_what_does_not_fit_a_literal_is_still_refused(annotation, value, fault):
-    with pytest.raises(Mismatch, match=fault):
-        Shape(annotation, "payload").load(encode(value), 0)
+    with pytest.raises(SchemaError, match=fault):
+        Validator(annotation, "payload").load(encode(value), 0)
 
 
 class Shelter(Actor):
@@ -222,7 +222,7 @@ class Point:
     ],
 )
 def test_keys_and_members_that_would_merge_as_plain_data_are_refused(value, fault):
-    with pytest.raises(Unfaithful, match=fault):
+    with pytest.raises(NotRoundTrippable, match=fault):
         decode(encode(value))
     assert len(decode_classes(encode([value]), globals().get)) == 1
 

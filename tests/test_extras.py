@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from bulkheads.runtime.extras import install_command
+from bulkheads.runtime.system.extras import install_command
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 

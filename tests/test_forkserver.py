@@ -14,16 +14,10 @@ import pytest
 from forkserver_rig import DAEMON, FORKED_DAEMON, METHODS, SLEEPER, WAIT_S, Puppet, Rig, await_death, open_rig
 from support import is_alive, until
 
-from bulkheads.protocols.pipes import (
-    Exited,
-    Fork,
-    Frozen,
-    Kill,
-    Signal,
-)
+from bulkheads.protocols.control_frames import Exited, Fork, Frozen, Kill, Signal
 from bulkheads.protocols.specs import Child
-from bulkheads.runtime import procs
-from bulkheads.runtime.launch import needs_exec
+from bulkheads.runtime.system import processes
+from bulkheads.runtime.system.launch import needs_exec
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prctl")
 
@@ -66,7 +60,7 @@ def test_an_actor_never_falls_back_into_the_fork_server(rig: Rig, code: str, sta
 def test_a_segfault_leaves_its_stack(rig: Rig, method: str) -> None:
     rig.fork(start_method=method).begin("import ctypes\ndef culprit(): ctypes.string_at(0)\nculprit()")
     exited = rig.expect(Exited, "a")
-    assert procs.describe_exit(exited.code) == "SIGSEGV"
+    assert processes.describe_exit(exited.code) == "SIGSEGV"
     assert "in culprit" in exited.stack
     assert "forkserver" not in exited.stack
 
@@ -139,7 +133,7 @@ def test_an_actor_starts_clean(idle_rig: Rig, method: str) -> None:
 
 def test_the_spec_shapes_the_process(rig: Rig) -> None:
     actor = rig.fork(env={"COLOUR": "red"}, cwd=rig.directory / "site", nice=3, max_open_files=40)
-    assert procs.variable_of(actor.pid, "COLOUR") == "red"
+    assert processes.variable_of(actor.pid, "COLOUR") == "red"
     assert actor.value("os.path.basename(os.getcwd()), os.nice(0)") == ("site", min(19, os.nice(0) + 3))
     assert actor.value("__import__('resource').getrlimit(7)") == (40, 40)
 
@@ -203,7 +197,7 @@ def test_a_subprocess_without_a_brand_is_known_by_its_marker_or_its_age(rig: Rig
     def unbranded_daemons(actor: Puppet) -> list[int]:
         actor.run("import resource; resource.setrlimit(10, (resource.getrlimit(10)[1],) * 2)")
         pids = [actor.value(DAEMON.format(prefix)) for prefix in ("setsid", "env -i setsid")]
-        until(lambda: all(procs.read_proc(pid, "comm") == b"sleep\n" for pid in pids))
+        until(lambda: all(processes.read_proc(pid, "comm") == b"sleep\n" for pid in pids))
         return pids
 
     theirs = unbranded_daemons(rig.fork("older"))
@@ -223,7 +217,7 @@ def test_a_deep_chain_of_sessions_is_gone_before_the_report(rig: Rig) -> None:
                 time.sleep(600)
             os.setsid()
     """)
-    chain = procs.descendants_of(actor.pid)
+    chain = processes.descendants_of(actor.pid)
     assert len(chain) == 20
     rig.kill()
     assert not any(map(is_alive, chain))
@@ -264,7 +258,7 @@ PARENT = """
     import os, signal
     from bulkheads.protocols.pipes import *
     from bulkheads.runtime.channel import Channel
-    from bulkheads.runtime.launch import launch
+    from bulkheads.runtime.system.launch import launch
     output = os.dup(1)
     os.dup2(2, 1)
     server, sock = launch("bulkheads.runtime.forkserver")

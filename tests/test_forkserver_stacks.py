@@ -6,7 +6,7 @@ import sys
 import pytest
 from forkserver_rig import METHODS, open_rig
 
-from bulkheads.protocols.pipes import Dump, Dumped, Exited, Frozen, Signal
+from bulkheads.protocols.control_frames import Dump, Dumped, Exited, Frozen, Signal
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prctl")
 

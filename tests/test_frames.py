@@ -13,9 +13,9 @@ from msgspec import inspect
 from support import sized
 
 from bulkheads import Child, Supervisor
-from bulkheads.protocols import frames, pipes
-from bulkheads.protocols.envelope import Envelope, Terms
-from bulkheads.protocols.sealed import seal, unseal
+from bulkheads.protocols import control_frames, frames
+from bulkheads.protocols.envelope import Envelope, Headers
+from bulkheads.protocols.spec_codec import decode_spec, encode_spec
 from bulkheads.protocols.specs import Settings
 from bulkheads.supervisor.core import Core
 from bulkheads.supervisor.journal.writer import Journal
@@ -33,7 +33,7 @@ unshrunk = settings(repeatable, phases=[Phase.explicit, Phase.generate])
 HANDLE = "0123456789ab"
 WALL = 1.8e9
 TREE = Supervisor("root", [Child("a", "m:A", subscribe=["news"]), Child("b", "m:B", durable=False)])
-SPECS = [seal(Child("c", "m:C")), seal(Supervisor("s")), seal(TREE.children[0])]
+SPECS = [encode_spec(Child("c", "m:C")), encode_spec(Supervisor("s")), encode_spec(TREE.children[0])]
 
 # Mostly names and numbers that the node knows, or nearly every frame would be turned away at the door.
 WORDS = st.sampled_from(["", "a", "a", "b", "c", "root", "news", "m1", "m2", "m3", HANDLE]) | st.text(
@@ -135,27 +135,29 @@ class BusyNode:
         self.now = 0.0
         self._open(recovering=False)
         mail = [Envelope(f"m{n}", HANDLE, to, "k", b"\xc0", "t", "", WALL) for n, to in enumerate("aab", 1)]
-        self.turn((HANDLE, frames.Post(1, mail)))
-        self.actors = {process.box.name: process for process in self.core.crew.processes.values()}
+        self.turn((HANDLE, frames.SendBatch(1, mail)))
+        self.actors = {process.box.name: process for process in self.core.process_table.processes.values()}
         assert all(self.actors[name].held for name in "ab")
 
     def _open(self, *, recovering):
         self.journal, saved = Journal.open(self.path, Settings())
-        root, clock = unseal(seal(TREE)), {"now": self.now, "wall": WALL + self.now}
+        root, clock = decode_spec(encode_spec(TREE)), {"now": self.now, "wall": WALL + self.now}
         self.core = Core(
             root, Settings(), self.journal, saved, recovering=recovering, open_files=4096, **clock
         )
-        self.turn(notes=[pipes.Loaded()])
+        self.turn(notes=[control_frames.Loaded()])
         for _ in TREE.children:
-            starting = [process.id for process in self.core.crew.processes.values() if not process.ready]
+            starting = [
+                process.id for process in self.core.process_table.processes.values() if not process.ready
+            ]
             self.turn(
-                *((name, frame) for name in starting for frame in (frames.Born(), frames.Ready({}, {})))
+                *((name, frame) for name in starting for frame in (frames.Connected(), frames.Ready({}, {})))
             )
 
     def turn(self, *heard, notes=(), after_s=0.0):
         self.now += after_s
         parsed = [(identity, frames.unpack_for_node(frames.pack(frame))) for identity, frame in heard]
-        self.core.run_turn(self.now, WALL + self.now, parsed, notes)
+        self.core.run_tick(self.now, WALL + self.now, parsed, notes)
         for _, frame in self.core.turn.frames:
             frames.pack(frame)
         assert 0 <= self.core.wait_s() < 60
@@ -164,7 +166,7 @@ class BusyNode:
     def carry_on(self):
         """What a frame has left behind must not fell a later turn, or every later supervisor process."""
         self.turn(after_s=2)
-        self.turn(notes=[pipes.Exited(name, -9, 3) for name in self.core.crew.processes])
+        self.turn(notes=[control_frames.Exited(name, -9, 3) for name in self.core.process_table.processes])
         self.journal.tidy(WALL + self.now, force=True)
         self.journal.close()
         self._open(recovering=True)
@@ -192,12 +194,14 @@ def busy_node():
 
 
 @unshrunk
-@given(st.lists(any_of(frames.ToNode) | any_of(frames.Ask) | any_of(frames.Post), min_size=1, max_size=5))
+@given(
+    st.lists(any_of(frames.ToNode) | any_of(frames.Ask) | any_of(frames.SendBatch), min_size=1, max_size=5)
+)
 @pytest.mark.slow
 def test_no_frame_from_a_handle_fells_the_core(busy_node, heard):
     node, number = busy_node(), 1
     for frame in heard:
-        if isinstance(frame, frames.Post) and frame.number < 4:
+        if isinstance(frame, frames.SendBatch) and frame.number < 4:
             frame = msgspec.structs.replace(frame, number=(number := number + 1))
         node.turn((HANDLE + frames.SENDING, frame))
     node.carry_on()
@@ -205,7 +209,7 @@ def test_no_frame_from_a_handle_fells_the_core(busy_node, heard):
 
 def post(number=2, **fields):
     envelope = Envelope("new", HANDLE, "a", "k", b"\xc0", "t", "", WALL)
-    return frames.Post(number, [msgspec.structs.replace(envelope, **fields)])
+    return frames.SendBatch(number, [msgspec.structs.replace(envelope, **fields)])
 
 
 EDGES = {
@@ -213,13 +217,13 @@ EDGES = {
     "huge_post_number": [frames.Hello(frames.PROTOCOL, 2**64 - 2), post(2**64 - 1)],
     "claimed_serial": [post(recipient="b", serial=2**64 - 1), frames.Ask(1, frames.Cancel("new"))],
     "reload_of_junk": [frames.Ask(1, frames.Reload(b"\x01"))],
-    "tiny_period": [post(terms=Terms(every_s=1e-300))],
-    "negative_period": [post(terms=Terms(every_s=-1.0))],
-    "nan_period": [post(terms=Terms(every_s=math.nan))],
-    "nan_expiry": [post(terms=Terms(expires_at=math.nan))],
+    "tiny_period": [post(headers=Headers(every_s=1e-300))],
+    "negative_period": [post(headers=Headers(every_s=-1.0))],
+    "nan_period": [post(headers=Headers(every_s=math.nan))],
+    "nan_expiry": [post(headers=Headers(expires_at=math.nan))],
     "id_in_use": [post(id="m2", recipient="b"), frames.Ask(1, frames.Cancel("m2"))],
-    "answers_another": [post(terms=Terms(answers="m2")), frames.Ask(1, frames.Cancel("m2"))],
-    "answers_nothing": [post(terms=Terms(answers="m9", published=True)), frames.Await(["new", "m9"])],
+    "answers_another": [post(headers=Headers(answers="m2")), frames.Ask(1, frames.Cancel("m2"))],
+    "answers_nothing": [post(headers=Headers(answers="m9", published=True)), frames.Await(["new", "m9"])],
 }
 
 
@@ -235,11 +239,11 @@ def test_no_edge_value_from_a_handle_fells_the_core(busy_node, heard):
 # Drawn freely, results would seldom fit what the process holds.
 fitting_results = st.builds(
     lambda results, duration_s, setback: msgspec.structs.replace(
-        results, durations_s=[duration_s], replies={}, setbacks=setback, returned_from=None
+        results, durations_s=[duration_s], replies={}, failures=setback, returned_from=None
     ),
     any_of(frames.Results),
     st.floats(),
-    st.dictionaries(st.just(0), any_of(frames.Setback)),
+    st.dictionaries(st.just(0), any_of(frames.AttemptFailure)),
 )
 from_actors = st.tuples(st.sampled_from("ab"), any_of(frames.ToNode) | any_of(frames.Ask) | fitting_results)
 
@@ -256,10 +260,10 @@ def test_no_frame_from_an_actor_fells_the_core(busy_node, heard):
 
 @pytest.mark.parametrize(
     ("identity", "frame"),
-    [(HANDLE, None), (HANDLE, frames.Born()), ("unknown", frames.Hello(frames.PROTOCOL))],
+    [(HANDLE, None), (HANDLE, frames.Connected()), ("unknown", frames.Hello(frames.PROTOCOL))],
     ids=["unreadable", "wrong_role", "wrong_identity"],
 )
 def test_a_malformed_frame_is_counted(busy_node, identity, frame):
     core = busy_node().core
-    core.run_turn(0, WALL, [(identity, frame)])
+    core.run_tick(0, WALL, [(identity, frame)])
     assert core.malformed_frames == 1

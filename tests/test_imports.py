@@ -10,7 +10,7 @@ import pytest
 from support import is_alive, kill, note, notes, pid_of, until
 
 from bulkheads import Child, ChildError, StartFailed
-from bulkheads.runtime.forkserver import strays
+from bulkheads.runtime.forkserver import orphans
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the default is exec")
 
@@ -195,7 +195,7 @@ def test_gevent_patches_what_a_neighbour_imports_unpatched(project):
 def test_an_actor_whose_survey_failed_shares_nothing(project):
     project.library("plain")
     shy = "import plain\nassert 'survey' not in os.environ[{!r}]"
-    project.start(project.child("a", "import plain"), project.child("shy", shy.format(strays.MARKER)))
+    project.start(project.child("a", "import plain"), project.child("shy", shy.format(orphans.MARKER)))
     assert [project.shares(name, "plain") for name in ("a", "shy")] == [True, False]
 
 

@@ -9,8 +9,8 @@ from bulkheads.protocols.envelope import Envelope, Failure, Outcome
 from bulkheads.protocols.errors import UnknownMessage
 from bulkheads.protocols.frames import pack
 from bulkheads.protocols.specs import Settings
-from bulkheads.supervisor.journal.format import FILE_NAME, Ending, Progress
 from bulkheads.supervisor.journal.history import History
+from bulkheads.supervisor.journal.schema import FILE_NAME, Completion, RetryState
 from bulkheads.supervisor.journal.writer import Journal
 
 ORIGIN = "0123456789ab"
@@ -45,14 +45,16 @@ class Desk:
 
     def handle(self, mail):
         serials, replies = [e.serial for e in mail], {place: pack(e.id) for place, e in enumerate(mail)}
-        self.journal.end(Ending(mail[0].recipient, "handled", serials, self.now, [0.0] * len(mail), replies))
+        self.journal.end(
+            Completion(mail[0].recipient, "handled", serials, self.now, [0.0] * len(mail), replies)
+        )
         assert self.journal.commit(self.now)
         return mail
 
     def end(self, envelope, state):
         if state == "dead":
             self.journal.bury(envelope, REJECTED, 1, self.now)
-        self.journal.end(Ending(envelope.recipient, state, [envelope.serial], self.now, [], {}, REJECTED))
+        self.journal.end(Completion(envelope.recipient, state, [envelope.serial], self.now, [], {}, REJECTED))
         assert self.journal.commit(self.now)
 
     def tidy(self, after_s=0):
@@ -61,7 +63,7 @@ class Desk:
         assert self.journal.error is None
 
     def outcome(self, envelope):
-        return self.journal.finder().outcome(envelope.id)
+        return self.journal.lookup().outcome(envelope.id)
 
 
 @pytest.fixture
@@ -112,7 +114,7 @@ def test_what_was_not_committed_is_gone_as_a_whole(open_desk):
     (cause,) = desk.send()
     desk.journal.append([desk.draft("b")])
     desk.journal.save_state("a", b"\x01")
-    desk.journal.end(Ending("a", "handled", [cause.serial], desk.now, [0.0], {}))
+    desk.journal.end(Completion("a", "handled", [cause.serial], desk.now, [0.0], {}))
     assert desk.reopen().mail == [cause]
     assert desk.journal.state("a") is None
 
@@ -168,7 +170,7 @@ def test_unfinished_work_and_dead_letters_are_never_pruned(open_desk, limit):
     desk = open_desk(**limit)
     waiting, neighbour = desk.send(2)
     (dead,), (finished,) = desk.send(payload="poison"), desk.send()
-    desk.journal.save_progress(waiting.serial, Progress(attempt=2))
+    desk.journal.save_progress(waiting.serial, RetryState(attempt=2))
     desk.journal.record_attempt(waiting, REJECTED, desk.now)
     desk.journal.save_state("a", b"\x01")
     for envelope in (waiting, dead):
@@ -179,16 +181,16 @@ def test_unfinished_work_and_dead_letters_are_never_pruned(open_desk, limit):
     desk.tidy(after_s=1e6)
 
     saved = desk.reopen()
-    assert desk.journal.finder().message(finished.id) is None
+    assert desk.journal.lookup().message(finished.id) is None
     assert saved.mail == [waiting]
-    assert saved.progress == {waiting.serial: Progress(attempt=2)}
+    assert saved.progress == {waiting.serial: RetryState(attempt=2)}
     assert saved.steps == {waiting.id: {"paid": b"\x02"}}
     assert desk.journal.state("a") == b"\x01"
     assert desk.journal.dead_letter(dead.id) == dead
     assert desk.journal.steps(dead.id) == {"paid": b"\x02"}
     assert [letter.payload for letter in desk.history.dead_letters()] == ["poison"]
     assert [span.state for span in desk.history.trace(dead.id)] == ["dead"]
-    assert desk.journal.finder().message(neighbour.id) is None
+    assert desk.journal.lookup().message(neighbour.id) is None
     span = desk.history.message(waiting.id)
     assert (span.state, len(span.failures)) == ("pending", 1)
 
@@ -217,7 +219,7 @@ def test_a_key_outlives_its_history_and_ends_at_its_own_age(open_desk):
     desk.handle([keyed])
     desk.tidy()
     desk.tidy(after_s=50)
-    assert desk.journal.finder().message(keyed.id) is None
+    assert desk.journal.lookup().message(keyed.id) is None
     assert desk.journal.kept_outcome(keyed.id, desk.now) == desk.outcome(keyed) == outcome
 
     desk.tidy(after_s=60)

@@ -3,7 +3,7 @@
 from bulkheads.protocols.envelope import Envelope
 from bulkheads.protocols.frames import pack
 from bulkheads.protocols.specs import Settings
-from bulkheads.supervisor.journal.format import FILE_NAME, Ending
+from bulkheads.supervisor.journal.schema import FILE_NAME, Completion
 from bulkheads.supervisor.journal.writer import Journal
 
 NOW = 1.8e9
@@ -13,7 +13,7 @@ def test_a_child_that_leaves_a_quiet_node_leaves_no_counts(tmp_path):
     journal, _ = Journal.open(tmp_path / FILE_NAME, Settings())
     envelope = Envelope("1" * 20, "sender", "helper", "work", pack(None), "1" * 20, "", NOW)
     assert journal.accept([envelope], {}, NOW)
-    journal.end(Ending("helper", "handled", [envelope.serial], NOW, [0.0], {}))
+    journal.end(Completion("helper", "handled", [envelope.serial], NOW, [0.0], {}))
     assert journal.commit(NOW)
     journal.tidy(NOW, force=True)
     assert journal.ledger.counts == {"helper": [1, 0]}

@@ -9,7 +9,7 @@ from keyed_actors import Chat, Strict
 from support import is_alive, kill, notes, pid_of, sized, until
 
 from bulkheads import CallFailed, Child, ChildError, InvalidSpec, MailboxFull, Supervisor, UnknownActor
-from bulkheads.runtime import client
+from bulkheads.runtime.client import client
 
 
 def chat(**settings):

@@ -13,9 +13,9 @@ from talking_actors import Talker
 
 import bulkheads
 from bulkheads import Child, History, JournalError, LogEntry, Supervisor
-from bulkheads.runtime import logbook
-from bulkheads.runtime.logbook import Logbook
-from bulkheads.supervisor.journal.logs import LogReader
+from bulkheads.runtime.logs import writer
+from bulkheads.runtime.logs.reader import LogReader
+from bulkheads.runtime.logs.writer import LogWriter
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prlimit")
 
@@ -42,7 +42,7 @@ def read(directory, name=None, lines=None, goes_on=lambda: False):
 
 
 def size_of(directory):
-    return sum(path.stat().st_size for path in (directory / logbook.DIRECTORY).iterdir())
+    return sum(path.stat().st_size for path in (directory / writer.DIRECTORY).iterdir())
 
 
 def test_both_streams_are_kept_and_still_reach_the_terminal(run, capfd):
@@ -119,11 +119,11 @@ def test_the_log_goes_on_through_a_reload_and_the_supervisors_death(node):
 
 @pytest.fixture
 def small_files(monkeypatch):
-    monkeypatch.setattr(logbook, "FILE_BYTES", 20_000)
+    monkeypatch.setattr(writer, "FILE_BYTES", 20_000)
 
 
 def test_writers_side_by_side_lose_nothing_that_a_follower_keeps_up_with(tmp_path, small_files):
-    books = [Logbook(tmp_path), Logbook(tmp_path)]
+    books = [LogWriter(tmp_path), LogWriter(tmp_path)]
     followed = read(tmp_path, lines=0, goes_on=lambda: True)
 
     def write(book, name, first):
@@ -141,11 +141,11 @@ def test_writers_side_by_side_lose_nothing_that_a_follower_keeps_up_with(tmp_pat
         entries = [next(followed) for _ in range(200)]
         for name in "ab":
             assert [int(e.text) for e in entries if e.actor == name] == list(range(first, first + 100))
-    assert logbook.numbers_in(str(tmp_path / logbook.DIRECTORY), "main")[0] > 1
+    assert writer.numbers_in(str(tmp_path / writer.DIRECTORY), "main")[0] > 1
 
 
 def test_any_number_of_keys_share_one_bound_and_one_allowance(tmp_path):
-    book = Logbook(tmp_path)
+    book = LogWriter(tmp_path)
     book.keep([LogEntry(0, "quiet", 1, "stdout", "still here")])
     book.keep(LogEntry(key, f"chat/{key}", 1, "stdout", "x" * 5000) for key in range(10_000))
     assert size_of(tmp_path) < 18 * 2**20

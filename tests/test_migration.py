@@ -11,7 +11,7 @@ from support import until
 from test_cli_rig import Project
 
 from bulkheads import History
-from bulkheads.supervisor.journal import format
+from bulkheads.supervisor.journal import schema
 
 OLD = gzip.decompress((Path(__file__).parent / "journals" / "format-1.db.gz").read_bytes())
 FOR_EVER = {"retention_s": 9e8, "idempotency_s": 9e8}
@@ -27,7 +27,7 @@ def journal(tmp_path):
 
 def layout(path):
     with contextlib.closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as db:
-        return format.format_of(db), sorted(db.execute("SELECT name, sql FROM sqlite_master"))
+        return schema.format_of(db), sorted(db.execute("SELECT name, sql FROM sqlite_master"))
 
 
 def parcel_in(history):
@@ -70,6 +70,6 @@ def test_a_start_migrates_it_whole(run, journal, tmp_path):
     assert [found.id for found in history.timers()] == [timer.id]
 
     node.stop()
-    format.create(tmp_path / "fresh.db")
+    schema.create(tmp_path / "fresh.db")
     assert layout(journal) == layout(tmp_path / "fresh.db")
     assert run(journal_actors.tree("new")).ref("till").call("add", 0) == 42

@@ -12,7 +12,7 @@ from warm import COMMAND
 
 from bulkheads import Child, ChildError, Supervisor, start
 from bulkheads.monitoring import check_health
-from bulkheads.supervisor import host
+from bulkheads.supervisor.host import host
 from bulkheads.testing import Harness
 
 

@@ -14,7 +14,7 @@ import pytest
 from forkserver_rig import WAIT_S, Rig, open_rig
 from support import until
 
-from bulkheads.runtime import procs
+from bulkheads.runtime.system import processes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prctl")
 
@@ -46,7 +46,7 @@ def test_launch_owes_nothing_to_an_odd_host(idle_rig: Rig) -> None:
     host = f"""
         import os, signal, sys
         sys.path[:] = {[entry for entry in sys.path if entry]!r}
-        from bulkheads.runtime.launch import launch
+        from bulkheads.runtime.system.launch import launch
         os.chdir({str(directory)!r})
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -82,7 +82,7 @@ def test_kill_marked_takes_exact_matches_but_not_its_caller(idle_rig: Rig) -> No
     environments = [{"MARK": token}, {"MARK": token + "0"}, {"XMARK": token}]
     sleepers = [subprocess.Popen([shutil.which("sleep"), "600"], env=env) for env in environments]
     try:
-        until(lambda: procs.variable_of(sleepers[0].pid, "MARK"))
+        until(lambda: processes.variable_of(sleepers[0].pid, "MARK"))
         code = f"from bulkheads.runtime import procs; print(procs.kill_marked('MARK', '{token}'))"
         parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {code!r}])"
         assert idle_rig.python(parent, MARK=token) == "1\n"
@@ -95,13 +95,17 @@ def test_kill_marked_takes_exact_matches_but_not_its_caller(idle_rig: Rig) -> No
 
 def test_the_dead_have_no_start_time() -> None:
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-        assert procs.start_time(child.pid) >= procs.start_time(os.getpid())
+        assert processes.start_time(child.pid) >= processes.start_time(os.getpid())
         child.kill()
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        assert procs.start_time(child.pid) is None
+        assert processes.start_time(child.pid) is None
     for pid in (0, -1):
-        assert (procs.start_time(pid), procs.descendants_of(pid)) == (None, [])
+        assert (processes.start_time(pid), processes.descendants_of(pid)) == (None, [])
 
 
 def test_exits_are_described() -> None:
-    assert [procs.describe_exit(code) for code in (3, -11, -200)] == ["exit code 3", "SIGSEGV", "signal 200"]
+    assert [processes.describe_exit(code) for code in (3, -11, -200)] == [
+        "exit code 3",
+        "SIGSEGV",
+        "signal 200",
+    ]

@@ -15,8 +15,8 @@ from test_cli_rig import Project
 
 import bulkheads
 from bulkheads import Child, NodeDown, Retried
-from bulkheads.runtime.drafts import draft
-from bulkheads.runtime.outbox import Outbox
+from bulkheads.runtime.client.envelopes import build_envelope
+from bulkheads.runtime.client.outbox import Outbox
 
 TESTS = str(Path(__file__).parent)
 TREE = """
@@ -135,9 +135,9 @@ def test_a_dropped_call_does_not_pass_for_an_earlier_send_that_a_flush_waits_for
     outbox = Outbox()
     outbox.account("a")
     for reply_to in ("", "caller"):
-        outbox.buffer.append(draft("a", "keep", 1, {}))
+        outbox.buffer.append(build_envelope("a", "keep", 1, {}))
         outbox.buffer[-1].reply_to = reply_to
-        outbox.make_post()
+        outbox.make_batch()
     drop_calls(outbox)
     assert outbox.confirmed == 0
     outbox.confirm(outbox.number)

@@ -11,7 +11,7 @@ from bulkheads import Actor, CallFailed, Child, InvalidMessage, InvalidSpec, Sta
 from bulkheads.agents import SimpleAgent, Workflow
 from bulkheads.agents.settings import check_settings
 from bulkheads.cli.jsonio import read_payload
-from bulkheads.supervisor.configfile import read_config
+from bulkheads.supervisor.host.configfile import read_config
 from bulkheads.testing import Harness
 
 TREE = """\

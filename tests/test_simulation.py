@@ -15,11 +15,12 @@ import pytest
 from simulation import Violation, simulate
 from support import sized
 
-from bulkheads.supervisor.core import callers, crew
 from bulkheads.supervisor.core.core import Core
-from bulkheads.supervisor.core.intake import Intake
-from bulkheads.supervisor.core.mailbox import Mailbox
-from bulkheads.supervisor.core.reloader import Reloader
+from bulkheads.supervisor.core.mail import callers
+from bulkheads.supervisor.core.mail.ingress import Ingress
+from bulkheads.supervisor.core.mail.mailbox import Mailbox
+from bulkheads.supervisor.core.processes import process_table
+from bulkheads.supervisor.core.processes.reloader import Reloader
 from bulkheads.supervisor.journal.writer import Journal
 
 QUICK_SEEDS = range(sized(24, 200))
@@ -75,11 +76,11 @@ def requeue_at_the_tail(patch):
 
 
 def charge_a_bystander(patch):
-    def judge(process, exited, fair=crew.judge):
+    def judge(process, exited, fair=process_table.judge):
         verdict = fair(process, exited)
         return dataclasses.replace(verdict, culprit=0) if verdict.culprit else verdict
 
-    patch(crew, "judge", judge)
+    patch(process_table, "judge", judge)
 
 
 def speak_before_the_commit(patch):
@@ -89,7 +90,7 @@ def speak_before_the_commit(patch):
         del core.journal.commit
         if core.journal.dirty:  # every 20 ms, and not in this turn
             at = (core.turn.now // 0.02 + 1) * 0.02
-            core.turn.agenda.set("commit", at, lambda: core.journal.commit(core.turn.wall))
+            core.turn.steady_timers.set("commit", at, lambda: core.journal.commit(core.turn.wall))
         return is_stored
 
     patch(Core, "_commit", commit_nothing)
@@ -100,12 +101,12 @@ def forget_which_posts_were_taken(patch):
 
 
 def confirm_what_the_disk_refused(patch):
-    def store(intake, fair=Intake.store):
-        if intake._office.journal.error:
-            intake._mail.clear()
-        fair(intake)
+    def store(ingress, fair=Ingress.store):
+        if ingress._messages.journal.error:
+            ingress._mail.clear()
+        fair(ingress)
 
-    patch(Intake, "store", store)
+    patch(Ingress, "store", store)
 
 
 def forget_that_a_message_was_started(patch):
@@ -113,18 +114,20 @@ def forget_that_a_message_was_started(patch):
 
 
 def take_silence_for_death(patch):
-    def diagnose(process, now, fair=crew.diagnose):
+    def diagnose(process, now, fair=process_table.diagnose):
         is_silent = process.held and now - process.heard_at > process.box.spec.heartbeat_timeout_s
         return "silent" if is_silent else fair(process, now)
 
-    patch(crew, "diagnose", diagnose)
+    patch(process_table, "diagnose", diagnose)
 
 
 def redeliver_without_waiting_for_the_death(patch):
     def kill(self, process, order):
-        self._turn.agenda.set(process.id, 0, lambda: self.hear(crew.pipes.Exited(process.id, -9)))
+        self._turn.steady_timers.set(
+            process.id, 0, lambda: self.hear(process_table.pipes.Exited(process.id, -9))
+        )
 
-    patch(crew.Crew, "kill", kill)
+    patch(process_table.ProcessTable, "kill", kill)
 
 
 def ignore_callers_after_a_restart(patch):

@@ -13,7 +13,7 @@ from test_sandbox import can_confine
 from warm import COMMAND
 
 from bulkheads import Child, NodeDown, Sandbox, connect
-from bulkheads.runtime import spool
+from bulkheads.runtime.client import spool
 
 SENDER = """
 import os, sys, bulkheads

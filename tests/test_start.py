@@ -177,7 +177,7 @@ def test_a_second_node_is_told_to_connect(run):
 
 @pytest.mark.parametrize("folder", ["state", "état ☃ ?#%", "long" * 60, os.fsdecode(b"\xff")], ids=range(4))
 def test_any_state_directory_works_and_is_private(run, tmp_path, folder):
-    from bulkheads.runtime.statedir import read_address
+    from bulkheads.runtime.system.statedir import read_address
 
     node = run(Child("a", Plain), state_dir=tmp_path / folder)
     assert (node.ref("a").call("get"), node.dead_letters()) == (0, [])

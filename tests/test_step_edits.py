@@ -23,10 +23,10 @@ from support import sized
 
 from bulkheads import Actor, CallFailed, Child, Park, Reject, Retry, Supervisor, handler, upgrades
 from bulkheads.protocols import codec, frames
-from bulkheads.runtime.edits.format import Edits
-from bulkheads.runtime.edits.recorder import Recorder
-from bulkheads.runtime.edits.replay import Replay, field_of
-from bulkheads.runtime.edits.source import Intent
+from bulkheads.runtime.worker.edits.format import Edits
+from bulkheads.runtime.worker.edits.recorder import Recorder
+from bulkheads.runtime.worker.edits.replay import EditReplay, field_of
+from bulkheads.runtime.worker.edits.source import WriteIntent
 
 
 class Job(BaseModel):
@@ -590,7 +590,9 @@ def test_any_changes_are_made_again_exactly(seed):
         state = {"moved": [], "x": random_value(chance), "y": [random_value(chance) for _ in range(3)]}
         replayed = {"state": copy.deepcopy(state)}
         recorder = Recorder({"state": state})
-        replay = Replay(replayed, lambda data: codec.decode_classes(data, globals().get), 1, lambda _: (0, 0))
+        replay = EditReplay(
+            replayed, lambda data: codec.decode_classes(data, globals().get), 1, lambda _: (0, 0)
+        )
         for step in range(6):
             for _ in range(chance.randrange(4)):
                 change_at_random(chance, state)
@@ -599,7 +601,7 @@ def test_any_changes_are_made_again_exactly(seed):
 
 
 def replay_look(chance, recorder, replay, step):
-    if look := recorder.look(lambda *_: Intent(*chance.choices([True, False], k=3)), [[]]):
+    if look := recorder.look(lambda *_: WriteIntent(*chance.choices([True, False], k=3)), [[]]):
         found = dict.fromkeys(map(field_of, look.edits), (0, 0))
         stored = frames.pack(Edits(bytes([step]), look.edits, look.origins[0], 1, found))
         replay.apply(msgspec.msgpack.decode(stored, type=Edits), [])

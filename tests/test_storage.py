@@ -19,15 +19,15 @@ import bulkheads
 from bulkheads import JournalError, StartFailed, StorageFull
 from bulkheads.protocols import frames
 from bulkheads.protocols.envelope import new_origin
-from bulkheads.runtime.statedir import read_address
-from bulkheads.supervisor.journal.format import FILE_NAME, FORMAT
+from bulkheads.runtime.system.statedir import read_address
+from bulkheads.supervisor.journal.schema import FILE_NAME, FORMAT
 
 PRELUDE = """
 import os, resource, sys
 from pathlib import Path
 import bulkheads
 from fault_actors import Keeper, Stage, puppet
-from bulkheads.runtime.statedir import read_address
+from bulkheads.runtime.system.statedir import read_address
 from support import until
 
 folder = Path.cwd()
@@ -241,7 +241,7 @@ def test_malformed_frames_are_dropped_and_counted(run, tmp_path):
         [hello, hello],
         [b"\x91" * 100_000],
         [b"\xdd\xff\xff\xff\xff"],
-        [frames.pack(frames.Born())],
+        [frames.pack(frames.Connected())],
         *([random.Random(seed).randbytes(64)] for seed in range(20)),
     ]
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:

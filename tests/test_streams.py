@@ -12,7 +12,7 @@ from support import kill, notes, until
 
 import bulkheads
 from bulkheads import BulkheadsError, CallFailed, CallTimeout, Child, InvalidMessage, NodeDown, Retried
-from bulkheads.runtime.taps import WINDOW_ITEMS
+from bulkheads.runtime.client.stream_buffer import WINDOW_ITEMS
 
 CHILDREN = [
     Child("plain", Source, retry_backoff_s=0.001),

@@ -7,7 +7,16 @@ import pytest
 from test_tree_rig import Rig, worker
 
 from bulkheads.protocols.specs import Spec, Supervisor
-from bulkheads.supervisor.tree import Ended, Exit, Happened, Listed, Standing, Start, Unlisted, Up
+from bulkheads.supervisor.tree import (
+    Booted,
+    Ended,
+    Exit,
+    Listed,
+    SaveStanding,
+    StartProcess,
+    TreeEvent,
+    Unlisted,
+)
 
 
 def root(*children: Spec | str, **settings: Any) -> Supervisor:
@@ -41,7 +50,7 @@ def test_a_failed_start_after_a_crash_in_a_handler_is_counted() -> None:
     rig.end("a", Exit.MESSAGE)
     assert not rig.ended.clean
     assert all(part in rig.ended.why for part in ("max_restarts = 0", "period_s = 5", "bad init"))
-    assert [event.kind for event in rig.seen(Happened)] == ["restarted", "escalated"]
+    assert [event.kind for event in rig.seen(TreeEvent)] == ["restarted", "escalated"]
 
 
 def test_old_restarts_expire() -> None:
@@ -118,7 +127,7 @@ def test_a_pool_ends_with_its_last_replica() -> None:
     rig.end("a", Exit.NORMAL)
     assert rig.state("a") == "running"
     rig.end("a", Exit.NORMAL)
-    assert rig.ended.clean and rig.seen(Happened)[-1].kind == "shut_down"
+    assert rig.ended.clean and rig.seen(TreeEvent)[-1].kind == "shut_down"
 
 
 @pytest.mark.parametrize("how", [Exit.REPLACED, Exit.LOST])
@@ -138,7 +147,7 @@ def test_lost_processes_come_back_one_by_one_in_tree_order() -> None:
     rig.pump()
     assert list(rig.live.values()) == ["a"]
     assert rig.release() == ["start a", "start b", "start c", "start d"]
-    assert rig.seen(Up)
+    assert rig.seen(Booted)
 
 
 def test_children_of_a_stopped_supervisor_stay_listed_until_it_starts_afresh() -> None:
@@ -161,7 +170,7 @@ def test_nothing_is_halted_while_its_supervisor_is_restarted() -> None:
     rig.end("a")
     rig.end("c")
     rig.shutdown()
-    assert not rig.ever_halted and not rig.seen(Standing) and not rig.seen(Unlisted)
+    assert not rig.ever_halted and not rig.seen(SaveStanding) and not rig.seen(Unlisted)
 
 
 def test_start_child_lists_at_once_even_during_boot() -> None:
@@ -224,13 +233,13 @@ def test_shutdown_aborts_a_start_and_answers_what_was_pending() -> None:
     rig.shutdown()
     assert rig.tree.ending and rig.answers[token].reason == "supervisor_stopped"
     assert rig.release() == ["stop b", "stop a"]
-    assert rig.ended.clean and not rig.seen(Up)
+    assert rig.ended.clean and not rig.seen(Booted)
 
 
 def test_shutdown_before_boot() -> None:
     rig = Rig(root("a"))
     rig.shutdown()
-    assert rig.boot().ended.clean and not rig.seen(Start)
+    assert rig.boot().ended.clean and not rig.seen(StartProcess)
 
 
 def test_the_journal_is_restored() -> None:
@@ -241,7 +250,7 @@ def test_the_journal_is_restored() -> None:
     assert rig.tree.dropped == ["z", "c"] and rig.seen(Unlisted) == [Unlisted("z")]
     assert rig.ever_halted == {"a", "x"} and "b" not in rig.views
     assert rig.standing == {"a": "stopped", "b": "removed"}
-    assert rig.seen(Up) and rig.seen(Happened)[0].kind == "start_failed"
+    assert rig.seen(Booted) and rig.seen(TreeEvent)[0].kind == "start_failed"
 
 
 def test_removed_children_leave_nothing_behind() -> None:

@@ -8,7 +8,7 @@ import pytest
 from test_tree_rig import Rig, worker
 
 from bulkheads.protocols.specs import Spec, Supervisor
-from bulkheads.supervisor.tree import Exit, Up
+from bulkheads.supervisor.tree import Booted, Exit
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("otp_cases.jsonl").read_text().splitlines()]
 
@@ -56,6 +56,6 @@ def test_trace(case: dict[str, Any], backoff_s: float) -> None:
     rig = Rig(build(case["tree"], backoff_s))
     rig.failing.update(case["fail_at_boot"])
     rig.boot()
-    assert observe(rig, "ok" if rig.seen(Up) else "start_failed") == case["boot"]
+    assert observe(rig, "ok" if rig.seen(Booted) else "start_failed") == case["boot"]
     for step in case["steps"]:
         assert observe(rig, perform(rig, step)) == step["expect"], step

@@ -9,7 +9,7 @@ from support import sized
 from test_tree_rig import Rig, worker
 
 from bulkheads.protocols.specs import Child, Spec, Supervisor
-from bulkheads.supervisor.tree import Exit, Start, Tree
+from bulkheads.supervisor.tree import Exit, StartProcess, Tree
 
 OPERATIONS = ["terminate_child", "restart_child", "delete_child", "remove_child", "recycle_child"]
 
@@ -105,7 +105,7 @@ def simulate(seed: int) -> None:
                 check_journal(rig, root)
 
     halted = {view.spec.name for view in rig.tree.views() if view.halted}
-    starts = len(rig.seen(Start))
+    starts = len(rig.seen(StartProcess))
     rig.tree.shutdown(rig.now)
     rig.pump()
     for _ in range(20):
@@ -113,7 +113,7 @@ def simulate(seed: int) -> None:
         check_always(rig)
     check_quiet(rig)
     assert rig.ended and not rig.live
-    assert len(rig.seen(Start)) == starts
+    assert len(rig.seen(StartProcess)) == starts
     assert {view.spec.name for view in rig.tree.views() if view.halted} == halted
 
 

@@ -11,9 +11,9 @@ from bulkheads.supervisor.tree import (
     Ended,
     Exit,
     Listed,
-    Standing,
-    Start,
-    Stop,
+    SaveStanding,
+    StartProcess,
+    StopProcess,
     Tree,
     Unlisted,
     View,
@@ -56,13 +56,13 @@ class Rig:
 
     def _obey(self, command: Command) -> None:
         match command:
-            case Start(process, spec):
+            case StartProcess(process, spec):
                 assert process not in self._seen and spec.name in self.views and not self.ended
                 self._seen.add(process)
                 self.live[process] = spec.name
                 self.starting[process] = None
                 assert len(self.processes(spec.name)) <= spec.replicas
-            case Stop(process):
+            case StopProcess(process):
                 assert process in self.live and process not in self.stopping
                 self.starting.pop(process, None)
                 self.stopping[process] = None
@@ -78,9 +78,9 @@ class Rig:
             case Changed(name):
                 assert name in self.views
                 self._look(name)
-            case Standing(name, None):
+            case SaveStanding(name, None):
                 del self.standing[name]
-            case Standing(name, standing):
+            case SaveStanding(name, standing):
                 self.standing[name] = standing
             case Done(token, reason, text):
                 assert token not in self.answers and (reason is None or text)

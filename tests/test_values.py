@@ -56,7 +56,7 @@ from bulkheads import (
 )
 from bulkheads.agents import Parallel, Stage, Task, Work, Workflow, delegate
 from bulkheads.protocols import codec
-from bulkheads.runtime.shape import Mismatch, Shape
+from bulkheads.runtime.worker.validator import SchemaError, Validator
 
 T = TypeVar("T")
 
@@ -102,8 +102,8 @@ def test_it_arrives_as_it_was(case):
     annotation, value = CASES[case]
     before, data = portrait(value), codec.encode(value)
     for name in ("payload", "state"):
-        assert portrait(Shape(annotation, name).load(data, 0)) == before
-    reply = Shape(annotation, "reply")
+        assert portrait(Validator(annotation, name).load(data, 0)) == before
+    reply = Validator(annotation, "reply")
     assert portrait(reply.load(codec.encode(reply.check(value)), 0)) == before
     assert portrait(value) == before
 
@@ -140,7 +140,7 @@ def test_a_receiver_that_names_no_class_gets_plain_data():
 
 
 def load(annotation, value, name="payload", version=0):
-    return Shape(annotation, name).load(codec.encode(value), version)
+    return Validator(annotation, name).load(codec.encode(value), version)
 
 
 def test_another_class_is_converted_as_plain_data_is():
@@ -180,7 +180,7 @@ class Order(BaseModel):
     ],
 )
 def test_an_instance_that_was_made_invalid_is_refused(name, fields, fault):
-    with pytest.raises(Mismatch) as caught:
+    with pytest.raises(SchemaError) as caught:
         load(Order, changed(Order(qty=1), **fields), name)
     assert (caught.value.reason, str(caught.value)[: len(name + fault)]) == (f"invalid_{name}", name + fault)
 
@@ -215,21 +215,21 @@ def stranger(tmp_path, monkeypatch):
     ],
 )
 def test_a_class_that_the_receiver_lacks_is_refused_and_not_imported(stranger, annotation, value, path):
-    with pytest.raises(Mismatch) as caught:
-        Shape(annotation, "payload").load(stranger(value), 0)
+    with pytest.raises(SchemaError) as caught:
+        Validator(annotation, "payload").load(stranger(value), 0)
     assert str(caught.value).startswith(f"payload{path}: its class stranger:Odd")
 
 
 def test_nor_is_it_imported_once_the_receiver_has_stored_it(stranger):
     sent = Holder([Row(1, None), defaultdict(lambda: Row(2, None))])
-    held = Shape(Holder, "payload").load(stranger(sent, Row), 0)
-    held = Shape(Holder, "state").load(codec.encode(held), 0).held
+    held = Validator(Holder, "payload").load(stranger(sent, Row), 0)
+    held = Validator(Holder, "state").load(codec.encode(held), 0).held
     assert (held[0].id, held[1]["new"].id) == (1, 2)
 
 
 def test_a_name_chooses_only_among_the_classes_that_the_annotation_allows():
     assert load(dict[str, Any], {"a": Paid(order=1)}) == {"a": {"order": 1}}
-    with pytest.raises(Mismatch, match=r"payload\.id: Field required"):
+    with pytest.raises(SchemaError, match=r"payload\.id: Field required"):
         load(Event, Paid(order=1))
 
 
@@ -258,7 +258,7 @@ def test_a_class_may_move_and_gain_lose_and_retype_fields(name):
     assert portrait(dict(arrived)) == portrait(
         {"text": "R&amp;D", "mode": Mode.FAST, "event": NOTE.event, "added": []}
     )
-    with pytest.raises(Mismatch, match=rf"{name}\.needed: Field required"):
+    with pytest.raises(SchemaError, match=rf"{name}\.needed: Field required"):
         load(later(Note, text=Escaped, needed=int), NOTE, name)
 
 
@@ -300,7 +300,7 @@ class RetypedCart(BaseModel):
 def test_state_takes_its_new_class_while_the_old_one_is_still_defined(cls, field):
     meta = {"last": OldLine(sku="b")}
     stored = codec.encode(OldCart(items=[OldLine(sku="a")], meta=meta))
-    assert Shape(cls, "state").load(stored, 1) == cls(**{field: [NewLine(sku="a")]}, meta=meta)
+    assert Validator(cls, "state").load(stored, 1) == cls(**{field: [NewLine(sku="a")]}, meta=meta)
 
 
 def test_a_named_tuple_may_gain_a_field():

@@ -31,7 +31,7 @@ import types
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkheads.runtime.procs import _prctl, close_all_but
+from bulkheads.runtime.system.processes import _prctl, close_all_but
 
 COMMAND = str(Path(sys.executable).parent / "bulkheads")
 
@@ -227,7 +227,7 @@ def _become(order, fds, pid_fd):
     if "--detach" in sys.argv:
         once = [lambda: Spares(1, order.bridged)]  # in the daemon, which the command forks
         os.register_at_fork(after_in_child=lambda: once and once.pop()())
-    elif code.startswith("'bulkheads.supervisor.loop'"):
+    elif code.startswith("'bulkheads.supervisor.server.loop'"):
         Spares(1 + order.bridged, order.bridged)
     elif not code or _LAUNCHERS.intersection(sys.argv[1:4]):
         Spares(1, order.bridged)
@@ -281,10 +281,14 @@ def _exit_after(code):
 def _import_ahead(with_sdk):
     gc.disable()
     import bulkheads.cli
-    from bulkheads.runtime import worker
+    from bulkheads.runtime.worker import worker
 
     commands = (f"bulkheads.cli.{module.name}" for module in pkgutil.iter_modules(bulkheads.cli.__path__))
-    ours = ("bulkheads.supervisor.loop", "bulkheads.supervisor.entry", "bulkheads.runtime.forkserver")
+    ours = (
+        "bulkheads.supervisor.server.loop",
+        "bulkheads.supervisor.host.start",
+        "bulkheads.runtime.forkserver",
+    )
     for name in (*ours, *commands, "bulkheads.supervisor.bridge.main", "pytest", "psutil", "pydantic.main"):
         importlib.import_module(name)
     worker.preload()

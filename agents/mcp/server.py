@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from bulkheads import Actor, InvalidSpec, Reject, Retry, StartFailed, handler
 
-from ...runtime.extras import install_command
+from ...runtime.system.extras import install_command
 from ..programs import Command
 from ..text import problems
 from .messages import Answer, Call, Known, News

@@ -12,9 +12,9 @@ from pydantic import BaseModel, ValidationError
 
 from bulkheads import Actor, Child, Reject, handler
 
-from ...protocols.sealed import unseal_child
+from ...protocols.spec_codec import decode_child
 from ...runtime.sandbox import command as sandboxed
-from ...runtime.statedir import workspace_of
+from ...runtime.system.statedir import workspace_of
 from ..programs import MAX_OUTPUT_BYTES, Output, run_to_end, tail
 from ..text import problems
 from .messages import Evidence, Verdict
@@ -75,7 +75,7 @@ class Gatekeeper(Actor):
         """The first whose result this is, or who may have written what the gate is to run."""
         folder = Path(wanted.cwd).resolve()
         for place, author in enumerate(wanted.authors):
-            child = unseal_child(author.spec) if author.spec else self.ctx._spec_of(author.address)
+            child = decode_child(author.spec) if author.spec else self.ctx._spec_of(author.address)
             if not (child and child.sandbox):
                 continue
             workspace = self._workspace(author)

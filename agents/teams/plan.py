@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 
 from bulkheads import Child, InvalidSpec, handlers
 
-from ...runtime.schema import check_arguments
+from ...runtime.worker.schema import check_arguments
 from ..errands import Task, only_handler
 from ..programs import Output
 from . import fit

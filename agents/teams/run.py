@@ -23,9 +23,9 @@ from pydantic import ValidationError
 from bulkheads import Child, Context, InvalidMessage, Park
 
 from ...protocols import codec
-from ...protocols.sealed import seal
-from ...runtime.asking import MAX_DETAILS_BYTES
-from ...runtime.shape import Mismatch, Shape
+from ...protocols.spec_codec import encode_spec
+from ...runtime.worker.approvals import MAX_DETAILS_BYTES
+from ...runtime.worker.validator import SchemaError, Validator
 from ..errands import Ending, Errands, Target, Task
 from ..errors import HALTS, WorkflowFailed
 from ..programs import Output
@@ -305,7 +305,7 @@ class Run:
                 raise
             except Exception as error:
                 cause = problems(error) if isinstance(error, ValidationError) else str(error)
-                kind = "ValidationError" if isinstance(error, Mismatch) else type(error).__name__
+                kind = "ValidationError" if isinstance(error, SchemaError) else type(error).__name__
                 raise self._failure(stage.name, "crashed", f"{kind}: {cause}") from error
             return Ending(data=codec.encode(result, "its result"))
 
@@ -326,7 +326,7 @@ def _target(stage: Stage) -> Target:
 
 def _confining_spec(stage: Stage) -> bytes | None:
     to = _target(stage)
-    return seal(dataclasses.replace(to, args={})) if isinstance(to, Child) and to.sandbox else None
+    return encode_spec(dataclasses.replace(to, args={})) if isinstance(to, Child) and to.sandbox else None
 
 
 def _shown(value: Any) -> Any:
@@ -358,7 +358,7 @@ def _verdict_fault(answer: Any) -> tuple[str, str] | None:
 def _typed(takes: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     """As the types that a function takes. A copy, since the function may change it."""
     return {
-        key: Shape(takes.get(key, Any), "payload").load(codec.encode(value), 0)
+        key: Validator(takes.get(key, Any), "payload").load(codec.encode(value), 0)
         for key, value in values.items()
     }
 

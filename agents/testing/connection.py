@@ -21,15 +21,15 @@ MAX_BODY_BYTES = 32 * 2**20
 PING_EVERY_S = 0.05
 
 
-class Listener(ThreadingTCPServer):
+class HttpListener(ThreadingTCPServer):
     """Not an `HTTPServer`, which looks up the host's name when it binds and can take seconds over it."""
 
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, port: int, answer: Callable[[Connection], None]) -> None:
-        super().__init__(("127.0.0.1", port), Connection)
+    def __init__(self, port: int, answer: Callable[[HttpConnection], None]) -> None:
+        super().__init__(("127.0.0.1", port), HttpConnection)
         self.answer = answer
         self._sockets: set[socket.socket] = set()
         self._thread = threading.Thread(
@@ -55,10 +55,10 @@ class Listener(ThreadingTCPServer):
                 client.shutdown(socket.SHUT_RDWR)
 
 
-class Connection(BaseHTTPRequestHandler):
+class HttpConnection(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    server: Listener
+    server: HttpListener
 
     def handle(self) -> None:
         with suppress(OSError):  # Tests kill their clients.

@@ -15,7 +15,7 @@ from typing import Self, TypeVar
 
 from . import rules, wire
 from .cache import PromptCache, marks_of
-from .connection import Connection, Listener
+from .connection import HttpConnection, HttpListener
 from .prefixes import prefixes_of
 from .replies import Response, fail, say, too_long, truncated
 from .request import Json, Request
@@ -61,7 +61,7 @@ class ModelServer:
         self._cache = PromptCache()
         self._paused: deque[str] = deque(maxlen=1000)
         self.script = script
-        self._listener = Listener(port, self._answer)
+        self._listener = HttpListener(port, self._answer)
         self.port = self._listener.server_address[1]
         self.url = f"http://127.0.0.1:{self.port}"
 
@@ -111,7 +111,7 @@ class ModelServer:
             _take_ambient()
             os.environ.update(ambient)
 
-    def _answer(self, connection: Connection) -> None:
+    def _answer(self, connection: HttpConnection) -> None:
         data, path = connection.read_body(), connection.path.partition("?")[0]
         headers = {name.lower(): value for name, value in connection.headers.items()}
         request = Request(_parse(data), headers)
@@ -139,7 +139,7 @@ class ModelServer:
         else:
             self._generate(connection, request)
 
-    def _generate(self, connection: Connection, request: Request) -> None:
+    def _generate(self, connection: HttpConnection, request: Request) -> None:
         body, chain = request.body, prefixes_of(request.body)
         marks, prompt, streamed = marks_of(body, chain), chain[-1], bool(body.get("stream"))
         if (room := self.context_tokens - prompt.tokens) < 0:
@@ -169,7 +169,7 @@ class ModelServer:
             return connection.send_broken(reply, message, streamed)
         return self._finish(connection, request, connection.send_all_but_last(reply, message, streamed))
 
-    def _finish(self, connection: Connection, request: Request, last: bytes) -> None:
+    def _finish(self, connection: HttpConnection, request: Request, last: bytes) -> None:
         if connection.is_gone():
             return
         # Recorded before the last write, so a client that has its reply always finds it in `finished`.
@@ -212,7 +212,7 @@ class ModelServer:
         return excess
 
 
-def _refuse(connection: Connection, request: Request, reply: Response) -> None:
+def _refuse(connection: HttpConnection, request: Request, reply: Response) -> None:
     assert reply.error
     request.status = reply.error.status
     connection.send_failure(reply.error)

@@ -12,10 +12,10 @@ import click
 
 from ..common import attach, inherited_state_dir, json_option, print_json, state_dir_option, unwind_on_sigterm
 from . import options
-from .plan import Plan
+from .plan import BenchPlan
 
 if TYPE_CHECKING:
-    from .trial import Outcome
+    from .trial import TrialResult
 
 SWEEP = (0.1, 0.25, 0.5, 0.75, 0.9, 1.1)
 """Fractions of the highest rate reached."""
@@ -91,7 +91,9 @@ def command(
     sweep = sweep or bool(plot_file and not rates)
     is_given = ctx.get_parameter_source("state_dir") is click.core.ParameterSource.COMMANDLINE
     names_node = is_given or inherited_state_dir(ctx) is not None
-    plans = options.plans(words, options.Shape(**shape), names_node=names_node, is_paced=bool(rates or sweep))
+    plans = options.plans(
+        words, options.LoadShape(**shape), names_node=names_node, is_paced=bool(rates or sweep)
+    )
     if plans[0].target:
         _check_target(plans[0].target.name, state_dir)
 
@@ -117,7 +119,9 @@ def _check_target(name: str, state_dir: Path) -> None:
         raise click.ClickException(f"No actor is named {name!r}. The node has: {', '.join(actors):.200}.")
 
 
-def _series(plan: Plan, state_dir: Path, rates: list[float] | None, sweep: bool) -> Iterator[Outcome]:
+def _series(
+    plan: BenchPlan, state_dir: Path, rates: list[float] | None, sweep: bool
+) -> Iterator[TrialResult]:
     """The runs of one plan. They end at the first that fails."""
     if not rates:
         yield (highest := _run(plan, state_dir))
@@ -128,8 +132,8 @@ def _series(plan: Plan, state_dir: Path, rates: list[float] | None, sweep: bool)
             return
 
 
-def _run(plan: Plan, state_dir: Path) -> Outcome:
+def _run(plan: BenchPlan, state_dir: Path) -> TrialResult:
     from . import display, trial
 
-    with contextlib.closing(display.Progress(plan)) as progress:
+    with contextlib.closing(display.ProgressDisplay(plan)) as progress:
         return trial.run(plan, state_dir, progress)

@@ -13,8 +13,8 @@ from pydantic import BaseModel, TypeAdapter
 
 from bulkheads import Actor, Child, Reject, Supervisor, handler
 
-from .plan import ROOT, TOPIC, WARM_UP, Plan, actor_name, is_doomed
-from .tally import Tally
+from .plan import ROOT, TOPIC, WARM_UP, BenchPlan, actor_name, is_doomed
+from .tally import BenchTally
 
 
 class Probe(BaseModel):
@@ -30,7 +30,7 @@ class Sink(Actor):
     def __init__(self, folder: str, rejects: bool = False) -> None:
         self.file = Path(folder, f"{os.getpid()}.tally")
         self.rejects = rejects
-        self.tally = Tally()
+        self.tally = BenchTally()
 
     @handler
     def take(self, probe: Probe) -> None:
@@ -44,8 +44,8 @@ class Sink(Actor):
         self.file.write_text(json.dumps(dataclasses.asdict(self.tally)))
 
 
-def read_tallies(folder: Path) -> list[Tally]:
-    return [TypeAdapter(Tally).validate_json(file.read_bytes()) for file in folder.glob("*.tally")]
+def read_tallies(folder: Path) -> list[BenchTally]:
+    return [TypeAdapter(BenchTally).validate_json(file.read_bytes()) for file in folder.glob("*.tally")]
 
 
 class Stage(Actor):
@@ -97,7 +97,7 @@ class Batch1000(Actor):
 _REPLIERS = {None: Echo, 1: Batch1, 10: Batch10, 100: Batch100, 1000: Batch1000}
 
 
-def tree(plan: Plan, folder: Path) -> Supervisor:
+def tree(plan: BenchPlan, folder: Path) -> Supervisor:
     def child(number: int, actor: type, **options: Any) -> Child:
         return Child(actor_name(number), actor, durable=plan.durable, **options)
 

@@ -15,13 +15,15 @@ from typing import Any
 
 from bulkheads import BulkheadsError, connect
 
-from .plan import Plan
-from .sender import Report, Sender
+from .plan import BenchPlan
+from .sender import LoadSender, SenderReport
 
 _PROGRESS_S = 0.2
 
 
-def run_senders(plan: Plan, state_dir: Path, progress: Callable[[int], None]) -> tuple[float, list[Report]]:
+def run_senders(
+    plan: BenchPlan, state_dir: Path, progress: Callable[[int], None]
+) -> tuple[float, list[SenderReport]]:
     """Start the senders, let them all go at once, and return that time and their reports."""
     with contextlib.ExitStack() as stack:
         lines = [_launch(stack) for _ in range(plan.senders)]
@@ -37,7 +39,7 @@ def run_senders(plan: Plan, state_dir: Path, progress: Callable[[int], None]) ->
         while lines:
             ready = wait(lines)
             for line in [line for line in lines if line in ready]:
-                if isinstance(news := _receive(line), Report):
+                if isinstance(news := _receive(line), SenderReport):
                     reports.append(news)
                     lines.remove(line)
                 else:
@@ -76,7 +78,7 @@ def serve(descriptor: int) -> None:
     try:
         plan, state_dir, number = line.recv()
         try:
-            sender = Sender(connect(state_dir, wait_s=0), plan, number)
+            sender = LoadSender(connect(state_dir, wait_s=0), plan, number)
             sender.warm_up()
         except BulkheadsError as error:
             line.send(str(error))

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from ..common import safe
-from .plan import Plan
-from .trial import PERCENTILES, Outcome
+from .plan import BenchPlan
+from .trial import PERCENTILES, TrialResult
 
 
 def number(value: float | None) -> str:
@@ -21,10 +21,10 @@ def number(value: float | None) -> str:
     return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-class Progress:
+class ProgressDisplay:
     """On standard error: one line that is redrawn on a terminal, and otherwise a line a second."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BenchPlan) -> None:
         self._title = safe(plan.label) + (f" at {number(plan.rate)}/s" if plan.rate else "")
         self._redraws = bool(sys.stderr and sys.stderr.isatty())
         self._began: float | None = None
@@ -47,7 +47,7 @@ class Progress:
         click.echo(line, err=True, nl=not self._redraws)
 
 
-def table(outcomes: list[Outcome]) -> str:
+def table(outcomes: list[TrialResult]) -> str:
     columns = {
         "scenario": [safe(outcome.plan.label) for outcome in outcomes],
         "offered/s": [number(outcome.plan.rate) for outcome in outcomes],
@@ -68,14 +68,14 @@ def table(outcomes: list[Outcome]) -> str:
     return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
 
 
-def _arrival(outcome: Outcome) -> str:
+def _arrival(outcome: TrialResult) -> str:
     if outcome.problems:
         return f"FAILED after {outcome.arrived:,}"
     text = f"all, {outcome.dead_letters:,} as dead letters" if outcome.dead_letters else "all"
     return f"{text}; {outcome.unsent:,} more were due and not sent" if outcome.unsent else text
 
 
-def as_data(outcome: Outcome) -> dict[str, Any]:
+def as_data(outcome: TrialResult) -> dict[str, Any]:
     plan = outcome.plan
     shape: dict[str, Any] = (
         {"name": plan.target.name, "kind": plan.target.kind}

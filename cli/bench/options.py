@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import click
 
 from ..common import parse_json
-from .plan import BATCH_SIZES, SCENARIOS, Plan, Target
+from .plan import BATCH_SIZES, SCENARIOS, BenchPlan, Target
 
 DEFAULT_SCENARIOS = ("one-way", "round-trip", "pipelined", "recovery")
 DEFAULT_SECONDS = 2.0
@@ -33,7 +33,7 @@ def rates(text: str) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Shape:
+class LoadShape:
     """The options that shape the load. None stands for the scenario's own default."""
 
     seconds: float | None
@@ -46,12 +46,12 @@ class Shape:
     timeout_s: float
 
 
-def plans(words: Sequence[str], shape: Shape, *, names_node: bool, is_paced: bool) -> list[Plan]:
-    base = Plan(
+def plans(words: Sequence[str], shape: LoadShape, *, names_node: bool, is_paced: bool) -> list[BenchPlan]:
+    base = BenchPlan(
         scenario="handler",
         seconds=shape.seconds or (None if shape.messages else DEFAULT_SECONDS),
         messages=shape.messages,
-        payload_bytes=Plan.payload_bytes if shape.payload_bytes is None else shape.payload_bytes,
+        payload_bytes=BenchPlan.payload_bytes if shape.payload_bytes is None else shape.payload_bytes,
         senders=shape.senders,
         durable=not shape.no_durable,
         timeout_s=shape.timeout_s,
@@ -69,7 +69,7 @@ def plans(words: Sequence[str], shape: Shape, *, names_node: bool, is_paced: boo
     return found
 
 
-def _target(words: Sequence[str], shape: Shape) -> Target:
+def _target(words: Sequence[str], shape: LoadShape) -> Target:
     if len(words) not in (2, 3):
         raise click.UsageError(
             "To load a running node, give NAME KIND [JSON]. A scenario takes no --state-dir."
@@ -88,7 +88,7 @@ def _scenarios(words: Sequence[str]) -> Sequence[str]:
     return [*SCENARIOS] if "all" in words else words or DEFAULT_SCENARIOS
 
 
-def _of_scenario(name: str, base: Plan, shape: Shape) -> Iterator[Plan]:
+def _of_scenario(name: str, base: BenchPlan, shape: LoadShape) -> Iterator[BenchPlan]:
     scenario = SCENARIOS[name]
     actors = {"spawn": 0, "recovery": shape.senders}.get(name, shape.actors or scenario.actors)
     in_flight = 1

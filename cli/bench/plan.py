@@ -45,7 +45,7 @@ class Target:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BenchPlan:
     """`messages` and `rate` are totals over the senders. `in_flight` is for each."""
 
     scenario: str

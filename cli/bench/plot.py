@@ -9,7 +9,7 @@ from html import escape
 
 from ..common import safe
 from .display import number
-from .trial import Outcome
+from .trial import TrialResult
 
 _SERIES = {"p50": ("o", "#2f81f7"), "p99": ("x", "#d9730d")}
 _INK = "#737d89"  # legible on both white and black
@@ -20,7 +20,7 @@ _WIDTH, _HEIGHT, _LEFT, _TOP, _INNER_WIDTH, _INNER_HEIGHT = 640, 340, 70, 44, 53
 class Curve:
     """The fixed-rate runs of one scenario. Positions are fractions of each axis."""
 
-    def __init__(self, label: str, outcomes: list[Outcome]) -> None:
+    def __init__(self, label: str, outcomes: list[TrialResult]) -> None:
         self.title = f"{safe(label)}: latency in ms against messages offered a second"
         self._series = {
             name: sorted((run.plan.rate or 0, run.latency_ms[name] or 1e-3) for run in outcomes)
@@ -41,8 +41,8 @@ class Curve:
         return [(self._height(10**power), number(10**power)) for power in range(self._low, self._high + 1)]
 
 
-def curves(outcomes: list[Outcome]) -> list[Curve]:
-    groups: dict[str, list[Outcome]] = {}
+def curves(outcomes: list[TrialResult]) -> list[Curve]:
+    groups: dict[str, list[TrialResult]] = {}
     for outcome in outcomes:
         if outcome.plan.rate and outcome.arrived:
             groups.setdefault(outcome.plan.label, []).append(outcome)

@@ -15,15 +15,15 @@ from typing import Any
 
 from bulkheads import BulkheadsError, Child, Node
 
-from .plan import ROOT, TOPIC, WARM_UP, Plan, actor_name
-from .tally import Roll, Tally
+from .plan import ROOT, TOPIC, WARM_UP, BenchPlan, actor_name
+from .tally import BenchTally, Roll
 
 _ECHO = f"{__package__}.actors:Echo"
 _BARE_PROBE_BYTES = 36
 _SETTLE_S = 0.02
 
 
-def schedule(plan: Plan, number: int, start_at: float) -> Iterator[tuple[int, float]]:
+def schedule(plan: BenchPlan, number: int, start_at: float) -> Iterator[tuple[int, float]]:
     """Each of this sender's messages, once it is due: its number, and the time that its latency counts from.
 
     At a fixed rate that is when it should have been sent. A stall then shows in every message that it held
@@ -41,15 +41,15 @@ def schedule(plan: Plan, number: int, start_at: float) -> Iterator[tuple[int, fl
 
 
 @dataclass
-class Report:
+class SenderReport:
     sent: Roll = field(default_factory=Roll)
-    replies: Tally = field(default_factory=Tally)
+    replies: BenchTally = field(default_factory=BenchTally)
     error: str | None = None
 
 
-class Sender:
-    def __init__(self, node: Node, plan: Plan, number: int) -> None:
-        self.report = Report()
+class LoadSender:
+    def __init__(self, node: Node, plan: BenchPlan, number: int) -> None:
+        self.report = SenderReport()
         self._node, self._plan, self._number = node, plan, number
         self._refs = itertools.cycle(map(node.ref, [plan.target.name] if plan.target else plan.entrances))
         self._padding = "x" * max(0, plan.payload_bytes - _BARE_PROBE_BYTES)
@@ -64,7 +64,7 @@ class Sender:
         for _ in range(1 if is_heavy else 200):
             self._operate(WARM_UP, 0.0)
         self._finish()
-        self.report = Report(error=self.report.error)
+        self.report = SenderReport(error=self.report.error)
 
     def run(self, start_at: float) -> None:
         """Stops at the first failure, rather than fill a dead-letter queue with copies of it."""

@@ -26,7 +26,7 @@ class Roll:
 
 
 @dataclass
-class Tally:
+class BenchTally:
     """What has arrived, and how long after it was due to be sent."""
 
     roll: Roll = field(default_factory=Roll)
@@ -52,8 +52,8 @@ class Tally:
         return None
 
 
-def merge(tallies: Iterable[Tally]) -> Tally:
-    whole = Tally()
+def merge(tallies: Iterable[BenchTally]) -> BenchTally:
+    whole = BenchTally()
     for tally in tallies:
         whole.roll += tally.roll
         whole.max_s, whole.last_at = max(whole.max_s, tally.max_s), max(whole.last_at, tally.last_at)

@@ -14,18 +14,18 @@ from bulkheads import CallTimeout, DeadLetter, Node, start
 
 from . import actors
 from .crew import run_senders
-from .plan import Plan, is_doomed
-from .sender import Report
-from .tally import Roll, Tally, discrepancy, merge
+from .plan import BenchPlan, is_doomed
+from .sender import SenderReport
+from .tally import BenchTally, Roll, discrepancy, merge
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """In a fan-out, `arrived` counts each subscriber's copy, and `rate` counts publications."""
 
-    plan: Plan
+    plan: BenchPlan
     sent: int
     arrived: int
     dead_letters: int
@@ -37,7 +37,7 @@ class Outcome:
     """Due at the fixed rate, but the senders were too far behind. They are in no percentile."""
 
 
-def run(plan: Plan, state_dir: Path, progress: Callable[[int], None]) -> Outcome:
+def run(plan: BenchPlan, state_dir: Path, progress: Callable[[int], None]) -> TrialResult:
     """`state_dir` is used only for a handler of the user's. A scenario gets a node of its own."""
     if plan.target:
         return judge(plan, *run_senders(plan, state_dir, progress), [], Roll())
@@ -55,7 +55,7 @@ def run(plan: Plan, state_dir: Path, progress: Callable[[int], None]) -> Outcome
 
 
 @contextlib.contextmanager
-def _hushed(plan: Plan) -> Iterator[None]:
+def _hushed(plan: BenchPlan) -> Iterator[None]:
     """Keep the reports of deliberate crashes off the terminal."""
     log = logging.getLogger("bulkheads")
     level = log.level
@@ -74,13 +74,15 @@ def _dead_letters(node: Node) -> Iterator[DeadLetter]:
         page = node.dead_letters(limit=50, after=page[-1])
 
 
-def _due(plan: Plan) -> int:
+def _due(plan: BenchPlan) -> int:
     if not (plan.rate and plan.seconds):
         return 0
     return min(int(plan.rate * plan.seconds), plan.messages or sys.maxsize)
 
 
-def judge(plan: Plan, start_at: float, reports: list[Report], sinks: list[Tally], rejected: Roll) -> Outcome:
+def judge(
+    plan: BenchPlan, start_at: float, reports: list[SenderReport], sinks: list[BenchTally], rejected: Roll
+) -> TrialResult:
     """Compare what the senders sent with what the sinks saw, or with the replies."""
     sent = sum((report.sent for report in reports), Roll())
     seen = merge([*sinks, *(report.replies for report in reports)])
@@ -94,7 +96,7 @@ def judge(plan: Plan, start_at: float, reports: list[Report], sinks: list[Tally]
     if plan.rate:
         elapsed_s = max(elapsed_s, sent.count / plan.rate)  # the last message has its interval too
     latencies = {name: seen.percentile_s(percent) for name, percent in PERCENTILES.items()}
-    return Outcome(
+    return TrialResult(
         plan=plan,
         sent=sent.count,
         arrived=seen.roll.count,

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from bulkheads import Actor, Child, Supervisor, handler
 
-from .tally import Tally
+from .tally import ChaosTally
 
 HEARTBEAT_TIMEOUT_S = 0.5
 """Every freeze lasts this long. If a busy machine misses it, the extra restart harms no count."""
@@ -55,7 +55,7 @@ class Worker(Probed):
 
 
 class Sink(Probed):
-    state: Tally  # stored with each acknowledgement, so the judge outlives its own deaths
+    state: ChaosTally  # stored with each acknowledgement, so the judge outlives its own deaths
 
     @handler
     def record(self, number: int) -> None:
@@ -63,10 +63,10 @@ class Sink(Probed):
 
     @handler
     def record_for(self, sent: tuple[str, int]) -> None:
-        self.state.of_senders.setdefault(sent[0], Tally()).see(sent[1])
+        self.state.of_senders.setdefault(sent[0], ChaosTally()).see(sent[1])
 
     @handler
-    def tally(self) -> Tally:
+    def tally(self) -> ChaosTally:
         return self.state
 
 

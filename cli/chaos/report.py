@@ -22,7 +22,7 @@ _LABELS = {
 
 
 @dataclass
-class Report:
+class ChaosReport:
     seed: int
     violations: dict[str, int]
     """Each must be zero."""

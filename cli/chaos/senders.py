@@ -9,7 +9,7 @@ import time
 
 import bulkheads
 
-from ...runtime.launch import launch
+from ...runtime.system.launch import launch
 from .actors import Sink
 
 _SENDS = 2000

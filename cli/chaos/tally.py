@@ -5,7 +5,7 @@ from __future__ import annotations
 from pydantic import BaseModel
 
 
-class Tally(BaseModel):
+class ChaosTally(BaseModel):
     """It keeps the gaps and not the numbers, so a sound stream of any length takes a few bytes."""
 
     expected: int = 0
@@ -13,7 +13,7 @@ class Tally(BaseModel):
     """Half-open ranges below `expected` that have not arrived."""
     duplicated: int = 0
     reordered: int = 0
-    of_senders: dict[str, Tally] = {}
+    of_senders: dict[str, ChaosTally] = {}
     """The streams of the senders that were killed."""
 
     def see(self, number: int) -> None:

@@ -23,8 +23,8 @@ from . import actors, census, senders
 from .actors import Presence, Probed, Sink
 from .load import Load, Onlooker
 from .plan import NODE_KINDS, Round
-from .report import Report
-from .tally import Tally
+from .report import ChaosReport
+from .tally import ChaosTally
 
 _SIGNALS = {"freeze": signal.SIGSTOP, "freeze_supervisor": signal.SIGSTOP, "segfault": signal.SIGSEGV}
 _VIOLATIONS = ("hung", "orphans", "bad_replies", "unaccounted")
@@ -35,8 +35,12 @@ _CALM_PAUSE_S = 0.1
 
 def run(
     rounds: list[Round], messages: int, seed: int, patience_s: float, on_round: Callable[[], None]
-) -> Report:
-    report, token, began = Report(seed, dict.fromkeys(_VIOLATIONS, 0)), os.urandom(12).hex(), time.monotonic()
+) -> ChaosReport:
+    report, token, began = (
+        ChaosReport(seed, dict.fromkeys(_VIOLATIONS, 0)),
+        os.urandom(12).hex(),
+        time.monotonic(),
+    )
     tree = actors.tree({census.MARK: token})
     orphans: set[psutil.Process] = set()
     try:
@@ -52,7 +56,9 @@ def run(
 
 
 class Trial:
-    def __init__(self, node: Node, report: Report, orphans: set[psutil.Process], patience_s: float) -> None:
+    def __init__(
+        self, node: Node, report: ChaosReport, orphans: set[psutil.Process], patience_s: float
+    ) -> None:
         self._node = node
         self._report = report
         self._orphans = orphans
@@ -108,13 +114,13 @@ class Trial:
                 if seen == (seen := self._tally().expected):
                     raise
 
-    def _tally(self) -> Tally:
+    def _tally(self) -> ChaosTally:
         return self._node.ref("sink").call(Sink.tally, timeout_s=self._patience_s, priority="urgent")
 
     def _judge(self) -> None:
         tally, report = self._tally(), self._report
         streams = [(tally, self._load.sent)]
-        streams += [(tally.of_senders.get(name, Tally()), sent) for name, sent in self._returned.items()]
+        streams += [(tally.of_senders.get(name, ChaosTally()), sent) for name, sent in self._returned.items()]
         counts = {
             "lost": sum(stream.lost(sent) for stream, sent in streams),
             "duplicated": sum(stream.duplicated for stream, _ in streams),

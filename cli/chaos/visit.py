@@ -13,7 +13,7 @@ from bulkheads import Node, NodeDown, Status
 from . import census, pacing
 from .pacing import Tree
 from .plan import NODE_KINDS, Kind
-from .report import Report
+from .report import ChaosReport
 
 _POLL_S = 0.01
 _LOOK_AGAIN_S = 0.1
@@ -25,10 +25,10 @@ class Visit:
         self._node = node
         self._rng = random.Random(seed)
         self._patience_s = patience_s
-        self._report = Report(seed, dict.fromkeys(("hung", "orphans", "unaccounted"), 0))
+        self._report = ChaosReport(seed, dict.fromkeys(("hung", "orphans", "unaccounted"), 0))
         self._notes: dict[str, str] = {}
 
-    def run(self, kinds: list[Kind], on_round: Callable[[], None]) -> Report:
+    def run(self, kinds: list[Kind], on_round: Callable[[], None]) -> ChaosReport:
         report, began = self._report, time.monotonic()
         barred: set[str] = set()
         try:

@@ -11,7 +11,7 @@ import click
 
 from bulkheads import History
 
-from ...runtime.extras import install_command
+from ...runtime.system.extras import install_command
 from ..common import json_option, print_json, seconds, state_dir_option
 from ..display import remark, say
 

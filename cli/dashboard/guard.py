@@ -25,7 +25,7 @@ _HEADERS = {
 }
 
 
-class Guard:
+class AccessCheck:
     """Every path needs the token, but for the `public` ones, which hold the page's own code.
 
     The token travels in a header. A cookie would also go to every other port of this host.

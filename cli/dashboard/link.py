@@ -17,7 +17,7 @@ T = TypeVar("T")
 _MAX_PENDING = 16
 
 
-class Link:
+class NodeLink:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._node: Node | None = None

@@ -22,11 +22,11 @@ from ..jsonio import parse_json
 from . import journal
 from .actions import ACTIONS
 from .excerpts import report
-from .guard import Guard
-from .link import Link
+from .guard import AccessCheck
+from .link import NodeLink
 from .shared import Shared, encode
 from .spending import Spending
-from .tree import Tree
+from .tree import TreeView
 
 _STATIC = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -36,9 +36,9 @@ _ACTION_S = 30.0
 
 
 def serve(listener: socket.socket, token: str, state_dir: Path, stuck_s: float) -> None:
-    link, history = Link(state_dir), History(state_dir)
+    link, history = NodeLink(state_dir), History(state_dir)
     config = uvicorn.Config(
-        _application(token, history, link, Tree(link, history, stuck_s)),
+        _application(token, history, link, TreeView(link, history, stuck_s)),
         log_level="error",
         lifespan="off",
         ws="none",
@@ -53,7 +53,7 @@ def serve(listener: socket.socket, token: str, state_dir: Path, stuck_s: float) 
         link.close()
 
 
-def _application(token: str, history: History, link: Link, tree: Tree) -> ASGIApp:
+def _application(token: str, history: History, link: NodeLink, tree: TreeView) -> ASGIApp:
     shared, spending = Shared(), Spending(history)
 
     def live() -> bytes:
@@ -96,7 +96,7 @@ def _application(token: str, history: History, link: Link, tree: Tree) -> ASGIAp
         *(Route(f"/api/{name}", partial(act, name), methods=["POST"]) for name in ACTIONS),
     ]
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(_ERROR_CODES, _on_error))
-    return Guard(app, token, frozenset(route.path for route in assets))
+    return AccessCheck(app, token, frozenset(route.path for route in assets))
 
 
 def _assets() -> list[Route]:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from bulkheads import BulkheadsError, History, JournalError, Node, Stack, Stats, Status
 
-from ...runtime.statedir import shares_pids
+from ...runtime.system.statedir import shares_pids
 from .excerpts import line, report
-from .link import Link
+from .link import NodeLink
 from .memory import Memory
 
 _ANSWER_S = 2.0
@@ -44,10 +44,10 @@ class _Reading(NamedTuple):
         return cls(time.time(), time.monotonic(), statuses, node.stats())
 
 
-class Tree:
+class TreeView:
     """It asks the node only when a page asks it, and has at most one question outstanding."""
 
-    def __init__(self, link: Link, history: History, stuck_s: float) -> None:
+    def __init__(self, link: NodeLink, history: History, stuck_s: float) -> None:
         self._link = link
         self._stack: tuple[tuple[int, str], float, Future[list[Stack]]] | None = None
         self._history = history

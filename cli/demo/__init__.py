@@ -16,7 +16,7 @@ import bulkheads
 from ..common import safe, unwind_on_sigterm
 from . import pipeline, view
 from .corpus import gather
-from .runs import Run
+from .runs import DemoRun
 
 _BEAT_S = 0.8
 """On a terminal, the least time from one fault to the next, so that an eye can follow."""
@@ -49,12 +49,12 @@ def command(folder: Path | None) -> None:
     say()
     say("1. Under fire: each worker is killed, segfaulted, and frozen until its heartbeat is missed", "bold")
     with bulkheads.start(pipeline.tree()) as node, view.watch(console) as show:
-        run = Run(node, documents, show)
+        run = DemoRun(node, documents, show)
         disturbed = run.under_fire(_BEAT_S if console.is_interactive else 0)
     say()
     say("2. Undisturbed, for comparison", "bold")
     with bulkheads.start(pipeline.tree()) as node, view.watch(console) as show:
-        undisturbed = Run(node, documents, show).in_peace()
+        undisturbed = DemoRun(node, documents, show).in_peace()
 
     for line in view.findings(disturbed):
         say(line)

@@ -46,7 +46,7 @@ class Scene:
         return min(self.tree["index"].handled, self.total)
 
 
-class Run:
+class DemoRun:
     def __init__(self, node: Node, documents: Sequence[Document], show: Callable[[Scene], None]) -> None:
         self._node = node
         self._unsent = iter(documents)

@@ -12,11 +12,12 @@ import signal
 import socket
 import traceback
 
-from ...protocols.pipes import Preload, ToForkServer
-from .. import launch, logsender, procs
-from ..channel import Channel
-from . import strays
-from .actor import Origin
+from ...protocols.control_frames import Preload, ToForkServer
+from ..logs import capture
+from ..system import launch, processes
+from ..system.channel import Channel
+from . import orphans
+from .child import ForkTemplate
 from .preloading import preload
 from .server import Server
 from .signals import Signals
@@ -32,18 +33,18 @@ def main(sock: socket.socket) -> None:
         traceback.print_exc()
     finally:
         try:
-            procs.kill_descendants()
+            processes.kill_descendants()
         finally:
             os._exit(code)  # The user's modules may have left threads and exit hooks that would hold us up.
 
 
 def _serve(channel: Channel[ToForkServer]) -> None:
     # An import may never return, and then nothing here would notice that the channel has closed.
-    procs.die_with_parent(signal.SIGKILL)
-    procs.become_subreaper()
-    procs.set_name("bulkheads-forks")
-    procs.raise_open_file_limit()
-    strays.brand()
+    processes.die_with_parent(signal.SIGKILL)
+    processes.become_subreaper()
+    processes.set_name("bulkheads-forks")
+    processes.raise_open_file_limit()
+    orphans.tag_as_ours()
     faulthandler.enable()
     signals = Signals()
     _withhold_from_children(channel, launch.kept_fds())
@@ -53,11 +54,11 @@ def _serve(channel: Channel[ToForkServer]) -> None:
         return
     first, *rest = notes
     assert isinstance(first, Preload)
-    origin = Origin.here(first)
-    logsender.adopt(first.logs)
+    origin = ForkTemplate.here(first)
+    capture.adopt(first.logs)
     preload(first)
 
-    procs.die_with_parent(signal.SIGCONT)  # If we are stopped then, we must wake to clean up.
+    processes.die_with_parent(signal.SIGCONT)  # If we are stopped then, we must wake to clean up.
     Server(channel, origin, signals).run(rest)
 
 

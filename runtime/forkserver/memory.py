@@ -13,8 +13,8 @@ import resource
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .. import procs
-from .strays import Strays
+from ..system import processes
+from .orphans import OrphanReaper
 
 _CHECK_EVERY_S = 0.25
 _SEARCH_EVERY_S = 1.0
@@ -34,7 +34,7 @@ class _Watched:
 
 
 class MemoryWatch:
-    def __init__(self, strays: Strays) -> None:
+    def __init__(self, strays: OrphanReaper) -> None:
         self._strays = strays
         self._watched: dict[int, _Watched] = {}
         self._check_at = 0.0
@@ -86,11 +86,11 @@ class MemoryWatch:
 
 
 def _family(roots: list[int]) -> list[int]:
-    return [member for root in roots for member in (root, *procs.descendants_of(root))]
+    return [member for root in roots for member in (root, *processes.descendants_of(root))]
 
 
 def _read(pids: list[int]) -> _Readings:
-    return {pid: (stat.resident_bytes, stat.page_faults) for pid in pids if (stat := procs.stat_of(pid))}
+    return {pid: (stat.resident_bytes, stat.page_faults) for pid in pids if (stat := processes.stat_of(pid))}
 
 
 def _usage_mb_if_over(pid: int, watched: _Watched) -> int:
@@ -106,17 +106,17 @@ def _usage_mb_if_over(pid: int, watched: _Watched) -> int:
 
 
 def _private_bytes(pid: int) -> int | None:
-    if procs.LINUX:
-        sizes_kb = _PRIVATE_KB.findall(procs.read_proc(pid, "smaps_rollup"))
+    if processes.LINUX:
+        sizes_kb = _PRIVATE_KB.findall(processes.read_proc(pid, "smaps_rollup"))
         return sum(map(int, sizes_kb)) * 1024 if sizes_kb else None
     import psutil
 
     try:
         return int(psutil.Process(pid).memory_full_info().uss)
     except psutil.Error:
-        return stat.resident_bytes if (stat := procs.stat_of(pid)) else None
+        return stat.resident_bytes if (stat := processes.stat_of(pid)) else None
 
 
 def _anonymous_bytes(pid: int) -> int:
-    pages = procs.read_proc(pid, "statm").split()
+    pages = processes.read_proc(pid, "statm").split()
     return (int(pages[1]) - int(pages[2])) * resource.getpagesize() if pages else 0

@@ -13,10 +13,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 
-from ...protocols.naming import MAIN_ALIAS
-from ...protocols.pipes import Preload
-from .. import exiting
-from .actor import flush_streams, prepare, worker
+from ...protocols.class_paths import MAIN_ALIAS
+from ...protocols.control_frames import Preload
+from ..worker import exiting, worker
+from .child import flush_streams, prepare
 from .rehearsal import rehearse
 
 _SLOW_IMPORT_S = 10

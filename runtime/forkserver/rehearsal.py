@@ -10,8 +10,8 @@ from typing import Any
 
 from ...protocols import codec
 from ..actor import Actor, handler
-from ..schema import blueprint_of
-from ..shape import shape_of
+from ..worker.schema import blueprint_of
+from ..worker.validator import shape_of
 
 _ROUNDS = 10
 

@@ -22,9 +22,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from ...protocols import sealed
-from ...protocols.envelope import Failure
-from ...protocols.pipes import (
+from ...protocols import spec_codec
+from ...protocols.control_frames import (
     Deferred,
     Dump,
     Dumped,
@@ -40,16 +39,18 @@ from ...protocols.pipes import (
     ToForkServer,
     wire_text,
 )
+from ...protocols.envelope import Failure
 from ...protocols.specs import Child
-from .. import procs
-from ..channel import Channel
-from ..logbook import short_name
-from . import actor, dumps, signals
-from .files import ActorEnds, Evidence, Shelf
+from ..logs.collect import OutputCollector, Source
+from ..logs.terminal import NonBlockingWriter
+from ..logs.writer import short_name
+from ..system import processes
+from ..system.channel import Channel
+from . import signals, stack_requests
+from .child import ForkTemplate, run_child
+from .descriptors import ActorDescriptors, CrashFiles, HighDescriptors
 from .memory import MemoryWatch
-from .output import Output, Source
-from .relay import Relay
-from .strays import PATIENCE_S, Strays
+from .orphans import PATIENCE_S, OrphanReaper
 from .surveys import Survey, Surveys
 
 _DUMP_WAIT_S = 0.1
@@ -61,7 +62,7 @@ _NOTES_PER_TURN = 8  # So that a thousand forks do not hold up the news of a dea
 class _Actor:
     process: str
     pid: int
-    evidence: Evidence
+    evidence: CrashFiles
     sources: dict[str, Source]
     frozen: bool = False
     cause: Failure | None = None
@@ -72,7 +73,7 @@ class _Actor:
 
 
 class Server:
-    def __init__(self, channel: Channel[ToForkServer], origin: actor.Origin, taken: signals.Signals) -> None:
+    def __init__(self, channel: Channel[ToForkServer], origin: ForkTemplate, taken: signals.Signals) -> None:
         self._channel = channel
         self._origin = origin
         self._signals = taken
@@ -80,17 +81,17 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel, selectors.EVENT_READ)
         self._selector.register(self._wakeup_fd, selectors.EVENT_READ)
-        self._dumps = dumps.Dumps(channel.send)
-        self._output = Output(origin.preload.logs, self._selector, channel, self._dumps.hear)
+        self._dumps = stack_requests.StackRequests(channel.send)
+        self._output = OutputCollector(origin.preload.logs, self._selector, channel, self._dumps.hear)
         self._awaiting_room: set[object] = set()
-        self._shelf = Shelf()
+        self._shelf = HighDescriptors()
 
         self._inbox: deque[ToForkServer] = deque()
         self._pids: dict[str, int] = {}
         self._living: dict[int, _Actor] = {}
         self._ended: list[_Actor] = []
         self._kill_by: dict[_Actor, float] = {}
-        self._strays = Strays(self._living, self._pids)
+        self._strays = OrphanReaper(self._living, self._pids)
         self._memory = MemoryWatch(self._strays)
         self._surveys = Surveys(origin.preload)
         self._deferred: dict[str, list[Fork | Signal]] = {}
@@ -102,7 +103,7 @@ class Server:
         while not self._channel.closed:
             self._prepare()
             self._turn(self._timeout_s())
-        procs.kill_descendants()
+        processes.kill_descendants()
         for remaining in (*self._living.values(), *self._ended):
             for source in remaining.sources.values():
                 self._output.finish(source)
@@ -131,7 +132,7 @@ class Server:
             elif key.fileobj is self._channel:
                 self._channel.flush()
                 self._inbox.extend(self._channel.receive())
-            elif isinstance(key.fileobj, Relay):
+            elif isinstance(key.fileobj, NonBlockingWriter):
                 key.fileobj.flush()
             else:
                 os.read(self._wakeup_fd, 4096)
@@ -167,7 +168,7 @@ class Server:
 
     def _await_room(self) -> None:
         """Watch for writability only while there is something to write."""
-        writers: list[Channel[ToForkServer] | Relay] = [self._channel, *self._output.relays]
+        writers: list[Channel[ToForkServer] | NonBlockingWriter] = [self._channel, *self._output.relays]
         for writer in writers:
             if bool(writer.pending) == (writer in self._awaiting_room):
                 continue
@@ -210,22 +211,22 @@ class Server:
         if (target := self._find(process)) and not target.frozen:
             self._dumps.ask(process, target.pid, target.sources["log"].fd)
         elif process in self._deferred:
-            self._channel.send(Dumped(process, "", dumps.IMPORTING))
+            self._channel.send(Dumped(process, "", stack_requests.IMPORTING))
         else:
-            self._channel.send(Dumped(process, "", dumps.STOPPED if target else dumps.ENDED))
+            self._channel.send(
+                Dumped(process, "", stack_requests.STOPPED if target else stack_requests.ENDED)
+            )
 
     def _fork(self, note: Fork) -> None:
         try:
-            spec = sealed.unseal_child(note.spec)
+            spec = spec_codec.decode_child(note.spec)
             if self._must_defer(note, spec):
                 self._deferred[note.process] = [note]
                 self._channel.send(Deferred(note.process))
                 return
             name = short_name(note.actor or spec.name)
             start = self._surveys.start_of(name, spec)
-            pid, evidence = self._split(
-                lambda ends: actor.become(note, start, self._origin, ends, self._leave)
-            )
+            pid, evidence = self._split(lambda ends: run_child(note, start, self._origin, ends, self._leave))
         except Exception as error:
             text = wire_text(f"its process could not be made: {error}")
             self._channel.send(Exited(note.process, 1, cause=Failure(reason="crashed", text=text)))
@@ -255,12 +256,12 @@ class Server:
         self._pids[survey.process] = pid
         self._living[pid] = _Actor(survey.process, pid, evidence, {}, survey=survey)
 
-    def _split(self, become: Callable[[ActorEnds], NoReturn]) -> tuple[int, Evidence]:
-        evidence = Evidence(self._shelf)
+    def _split(self, run_child: Callable[[ActorDescriptors], NoReturn]) -> tuple[int, CrashFiles]:
+        evidence = CrashFiles(self._shelf)
         try:
             with signals.held():
                 if (pid := os.fork()) == 0:
-                    become(evidence.actor_ends)
+                    run_child(evidence.actor_ends)
         except Exception:
             evidence.close()
             raise
@@ -271,7 +272,7 @@ class Server:
 
     def _leave(self) -> None:
         """In a new actor, close what is ours. No object is freed, since that would copy its page."""
-        if procs.LINUX:  # A kqueue is not inherited.
+        if processes.LINUX:  # A kqueue is not inherited.
             os.close(self._selector.fileno())
         self._shelf.close_all()
         for relay in self._output.relays:
@@ -304,16 +305,16 @@ class Server:
                 child.frozen = not child.frozen
                 self._channel.send(Frozen(child.process, child.frozen))
             if child.frozen:
-                self._dumps.refuse(child.process, dumps.STOPPED)
+                self._dumps.refuse(child.process, stack_requests.STOPPED)
             return
         del self._living[child.pid]
-        self._dumps.refuse(child.process, dumps.ENDED)
+        self._dumps.refuse(child.process, stack_requests.ENDED)
         self._kill_by.pop(child, None)
         self._memory.forget(child.pid)
         child.code = os.waitstatus_to_exitcode(status)
         child.report_by = time.monotonic() + PATIENCE_S
         self._ended.append(child)
-        if not procs.LINUX:  # Orphans do not come to us here, so its group is all that we can reach.
+        if not processes.LINUX:  # Orphans do not come to us here, so its group is all that we can reach.
             with contextlib.suppress(OSError):
                 os.killpg(child.pid, signal.SIGKILL)
 

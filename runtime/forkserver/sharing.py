@@ -19,7 +19,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct, field
 
-from ...protocols.pipes import Code
+from ...protocols.control_frames import Code
 
 
 class Library(Struct):
@@ -34,7 +34,7 @@ class Library(Struct):
     """The files of native code that it loaded."""
 
 
-class Report(Struct):
+class ImportReport(Struct):
     """What importing some actor classes did."""
 
     classes: list[str] = []
@@ -60,10 +60,10 @@ class Report(Struct):
 
 class Catalog:
     def __init__(self) -> None:
-        self.reports: dict[str, Report] = {}
+        self.reports: dict[str, ImportReport] = {}
         """By class."""
         self._shared: dict[str, Library] = {}
-        self._served: list[Report] = []
+        self._served: list[ImportReport] = []
         self._fresh: set[str] = set()
         self._is_spoiled = False
 
@@ -74,7 +74,7 @@ class Catalog:
         """The fork server has imported something that it should not have, and cannot undo that."""
         self._is_spoiled = True
 
-    def admit(self, report: Report) -> tuple[list[str], set[str]]:
+    def admit(self, report: ImportReport) -> tuple[list[str], set[str]]:
         """Returns what to import now, in order, and what that must not bring in."""
         self.reports.update(dict.fromkeys(report.classes, report))
         found, report.libraries = report.libraries, {}
@@ -96,7 +96,7 @@ class Catalog:
         return names, refused
 
 
-def _follow_imports(report: Report, libraries: Mapping[str, Library]) -> None:
+def _follow_imports(report: ImportReport, libraries: Mapping[str, Library]) -> None:
     """The survey did not see what a library imports if that library was shared already."""
     if report.patched or report.configured:
         imports = {name: library.imports for name, library in libraries.items()}
@@ -108,7 +108,7 @@ def _follow_imports(report: Report, libraries: Mapping[str, Library]) -> None:
                     report.late.add(name)
 
 
-def _depends_on(library: Library, report: Report) -> bool:
+def _depends_on(library: Library, report: ImportReport) -> bool:
     """Whether the library's import could have gone otherwise after what the user's modules did."""
     if library.name in report.late or library.name.partition(".")[0] in report.shadowed:
         return True

@@ -25,9 +25,11 @@ from importlib.machinery import ExtensionFileLoader
 from types import CodeType
 from typing import Any
 
-from ...protocols.naming import MAIN_ALIAS
-from .. import loading, logsender, procs
-from .sharing import Library, Report
+from ...protocols.class_paths import MAIN_ALIAS
+from ..logs import capture
+from ..system import processes
+from ..worker import loading
+from .sharing import ImportReport, Library
 from .snapshots import Snapshot, globals_of
 
 _SIGNALS = tuple(_signal.valid_signals())
@@ -36,7 +38,7 @@ _CONTEXT_KEYS = "opentelemetry.context"
 """It draws keys for a dictionary, which need be unique only within a process. The model's SDK imports it."""
 
 
-def survey(paths: Sequence[str]) -> Report:
+def survey(paths: Sequence[str]) -> ImportReport:
     """Covers the first class, and any other whose module that one imports. Raises what the import does."""
     logging.Logger.callHandlers = lambda self, record: None  # type: ignore[method-assign]
     sys.setrecursionlimit(2 * sys.getrecursionlimit())  # each import now takes our frames as well
@@ -76,7 +78,7 @@ def _distributed_with(package: str, directory: str) -> set[str]:
 class _Watcher:
     def __init__(self, own: set[str]) -> None:
         self._own = own
-        self._report = Report()
+        self._report = ImportReport()
         self._thread = get_ident()
         self._importing: list[Library] = []
         self._users = {"__main__", MAIN_ALIAS}
@@ -113,7 +115,7 @@ class _Watcher:
                 getattr(cls, "__preload__", lambda: None)()
         self._report.classes.append(path)
 
-    def finish(self) -> Report:
+    def finish(self) -> ImportReport:
         self._find_changes()
         report = self._report
         report.private |= self._users
@@ -305,13 +307,13 @@ def _children() -> list[int]:
         )  # quick, and nearly always there are none
     except ChildProcessError:
         return []
-    return procs.children_of(os.getpid())
+    return processes.children_of(os.getpid())
 
 
 def _settings() -> dict[str, object]:
     """By the module through which a library's import would meet them."""
     # `dictConfig` disables the loggers that exist, and so would disable a shared library's too early.
-    disables = any(logger.disabled for logger in logsender.loggers())
+    disables = any(logger.disabled for logger in capture.loggers())
     return {
         "os": os.stat(".").st_ino,
         "sys": (sys.stdout, sys.stderr),
@@ -320,5 +322,5 @@ def _settings() -> dict[str, object]:
 
 
 def _mapped_binaries() -> set[bytes]:
-    rows = (line.split(maxsplit=5) for line in procs.read_proc(os.getpid(), "maps").splitlines())
+    rows = (line.split(maxsplit=5) for line in processes.read_proc(os.getpid(), "maps").splitlines())
     return {row[5] for row in rows if len(row) == 6 and b"x" in row[1] and row[5].startswith(b"/")}

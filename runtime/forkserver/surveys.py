@@ -20,12 +20,13 @@ from typing import NoReturn
 
 import msgspec
 
-from ...protocols.pipes import Preload
+from ...protocols.control_frames import Preload
 from ...protocols.specs import Child
-from .. import exiting, launch, loading, procs
-from . import actor, preloading, signals, strays
-from .files import ActorEnds
-from .sharing import Catalog, Report
+from ..system import launch, processes
+from ..worker import exiting, loading
+from . import child, orphans, preloading, signals
+from .descriptors import ActorDescriptors
+from .sharing import Catalog, ImportReport
 from .survey import survey
 
 _SPOILED = (
@@ -45,15 +46,15 @@ class Survey:
     due_at: float
     waiting: set[str] = field(default_factory=set)
 
-    def run(self, origin: actor.Origin, ends: ActorEnds, leave: Callable[[], None]) -> NoReturn:
+    def run(self, origin: child.ForkTemplate, ends: ActorDescriptors, leave: Callable[[], None]) -> NoReturn:
         """In a fresh fork. It ends as a killed actor does, since no exit hook is meant for it."""
         try:
-            actor.detach(origin, leave)
-            procs.set_name("bulkheads-survey")
+            child.detach(origin, leave)
+            processes.set_name("bulkheads-survey")
             stderr, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
             for standard in (1, 2):  # each actor prints it all again
                 os.dup2(null, standard)
-            os.environ[strays.MARKER] = self.process
+            os.environ[orphans.MARKER] = self.process
             signals.release()
             loading.find_in(self.files)
             pid = os.getpid()
@@ -63,7 +64,7 @@ class Survey:
                 preloading.collecting_seldom(),
             ):
                 report = survey(self.paths)
-            report.variables.add(os.fsencode(strays.MARKER))
+            report.variables.add(os.fsencode(orphans.MARKER))
             if os.getpid() == pid:  # else an import forked, and this is the copy
                 with open(ends.stack, "wb") as file:
                     file.write(msgspec.msgpack.encode(report))
@@ -139,18 +140,18 @@ class Surveys:
         while self._ended:
             ended, written = self._ended.popleft()
             with contextlib.suppress(msgspec.DecodeError):
-                self._share(msgspec.msgpack.decode(written, type=Report), meanwhile)
+                self._share(msgspec.msgpack.decode(written, type=ImportReport), meanwhile)
             del self._running[ended.paths[0]]
             if ended.paths[0] not in self._catalog.reports:
                 self._released |= ended.waiting
         return has_news
 
-    def start_of(self, name: str, spec: Child) -> actor.Start:
+    def start_of(self, name: str, spec: Child) -> child.ChildStart:
         if not self._is_surveyed(spec):
-            return actor.Start(name, spec, launch.needs_exec(spec), None)
+            return child.ChildStart(name, spec, launch.needs_exec(spec), None)
         report = self._catalog.reports.get(spec._actor_path)
         is_exec = report is None or self._catalog.needs_fresh_interpreter(spec._actor_path)
-        return actor.Start(name, spec, is_exec, report.code.files if report else {})
+        return child.ChildStart(name, spec, is_exec, report.code.files if report else {})
 
     def _is_surveyed(self, spec: Child) -> bool:
         return not (self._preload.runs_user_code or spec.start_method or launch.needs_exec(spec))
@@ -165,7 +166,7 @@ class Surveys:
         self._running[paths[0]] = new
         return new
 
-    def _share(self, report: Report, meanwhile: Callable[[], None]) -> None:
+    def _share(self, report: ImportReport, meanwhile: Callable[[], None]) -> None:
         loading.pin(report.code)
         report.code.compiled.clear()
         names, refused = self._catalog.admit(report)

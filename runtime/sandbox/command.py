@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from ...protocols.specs import Child, Sandbox
-from .. import launch
+from ..system import launch
 from . import CannotConfine, confine, environment, seal_sockets
 
 REFUSAL = "bulkheads: the sandbox cannot run it: "

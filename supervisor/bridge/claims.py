@@ -6,8 +6,8 @@ import asyncio
 
 from nats.js import api, errors
 
-from ...protocols import parcels
-from .streams import Streams
+from ...protocols import cluster_frames
+from .streams import NatsStreams
 
 _MAX_CLAIMS = 500_000
 _MAX_BYTES = 64 * 2**20
@@ -16,13 +16,13 @@ _TAKEN = 10071
 
 
 class ClaimStream:
-    def __init__(self, streams: Streams) -> None:
+    def __init__(self, streams: NatsStreams) -> None:
         self._streams = streams
         self._stream, self._subject = f"{streams.cluster.name}_claims", f"{streams.cluster.name}.claim"
         self._making = asyncio.Lock()
         self._is_made = False
 
-    async def decide(self, claims: list[parcels.Claim]) -> dict[str, bool]:
+    async def decide(self, claims: list[cluster_frames.JobClaim]) -> dict[str, bool]:
         async with self._making:
             if not self._is_made:
                 await self._make()
@@ -49,7 +49,7 @@ class ClaimStream:
             await js.add_stream(config)
         self._is_made = True
 
-    async def _claim(self, claim: parcels.Claim) -> bool:
+    async def _claim(self, claim: cluster_frames.JobClaim) -> bool:
         subject, run = f"{self._subject}.{claim.job}", claim.run.encode()
         try:
             await self._streams.publish(subject, run, {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: "0"})

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 from nats.js import api, errors
 
-from ...protocols import parcels
+from ...protocols import cluster_frames
 from ...protocols.frames import Frame
-from .streams import Streams
+from .streams import NatsStreams
 
 _PIECE = "Bulkheads-Piece"
 _MAX_PIECE_BYTES = 2**19
@@ -21,9 +21,9 @@ _MAX_UNSTORED = 16
 _NO_INBOX_PAUSE_S = 0.5
 
 
-async def ship(streams: Streams, node: str, body: bytes) -> bool:
+async def ship(streams: NatsStreams, node: str, body: bytes) -> bool:
     """False if that node has no inbox now."""
-    size = min(streams.client.max_payload, _MAX_PIECE_BYTES) - parcels.HEADER_BYTES
+    size = min(streams.client.max_payload, _MAX_PIECE_BYTES) - cluster_frames.HEADER_BYTES
     stream, subject = streams.names("inbox", node)
     parcel, count = os.urandom(6).hex(), -(-len(body) // size)
     try:
@@ -47,7 +47,7 @@ class _Assembly:
 
 
 class Inbox:
-    def __init__(self, streams: Streams, tell: Callable[[Frame], None]) -> None:
+    def __init__(self, streams: NatsStreams, tell: Callable[[Frame], None]) -> None:
         self._streams = streams
         self._tell = tell
         self._stream, self._subject = streams.names("inbox", streams.cluster.node)
@@ -88,7 +88,7 @@ class Inbox:
             del self._assemblies[sender]
             await self._room.acquire()
             self._unstored.append(assembly.places)
-            self._tell(parcels.Arrived(b"".join(assembly.pieces)))
+            self._tell(cluster_frames.Arrived(b"".join(assembly.pieces)))
         elif sum(a.held_bytes for a in self._assemblies.values()) > self._streams.cluster.stream_mb * 2**19:
             for assembly in self._assemblies.values():  # or the stream would fill before any is whole
                 await self._delete(assembly.places)

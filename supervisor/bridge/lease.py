@@ -12,10 +12,10 @@ import msgspec
 from nats.js import errors
 from nats.js.kv import KeyValue
 
+from ...protocols.cluster_frames import Erased, NodeInfo, Seen, unpack_card
 from ...protocols.frames import pack
-from ...protocols.parcels import Card, Erased, Seen, unpack_card
-from .dialling import Trouble
-from .streams import Streams
+from .connect import ConnectError
+from .streams import NatsStreams
 
 _CARDS = "node."
 _LOOK_S = 0.1
@@ -23,7 +23,7 @@ _BUCKET_BYTES = 16 * 2**20
 
 
 class Lease:
-    def __init__(self, streams: Streams, bucket: KeyValue, session: str) -> None:
+    def __init__(self, streams: NatsStreams, bucket: KeyValue, session: str) -> None:
         self._streams = streams
         self._bucket = bucket
         self._node = node = streams.cluster.node
@@ -33,13 +33,13 @@ class Lease:
         self._revision = 0
         self._has_left = False
         self._writing = asyncio.Lock()
-        self._taken = Trouble(
+        self._taken = ConnectError(
             f"Another node is running as {node!r}. Give this one a name of its own, or stop that one.",
             "name_taken",
         )
 
     @classmethod
-    async def open(cls, streams: Streams, session: str) -> Lease:
+    async def open(cls, streams: NatsStreams, session: str) -> Lease:
         name, replicas = _bucket_name(streams), streams.cluster.stream_replicas
         try:
             bucket = await streams.js.key_value(name)
@@ -49,7 +49,7 @@ class Lease:
             )
         return cls(streams, bucket, session)
 
-    async def claim(self, card: Card, *, is_first: bool) -> None:
+    async def claim(self, card: NodeInfo, *, is_first: bool) -> None:
         """Take the name, unless its holder shows that it lives. No two clocks are compared."""
         holder, self._revision = await self._read()
         # At our first claim, an earlier node in our own state directory must be dead: we hold its lock.
@@ -65,7 +65,7 @@ class Lease:
                     break
         await self.renew(card)
 
-    async def renew(self, card: Card, *, left: bool = False) -> None:
+    async def renew(self, card: NodeInfo, *, left: bool = False) -> None:
         async with self._writing:
             self._has_left = left = left or self._has_left  # a last pulse must not bring it back
             data = pack(msgspec.structs.replace(card, session=self._session, seen_at=time.time(), left=left))
@@ -78,7 +78,7 @@ class Lease:
                 raise self._taken from None
         await self._streams.ring(self._stream)
 
-    async def _read(self) -> tuple[Card | None, int]:
+    async def _read(self) -> tuple[NodeInfo | None, int]:
         try:
             entry = await self._bucket.get(self._key)
         except errors.KeyNotFoundError:
@@ -114,5 +114,5 @@ class Lease:
         return ((await self._bucket.get("epoch")).value or b"").hex()
 
 
-def _bucket_name(streams: Streams) -> str:
+def _bucket_name(streams: NatsStreams) -> str:
     return f"{streams.cluster.name}_nodes"

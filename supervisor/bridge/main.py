@@ -11,11 +11,11 @@ import signal
 import socket
 import time
 
-from ...protocols import parcels
+from ...protocols import cluster_frames
 from ...protocols.frames import Frame
-from ...runtime import procs
-from ...runtime.channel import Channel
-from .dialling import Trouble
+from ...runtime.system import processes
+from ...runtime.system.channel import Channel
+from .connect import ConnectError
 from .session import Session
 
 _FIRST_PAUSE_S = 0.1
@@ -23,20 +23,20 @@ _LEAVE_S = 1.5
 
 
 def main(sock: socket.socket) -> None:
-    procs.set_name("bulkheads-bridge")
+    processes.set_name("bulkheads-bridge")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # sent to the whole service, it must outlast the tree's stop
     for name in ("nats", "asyncio"):
         logging.getLogger(name).disabled = True  # each trouble is told once, by the node
-    asyncio.run(Bridge(sock).run())
+    asyncio.run(NatsBridge(sock).run())
 
 
-class Bridge:
+class NatsBridge:
     def __init__(self, sock: socket.socket) -> None:
-        self._channel: Channel[parcels.ToBridge] = Channel(sock, parcels.ToBridge)
+        self._channel: Channel[cluster_frames.ToBridge] = Channel(sock, cluster_frames.ToBridge)
         self._session: Session | None = None
         self._asked = asyncio.Event()
-        self._join: parcels.Join
+        self._join: cluster_frames.Join
         self._leaving: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
@@ -48,8 +48,8 @@ class Bridge:
             began = time.monotonic()
             try:
                 await session.run()
-            except Trouble as trouble:
-                self._tell(parcels.Parted(str(trouble), trouble.cause))
+            except ConnectError as trouble:
+                self._tell(cluster_frames.Disconnected(str(trouble), trouble.cause))
             self._join.has_joined |= session.has_joined
             beat_s = self._join.cluster._beat_s
             has_lasted = session.has_joined and time.monotonic() - began > beat_s
@@ -60,15 +60,15 @@ class Bridge:
     def _read(self) -> None:
         for note in self._channel.receive():
             match note:
-                case parcels.Join():
+                case cluster_frames.Join():
                     self._join = note
                     self._asked.set()
-                case parcels.Leave():
+                case cluster_frames.Leave():
                     self._leaving = asyncio.create_task(self._leave(note.for_good))
-                case parcels.Pulse():
+                case cluster_frames.BridgeHeartbeat():
                     self._join.card = note.card
                     if not (self._session and self._session.has_joined):  # one that has must show it itself
-                        self._tell(parcels.Alive())
+                        self._tell(cluster_frames.Alive())
             if self._session:
                 self._session.hear(note)
         if self._channel.closed:

@@ -10,17 +10,17 @@ from collections.abc import Callable
 
 from nats.js import api, errors
 
-from ...protocols import parcels
+from ...protocols import cluster_frames
 from ...protocols.envelope import PRIORITY_NAMES
 from ...protocols.frames import Frame
-from .streams import Streams
+from .streams import NatsStreams
 
 _MAX_LOANS = 256
 _LOAN_BYTES = 16 * 2**20
 
 
 class WorkQueue:
-    def __init__(self, streams: Streams, pool: str, tell: Callable[[Frame], None]) -> None:
+    def __init__(self, streams: NatsStreams, pool: str, tell: Callable[[Frame], None]) -> None:
         self._streams = streams
         self._pool = pool
         self._tell = tell
@@ -51,14 +51,14 @@ class WorkQueue:
         if state.last_seq < place and not state.messages:
             await js.purge_stream(self._stream, seq=place + 1)
 
-    async def put(self, jobs: list[parcels.Job]) -> None:
+    async def put(self, jobs: list[cluster_frames.Job]) -> None:
         await self._make()
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._publish(job)) for job in jobs]
         await self._streams.ring(self._stream)
-        self._tell(parcels.Enqueued(self._pool, [task.result() for task in tasks]))
+        self._tell(cluster_frames.Enqueued(self._pool, [task.result() for task in tasks]))
 
-    async def _publish(self, job: parcels.Job) -> int:
+    async def _publish(self, job: cluster_frames.Job) -> int:
         subject = f"{self._subject}.{PRIORITY_NAMES[job.priority]}"
         return await self._streams.publish(subject, job.body, {api.Header.MSG_ID.value: job.key})
 
@@ -106,19 +106,19 @@ class WorkQueue:
         while await self._has_room.wait():
             if loans := await self._take():
                 self.want(0)
-                self._tell(parcels.Lent(self._pool, loans))
+                self._tell(cluster_frames.JobsBorrowed(self._pool, loans))
             else:
                 await bell.wait()
 
-    async def _take(self) -> list[parcels.Loan]:
+    async def _take(self) -> list[cluster_frames.BorrowedJob]:
         """What is there now. The client's own `fetch` would wait on one lane while another had work."""
-        loans: list[parcels.Loan] = []
+        loans: list[cluster_frames.BorrowedJob] = []
         wanted = self._wanted
         for lane in reversed(PRIORITY_NAMES):
             if (count := wanted - len(loans)) <= 0:
                 break
             # A job that is larger than the request allows would stay at the head of its lane for ever.
-            most = max(_LOAN_BYTES, self._streams.client.largest_payload + 2 * parcels.HEADER_BYTES)
+            most = max(_LOAN_BYTES, self._streams.client.largest_payload + 2 * cluster_frames.HEADER_BYTES)
             request = json.dumps({"batch": count, "no_wait": True, "max_bytes": most}).encode()
             subject = f"{api.DEFAULT_PREFIX}.CONSUMER.MSG.NEXT.{self._stream}.{lane}"
             answer_to = f"{self._inbox}.{next(self._requests)}"
@@ -126,7 +126,11 @@ class WorkQueue:
             while len(loans) < wanted:
                 message = await self._answers.next_msg(self._streams.timeout_s)
                 if message.reply:
-                    loans.append(parcels.Loan(message.reply, message.metadata.num_delivered, message.data))
+                    loans.append(
+                        cluster_frames.BorrowedJob(
+                            message.reply, message.metadata.num_delivered, message.data
+                        )
+                    )
                 elif message.subject == answer_to:  # newer servers also send a status after a full batch
                     break
         return loans

@@ -11,32 +11,32 @@ from typing import Any
 from nats.aio.msg import Msg
 from nats.js import errors
 
-from ...protocols import parcels
+from ...protocols import cluster_frames
 from ...protocols.frames import Frame
-from . import dialling, inbox
+from . import connect, inbox
 from .claims import ClaimStream
 from .lease import Lease
 from .queues import WorkQueue
-from .streams import Streams
+from .streams import NatsStreams
 
 _UNWIND_S = 0.05
 
 
 class Session:
-    def __init__(self, join: parcels.Join, tell: Callable[[Frame], None]) -> None:
+    def __init__(self, join: cluster_frames.Join, tell: Callable[[Frame], None]) -> None:
         self._join = join
         self._tell_node = tell
         self._id = os.urandom(6).hex()
         self._queues: dict[str, WorkQueue] = {}
-        self._pulse: asyncio.Queue[parcels.Pulse] = asyncio.Queue(1)
+        self._pulse: asyncio.Queue[cluster_frames.BridgeHeartbeat] = asyncio.Queue(1)
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_over = False
         self.has_joined = False
 
     async def run(self) -> None:
-        """It ends only by raising `Trouble`."""
-        client, self._broken = await dialling.dial(self._join.cluster)
-        self._streams = Streams(client, self._join.cluster)
+        """It ends only by raising `ConnectError`."""
+        client, self._broken = await connect.dial(self._join.cluster)
+        self._streams = NatsStreams(client, self._join.cluster)
         self._claims = ClaimStream(self._streams)
         self._start(self._enter())
         error = await self._broken
@@ -45,8 +45,8 @@ class Session:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks, timeout=_UNWIND_S)
-        await dialling.hang_up(client)
-        raise dialling.explain(error)
+        await connect.hang_up(client)
+        raise connect.explain(error)
 
     def _tell(self, note: Frame) -> None:
         if not self._is_over:
@@ -68,14 +68,14 @@ class Session:
         self._lease = lease = await Lease.open(streams, self._id)
         await streams.make("inbox", join.cluster.node, resize=True)  # before the card tells others to send
         await lease.claim(join.card, is_first=not join.has_joined)
-        news, known = lease.follow(), list[parcels.Seen | parcels.Erased]()
+        news, known = lease.follow(), list[cluster_frames.Seen | cluster_frames.Erased]()
         while note := await anext(news):
             known.append(note)
-        cards = [note.card for note in known if isinstance(note, parcels.Seen)]
-        max_bytes = streams.client.max_payload - parcels.HEADER_BYTES
-        self._tell(parcels.Joined(self._id, await lease.epoch(), max_bytes, cards))
+        cards = [note.card for note in known if isinstance(note, cluster_frames.Seen)]
+        max_bytes = streams.client.max_payload - cluster_frames.HEADER_BYTES
+        self._tell(cluster_frames.Joined(self._id, await lease.epoch(), max_bytes, cards))
         for note in known:
-            if isinstance(note, parcels.Erased):
+            if isinstance(note, cluster_frames.Erased):
                 self._tell(note)
         self._inbox = inbox.Inbox(streams, self._tell)
         self.has_joined = True
@@ -91,31 +91,31 @@ class Session:
         while pulse := await self._pulse.get():
             await self._answer(pulse.tickets, Msg.Ack.Progress)
             await self._lease.renew(pulse.card)
-            self._tell(parcels.Alive())
+            self._tell(cluster_frames.Alive())
 
-    def hear(self, note: parcels.ToBridge) -> None:
+    def hear(self, note: cluster_frames.ToBridge) -> None:
         if self._is_over or not self.has_joined or getattr(note, "session", self._id) != self._id:
             return
         match note:
-            case parcels.Pulse() if self._pulse.empty():
+            case cluster_frames.BridgeHeartbeat() if self._pulse.empty():
                 self._pulse.put_nowait(note)
-            case parcels.Ship():
+            case cluster_frames.SendToPeer():
                 self._start(self._ship(note))
-            case parcels.Stored():
+            case cluster_frames.InboxStored():
                 self._start(self._inbox.stored(note.count))
-            case parcels.Enqueue():
+            case cluster_frames.Enqueue():
                 self._start(self._queue(note.pool).put(note.jobs))
-            case parcels.Verify():
+            case cluster_frames.Verify():
                 self._start(self._verify(note))
-            case parcels.MakeClaims():
+            case cluster_frames.MakeClaims():
                 self._start(self._claim(note.claims))
-            case parcels.Take():
+            case cluster_frames.Take():
                 queue = self._queue(note.pool)
                 queue.want(note.count)
                 queue.reader = queue.reader or self._start(queue.read())
-            case parcels.Settle():
+            case cluster_frames.Settle():
                 self._start(self._answer(note.tickets, Msg.Ack.Ack if note.done else Msg.Ack.Nak))
-            case parcels.Erase():
+            case cluster_frames.Erase():
                 self._start(self._erase(note.node))
 
     def _queue(self, pool: str) -> WorkQueue:
@@ -123,17 +123,19 @@ class Session:
             self._queues[pool] = WorkQueue(self._streams, pool, self._tell)
         return self._queues[pool]
 
-    async def _ship(self, note: parcels.Ship) -> None:
-        self._tell(parcels.Shipped(note.node, await inbox.ship(self._streams, note.node, note.body)))
+    async def _ship(self, note: cluster_frames.SendToPeer) -> None:
+        self._tell(
+            cluster_frames.SentToPeer(note.node, await inbox.ship(self._streams, note.node, note.body))
+        )
 
-    async def _verify(self, note: parcels.Verify) -> None:
+    async def _verify(self, note: cluster_frames.Verify) -> None:
         """A job that is done leaves the queue only once its outcome is in this node's inbox."""
         if missing := await self._queue(note.pool).missing(note.jobs):
             await self._inbox.catch_up()
-            self._tell(parcels.Missing(note.pool, missing))
+            self._tell(cluster_frames.Missing(note.pool, missing))
 
-    async def _claim(self, claims: list[parcels.Claim]) -> None:
-        self._tell(parcels.Verdicts(await self._claims.decide(claims)))
+    async def _claim(self, claims: list[cluster_frames.JobClaim]) -> None:
+        self._tell(cluster_frames.Verdicts(await self._claims.decide(claims)))
 
     async def _answer(self, tickets: list[str], word: bytes) -> None:
         for ticket in tickets:

@@ -13,7 +13,7 @@ from nats.aio.msg import Msg
 from nats.js import api, errors
 
 from ...protocols.cluster import MAX_WAIT_S, Cluster
-from .dialling import Client
+from .connect import NatsClient
 
 _FULL = 10077
 _NO_MESSAGE = 10037
@@ -39,8 +39,8 @@ class Bell:
         self._rung.clear()
 
 
-class Streams:
-    def __init__(self, client: Client, cluster: Cluster) -> None:
+class NatsStreams:
+    def __init__(self, client: NatsClient, cluster: Cluster) -> None:
         self.client = client
         self.cluster = cluster
         self.timeout_s = max(5.0, cluster.timeout_s / 2)

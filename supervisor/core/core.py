@@ -13,31 +13,31 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from ...protocols import frames, pipes
+from ...protocols import control_frames, frames
+from ...protocols.cluster_frames import NodeInfo
 from ...protocols.envelope import SANDBOXED, Failure
-from ...protocols.parcels import Card
-from ...protocols.sealed import unseal
+from ...protocols.spec_codec import decode_spec
 from ...protocols.specs import Settings, Supervisor
-from ..journal.saved import Saved
+from ..cluster import ClusterMember
+from ..journal.snapshot import JournalSnapshot
 from ..journal.writer import Journal
 from ..tree import Tree
-from . import callers
-from .attempts import Attempts
-from .cancellations import Cancellations
-from .cluster import Exchange
-from .control import QUESTIONS, Control
-from .crew import Crew
-from .dispatch import Dispatch
-from .family import Family, KeyBox
-from .intake import Intake, Spools
-from .keys import Keys
-from .office import Office
-from .reloader import Reloader
-from .restorer import Restorer
-from .roster import Roster
-from .seats import Seats
-from .timers import Timers
-from .turn import Turn
+from .mail import callers
+from .mail.cancellations import Cancellations
+from .mail.dispatch import Dispatch
+from .mail.ingress import Ingress, Spools
+from .mail.keyed_mailbox import KeyedMailbox, KeyMailbox
+from .mail.messages import MessageTable
+from .mail.retries import Retries
+from .mail.timers import Timers
+from .processes.children import ChildTable
+from .processes.key_scheduler import KeyScheduler
+from .processes.process_table import ProcessTable
+from .processes.reloader import Reloader
+from .processes.slots import Slots
+from .recovery import Recovery
+from .requests import QUESTIONS, RequestHandler
+from .tick import Tick
 
 _RETRY_COMMIT_S = 0.2
 _SLOW_DISK_S = 0.2
@@ -62,20 +62,20 @@ class Core:
         root: Supervisor,
         settings: Settings,
         journal: Journal,
-        saved: Saved,
+        saved: JournalSnapshot,
         *,
         recovering: bool,
         now: float,
         wall: float,
         open_files: int,
-        card: Card | None = None,
+        card: NodeInfo | None = None,
         spools: Spools | None = None,
     ) -> None:
         """`recovering` says that the last supervisor process died. Stopped children then stay stopped.
 
         With a `card`, the node is one of a cluster.
         """
-        self.turn = Turn(now, wall)
+        self.turn = Tick(now, wall)
         self.journal = journal
         self.malformed_frames = 0
         self.facts: dict[str, Any] = {}
@@ -88,43 +88,47 @@ class Core:
         self._max_dead_bytes = int(settings.retention_mb * 2**20)
         self._later: list[tuple[str, frames.Ask | frames.Await | frames.Forget | frames.Bye]] = []
 
-        added = [(parent, unseal(spec)) for _, parent, spec, _ in saved.children]
+        added = [(parent, decode_spec(spec)) for _, parent, spec, _ in saved.children]
         self.tree = tree = Tree(root, added, saved.standings if recovering else {})
-        self.office = office = Office(self.turn, journal, settings.dead_letter_alert)
-        attempts = Attempts(office)
-        timers = Timers(office)
-        self.intake = Intake(office, spools)
-        self.crew = crew = Crew(office, attempts, tree)
-        self._keys = Keys(office, crew, attempts)
-        seats = Seats(office, crew, self._keys, tree)
-        self.roster = roster = Roster(office, self.intake, attempts, crew, seats, timers, tree, open_files)
-        self.reloader = reloader = Reloader(office, crew, seats, roster, tree)
-        cancellations = Cancellations(office, crew, attempts)
-        self.control = control = Control(office, crew, roster, reloader, timers, tree, cancellations)
-        self._guard, self._drains = crew.guard, control.drains
-        self._dispatch = Dispatch(office, attempts)
-        office.set_timer = timers.set
-        office.streams.cancel = cancel = cancellations.cancel
-        crew.on_down, crew.on_loaded = roster.watches.on_down, reloader.on_loaded
-        crew.on_ready, crew.on_exit = seats.ready, seats.exited
-        seats.on_unseated_exit, seats.on_failed_start = reloader.on_exit, reloader.on_failed_start
+        self.messages = messages = MessageTable(self.turn, journal, settings.dead_letter_alert)
+        attempts = Retries(messages)
+        timers = Timers(messages)
+        self.ingress = Ingress(messages, spools)
+        self.process_table = process_table = ProcessTable(messages, attempts, tree)
+        self._keys = KeyScheduler(messages, process_table, attempts)
+        slots = Slots(messages, process_table, self._keys, tree)
+        self.children = children = ChildTable(
+            messages, self.ingress, attempts, process_table, slots, timers, tree, open_files
+        )
+        self.reloader = reloader = Reloader(messages, process_table, slots, children, tree)
+        cancellations = Cancellations(messages, process_table, attempts)
+        self.control = control = RequestHandler(
+            messages, process_table, children, reloader, timers, tree, cancellations
+        )
+        self._guard, self._drains = process_table.guard, control.drains
+        self._dispatch = Dispatch(messages, attempts)
+        messages.set_timer = timers.set
+        messages.streams.cancel = cancel = cancellations.cancel
+        process_table.on_down, process_table.on_loaded = children.watches.on_down, reloader.on_loaded
+        process_table.on_ready, process_table.on_exit = slots.ready, slots.exited
+        slots.on_unassigned_exit, slots.on_failed_start = reloader.on_exit, reloader.on_failed_start
         control.describe_node = self._describe
-        self._dispatch.apply_effect, self._dispatch.cancel = roster.apply_effect, cancel
+        self._dispatch.apply_effect, self._dispatch.cancel = children.apply_effect, cancel
         if card and settings.cluster:
-            office.exchange = Exchange(office, tree, settings.cluster, card)
-            office.exchange.on_down = roster.watches.on_remote_down
-        restorer = Restorer(office, tree, roster, self.intake, timers, attempts, cancellations)
+            messages.member = ClusterMember(messages, tree, settings.cluster, card)
+            messages.member.on_down = children.watches.on_remote_down
+        restorer = Recovery(messages, tree, children, self.ingress, timers, attempts, cancellations)
         restorer.restore(saved, recovering)
 
-    def run_turn(
+    def run_tick(
         self,
         now: float,
         wall: float,
         heard: Iterable[tuple[str, frames.ToNode | None]] = (),
-        notes: Iterable[pipes.FromForkServer] = (),
+        notes: Iterable[control_frames.FromForkServer] = (),
     ) -> None:
-        """Afterwards, the loop takes `frames`, `orders` and `notes` from `turn`."""
-        turn, office = self.turn, self.office
+        """Afterwards, the loop takes `frames`, `to_forkserver` and `notes` from `turn`."""
+        turn, messages = self.turn, self.messages
         self._allow_for_disk(now)
         turn.now, turn.wall = now, wall
         if self.journal.is_put_off:  # before more comes, which could put it off for ever
@@ -133,66 +137,66 @@ class Core:
             if frame is None or not self._hear(identity, frame):
                 self.malformed_frames += 1
                 origin = identity.rstrip(frames.DIRECT + frames.SENDING)
-                if process := self.crew.processes.get(identity) or self._guard.owner_of(origin):
-                    self.crew.kill(process, "garbled")  # we no longer agree on what it holds
+                if process := self.process_table.processes.get(identity) or self._guard.owner_of(origin):
+                    self.process_table.kill(process, "garbled")  # we no longer agree on what it holds
         for note in notes:
-            self.crew.hear(note)
-            if isinstance(note, pipes.Exited):
-                self.intake.expect_spools()
+            self.process_table.hear(note)
+            if isinstance(note, control_frames.Exited):
+                self.ingress.expect_spools()
         if (deadline := self.tree.deadline) is not None and now >= deadline:
             self.tree.tick(now)
-        self.roster.obey()
+        self.children.apply_commands()
         if not self.journal.is_busy:
             self._committed_at = now
-            self.intake.store()
-        if office.exchange and not self.journal.is_busy:
-            office.exchange.take_news()
-        turn.agenda.run(now)
-        turn.calendar.run(wall)
-        self.crew.sweep(disk_is_full=self._stalled)
+            self.ingress.store()
+        if messages.member and not self.journal.is_busy:
+            messages.member.take_news()
+        turn.steady_timers.run(now)
+        turn.wall_timers.run(wall)
+        self.process_table.sweep(disk_is_full=self._stalled)
         if self._later:
             self._serve_handles()
-        self.roster.obey()
+        self.children.apply_commands()
         if self.reloader.busy:
             self.reloader.advance()
-            self.roster.obey()
+            self.children.apply_commands()
 
-        while office.changed and not self._stalled:
-            box, _ = office.changed.popitem()
+        while messages.changed and not self._stalled:
+            box, _ = messages.changed.popitem()
             self._dispatch.deliver(box)
-            if isinstance(box, KeyBox):
+            if isinstance(box, KeyMailbox):
                 self._keys.review(box)
-            elif isinstance(box, Family):
+            elif isinstance(box, KeyedMailbox):
                 self._keys.fill(box)
             if box is box.child:
-                self.intake.review_room(box)
-        self.intake.confirm()
-        if not self.intake.is_adopting:
+                self.ingress.review_room(box)
+        self.ingress.confirm()
+        if not self.ingress.is_adopting:
             self._drains.review()
-        if office.exchange:
-            office.exchange.dispatch()
+        if messages.member:
+            messages.member.dispatch()
         self._hold_until_synced(is_stored=self._commit())
 
     def _hear(self, identity: str, frame: frames.ToNode) -> bool:
         """False if the frame makes no sense from this sender."""
-        if process := self.crew.processes.get(identity):
+        if process := self.process_table.processes.get(identity):
             if process.spec.sandbox and not (is_admitted := self._guard.admit(process, identity, frame)):
                 return is_admitted is None
             process.heard_at, process.idle_probes = self.turn.now, 0
             match frame:
                 case frames.Results():
                     return self._dispatch.take_results(process, frame)
-                case frames.Beat():
+                case frames.Heartbeat():
                     process.awaiting_pong = process.awaiting_pong and not frame.pong
                 case frames.Ask():
                     return self.control.serve_actor(process, frame)
-                case frames.Record():
-                    if envelope := self.office.pending.get(frame.message_id):
+                case frames.RecordActivity():
+                    if envelope := self.messages.pending.get(frame.message_id):
                         self.journal.record_activity(envelope, frame)
-                case frames.Born():
-                    self.crew.greet(process)
+                case frames.Connected():
+                    self.process_table.greet(process)
                 case frames.Ready():
-                    self.crew.welcome(process, frame)
+                    self.process_table.welcome(process, frame)
                 case _:
                     return False
             return True
@@ -203,10 +207,10 @@ class Core:
         elif not frames.is_origin(origin):
             return identity.startswith(("p", SANDBOXED))  # the last words of a process that we have buried
         match frame:
-            case frames.Post():
-                self.intake.stage(origin, frame)
+            case frames.SendBatch():
+                self.ingress.stage(origin, frame)
             case frames.Hello():
-                self.intake.greet(origin, frame.settled)
+                self.ingress.greet(origin, frame.settled)
                 if identity == origin:
                     keys = (
                         {}
@@ -216,13 +220,13 @@ class Core:
                     welcome = frames.Welcome(frames.PROTOCOL, self.facts.get("supervisor_pid", 0), keys)
                     self.turn.frames.append((origin, welcome))
                 else:
-                    self.office.streams.greet(origin)
-            case frames.Took():
-                self.office.streams.took(frame)
+                    self.messages.streams.greet(origin)
+            case frames.ItemAck():
+                self.messages.streams.took(frame)
             case frames.Ask() | frames.Await() | frames.Forget() | frames.Bye():
-                self._later.append((origin, frame))  # after the posts that came before it
+                self._later.append((origin, frame))  # after the batches that came before it
                 if not isinstance(frame, frames.Forget):
-                    self.intake.expect_spools()
+                    self.ingress.expect_spools()
             case _:
                 return False
         return True
@@ -237,30 +241,32 @@ class Core:
                     self._later.append((origin, frame))
                 case frames.Ask():
                     self.malformed_frames += not self.control.serve_handle(origin, frame)
-                    self.roster.obey()
-                case frames.Await() if not is_stored or self.intake.is_adopting:
+                    self.children.apply_commands()
+                case frames.Await() if not is_stored or self.ingress.is_adopting:
                     self._later.append((origin, frame))
                 case frames.Await():
                     unknown = _LOST if frame.resumed else _UNKNOWN
                     if rest := callers.tell_outcomes(
-                        self.office, origin, frame.ids, unknown, most_bytes=_TOLD_BYTES
+                        self.messages, origin, frame.ids, unknown, most_bytes=_TOLD_BYTES
                     ):
                         self._later.append((origin, frames.Await(rest, frame.resumed)))
                 case frames.Forget():
-                    callers.forget_waiter(self.office, origin, frame.id)
+                    callers.forget_waiter(self.messages, origin, frame.id)
                 case frames.Bye():
                     self.forget_handle(origin)
 
     def _must_wait_for_disk(self, frame: frames.Frame, *, is_stored: bool) -> bool:
-        """A question waits only for a moment, so as to count the posts that came before it."""
-        is_behind = self.intake.has_staged or (not is_stored and not self._stalled and not self.journal.error)
+        """A question waits only for a moment, so as to count the batches that came before it."""
+        is_behind = self.ingress.has_staged or (
+            not is_stored and not self._stalled and not self.journal.error
+        )
         is_question = isinstance(frame, frames.Ask) and isinstance(frame.request, QUESTIONS)
         return is_behind and not (is_question and self.turn.now - self._committed_at >= _SLOW_DISK_S)
 
     def forget_handle(self, origin: str) -> None:
-        self.intake.forget(origin)
+        self.ingress.forget(origin)
         self.journal.forget_sender(origin)
-        self.office.streams.leave_all(origin.__eq__)
+        self.messages.streams.leave_all(origin.__eq__)
 
     def _commit(self) -> bool:
         turn = self.turn
@@ -279,7 +285,7 @@ class Core:
         if self._stalled:
             self._stalled = False
             turn.log(logging.WARNING, "The journal can be written again.")
-        self.office.unload()
+        self.messages.unload()
         return True
 
     def _hold_until_synced(self, *, is_stored: bool) -> None:
@@ -315,8 +321,8 @@ class Core:
         since = min(self._unsynced[0].since, self._committed_at) if self._unsynced else self._committed_at
         if (self._unsynced or self.journal.is_busy) and now - since >= _SLOW_DISK_S:
             waiting = itertools.chain(self.turn.held, *(each.frames for each in self._unsynced))
-            for identity in self.crew.processes.keys() & {identity for identity, _ in waiting}:
-                self.crew.processes[identity].put_off(now - self.turn.now)
+            for identity in self.process_table.processes.keys() & {identity for identity, _ in waiting}:
+                self.process_table.processes[identity].put_off(now - self.turn.now)
 
     @property
     def awaits_disk(self) -> bool:
@@ -324,21 +330,19 @@ class Core:
 
     def wait_s(self) -> float:
         """How long the loop may sleep, if it hears nothing from its sockets or from the disk."""
-        turn, exchange = self.turn, self.office.exchange
-        has_work = (
-            (exchange and exchange.news) or self.intake.is_adopting or (self._later and not self._stalled)
-        )
-        has_work = has_work or (not self._stalled and (self.journal.is_put_off or self.intake.has_staged))
-        if (self.office.changed and not self._stalled) or (
+        turn, member = self.turn, self.messages.member
+        has_work = (member and member.news) or self.ingress.is_adopting or (self._later and not self._stalled)
+        has_work = has_work or (not self._stalled and (self.journal.is_put_off or self.ingress.has_staged))
+        if (self.messages.changed and not self._stalled) or (
             has_work and not self.journal.is_busy and not self._unsynced
         ):
             return 0.0
-        due = min(self.crew.sweep_at, turn.agenda.next_at, self.tree.deadline or float("inf"))
-        return max(0.0, min(due - turn.now, turn.calendar.next_at - turn.wall))
+        due = min(self.process_table.sweep_at, turn.steady_timers.next_at, self.tree.deadline or float("inf"))
+        return max(0.0, min(due - turn.now, turn.wall_timers.next_at - turn.wall))
 
     def _describe(self) -> dict[str, Any]:
-        ledger, office = self.journal.ledger, self.office
-        boxes = [*office.boxes.values(), *office.outposts.values()]
+        ledger, messages = self.journal.ledger, self.messages
+        boxes = [*messages.boxes.values(), *messages.remote_boxes.values()]
         return {
             "accepted": ledger.next_serial - 1,
             **ledger.totals,
@@ -348,15 +352,15 @@ class Core:
                 for box in boxes
                 for envelope in itertools.chain(box, *(process.held for process in box.processes))
             )
-            + sum(len(run.serials) for box in boxes for run in box.shelved())
+            + sum(len(run.serials) for box in boxes for run in box.spilled())
             + sum(
-                bool(e.serial) for e, _ in (office.exchange.claims.held.values() if office.exchange else ())
+                bool(e.serial) for e, _ in (messages.member.claims.held.values() if messages.member else ())
             ),
             "malformed_frames": self.malformed_frames,
             "storage_error": self.journal.trouble,
             "journal_bytes": self.journal.size_bytes(),
             "dead_letter_bytes": self.journal.dead_bytes(),
             "max_dead_letter_bytes": self._max_dead_bytes,
-            "cluster_error": office.exchange and office.exchange.trouble,
+            "cluster_error": messages.member and messages.member.trouble,
             **self.facts,
         }

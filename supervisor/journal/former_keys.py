@@ -6,17 +6,17 @@ import sqlite3
 from collections.abc import Iterable
 
 from ...protocols.envelope import Envelope
-from .finder import Finder
+from .lookup import MessageLookup
 
 MAX_TOLD = 10_000
 """Handles are told of this many, the newest, so that a repeat of one has the first message's id."""
 
 
-def gather(db: sqlite3.Connection, finder: Finder, pending: Iterable[object]) -> list[tuple[str, str]]:
+def gather(db: sqlite3.Connection, lookup: MessageLookup, pending: Iterable[object]) -> list[tuple[str, str]]:
     """Each id and its kind. That is "" where it is not known, and then any kind repeats it."""
-    found = {e.id: e.kind for e in pending if isinstance(e, Envelope) and e.terms and e.terms.keyed}
+    found = {e.id: e.kind for e in pending if isinstance(e, Envelope) and e.headers and e.headers.keyed}
     for (key,) in db.execute("SELECT id FROM outcomes WHERE body IS NOT NULL ORDER BY at DESC").fetchall():
-        first = finder.message(key) if len(found) < MAX_TOLD else None
+        first = lookup.message(key) if len(found) < MAX_TOLD else None
         found.setdefault(key, first.kind if first else "")
     return list(found.items())
 

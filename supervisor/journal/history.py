@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from ...protocols import addresses, approvals
+from ...protocols.control_frames import wire_text
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.errors import UnknownMessage
-from ...protocols.pipes import wire_text
 from ...protocols.records import Activity, Approval, DeadLetter, Event, LogEntry, Span, Timer, TraceSummary
-from . import checksums, format
-from .annex import Annex
-from .finder import Finder
-from .ledger import Ledger
-from .logs import LogReader
+from ...runtime.logs.reader import LogReader
+from . import checksums, schema
+from .blobs import BlobStore
+from .index import JournalIndex
+from .lookup import MessageLookup
 from .spans import SpanReader, plain, read_activities
 from .tail import Bookmark, FinishedPage, read_page
 
@@ -32,17 +32,17 @@ class History:
     """Each method reads one consistent snapshot, so it is safe beside a running node."""
 
     def __init__(self, state_dir: str | os.PathLike[str]) -> None:
-        self._path = Path(state_dir).absolute() / format.FILE_NAME
-        self._annex = Annex(self._path)
+        self._path = Path(state_dir).absolute() / schema.FILE_NAME
+        self._blobs = BlobStore(self._path)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
-        db = format.open_to_read(self._path)
+        db = schema.open_to_read(self._path)
         try:
             db.execute("BEGIN")
             yield db
-        except format.DAMAGE as error:
-            raise format.damaged(self._path, error) from None
+        except schema.DAMAGE as error:
+            raise schema.damaged(self._path, error) from None
         finally:
             db.close()
 
@@ -82,26 +82,26 @@ class History:
     def message(self, message_id: str) -> Span:
         """One message and how it has fared, without the messages that it caused."""
         with self._reading() as db:
-            ledger = Ledger(db)
-            finder = Finder(db, ledger, self._annex)
-            return SpanReader(db, ledger, finder).span(_find(db, finder, message_id))
+            ledger = JournalIndex(db)
+            lookup = MessageLookup(db, ledger, self._blobs)
+            return SpanReader(db, ledger, lookup).span(_find(db, lookup, message_id))
 
     def trace(self, id: str) -> list[Span]:
         """The causal tree. It has one root, unless part of it was pruned or was not durable."""
         wanted = _text(id)
         with self._reading() as db:
-            ledger = Ledger(db)
-            finder = Finder(db, ledger, self._annex)
-            found = finder.message(wanted) or _buried(db, wanted)
-            if spans := SpanReader(db, ledger, finder).tree(found.trace_id if found else wanted):
+            ledger = JournalIndex(db)
+            lookup = MessageLookup(db, ledger, self._blobs)
+            found = lookup.message(wanted) or _buried(db, wanted)
+            if spans := SpanReader(db, ledger, lookup).tree(found.trace_id if found else wanted):
                 return spans
         raise _unknown(id)
 
     def traces(self, *, failed: bool = False, limit: int = 20) -> list[TraceSummary]:
         """The latest traces, newest first. With `failed`, those that have a dead letter."""
         with self._reading() as db:
-            ledger = Ledger(db)
-            reader = SpanReader(db, ledger, Finder(db, ledger, self._annex))
+            ledger = JournalIndex(db)
+            reader = SpanReader(db, ledger, MessageLookup(db, ledger, self._blobs))
             trace_ids: dict[str, None] = {}
             for trace_id in _failed_traces(db) if failed else _recent_traces(db):
                 if len(trace_ids) >= limit:
@@ -124,7 +124,7 @@ class History:
         first = after.id if isinstance(after, Event) else after or 0
         with self._reading() as db:
             rows = sorted(db.execute(query, (first, *values, _bounded(limit))))
-            return [Event(*row[:-1], details=format.unpack_details(row[-1])) for row in rows]  # type: ignore[misc]
+            return [Event(*row[:-1], details=schema.unpack_details(row[-1])) for row in rows]  # type: ignore[misc]
 
     def _follow_events(self, after: Event | int, goes_on: Callable[[], bool]) -> Iterator[Event]:
         """Each event after this one, as it is stored, until `goes_on` returns False."""
@@ -167,7 +167,7 @@ class History:
         if lines is not None and (type(lines) is not int or lines < 0):
             raise ValueError(f"lines must be a whole number from 0 up, or None for all, not {lines!r:.80}.")
         if not self._path.exists():
-            format.open_to_read(self._path).close()  # raises, and names the mend
+            schema.open_to_read(self._path).close()  # raises, and names the mend
         goes_on = follow if callable(follow) else lambda: follow
         return LogReader(self._path.parent, name, trace_id).read(lines, goes_on)
 
@@ -207,14 +207,14 @@ class History:
         )
         found: list[Approval] = []
         with self._reading() as db:
-            finder = Finder(db, Ledger(db), self._annex)
+            lookup = MessageLookup(db, JournalIndex(db), self._blobs)
             rows = f"SELECT id, name, value FROM steps WHERE rowid IN ({query}) ORDER BY rowid"
             for message_id, name, value in db.execute(rows, (approvals.asked_step(pattern),)):
                 if len(found) == _bounded(limit):
                     break
                 # A sandboxed actor can store anything.
                 with contextlib.suppress(TypeError, KeyError, ValueError, checksums.Damage):
-                    asked, message = plain(bytes(checksums.verify_any(value))), finder.message(message_id)
+                    asked, message = plain(bytes(checksums.verify_any(value))), lookup.message(message_id)
                     texts = message.recipient if message else str(asked["actor"]), str(asked["question"])
                     times = float(asked["asked_at"]), float(asked["expires_at"])
                     one = Approval(name.split(":")[1], message_id, *texts, asked["details"], *times)
@@ -225,19 +225,19 @@ class History:
     def timers(self) -> list[Timer]:
         with self._reading() as db:
             rows = db.execute("SELECT next_at, envelope FROM timers ORDER BY next_at")
-            requests = [(at, format.unpack_envelope(body)) for at, body in rows]
-        return [Timer(r.id, r.recipient, r.kind, r.terms.every_s, at) for at, r in requests if r.terms]
+            requests = [(at, schema.unpack_envelope(body)) for at, body in rows]
+        return [Timer(r.id, r.recipient, r.kind, r.headers.every_s, at) for at, r in requests if r.headers]
 
     def _envelope(self, message_id: str) -> Envelope:
         with self._reading() as db:
-            return _find(db, Finder(db, Ledger(db), self._annex), message_id)
+            return _find(db, MessageLookup(db, JournalIndex(db), self._blobs), message_id)
 
 
 _LETTER = "position, at, attempts, failure, envelope"
 
 
 def _letter(position: int, at: float, attempts: int, failure_body: bytes, body: bytes) -> DeadLetter:
-    envelope, failure = format.unpack_envelope(body), format.unpack_failure(failure_body)
+    envelope, failure = schema.unpack_envelope(body), schema.unpack_failure(failure_body)
     return DeadLetter(
         id=envelope.id,
         recipient=envelope.recipient,
@@ -274,11 +274,11 @@ def _where(**filters: str | None) -> tuple[str, list[Any]]:
 
 def _buried(db: sqlite3.Connection, message_id: str) -> Envelope | None:
     row = db.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
-    return format.unpack_envelope(row[0]) if row else None
+    return schema.unpack_envelope(row[0]) if row else None
 
 
-def _find(db: sqlite3.Connection, finder: Finder, message_id: str) -> Envelope:
-    if found := finder.message(_text(message_id)) or _buried(db, _text(message_id)):
+def _find(db: sqlite3.Connection, lookup: MessageLookup, message_id: str) -> Envelope:
+    if found := lookup.message(_text(message_id)) or _buried(db, _text(message_id)):
         return found
     raise _unknown(message_id)
 
@@ -297,4 +297,4 @@ def _failed_traces(db: sqlite3.Connection) -> Iterator[str]:
 
 def _recent_traces(db: sqlite3.Connection) -> Iterator[str]:
     for (body,) in db.execute("SELECT body FROM mail ORDER BY serial DESC LIMIT ?", (_RECENT_ROWS,)):
-        yield from (envelope.trace_id for envelope in reversed(format.unpack_mail(body)))
+        yield from (envelope.trace_id for envelope in reversed(schema.unpack_mail(body)))

@@ -11,9 +11,9 @@ from collections import deque
 from ...protocols.cluster import MAX_WAIT_S
 from ...protocols.envelope import NO_REPLY, Failure, Outcome
 from ...protocols.specs import Settings
-from .annex import Annex
-from .format import BUCKET_CHARS, pack, unpack_mail, unpack_outcome
-from .ledger import SerialSet
+from .blobs import BlobStore
+from .index import SerialSet
+from .schema import BUCKET_CHARS, pack, unpack_mail, unpack_outcome
 from .volume import Volume
 
 MAX_EVENTS = 100_000
@@ -41,8 +41,8 @@ def page_bytes(db: sqlite3.Connection) -> tuple[int, int]:
 
 
 class Retention:
-    def __init__(self, settings: Settings, annex: Annex, volume: Volume) -> None:
-        self._annex = annex
+    def __init__(self, settings: Settings, blobs: BlobStore, volume: Volume) -> None:
+        self._blobs = blobs
         self._settings = settings
         self._volume = volume
         self._passed = 0
@@ -66,7 +66,7 @@ class Retention:
             db.execute("DELETE FROM marks WHERE at < ?", (now - MARK_LIFE_S,))
             db.execute("DELETE FROM arrivals WHERE at < ?", (now - 2 * MAX_WAIT_S,))
         used, free = page_bytes(db)
-        fits = max(used + free + self._annex.size_bytes - self._volume.lacking_bytes, _LEAST_HISTORY_BYTES)
+        fits = max(used + free + self._blobs.size_bytes - self._volume.lacking_bytes, _LEAST_HISTORY_BYTES)
         limit = int(min(self._settings.retention_mb * 2**20, fits))
         more = self._prune_tables(db, oldest, now, limit)
         for number in list(self._lately_passed):
@@ -76,7 +76,7 @@ class Retention:
         segments = "SELECT * FROM segments WHERE number > ? ORDER BY number LIMIT ?"
         found = db.execute(segments, (self._passed, _SEGMENTS_AT_ONCE)).fetchall()
         for number, at, *ranges in found:
-            if at >= oldest and page_bytes(db)[0] + self._annex.size_bytes <= limit:
+            if at >= oldest and page_bytes(db)[0] + self._blobs.size_bytes <= limit:
                 return more
             if not self._prune_segment(db, unfinished, number, ranges):
                 self._passed = number
@@ -156,7 +156,7 @@ class Retention:
             self._left_in.pop(first, None)
             db.execute("DELETE FROM mail WHERE serial = ?", (first,))
             db.execute("DELETE FROM attempts WHERE serial >= ? AND serial < ?", (first, first + count))
-            self._annex.doom(range(first, first + count))
+            self._blobs.doom(range(first, first + count))
             return
         self._left_in[first] = left
         mail = unpack_mail(db.execute("SELECT body FROM mail WHERE serial = ?", (first,)).fetchone()[0])
@@ -164,7 +164,7 @@ class Retention:
             rest = [envelope for envelope in mail if envelope.serial in unfinished]
             db.execute("UPDATE mail SET body = ? WHERE serial = ?", (pack(rest), first))
             db.executemany("DELETE FROM attempts WHERE serial = ?", [(serial,) for serial in ended])
-            self._annex.doom(ended)
+            self._blobs.doom(ended)
 
 
 def _prune_log(db: sqlite3.Connection, table: str, span: int, oldest: float) -> int:

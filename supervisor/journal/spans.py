@@ -8,9 +8,9 @@ from typing import Any
 from ...protocols import codec
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.records import Activity, Attempt, Span, TraceSummary
-from .finder import Finder
-from .format import format_of, unpack_envelope, unpack_failure
-from .ledger import Ledger
+from .index import JournalIndex
+from .lookup import MessageLookup
+from .schema import format_of, unpack_envelope, unpack_failure
 
 
 def plain(data: bytes) -> Any:
@@ -29,10 +29,10 @@ def read_activities(db: sqlite3.Connection, condition: str, *values: Any) -> lis
 
 
 class SpanReader:
-    def __init__(self, db: sqlite3.Connection, ledger: Ledger, finder: Finder) -> None:
+    def __init__(self, db: sqlite3.Connection, ledger: JournalIndex, lookup: MessageLookup) -> None:
         self._db = db
         self._ledger = ledger
-        self._finder = finder
+        self._lookup = lookup
 
     def tree(self, trace_id: str) -> list[Span]:
         spans: dict[str, Span] = {}
@@ -55,7 +55,7 @@ class SpanReader:
         dead = self._db.execute(
             "SELECT recipient, reason FROM dead WHERE trace_id = ?", (trace_id,)
         ).fetchall()
-        endings = ((e, found[0]) for e in mail if e.serial and (found := self._finder.ending(e.serial)))
+        endings = ((e, found[0]) for e in mail if e.serial and (found := self._lookup.ending(e.serial)))
         dead = dead or [
             (e.recipient, end.failure.reason) for e, end in endings if end.state == "dead" and end.failure
         ]
@@ -68,7 +68,7 @@ class SpanReader:
         )
 
     def _messages(self, trace_id: str) -> list[Envelope]:
-        mail = list(self._finder.trace(trace_id))
+        mail = list(self._lookup.trace(trace_id))
         stored = {envelope.id for envelope in mail}
         buried = self._db.execute("SELECT id, envelope FROM dead WHERE trace_id = ?", (trace_id,))
         return mail + [unpack_envelope(body) for message_id, body in buried if message_id not in stored]
@@ -76,7 +76,7 @@ class SpanReader:
     def span(self, envelope: Envelope) -> Span:
         rows = self._db.execute("SELECT * FROM attempts WHERE serial = ? ORDER BY rowid", (envelope.serial,))
         failures = [Attempt(number, at, why, error, any(free)) for _, number, at, why, error, *free in rows]
-        terms = envelope.terms
+        headers = envelope.headers
         return Span(
             id=envelope.id,
             trace_id=envelope.trace_id,
@@ -84,11 +84,11 @@ class SpanReader:
             sender=envelope.sender,
             recipient=envelope.recipient,
             kind=envelope.kind,
-            payload=plain(self._finder.annex.whole(envelope).payload),
+            payload=plain(self._lookup.blobs.whole(envelope).payload),
             priority=PRIORITY_NAMES[envelope.priority],
             version=envelope.version or 1,
             sent_at=envelope.sent_at,
-            replay_of=(terms.replay_of or None) if terms else None,
+            replay_of=(headers.replay_of or None) if headers else None,
             failures=failures,
             **self._fate(envelope, sum(not failure.free for failure in failures)),
         )
@@ -96,7 +96,7 @@ class SpanReader:
     def _fate(self, envelope: Envelope, failed: int) -> dict[str, Any]:
         if envelope.serial in self._ledger.unfinished:
             return {"state": "pending", "attempts": failed}
-        found = self._finder.ending(envelope.serial) if envelope.serial else None
+        found = self._lookup.ending(envelope.serial) if envelope.serial else None
         if found is None or found[0].state == "dead":
             query = "SELECT attempts, failure, at FROM dead WHERE id = ?"
             if buried := self._db.execute(query, (envelope.id,)).fetchone():
@@ -114,10 +114,10 @@ class SpanReader:
         if ending.failure:
             why = {"reason": ending.failure.reason, "error": ending.failure.report}
             return {"state": ending.state, "attempts": failed, "ended_at": ending.started_at, **why}
-        if envelope.terms and envelope.terms.published:
+        if envelope.headers and envelope.headers.published:
             return {"state": "published", "attempts": 0}
         if not ending.durations_s:  # it set a timer, or another node ran it
-            reply = plain(self._finder.reply(ending, place))
+            reply = plain(self._lookup.reply(ending, place))
             return {"state": "handled", "attempts": 0, "ended_at": ending.started_at, "reply": reply}
         return {
             "state": ending.state,
@@ -125,5 +125,5 @@ class SpanReader:
             "wait_s": max(0.0, ending.started_at + sum(ending.durations_s[:place]) - envelope.sent_at),
             "duration_s": ending.durations_s[place],
             "ended_at": ending.started_at + sum(ending.durations_s[: place + 1]),
-            "reply": plain(self._finder.reply(ending, place)),
+            "reply": plain(self._lookup.reply(ending, place)),
         }

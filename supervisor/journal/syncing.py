@@ -15,9 +15,9 @@ import threading
 from pathlib import Path
 
 from ...protocols.errors import JournalError
-from ...runtime.files import sync_fd, sync_path
-from ...runtime.sockets import Wakeup
-from . import format
+from ...runtime.system.files import sync_fd, sync_path
+from ...runtime.system.sockets import Wakeup
+from . import schema
 
 MARK_NAME = "journal.mark"
 """Holds the position of the last commit that was synced. A node that stops in order removes it."""
@@ -133,9 +133,9 @@ class Syncer:
     def _checkpoint(self) -> None:
         try:
             self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            format.touch(self._db)
+            schema.touch(self._db)
         except sqlite3.DatabaseError as error:
-            if format.is_damage(error):
+            if schema.is_damage(error):
                 raise
         self.is_busy = False
 

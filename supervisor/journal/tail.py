@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ...protocols import tracecontext
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.records import Activity, Attempt
-from .finder import row_with
-from .format import Ending, unpack_endings
+from .lookup import row_with
+from .schema import Completion, unpack_endings
 from .spans import read_activities
 
 PAGE_MESSAGES = 2000
@@ -65,7 +65,7 @@ class FinishedPage:
 
 
 class _End(NamedTuple):
-    ending: Ending
+    ending: Completion
     started_at: float | None
     ended_at: float
 
@@ -112,7 +112,7 @@ def _back_from(db: sqlite3.Connection, last: Bookmark, messages: int) -> Bookmar
     return place
 
 
-def _ends(ending: Ending) -> Iterator[tuple[int, _End]]:
+def _ends(ending: Completion) -> Iterator[tuple[int, _End]]:
     at = ending.started_at
     if not ending.durations_s:
         yield from ((serial, _End(ending, None, at)) for serial in ending.serials)
@@ -147,7 +147,7 @@ def _finished(envelope: Envelope, end: _End) -> Finished:
         recipient=envelope.recipient,
         kind=envelope.kind,
         priority=PRIORITY_NAMES[envelope.priority],
-        state="published" if envelope.terms and envelope.terms.published else end.ending.state,
+        state="published" if envelope.headers and envelope.headers.published else end.ending.state,
         sent_at=envelope.sent_at,
         started_at=end.started_at,
         ended_at=end.ended_at,

@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...protocols.envelope import DAMAGED, Envelope, Failure, Outcome, payload_bytes
-from ...protocols.frames import Record
+from ...protocols.frames import RecordActivity
 from ...protocols.records import Event
 from ...protocols.specs import Settings
-from . import checksums, format, former_keys
-from .annex import Annex
-from .arrivals import Arrivals
-from .finder import Finder
-from .format import SAVE_MARK, Ending, Progress, pack
-from .ledger import Ledger
+from . import checksums, former_keys, schema
+from .blobs import BlobStore
+from .index import JournalIndex
+from .lookup import MessageLookup
 from .retention import Retention, page_bytes
-from .saved import Saved, load
+from .schema import SAVE_MARK, Completion, RetryState, pack
+from .seen_ids import SeenIds
+from .snapshot import JournalSnapshot, load
 from .syncing import Syncer, check_nothing_is_missing
 from .volume import Volume
 
@@ -49,17 +49,17 @@ class Journal:
     def __init__(self, db: sqlite3.Connection, path: Path, settings: Settings) -> None:
         self.path = path
         self._db = db
-        self._reader = format.open_to_read(path, any_thread=True)
+        self._reader = schema.open_to_read(path, any_thread=True)
         """The writer's connection is not to be had during a checkpoint."""
-        self._annex = annex = Annex(path)
-        annex.survey(db)
+        self._blobs = blobs = BlobStore(path)
+        blobs.survey(db)
         self._settings = settings
         self._volume = Volume(path.parent)
-        self._retention = Retention(settings, annex, self._volume)
-        self.ledger = Ledger(db)
-        self.arrivals = Arrivals(self._reader)
+        self._retention = Retention(settings, blobs, self._volume)
+        self.ledger = JournalIndex(db)
+        self.arrivals = SeenIds(self._reader)
         self.former_keys = former_keys.FormerKeys(self._reader)
-        self._fetcher = self.finder()
+        self._fetcher = self.lookup()
         self._other_commits: int = db.execute("SELECT other_commits FROM totals").fetchone()[0]
         self._syncer: Syncer | None = None
         self._log_limit = self._checkpoint_at = min(_LOG_BYTES, self._volume.reserve_bytes // 4)
@@ -72,7 +72,7 @@ class Journal:
         """The last post taken from each handle, to be stored with whatever is stored next."""
         self._needs_marks = False
         self._mail: list[Envelope] = []
-        self._endings: list[Ending] = []
+        self._endings: list[Completion] = []
         self._changes: list[tuple[str, Sequence[Any]]] = []
         self._outcomes: dict[str, tuple[float, Outcome | None]] = {}
         self._states: dict[str, bytes | None] = {}
@@ -82,24 +82,26 @@ class Journal:
         self._behind = True
 
     @classmethod
-    def open(cls, path: Path, settings: Settings, *, must_exist: bool = False) -> tuple[Journal, Saved]:
+    def open(
+        cls, path: Path, settings: Settings, *, must_exist: bool = False
+    ) -> tuple[Journal, JournalSnapshot]:
         try:
             if not path.exists():
                 check_nothing_is_missing(path, None)
                 if not must_exist:
-                    format.create(path)
+                    schema.create(path)
             # Everything is read before a writer opens the file, since even closing one can change it.
-            with contextlib.closing(format.open_to_read(path)) as reader:
-                annex, ledger, keys = Annex(path), Ledger(reader), []
-                saved = load(reader, annex)
-                if format.format_of(reader) < 3:
-                    keys = former_keys.gather(reader, Finder(reader, ledger, annex), saved.mail)
+            with contextlib.closing(schema.open_to_read(path)) as reader:
+                blobs, ledger, keys = BlobStore(path), JournalIndex(reader), []
+                saved = load(reader, blobs)
+                if schema.format_of(reader) < 3:
+                    keys = former_keys.gather(reader, MessageLookup(reader, ledger, blobs), saved.mail)
                 else:
                     (others,) = reader.execute("SELECT other_commits FROM totals").fetchone()
                     check_nothing_is_missing(path, ledger.next_serial + ledger.next_ending + others)
-            return cls(format.open_to_write(path, keys), path, settings), saved
-        except (*format.DAMAGE, TypeError, ValueError) as error:
-            raise format.damaged(path, error) from None
+            return cls(schema.open_to_write(path, keys), path, settings), saved
+        except (*schema.DAMAGE, TypeError, ValueError) as error:
+            raise schema.damaged(path, error) from None
 
     def close(self) -> None:
         self.wait()
@@ -120,7 +122,7 @@ class Journal:
         """Until this is called, nothing is synced but by checkpoints, which commits then wait for."""
         self._db.execute("PRAGMA wal_autocheckpoint = 0")
         self._db.execute(f"PRAGMA journal_size_limit = {self._log_limit}")
-        format.touch(self._db)
+        schema.touch(self._db)
         self._syncer = make(self._db, self.path, fsync=bool(self._settings.fsync))
         self._ask_for_sync()
         return self._syncer
@@ -181,7 +183,7 @@ class Journal:
         self.marks = kept_marks | marks
         if self.commit(now, waits=False) or (self.is_put_off and not self.error):
             return True
-        self._annex.discard(envelope.serial for envelope in mail)
+        self._blobs.discard(envelope.serial for envelope in mail)
         del self._mail[kept_mail:]
         self.marks = kept_marks
         return False
@@ -194,17 +196,17 @@ class Journal:
             if not waits:
                 return False
             self.wait()
-        annex, annexed_bytes = self._annex, self._annex.size_bytes
+        blobs, annexed_bytes = self._blobs, self._blobs.size_bytes
         try:
-            mail = _rows(annex.lighten_mail(self._mail)) if self._mail else []
+            mail = _rows(blobs.lighten_mail(self._mail)) if self._mail else []
             endings = (
-                _rows([annex.lighten_ending(ending) for ending in self._endings]) if self._endings else []
+                _rows([blobs.lighten_ending(ending) for ending in self._endings]) if self._endings else []
             )
         except OSError as error:
             self.error = error.strerror or str(error)
             return False
-        self._unchecked_bytes += annex.size_bytes - annexed_bytes
-        if (files := annex.take_unsynced()) and self._syncer and self._syncer.fsync:
+        self._unchecked_bytes += blobs.size_bytes - annexed_bytes
+        if (files := blobs.take_unsynced()) and self._syncer and self._syncer.fsync:
             self._syncer.sync_files(files)
             self.error, self.is_put_off = None, True
             if not waits:
@@ -237,7 +239,7 @@ class Journal:
             return False
         self._other_commits += is_other
         self.is_put_off = False
-        annex.note_commit()
+        blobs.note_commit()
         for part, body in mail:
             self.ledger.note_mail(part, self.marks)
             self._unchecked_bytes += len(body)
@@ -253,7 +255,7 @@ class Journal:
         return True
 
     def _note_failure(self, error: sqlite3.DatabaseError) -> None:
-        if format.is_damage(error):
+        if schema.is_damage(error):
             raise error
         self.error, self._checkpoint_at = str(error), 0  # a log that begins again needs no more room
 
@@ -278,7 +280,7 @@ class Journal:
         if (
             force or self.synced >= self._pruned_at
         ):  # else a power cut could bring back mail without its files
-            self._annex.sweep()
+            self._blobs.sweep()
         if self._syncer and not force:
             # The log is cut back to its limit when it begins again, which a reader can put off.
             if (size := self._syncer.log_bytes) > self._checkpoint_at:
@@ -312,7 +314,7 @@ class Journal:
         except sqlite3.DatabaseError as error:
             self._note_failure(error)
             self._retention.forget()
-            self._annex.survey(self._db)  # what it meant to prune is still there
+            self._blobs.survey(self._db)  # what it meant to prune is still there
             return
         ledger.checkpointed()
         self._unchecked_bytes, self._pruned_at = 0, self.position
@@ -330,7 +332,7 @@ class Journal:
             envelope.serial = serial
         self._mail += mail
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: Completion) -> None:
         self._endings.append(ending)
 
     def save_marks(self) -> None:
@@ -346,12 +348,12 @@ class Journal:
             return self._outcomes[message_id][1]
         query = "SELECT body FROM outcomes WHERE id = ? AND at >= ?"
         found = self._reader.execute(query, (message_id, now - self._settings.idempotency_s)).fetchone()
-        return format.unpack_outcome(found[0]) if found and found[0] else None
+        return schema.unpack_outcome(found[0]) if found and found[0] else None
 
     def newest_former_keys(self, now: float) -> dict[str, tuple[str, float]]:
         return self.former_keys.newest(now, self._settings.idempotency_s)
 
-    def save_progress(self, serial: int, progress: Progress | None) -> None:
+    def save_progress(self, serial: int, progress: RetryState | None) -> None:
         self._put("progress", {"serial": serial}, (pack(progress),) if progress else None)
 
     def record_attempt(self, envelope: Envelope, failure: Failure, now: float, *, free: bool = False) -> None:
@@ -366,7 +368,7 @@ class Journal:
             free,
         )
 
-    def record_activity(self, envelope: Envelope, record: Record) -> None:
+    def record_activity(self, envelope: Envelope, record: RecordActivity) -> None:
         """Ids go up by the size of each row, so retention can tell from them how much there is."""
         about = (envelope.recipient, envelope.id, envelope.trace_id, record.kind, record.name)
         size = sum(map(len, about)) + len(record.details) + _ACTIVITY_BYTES
@@ -386,10 +388,10 @@ class Journal:
     def bury(self, envelope: Envelope, failure: Failure, attempts: int, now: float) -> None:
         about = (envelope.id, envelope.recipient, envelope.kind, failure.reason, envelope.trace_id)
         row = (*about, now, attempts, pack(failure), pack(envelope))
-        self.unbury(envelope.id)  # REPLACE would not fire the trigger that counts their size
+        self.remove_dead_letter(envelope.id)  # REPLACE would not fire the trigger that counts their size
         self._change("INSERT INTO dead VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
 
-    def unbury(self, message_id: str) -> None:
+    def remove_dead_letter(self, message_id: str) -> None:
         self._put("dead", {"id": message_id}, None)
 
     # Children
@@ -398,7 +400,7 @@ class Journal:
         self._states[name] = state  # a key's mailbox may be dropped and made again before this is stored
         self._put("states", {"name": name}, None if state is None else (checksums.add(state),))
 
-    def save_versions(self, name: str, history: format.VersionHistory) -> None:
+    def save_versions(self, name: str, history: schema.VersionHistory) -> None:
         self._put("versions", {"name": name}, (pack(history),))
 
     def save_child(self, name: str, parent: str, spec: bytes, owner: str) -> None:
@@ -445,8 +447,8 @@ class Journal:
 
     # Reading what is committed
 
-    def finder(self) -> Finder:
-        return Finder(self._reader, self.ledger, self._annex)
+    def lookup(self) -> MessageLookup:
+        return MessageLookup(self._reader, self.ledger, self._blobs)
 
     def fetch(self, serials: Sequence[int]) -> list[Envelope]:
         """The unfinished messages with these rising serials, whether or not they are committed yet."""
@@ -468,10 +470,10 @@ class Journal:
         try:
             found = self._reader.execute("SELECT body FROM states WHERE name = ?", (name,)).fetchone()
         except sqlite3.DatabaseError as error:
-            if not format.is_damage(error):
+            if not schema.is_damage(error):
                 raise
             return DAMAGED
-        return format.opaque(found[0]) if found else None
+        return schema.opaque(found[0]) if found else None
 
     def last_key_with_state(self, child: str) -> str | None:
         query = "SELECT name FROM states WHERE name >= ? AND name < ? ORDER BY rowid DESC LIMIT 1"
@@ -481,14 +483,14 @@ class Journal:
     def steps(self, message_id: str) -> dict[str, bytes | None]:
         query = "SELECT name, value FROM steps WHERE id = ? ORDER BY rowid"
         rows = self._reader.execute(query, (message_id,))
-        return {name: None if value is None else format.opaque(value) for name, value in rows}
+        return {name: None if value is None else schema.opaque(value) for name, value in rows}
 
     def dead_letter(self, message_id: str) -> Envelope | None:
         found = self._reader.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
-        return format.unpack_envelope(found[0]) if found else None
+        return schema.unpack_envelope(found[0]) if found else None
 
     def size_bytes(self) -> int:
-        return page_bytes(self._reader)[0] + self._annex.size_bytes
+        return page_bytes(self._reader)[0] + self._blobs.size_bytes
 
     def dead_bytes(self) -> int:
         return int(self._reader.execute("SELECT dead_bytes FROM totals").fetchone()[0])

@@ -1,37 +1,37 @@
 """The supervision tree, as a state machine: events and the time in, commands out."""
 
 from .commands import (
+    Booted,
     Changed,
     Command,
     Done,
     Ended,
     Exit,
-    Happened,
     Listed,
-    Standing,
-    Start,
+    SaveStanding,
+    StartProcess,
     State,
-    Stop,
+    StopProcess,
+    TreeEvent,
     Unlisted,
-    Up,
     View,
 )
 from .tree import Tree
 
 __all__ = [
+    "Booted",
     "Changed",
     "Command",
     "Done",
     "Ended",
     "Exit",
-    "Happened",
     "Listed",
-    "Standing",
-    "Start",
+    "SaveStanding",
+    "StartProcess",
     "State",
-    "Stop",
+    "StopProcess",
     "Tree",
+    "TreeEvent",
     "Unlisted",
-    "Up",
     "View",
 ]

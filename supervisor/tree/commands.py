@@ -20,7 +20,7 @@ class Exit(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Start:
+class StartProcess:
     """Start one process, then report `ready` or `exited`. Ids are never reused."""
 
     process: str
@@ -28,7 +28,7 @@ class Start:
 
 
 @dataclass(frozen=True, slots=True)
-class Stop:
+class StopProcess:
     """Stop a process, which may still be starting, then report `exited`."""
 
     process: str
@@ -58,7 +58,7 @@ class Changed:
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class SaveStanding:
     """What to journal so that a new tree leaves this child stopped, or off the list."""
 
     name: str
@@ -66,7 +66,7 @@ class Standing:
 
 
 @dataclass(frozen=True, slots=True)
-class Happened:
+class TreeEvent:
     """For the event feed: "restarted", "escalated", "shut_down" or "start_failed"."""
 
     kind: str
@@ -84,7 +84,7 @@ class Done:
 
 
 @dataclass(frozen=True, slots=True)
-class Up:
+class Booted:
     """Boot has finished."""
 
 
@@ -96,7 +96,18 @@ class Ended:
     clean: bool
 
 
-Command = Start | Stop | Listed | Unlisted | Changed | Standing | Happened | Done | Up | Ended
+Command = (
+    StartProcess
+    | StopProcess
+    | Listed
+    | Unlisted
+    | Changed
+    | SaveStanding
+    | TreeEvent
+    | Done
+    | Booted
+    | Ended
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from . import restarts
-from .branch import Branch
-from .node import Intent, Node, Steps
+from .child import ChildNode, Intent, Steps
 from .policy import Chain
+from .supervisor import SupervisorNode
 
 Answer = tuple[str | None, str]
-Action = Callable[[Branch, Node], Steps[Answer]]
+Action = Callable[[SupervisorNode, ChildNode], Steps[Answer]]
 
 OK: Answer = (None, "")
 
@@ -17,14 +17,14 @@ def not_found(name: str) -> Answer:
     return "not_found", f"No child named {name!r} is listed. See status for those that are."
 
 
-def if_listed(action: Action, branch: Branch, child: Node) -> Steps[Answer]:
+def if_listed(action: Action, branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     """The child may have left the list while the job was queued."""
     if not child.listed:
         return not_found(child.name)
     return (yield from action(branch, child))
 
 
-def start(branch: Branch, child: Node) -> Steps[Answer]:
+def start(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     child.newcomer = False
     if failure := (yield from child.start()):
         branch.unlist(child)
@@ -32,7 +32,7 @@ def start(branch: Branch, child: Node) -> Steps[Answer]:
     return OK
 
 
-def terminate(branch: Branch, child: Node) -> Steps[Answer]:
+def terminate(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     if child.temporary:
         return (yield from remove(branch, child))
     child.hold_down()
@@ -40,22 +40,22 @@ def terminate(branch: Branch, child: Node) -> Steps[Answer]:
     return OK
 
 
-def remove(branch: Branch, child: Node) -> Steps[Answer]:
+def remove(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     child.hold_down(journal=False)
     yield from _stop(branch, child)
     branch.unlist(child)
     return OK
 
 
-def restart(branch: Branch, child: Node) -> Steps[Answer]:
+def restart(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     return _unless_stopped(child) or (yield from recycle(branch, child))
 
 
-def delete(branch: Branch, child: Node) -> Steps[Answer]:
+def delete(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     return _unless_stopped(child) or (yield from remove(branch, child))
 
 
-def recycle(branch: Branch, child: Node) -> Steps[Answer]:
+def recycle(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     # A limit on restarts is not spent on a child that was well until somebody asked for this.
     may_retry = child.retry is not None or branch.spec.max_restarts == "auto"
     retries = may_retry and child.intent is not Intent.DOWN and not child.temporary
@@ -71,13 +71,13 @@ def recycle(branch: Branch, child: Node) -> Steps[Answer]:
     return "start_failed", f"{failure}\nIt stays stopped. Mend that, then restart it."
 
 
-def _stop(branch: Branch, child: Node) -> Steps[None]:
+def _stop(branch: SupervisorNode, child: ChildNode) -> Steps[None]:
     if child.retry is not None and branch.spec.strategy != "one_for_one":
         branch.submit(restarts.resume(branch, child), first=True)
     yield from child.stop()
 
 
-def _unless_stopped(child: Node) -> Answer | None:
+def _unless_stopped(child: ChildNode) -> Answer | None:
     if child.intent is Intent.DOWN:
         return None
     if child.running:

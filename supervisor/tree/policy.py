@@ -42,7 +42,7 @@ class Streak(NamedTuple):
         return Streak(length, now + delay_s), delay_s
 
 
-class Budget:
+class RestartIntensity:
     """The restarts that one run of a supervisor has used."""
 
     def __init__(self, spec: Supervisor) -> None:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .commands import Happened
-from .node import Intent, Node, Steps
+from .child import ChildNode, Intent, Steps
+from .commands import TreeEvent
 from .policy import Chain, backoff_s
-from .worker import Worker
+from .worker import WorkerNode
 
 if TYPE_CHECKING:
-    from .branch import Branch
+    from .supervisor import SupervisorNode
 
 
-def finish(branch: Branch, child: Node, epoch: int) -> Steps[None]:
+def finish(branch: SupervisorNode, child: ChildNode, epoch: int) -> Steps[None]:
     """The child has ended, and is not to be restarted."""
     if child.epoch != epoch or not child.listed:
         return
@@ -25,11 +25,11 @@ def finish(branch: Branch, child: Node, epoch: int) -> Steps[None]:
         or not any(c.spec.significant and c.intent is not Intent.DOWN for c in branch.children.values())
     ):
         text = f"{branch.name} shut down because its significant child {child.name} ended"
-        branch.world.emit(Happened("shut_down", branch.name, text))
+        branch.world.emit(TreeEvent("shut_down", branch.name, text))
         branch.end(text, clean=True)
 
 
-def restart(branch: Branch, child: Node, epoch: int, cause: str, counted: bool) -> Steps[None]:
+def restart(branch: SupervisorNode, child: ChildNode, epoch: int, cause: str, counted: bool) -> Steps[None]:
     """The first attempt, which is immediate unless the child keeps ending soon after it starts."""
     if child.epoch != epoch:
         return
@@ -48,7 +48,7 @@ def restart(branch: Branch, child: Node, epoch: int, cause: str, counted: bool) 
         yield from _attempt(branch, child, chain, cause)
 
 
-def retry(branch: Branch, child: Node, ticket: int) -> Steps[None]:
+def retry(branch: SupervisorNode, child: ChildNode, ticket: int) -> Steps[None]:
     """A later attempt, on behalf of the child that failed to start."""
     if child.retry == ticket:
         child.retry = None
@@ -56,7 +56,7 @@ def retry(branch: Branch, child: Node, ticket: int) -> Steps[None]:
         yield from _attempt(branch, child, child.chain, cause or "it ended normally")
 
 
-def retry_after_boot(branch: Branch, child: Node, failure: str) -> bool:
+def retry_after_boot(branch: SupervisorNode, child: ChildNode, failure: str) -> bool:
     """It ran under the supervisor process that died, so this is a restart. True if later children wait."""
     later = _group(branch, child) if branch.spec.strategy != "one_for_one" else []
     for member in [child, *(member for member in later if member.path > child.path)]:
@@ -66,7 +66,7 @@ def retry_after_boot(branch: Branch, child: Node, failure: str) -> bool:
     return bool(later)
 
 
-def resume(branch: Branch, cancelled: Node) -> Steps[None]:
+def resume(branch: SupervisorNode, cancelled: ChildNode) -> Steps[None]:
     """Start the members of a group that were waiting behind a retry which will now never come."""
     if cancelled.retry is not None:  # another has taken its place
         return
@@ -78,10 +78,10 @@ def resume(branch: Branch, cancelled: Node) -> Steps[None]:
     yield from _start_members(branch, waiting, Chain())
 
 
-def _attempt(branch: Branch, child: Node, chain: Chain, cause: str) -> Steps[None]:
-    restarted = Happened("restarted", child.name, cause)
+def _attempt(branch: SupervisorNode, child: ChildNode, chain: Chain, cause: str) -> Steps[None]:
+    restarted = TreeEvent("restarted", child.name, cause)
     if (
-        isinstance(child, Worker)
+        isinstance(child, WorkerNode)
         and branch.spec.strategy == "one_for_one"
         and child.intent is not Intent.AFRESH
     ):
@@ -105,14 +105,14 @@ def _attempt(branch: Branch, child: Node, chain: Chain, cause: str) -> Steps[Non
     yield from _start_members(branch, [member for member in group if not member.temporary], chain)
 
 
-def _group(branch: Branch, child: Node) -> list[Node]:
+def _group(branch: SupervisorNode, child: ChildNode) -> list[ChildNode]:
     if branch.spec.strategy == "one_for_one":
         return [child]
     first = child.path if branch.spec.strategy == "rest_for_one" else ()
     return [member for member in branch.children.values() if member.path >= first and not member.newcomer]
 
 
-def _start_members(branch: Branch, members: list[Node], chain: Chain) -> Steps[None]:
+def _start_members(branch: SupervisorNode, members: list[ChildNode], chain: Chain) -> Steps[None]:
     for member in members:
         if failure := (yield from member.start()):
             member.expect_start()
@@ -120,7 +120,7 @@ def _start_members(branch: Branch, members: list[Node], chain: Chain) -> Steps[N
             return
 
 
-def back_off(branch: Branch, child: Node, chain: Chain, failure: str) -> None:
+def back_off(branch: SupervisorNode, child: ChildNode, chain: Chain, failure: str) -> None:
     """Count the next attempt now, so as not to wait only to give up."""
     child.chain = chain.extended(child.chain)
     if not _spend(branch, child.chain, failure):
@@ -132,7 +132,7 @@ def back_off(branch: Branch, child: Node, chain: Chain, failure: str) -> None:
         branch.submit(retry(branch, child, ticket))
 
 
-def _spend(branch: Branch, chain: Chain, error: str) -> bool:
+def _spend(branch: SupervisorNode, chain: Chain, error: str) -> bool:
     """Count one restart, or give up."""
     if branch.budget.try_spend(branch.world.now, chain):
         return True
@@ -142,6 +142,6 @@ def _spend(branch: Branch, chain: Chain, error: str) -> bool:
         f"within period_s = {spec.period_s:g}, or in a row. Last error: {error}"
     )
     branch.last_error = text
-    branch.world.emit(Happened("escalated", spec.name, text))
+    branch.world.emit(TreeEvent("escalated", spec.name, text))
     branch.end(text, clean=False)
     return False

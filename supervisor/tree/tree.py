@@ -5,18 +5,29 @@ from types import MappingProxyType
 
 from ...protocols.specs import Spec, Supervisor
 from . import operations, restarts
-from .branch import Branch, Operation
-from .commands import Changed, Command, Done, Exit, Listed, Standing, Start, Stop, Unlisted, View
-from .node import Intent
+from .child import Intent
+from .commands import (
+    Changed,
+    Command,
+    Done,
+    Exit,
+    Listed,
+    SaveStanding,
+    StartProcess,
+    StopProcess,
+    Unlisted,
+    View,
+)
 from .operations import Action, Answer
-from .world import World, placements
+from .state import TreeState, placements
+from .supervisor import Operation, SupervisorNode
 
 
 class Tree:
     """OTP supervision with no I/O and no clock. Report what happened, then `take` what to do.
 
     `added` holds the children added in an earlier run, each with its supervisor's name, and `standing`
-    the last `Standing` of each name. Added children that no longer fit are named in `dropped`.
+    the last `SaveStanding` of each name. Added children that no longer fit are named in `dropped`.
     Every operation is answered by exactly one `Done` that carries its token.
     """
 
@@ -26,11 +37,11 @@ class Tree:
         added: Sequence[tuple[str, Spec]] = (),
         standing: Mapping[str, str] = MappingProxyType({}),
     ) -> None:
-        self._plant(World(standing), root, added)
+        self._plant(TreeState(standing), root, added)
 
-    def _plant(self, world: World, root: Supervisor, added: Sequence[tuple[str, Spec]]) -> None:
+    def _plant(self, world: TreeState, root: Supervisor, added: Sequence[tuple[str, Spec]]) -> None:
         self._world = world
-        self._root = world.nodes[root.name] = Branch(world, root, None, 0, added=False)
+        self._root = world.nodes[root.name] = SupervisorNode(world, root, None, 0, added=False)
         world.declare(root)
         world.emit(Listed(root, None, added=False))
         self._root.list_declared(restoring=True)
@@ -41,7 +52,7 @@ class Tree:
         dropped = []
         for parent, spec in added:
             branch = world.nodes.get(parent)
-            if isinstance(branch, Branch) and not (
+            if isinstance(branch, SupervisorNode) and not (
                 spec.name in world.declared or world.taken_name(spec, parent)
             ):
                 branch.add(spec, restoring=True)
@@ -68,7 +79,7 @@ class Tree:
     def _overtaken(self, command: Command) -> bool:
         if isinstance(command, Changed):
             return command.name not in self._world.nodes
-        return isinstance(command, Stop) and command.process not in self._world.processes
+        return isinstance(command, StopProcess) and command.process not in self._world.processes
 
     # Reloading
 
@@ -80,13 +91,13 @@ class Tree:
         """With no backoff, a child that keeps failing to start would never let the tree be `still`."""
         self._world.least_backoff_s = least_backoff_s
 
-    def replace(self, root: Supervisor, now: float) -> list[Start]:
+    def replace(self, root: Supervisor, now: float) -> list[StartProcess]:
         """Become another tree, which is up at once. Returns the processes that it takes to be running.
 
         Call it only when `still`. Added children stay, and stopped ones stay stopped. No `Listed` or
         `Unlisted` is given, so compare the views.
         """
-        old, added, world = self._world, self._added(), World(self._standings())
+        old, added, world = self._world, self._added(), TreeState(self._standings())
         world.serial = old.serial
         self._plant(world, root, added)
         for name in world.nodes.keys() & old.nodes.keys():
@@ -95,8 +106,8 @@ class Tree:
         self.boot(now)
         starts, kept = [], []
         while commands := self.take():
-            kept += [command for command in commands if isinstance(command, Standing | Changed)]
-            for start in (command for command in commands if isinstance(command, Start)):
+            kept += [command for command in commands if isinstance(command, SaveStanding | Changed)]
+            for start in (command for command in commands if isinstance(command, StartProcess)):
                 starts.append(start)
                 self.ready(start.process, now)
         world.commands += kept
@@ -144,7 +155,7 @@ class Tree:
     def start_child(self, token: object, supervisor: str, spec: Spec, now: float) -> None:
         """List the child before returning, so that it can be sent mail, and start it in its turn."""
         branch = self._world.nodes.get(supervisor)
-        if not isinstance(branch, Branch):
+        if not isinstance(branch, SupervisorNode):
             text = f"No supervisor named {supervisor!r} is listed. See status for those that are."
             self._answer(token, ("not_found", text))
         elif refusal := self._unless_alive(branch) or self._unless_free(spec, supervisor):
@@ -184,7 +195,7 @@ class Tree:
             child.parent.submit(Operation(operations.if_listed(action, child.parent, child), token))
             self._world.run(now)
 
-    def _unless_alive(self, branch: Branch) -> Answer | None:
+    def _unless_alive(self, branch: SupervisorNode) -> Answer | None:
         if self.ending:
             return "supervisor_stopped", "The whole tree is stopping. Start it again first."
         if branch.halted:

@@ -5,24 +5,24 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ...protocols.specs import Child
-from .commands import Exit, Start, Stop
-from .node import Intent, Node, Steps
+from .child import ChildNode, Intent, Steps
+from .commands import Exit, StartProcess, StopProcess
 from .policy import Chain, should_restart
-from .world import World
+from .state import TreeState
 
 if TYPE_CHECKING:
-    from .branch import Branch
+    from .supervisor import SupervisorNode
 
 
-class Worker(Node):
+class WorkerNode(ChildNode):
     spec: Child
-    parent: Branch
+    parent: SupervisorNode
 
-    def __init__(self, world: World, spec: Child, parent: Branch, rank: int, added: bool) -> None:
+    def __init__(self, world: TreeState, spec: Child, parent: SupervisorNode, rank: int, added: bool) -> None:
         super().__init__(world, spec, parent, rank, added)
         self.starting: set[str] = set()
         self.owed = 0  # replicas that ended, and wait for the supervisor to restart them
-        self._lost = 0  # replicas that wait for their turn in `World.recover`
+        self._lost = 0  # replicas that wait for their turn in `TreeState.recover`
         self._live: dict[str, None] = {}  # an ordered set, so that commands are deterministic
         self._stopping = False
         self._awaited = False  # a job is waiting to hear how the starts went
@@ -66,7 +66,7 @@ class Worker(Node):
             self.starting.add(process)
             self.world.unready.add(process)
             self.world.processes[process] = self
-            self.world.emit(Start(process, self.spec))
+            self.world.emit(StartProcess(process, self.spec))
         self.changed()
 
     def _stop(self) -> None:
@@ -75,7 +75,7 @@ class Worker(Node):
         if not self._stopping:
             self._stopping = True
             for process in reversed(self._live):
-                self.world.emit(Stop(process))
+                self.world.emit(StopProcess(process))
             self.changed()
 
     def recover(self) -> bool:

@@ -7,8 +7,8 @@ import msgspec
 from msgspec.msgpack import decode
 
 from bulkheads.protocols import frames
-from bulkheads.protocols.envelope import Failure, Terms
-from bulkheads.protocols.sealed import seal
+from bulkheads.protocols.envelope import Failure, Headers
+from bulkheads.protocols.spec_codec import encode_spec
 
 from .handles import Handle
 from .plan import ADDED, HANDLER_TIMEOUT_S, HEARTBEAT_TIMEOUT_S, HELPER, TOPIC
@@ -151,17 +151,17 @@ class Process:
     # Its life
 
     def _live(self):
-        self._send(frames.Born())
-        begin = yield from self._await(frames.Begin)
+        self._send(frames.Connected())
+        begin = yield from self._await(frames.Init)
         self.name = begin.name
         try:
             yield from self._start(begin)
             if "/" in self.name or not self.spec.keyed:  # else a probe
                 yield from self._serve()
         except Crash:
-            yield from self._ask(frames.Dying(Failure("crashed", "on purpose", "Crash")))
+            yield from self._ask(frames.Exiting(Failure("crashed", "on purpose", "Crash")))
             raise Exit(1) from None
-        yield from self._ask(frames.Dying(Failure("normal", "") if self._stops else None))
+        yield from self._ask(frames.Exiting(Failure("normal", "") if self._stops else None))
         raise Exit(0)
 
     def _start(self, begin):
@@ -188,7 +188,7 @@ class Process:
                 self._world.seen["silence"] += 1
                 yield from self._hang()
             if self._pinged or self._world.now - self._sent_at >= beat_s:
-                self._send(frames.Beat(self._pinged))
+                self._send(frames.Heartbeat(self._pinged))
                 self._pinged = False
             while self._arrived:
                 self._take_in()
@@ -218,7 +218,7 @@ class Process:
             self.cursor -= 1
             self.run = None
             if setback:
-                self._results.setbacks[len(self._results.durations_s)] = setback
+                self._results.failures[len(self._results.durations_s)] = setback
             self._results.durations_s.append(self._world.now - began_at)
             self._quick = self._world.now - began_at < _GATHER_S
             if setback and setback.verdict != "dead":
@@ -251,10 +251,10 @@ class Process:
             case "segfault":
                 raise Exit(-11)
             case "reject":
-                return frames.Setback(Failure("rejected", "on purpose"))
+                return frames.AttemptFailure(Failure("rejected", "on purpose"))
             case "retry" | "retry_free" if self.spec.max_attempts > 1:
                 run.guilty = ending == "retry"
-                return frames.Setback(Failure("retries_exhausted", "on purpose"), ending, 0.02)
+                return frames.AttemptFailure(Failure("retries_exhausted", "on purpose"), ending, 0.02)
             case "stop":
                 self._stops = True
         self._succeed(run, effects)
@@ -303,26 +303,26 @@ class Process:
             case "publish":
                 self._emit(run, envelope, plan.new_job(TOPIC, job.depth + 1))
             case "forward":
-                onward, terms = (
+                onward, headers = (
                     plan.new_job(plan.any_name(), job.depth + 1, plain=True),
-                    envelope.terms or Terms(),
+                    envelope.headers or Headers(),
                 )
                 onward.answers, onward.priority = job, envelope.priority
                 onward.envelope.priority, onward.envelope.reply_to = envelope.priority, envelope.reply_to
-                onward.envelope.terms = Terms(
-                    expires_at=terms.expires_at, answers=envelope.asked_id, notify=terms.notify
+                onward.envelope.headers = Headers(
+                    expires_at=headers.expires_at, answers=envelope.asked_id, notify=headers.notify
                 )
                 self._emit(run, envelope, onward)
             case "call":
                 yield from self._call(envelope, plan.new_job(plan.any_name(), job.depth + 1, plain=True))
             case "helper" if self.name != HELPER:
                 answer = yield from self._ask(
-                    frames.Spawn(seal(plan.specs[HELPER]), "", "helper", envelope.id)
+                    frames.Spawn(encode_spec(plan.specs[HELPER]), "", "helper", envelope.id)
                 )
                 if not answer.error:
                     yield from self._call(envelope, plan.new_job(HELPER, 3, plain=True))
             case "spawn":
-                effects.append(frames.Spawn(seal(plan.specs[self._world.random.choice(ADDED)])))
+                effects.append(frames.Spawn(encode_spec(plan.specs[self._world.random.choice(ADDED)])))
             case "watch":
                 effects.append(frames.Watch(plan.any_name(), "down"))
             case "step":

@@ -9,8 +9,8 @@ from unittest import mock
 from bulkheads.protocols import frames
 from bulkheads.protocols.envelope import Outcome
 from bulkheads.protocols.errors import BulkheadsError, NodeDown
-from bulkheads.runtime import client
-from bulkheads.runtime.outbox import Outbox
+from bulkheads.runtime.client import client
+from bulkheads.runtime.client.outbox import Outbox
 
 from .world import Wire
 

@@ -5,20 +5,20 @@ import sqlite3
 from functools import partial
 from unittest import mock
 
-from bulkheads.protocols import frames, pipes
-from bulkheads.protocols.sealed import seal, unseal
+from bulkheads.protocols import control_frames, frames
+from bulkheads.protocols.spec_codec import decode_spec, encode_spec
 from bulkheads.protocols.specs import Settings
 from bulkheads.supervisor.core import Core
-from bulkheads.supervisor.forks import Forks
 from bulkheads.supervisor.journal.writer import Journal
+from bulkheads.supervisor.server.forkservers import ForkServers
 
 from .actors import Process
 from .world import Wire
 
-_ROLL_CALL_S = 1.0
+_CLIENT_PROBE_S = 1.0
 
 
-_RELEASE = pipes.Release(pipes.Imports([], [], {}), b"/", b"/", {})
+_RELEASE = control_frames.Release(control_frames.Imports([], [], {}), b"/", b"/", {})
 
 
 class Killed(BaseException):
@@ -102,38 +102,38 @@ class ForkServer:
         self._node, self._world = node, node.world
         self.born_at, self.channel, self.closed = node.world.now, self, False
         self.processes = {}
-        self.orders = Wire(self._world, self._obey)
+        self.to_forkserver = Wire(self._world, self._apply)
         self.notes = Wire(self._world, partial(node.hear_note, self))
-        self.notes.send(pipes.Loaded(generation))
+        self.notes.send(control_frames.Loaded(generation))
 
     def send(self, order):
-        self.orders.send(order)
+        self.to_forkserver.send(order)
 
-    def _obey(self, order):
+    def _apply(self, order):
         if not self.notes.open:
             return
         process = self.processes.get(order.process)
         match order:
-            case pipes.Fork():
+            case control_frames.Fork():
                 self.processes[order.process] = process = Process(
-                    self._node, self, order.process, unseal(order.spec)
+                    self._node, self, order.process, decode_spec(order.spec)
                 )
                 self._node.routes[order.process] = process.wire_in
-                self.notes.send(pipes.Forked(order.process, next(self._node.pids)))
-            case pipes.Kill() if process:
+                self.notes.send(control_frames.Forked(order.process, next(self._node.pids)))
+            case control_frames.Kill() if process:
                 blameless = self._node.kill_reasons[order.process] in ("shutdown", "cancel", "dismissed")
                 # Taking a stack takes a while, and the process runs on meanwhile.
                 self._world.after(0.02 * order.with_stack, partial(process.die, -9, blameless=blameless))
-            case pipes.Probe() if process and not process.cursor % 2:
-                self.notes.send(pipes.Idle(order.process))
+            case control_frames.Probe() if process and not process.cursor % 2:
+                self.notes.send(control_frames.Idle(order.process))
 
     def reap(self, process, code):
         del self.processes[process.id]
-        self.notes.send(pipes.Exited(process.id, code, process.cursor))
+        self.notes.send(control_frames.Exited(process.id, code, process.cursor))
 
     def freeze(self, process, frozen):
         if process.alive and process.frozen != frozen:
-            self.notes.send(pipes.Frozen(process.id, frozen))
+            self.notes.send(control_frames.Frozen(process.id, frozen))
             process.frozen = process.sick = True
             if not frozen:
                 process.thaw()
@@ -145,7 +145,7 @@ class ForkServer:
             process.die(-9, blameless=True)
 
 
-class SimulatedForks(Forks):
+class SimulatedForks(ForkServers):
     """The real rules for when a fork server is started, replaced and ended."""
 
     pid = 0
@@ -167,7 +167,7 @@ class Node:
         self.world, self.plan, self.referee, self._path = world, plan, referee, path
         self.pids = itertools.count(100)
         self.handles = []
-        self._tree = seal(plan.tree)
+        self._tree = encode_spec(plan.tree)
         self.core = self.forks = self.journal = None
         self.routes, self.kill_reasons = {}, {}
         self.disk_is_full = False
@@ -182,9 +182,13 @@ class Node:
         self.journal, saved = Journal.open(self._path, Settings())
         self.journal.sync_in_background(lambda *_, **__: SlowSyncer(self))
         self.journal._db = Disk(self.journal._db, self)
-        self._born_at, self._recovering, self._roll_call_at = world.now, recovering, world.now + _ROLL_CALL_S
+        self._born_at, self._recovering, self._client_probe_at = (
+            world.now,
+            recovering,
+            world.now + _CLIENT_PROBE_S,
+        )
         self._heard, self._notes, self._turn_at = [], [], None
-        root = unseal(self._tree)
+        root = decode_spec(self._tree)
         self.core = Core(
             root,
             Settings(),
@@ -246,35 +250,35 @@ class Node:
         notes = [note for server, note in notes if not server.closed]
         self._turn_at, self.commits_in_turn = None, 0
         try:
-            core.run_turn(world.now - self._born_at, world.wall, heard, notes)
+            core.run_tick(world.now - self._born_at, world.wall, heard, notes)
             if self.commits_in_turn:
                 self.pass_point("before_sending")
             self.referee.after_turn(core)
-            self._speak()
+            self._flush()
             if self.forks.review():
-                self._speak()
+                self._flush()
             self.commits_in_turn = 0
             self.journal.tidy(world.wall)
-            if core.roster.ended:
+            if core.children.ended:
                 self._finish()
                 return
         except Killed:
             self.kill()
             return
-        if world.now >= self._roll_call_at:
-            self._roll_call_at = world.now + _ROLL_CALL_S
-            for origin in list(core.intake.senders):
+        if world.now >= self._client_probe_at:
+            self._client_probe_at = world.now + _CLIENT_PROBE_S
+            for origin in list(core.ingress.senders):
                 if origin in self.routes:
                     self.routes[origin].send(frames.pack(frames.Stored(0, {})))
                 else:
                     core.forget_handle(origin)
         self._wake(core.wait_s() + 0.0002)
 
-    def _speak(self):
+    def _flush(self):
         turn = self.core.turn
-        for order in turn.orders:
-            if isinstance(order, pipes.Kill):
-                process = self.core.crew.processes.get(order.process)
+        for order in turn.to_forkserver:
+            if isinstance(order, control_frames.Kill):
+                process = self.core.process_table.processes.get(order.process)
                 reason = self.kill_reasons[order.process] = process.order if process else "shutdown"
                 self.referee.killing(next((p for p in self.processes if p.id == order.process), None), reason)
             self.forks.send(order)
@@ -283,9 +287,9 @@ class Node:
             if wire := self.routes.get(identity):
                 wire.send(frames.pack(frame))
         for note in turn.notes:
-            if isinstance(note, pipes.Reloaded):
+            if isinstance(note, control_frames.Reloaded):
                 self._tree = note.tree
-        turn.orders, turn.frames, turn.notes = [], [], []
+        turn.to_forkserver, turn.frames, turn.notes = [], [], []
 
     # Deaths
 
@@ -305,17 +309,17 @@ class Node:
         if self.core:
             self.world.random.choice(list(self.forks.servers.values())).end()
             self.forks.review()
-            self._speak()
+            self._flush()
             self._wake(0)
 
     def _finish(self):
         core = self.core
         for _ in range(3):
             self.journal.wait()
-            core.run_turn(core.turn.now, self.world.wall)
-            self._speak()
+            core.run_tick(core.turn.now, self.world.wall)
+            self._flush()
         self.journal.tidy(self.world.wall, force=True)
-        is_final = core.crew.booted or core.control.stop_requested or not self._recovering
+        is_final = core.process_table.booted or core.control.stop_requested or not self._recovering
         if is_final:
             self.world.seen["node_restart" if core.control.stop_requested else "root_gave_up"] += 1
             for handle in list(self.handles):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
-from bulkheads.protocols.envelope import Envelope, Terms, keyed_id
+from bulkheads.protocols.envelope import Envelope, Headers, derived_id
 from bulkheads.protocols.frames import pack
 from bulkheads.protocols.specs import Child, Supervisor
 
@@ -185,19 +185,19 @@ class Plan:
         envelope = job.envelope = Envelope(
             "", "", recipient, "work", pack(job.number), "", "", world.wall, job.priority
         )
-        terms = Terms(published=recipient == TOPIC)
+        headers = Headers(published=recipient == TOPIC)
         match job.option:
             case "delay":
-                terms.due_at = world.wall + world.random.uniform(0, 0.5)
+                headers.due_at = world.wall + world.random.uniform(0, 0.5)
             case "ttl":
-                terms.expires_at = world.wall + world.random.uniform(0, 0.3)
+                headers.expires_at = world.wall + world.random.uniform(0, 0.3)
             case "key":
-                terms.keyed, envelope.id = True, keyed_id(recipient, str(job.number))
+                headers.keyed, envelope.id = True, derived_id(recipient, str(job.number))
             case "batch":
                 envelope.kind = "bulk"
-            case "notify" if not terms.published:
-                terms.notify = self.any_name(), "result"
-        envelope.terms = None if terms == Terms() and "/" not in recipient else terms
+            case "notify" if not headers.published:
+                headers.notify = self.any_name(), "result"
+        envelope.headers = None if headers == Headers() and "/" not in recipient else headers
         return job
 
     def new_run(self, job, actor):

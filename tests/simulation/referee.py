@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from msgspec.msgpack import decode
 
-from bulkheads.supervisor.journal import format
+from bulkheads.supervisor.journal import schema
 
 from .plan import JOB_KINDS, TOPIC
 from .world import require
@@ -45,7 +45,7 @@ class Referee:
             counted = [r for r in runs if spec.durable or job.option != "key" or r.life == run.life]
             require(len(counted) <= 1 + job.revivals, "at_most_once", f"{runs}, durable={spec.durable}")
         self._check_charges(job, run.actor, envelope.attempt - 1)
-        due_at = envelope.terms.due_at if envelope.terms else 0
+        due_at = envelope.headers.due_at if envelope.headers else 0
         require(due_at <= self._latest_wall, "delay", f"{run} began early")
 
     def _check_charges(self, job, actor, charged):
@@ -92,9 +92,9 @@ class Referee:
 
     def after_turn(self, core):
         self._latest_wall = max(self._latest_wall, self._world.wall)
-        self._world.seen["shelved"] += any(box.shelved() for box in core.office.boxes.values())
-        self._always_listed.intersection_update(core.office.boxes)
-        for box in core.office.boxes.values():
+        self._world.seen["shelved"] += any(box.spilled() for box in core.messages.boxes.values())
+        self._always_listed.intersection_update(core.messages.boxes)
+        for box in core.messages.boxes.values():
             if box.spec.keyed:
                 most = box.spec.max_live if box is box.child else 1
                 require(len(box.live) <= most, "max_live", f"{box.name} has {len(box.live)} processes")
@@ -113,21 +113,23 @@ class Referee:
     # Once all is quiet
 
     def check_tables(self, core, db):
-        office, roster = core.office, core.roster
+        messages, children = core.messages, core.children
         left = {
-            "pending": office.pending,
-            "cases": office.cases,
+            "pending": messages.pending,
+            "cases": messages.cases,
             "held frames": core.turn.held or core.turn.outcomes or core._later,
-            "calendar": core.turn.calendar._live,
-            "early posts": [sender.early for sender in core.intake.senders.values() if sender.early],
-            "helpers": roster._owners or roster._leaving,
-            "mailboxes": [b.name for b in office.boxes.values() if b.size or b.blocked or b.retrying],
-            "room": [b.name for b in office.boxes.values() if b._payload_bytes],
-            "strays": [p.box.name for p in core.crew.processes.values() if not (p.seat or p.box.spec.keyed)],
-            "keys": [
-                b.name for b in office.boxes.values() if b is not b.child and b.durable and not b.processes
+            "calendar": core.turn.wall_timers._live,
+            "early posts": [sender.early for sender in core.ingress.senders.values() if sender.early],
+            "helpers": children._owners or children._leaving,
+            "mailboxes": [b.name for b in messages.boxes.values() if b.size or b.blocked or b.retrying],
+            "room": [b.name for b in messages.boxes.values() if b._payload_bytes],
+            "strays": [
+                p.box.name for p in core.process_table.processes.values() if not (p.slot or p.box.spec.keyed)
             ],
-            "shared room": [b.name for b in office.boxes.values() if any(b.used)],
+            "keys": [
+                b.name for b in messages.boxes.values() if b is not b.child and b.durable and not b.processes
+            ],
+            "shared room": [b.name for b in messages.boxes.values() if any(b.used)],
             "unfinished": core.journal.ledger.unfinished.pages,
             "progress": db.execute("SELECT * FROM progress").fetchall(),
             "steps": db.execute("SELECT id FROM steps WHERE id NOT IN (SELECT id FROM dead)").fetchall(),
@@ -135,18 +137,20 @@ class Referee:
         require(not any(left.values()), "nothing_left", {name: rest for name, rest in left.items() if rest})
         (letters,) = db.execute("SELECT count(*) FROM dead").fetchone()
         require(
-            letters == office.dead_letters, "accounts", f"{letters} letters, {office.dead_letters} counted"
+            letters == messages.dead_letters,
+            "accounts",
+            f"{letters} letters, {messages.dead_letters} counted",
         )
 
     def check_journal(self, core, db):
         plan = self._plan
         mail = {
-            e.serial: e for (body,) in db.execute("SELECT body FROM mail") for e in format.unpack_mail(body)
+            e.serial: e for (body,) in db.execute("SELECT body FROM mail") for e in schema.unpack_mail(body)
         }
         dead = self._read_dead_letters(db)
         stored, handled = defaultdict(list), defaultdict(list)
         for (body,) in db.execute("SELECT body FROM endings ORDER BY row"):
-            for ending in format.unpack_endings(body):
+            for ending in schema.unpack_endings(body):
                 for place, serial in enumerate(ending.serials):
                     require(serial in mail, "once", f"serial {serial} ended twice")
                     if (envelope := mail.pop(serial)).kind not in JOB_KINDS:
@@ -166,7 +170,7 @@ class Referee:
         dead = set()
         for reason, attempts, body in db.execute("SELECT reason, attempts, envelope FROM dead"):
             self._world.seen[f"dead_{reason}"] += 1
-            if (envelope := format.unpack_envelope(body)).kind not in JOB_KINDS:
+            if (envelope := schema.unpack_envelope(body)).kind not in JOB_KINDS:
                 continue
             job, spec = self._plan.jobs[decode(envelope.payload)], self._plan.specs.get(envelope.recipient)
             dead.add((job, envelope.recipient))
@@ -178,7 +182,7 @@ class Referee:
                     len(job.runs[envelope.recipient]) >= 10, "culprit", f"{job} died of a few interruptions"
                 )
             elif reason == "expired":
-                require(envelope.terms.expires_at <= self._latest_wall, "delay", f"{job} expired early")
+                require(envelope.headers.expires_at <= self._latest_wall, "delay", f"{job} expired early")
         return dead
 
     def _check_ending(self, job, envelope, ending, dead):
@@ -193,7 +197,7 @@ class Referee:
     def _check_commits(self, core, handled):
         """For a durable actor, a run's acknowledgement, state and output stand or fall together."""
         for name, spec in self._plan.specs.items():
-            box = core.office.boxes.get(name)
+            box = core.messages.boxes.get(name)
             state = core.journal.state(name) if spec.durable else box and box.state
             self.saw_state(name, numbers := decode(state) if state else [])
             if spec.durable and spec.replicas == 1:

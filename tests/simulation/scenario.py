@@ -7,10 +7,10 @@ from unittest import mock
 from msgspec.msgpack import decode
 
 from bulkheads.protocols import frames
-from bulkheads.protocols.sealed import seal
-from bulkheads.runtime import client, waiters
-from bulkheads.supervisor.core import office
-from bulkheads.supervisor.journal import format, shelving
+from bulkheads.protocols.spec_codec import encode_spec
+from bulkheads.runtime.client import client, waiters
+from bulkheads.supervisor.core.mail import messages
+from bulkheads.supervisor.journal import schema, spill
 
 from .handles import Handle
 from .node import Node
@@ -44,12 +44,12 @@ def simulate(seed):
     world = World(seed)
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(office, "new_origin", world.new_origin),
+        mock.patch.object(messages, "new_origin", world.new_origin),
         mock.patch.multiple(client, new_origin=world.new_origin, monotonic=lambda: world.now),
         mock.patch.object(waiters, "monotonic", lambda: world.now),
-        mock.patch.multiple(shelving, LANE_IN_MEMORY=2 if seed % 2 else shelving.LANE_IN_MEMORY, RUN=3),
+        mock.patch.multiple(spill, LANE_IN_MEMORY=2 if seed % 2 else spill.LANE_IN_MEMORY, RUN=3),
     ):
-        scenario = Scenario(world, Path(folder, format.FILE_NAME))
+        scenario = Scenario(world, Path(folder, schema.FILE_NAME))
         try:
             scenario.run()
         except Exception as error:
@@ -168,7 +168,7 @@ class Scenario:
         )
         if operation == "start":
             spec = plan.specs[world.random.choice(ADDED)]
-            request = frames.StartChild(world.random.choice(plan.supervisors), seal(spec))
+            request = frames.StartChild(world.random.choice(plan.supervisors), encode_spec(spec))
         else:
             name = world.random.choice(plan.supervisors) if world.chance(0.2) else plan.any_child()
             if operation == "recycle" and world.chance(0.5):
@@ -181,7 +181,7 @@ class Scenario:
 
     def _reload(self):
         world, asked_at = self.world, self.world.now
-        tree = seal(self.plan.rearranged(self.plan.tree)) if world.chance(0.5) else None
+        tree = encode_spec(self.plan.rearranged(self.plan.tree)) if world.chance(0.5) else None
 
         def check(_):
             world.after(0, self.referee.reloaded, asked_at, self.node.processes)
@@ -189,8 +189,8 @@ class Scenario:
         self._ask(frames.Reload(tree), check)
 
     def _cancel(self):
-        pending = self.node.core.office.pending
-        # The latest too, since shelved mail is not in `pending`.
+        pending = self.node.core.messages.pending
+        # The latest too, since spilled mail is not in `pending`.
         if jobs := [job for job in self._sent if job.envelope.id in pending] + self._sent[-6:]:
             job = self.world.random.choice(jobs)
             job.cancelled = True
@@ -198,7 +198,7 @@ class Scenario:
 
     def _retry_dead_letter(self):
         if letters := self.node.journal._db.execute("SELECT envelope FROM dead ORDER BY position").fetchall():
-            envelope = format.unpack_envelope(self.world.random.choice(letters)[0])
+            envelope = schema.unpack_envelope(self.world.random.choice(letters)[0])
             if envelope.kind in JOB_KINDS:
                 # A request is made again after a restart, and may find the letter dead again.
                 self.plan.jobs[decode(envelope.payload)].revivals += 2
@@ -237,7 +237,7 @@ class Scenario:
                 for view in core.tree.views():
                     if view.halted:
                         self._ask(frames.ChangeChild("restart", view.spec.name))
-                for box in core.office.boxes.values():
+                for box in core.messages.boxes.values():
                     if box.paused and box is box.child:
                         self._ask(frames.ChangeChild("resume", box.name))
             world.run(0.5)
@@ -263,12 +263,14 @@ class Scenario:
         core = self.node.core
         if not core or core.tree.busy or self.node.disk_is_full or core.journal.dirty or self._waits():
             return False
-        is_busy = any(process.held for process in core.crew.processes.values())
+        is_busy = any(process.held for process in core.process_table.processes.values())
         is_busy = is_busy or core.reloader.current or core.reloader.waiting
-        return not (is_busy or any(box.size for box in core.office.boxes.values()))
+        return not (is_busy or any(box.size for box in core.messages.boxes.values()))
 
     def _complain(self):
         core = self.node.core
-        stuck = {box.name: box.size for box in core.office.boxes.values() if box.size} if core else "no node"
+        stuck = (
+            {box.name: box.size for box in core.messages.boxes.values() if box.size} if core else "no node"
+        )
         require(not stuck, "nothing_vanishes", f"mail is stuck: {stuck}")
         require(False, "calls_end", f"still waiting: {self._waits()}")

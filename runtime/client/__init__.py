@@ -1,0 +1,1 @@
+"""What runs in any process that sends: `Ref`, and the client behind it."""

@@ -1,0 +1,182 @@
+"""What a handle has sent and the node has not confirmed, and how much more it may send. No I/O.
+
+Posts are numbered, and kept until confirmed, so they can be sent again to a new supervisor process.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from ...protocols.envelope import Envelope
+from ...protocols.frames import SendBatch, room_name
+
+BATCH_MESSAGES = 1024
+BATCH_BYTES = 256 * 1024
+MAX_ACCOUNTS = 10_000
+
+
+@dataclass(slots=True)
+class Allowance:
+    """Running totals for one recipient. A message may go if it takes neither past its limit."""
+
+    messages: int = 0
+    size: int = 0
+    message_limit: int = 0
+    size_limit: int = 0
+    confirmed: tuple[int, int] = (0, 0)
+    need: int | None = None
+    """The size of the message for which the node has been asked for room, until it gives that."""
+    starved: bool = False
+    """The node has said that there is no room, and will say when there is."""
+    hopeful_at: float = 0.0
+    """When a sender that waits last found it other than starved."""
+    line: list[object] = field(default_factory=list)
+    """The threads that wait for room, in order. Another may pass them only if it leaves room for them all."""
+    line_size: int = 0
+
+    def fits(self, size: int) -> bool:
+        return self.messages < self.message_limit and self.size + size <= self.size_limit
+
+    def fits_behind_line(self, size: int) -> bool:
+        return self.messages + len(self.line) < self.message_limit and self.fits(self.line_size + size)
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.accounts: dict[str, Allowance] = {}
+        self.buffer: list[Envelope] = []
+        self.buffer_size = 0
+        self.wants: dict[str, int] = {}
+        self.returned: list[str] = []
+        self.spooled = self.spooled_confirmed = 0
+        """Numbers in the handle's spool."""
+        self.number = 0
+        """Of the last post made."""
+        self.settled = 0
+        """Every post up to this one is confirmed or replaced."""
+        self.awaited = 0
+        """Of the last post that asked to be confirmed. While it is out, messages gather for the next."""
+        self.unconfirmed: deque[tuple[SendBatch, dict[str, tuple[int, int]]]] = deque()
+        self.taken = self.confirmed = 0
+        """Counts of messages, which unlike the numbers of posts stay true through a refusal."""
+        self.dropped = 0
+        """Calls that were taken back, and are not yet counted as confirmed."""
+        self._dropped_until = 0
+
+    @property
+    def idle(self) -> bool:
+        return self.awaited <= self.settled
+
+    def account(self, name: str) -> Allowance:
+        if len(self.accounts) >= MAX_ACCOUNTS and name not in self.accounts:
+            self.accounts = {
+                key: kept
+                for key, kept in self.accounts.items()
+                if kept.need is not None or kept.line or kept.messages > kept.confirmed[0]
+            }
+        return self.accounts.setdefault(name, Allowance())
+
+    def make_batch(self, confirm: bool = True) -> SendBatch:
+        mail, accounts = self.buffer, self.accounts
+        post, taken = (
+            SendBatch(self.number + 1, mail, confirm, self.wants, self.spooled, self.returned),
+            self.taken + len(mail),
+        )
+        names = {room_name(e) if e.headers else e.recipient for e in mail}
+        entry = post, {name: (accounts[name].messages, accounts[name].size) for name in names}
+        # No call comes between these, so no KeyboardInterrupt does.
+        self.number, self.taken = post.number, taken
+        self.awaited = post.number if confirm else self.awaited
+        self.buffer, self.buffer_size, self.wants, self.returned = [], 0, {}, []
+        self.unconfirmed.append(entry)
+        return post
+
+    def confirm(self, number: int) -> None:
+        while self.unconfirmed and self.unconfirmed[0][0].number <= number:
+            post, totals = self.unconfirmed.popleft()
+            self.settled, self.spooled_confirmed = post.number, post.spooled
+            self.confirmed += len(post.mail)
+            if self.dropped and post.number >= self._dropped_until:
+                self.confirmed, self.dropped = self.confirmed + self.dropped, 0
+            for name, total in totals.items():
+                if account := self.accounts.get(name):
+                    account.confirmed = total
+
+    def want(self, name: str, size: int) -> bool:
+        """True if the node is yet to be asked for that much."""
+        account = self.account(name)
+        if account.need is not None and account.need >= size:
+            return False
+        account.need = self.wants[name] = size
+        return True
+
+    def grant(self, room: dict[str, tuple[int, int] | None]) -> None:
+        for name, credit in room.items():
+            if credit is None:
+                self.returned.append(name)
+            if account := self.accounts.get(name):
+                messages, size = credit or (0, 0)
+                account.message_limit = account.confirmed[0] + messages
+                account.size_limit = account.confirmed[1] + size
+                if credit is None or (messages and size >= (account.need or 0)):
+                    account.need = None
+                account.starved = account.need is not None
+
+    def drop_credit(self) -> None:
+        """It was another supervisor process's to give. Whoever waits asks again."""
+        self.grant(dict.fromkeys(self.accounts))
+        self.returned = []
+
+    def withdraw_calls(self) -> list[Envelope]:
+        """After a refusal: drop the unconfirmed calls, and give the sends numbers that were never used.
+
+        The node may still hold a later post from before. Skipping the old numbers makes it drop that.
+        """
+        calls: list[Envelope] = []
+        old, self.unconfirmed, self.settled = self.unconfirmed, deque(), self.number
+        for post, totals in old:
+            calls += [envelope for envelope in post.mail if envelope.reply_to]
+            self.number += 1
+            sends = [envelope for envelope in post.mail if not envelope.reply_to]
+            if sends or not self.unconfirmed:
+                self.unconfirmed.append(
+                    (SendBatch(self.number, sends, True, post.wants, post.spooled), totals)
+                )
+            else:
+                self.number -= 1
+                self.unconfirmed[-1][0].wants |= post.wants
+                self.unconfirmed[-1][1].update(totals)
+        self._write_off(len(calls))
+        self.awaited = self.number
+        return calls
+
+    def _write_off(self, calls: int) -> None:
+        """Count these only with the sends around them, or a flush could take a later call for its send."""
+        self.dropped, self._dropped_until = self.dropped + calls, self.number
+        if not any(post.mail for post, _ in self.unconfirmed):
+            self.confirmed, self.dropped = self.confirmed + self.dropped, 0
+
+    def suspend(self) -> None:
+        """Keep the sends for the next node. Drop all credit, and the calls, which have raised."""
+        if self.buffer:
+            self.make_batch()
+        calls = 0
+        for post, _ in self.unconfirmed:
+            sends = [envelope for envelope in post.mail if not envelope.reply_to]
+            calls, post.mail = calls + len(post.mail) - len(sends), sends
+        self._write_off(calls)
+        self.drop_credit()
+
+    @property
+    def has_calls(self) -> bool:
+        """Among what is not confirmed."""
+        return any(
+            e.reply_to for mail in (self.buffer, *(post.mail for post, _ in self.unconfirmed)) for e in mail
+        )
+
+    def abandon(self) -> None:
+        """Let go of all mail, while still counting it as unconfirmed."""
+        self.taken += len(self.buffer)
+        self.accounts, self.buffer = {}, []
+        self.unconfirmed.clear()

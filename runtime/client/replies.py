@@ -1,0 +1,61 @@
+"""How an outcome reaches its caller: as a value, an exception, or a future."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Generator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ...protocols import codec
+from ...protocols.envelope import NO_REPLY, Failure, Outcome
+from ..worker.schema import signature_of
+from ..worker.validator import SchemaError
+
+R = TypeVar("R")
+
+
+class Reply(Future[R]):
+    """The reply to come. It cannot be cancelled: `node.cancel(reply.message_id)` cancels the work.
+
+    Callbacks run on the handle's own thread, so they must not wait for the node. It can be awaited.
+    """
+
+    message_id: str = ""
+
+    def cancel(self) -> bool:
+        return False
+
+    def __await__(self) -> Generator[Any, None, R]:
+        return asyncio.wrap_future(self).__await__()
+
+
+class Unread(str):
+    """A kind whose reply is wanted `Encoded`, to be passed on."""
+
+
+def read_outcome(outcome: Outcome, kind: Any = None) -> Any:
+    """The reply, validated if `kind` is the handler itself."""
+    if outcome.failure:
+        raise outcome.failure.as_error(outcome.id)
+    if type(kind) is Unread:
+        return codec.Encoded(outcome.reply)
+    if not callable(kind):
+        return None if outcome.reply == NO_REPLY else codec.decode(outcome.reply)
+    try:
+        return signature_of(getattr(kind, "__func__", kind)).reply.load(outcome.reply, 0)
+    except SchemaError as mismatch:
+        raise Failure(mismatch.reason, str(mismatch)).as_error(outcome.id) from None
+
+
+def settle(future: Future[Any] | asyncio.Future[Any], kind: Any, outcome: Outcome | Exception) -> None:
+    if future.done():
+        return
+    try:
+        if isinstance(outcome, Exception):
+            raise outcome
+        value = read_outcome(outcome, kind)
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        future.set_result(value)

@@ -1,0 +1,1 @@
+"""The operating system: processes, sockets, locks and the state directory."""

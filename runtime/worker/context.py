@@ -1,0 +1,345 @@
+"""`self.ctx`: what an actor can do besides reply."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from time import monotonic, perf_counter, sleep, time
+from typing import Any, Unpack
+
+from ...protocols import addresses, codec, frames
+from ...protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Headers, derived_id
+from ...protocols.errors import BulkheadsError, InvalidMessage, Retry
+from ...protocols.records import Decision, Message, Status
+from ...protocols.spec_codec import decode_child, encode_spec
+from ...protocols.specs import DEFAULT_HANDLER_TIMEOUT_S, Child, Spec, Supervisor
+from ..client.envelopes import (
+    SAME,
+    CallOptions,
+    build_envelope,
+    check_address,
+    check_name,
+    draft_publication,
+    kind_of,
+    seconds,
+)
+from ..client.ref import Ref
+from ..system.statedir import workspace_of
+from . import approvals, step_effects
+from .connection import ActorConnection
+from .sender import ActorSender, Invocation, open_work
+from .steps import DeadLetterNow, Steps
+
+MAX_DETAILS_BYTES = 16_384
+_STOP_CHECK_S = 0.05
+
+
+class Context(Steps):
+    """What a handler sends, publishes, spawns and watches takes effect only if it succeeds, and then once.
+
+    Outside a handler (in `__init__`, `on_stop` or a thread of the actor's own) it takes effect at once.
+    """
+
+    _monotonic = staticmethod(monotonic)
+    _ref_class = Ref
+
+    def __init__(self, line: ActorConnection, port: ActorSender, state_dir: bytes) -> None:
+        self.name = port.name
+        """Its address: the child's name, and for one key of a keyed child, a slash and the escaped key."""
+        self.key = addresses.key_of(port.name)
+        self._state_dir = state_dir
+        super().__init__(line, port)
+        self._refs: dict[str, Ref] = {}
+        self._stops = False
+
+    @property
+    def message(self) -> Message:
+        """The message being handled: one object for each run of a handler. In a batch, the first."""
+        work = self._work("message")
+        work.message = work.message or _describe(work.envelope, work.past)
+        return work.message
+
+    @property
+    def messages(self) -> list[Message]:
+        """In a batch handler, the message of each item."""
+        work = self._work("messages")
+        return [_describe(envelope, work.past) for envelope in work.batch or [work.envelope]]
+
+    @property
+    def workspace(self) -> Path:
+        """A folder of this actor's own in the state directory, made on first use. Replicas share it."""
+        folder = workspace_of(self._state_dir, self.name)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder
+
+    @property
+    def time_left_s(self) -> float | None:
+        """Until just before this handler's deadline, or None if it has none."""
+        return self._port.limit(None)
+
+    def now(self) -> float:
+        """Seconds since the epoch, by the node's clock: `time.time()`, except that a `Harness` fakes it."""
+        return time()
+
+    def sleep(self, duration_s: float, why: str = "it is waiting") -> None:
+        """Wait inside a handler. If a stop or the deadline comes first, the rest is a free `Retry`.
+
+        The handler's next run then takes this sleep for done.
+        """
+        for rest_s in self._naps(duration_s, why):
+            self._nap(rest_s)
+
+    async def asleep(self, duration_s: float, why: str = "it is waiting") -> None:
+        for rest_s in self._naps(duration_s, why):
+            await asyncio.sleep(min(rest_s, _STOP_CHECK_S))
+
+    def _naps(self, duration_s: float, why: str) -> Iterator[float]:
+        """The time that is left, for as long as there is any."""
+        work, left_s = self._single_work("sleep"), self.time_left_s
+        if not (duration_s := seconds(duration_s, "duration_s")):
+            return
+        step = _numbered(work, f"sleep:{duration_s}")
+        if self.has_step(step):
+            duration_s = min(duration_s, self.step(step, self.now) - self.now())
+        until = self._monotonic() + duration_s
+        while (rest_s := until - self._monotonic()) > 0:
+            with self._line.lock:
+                self._line.read()
+            if self._line.stopping or not work.open or (left_s is not None and duration_s >= left_s):
+                self.step(step, lambda: self.now() + rest_s)
+                raise Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
+            yield rest_s
+
+    def _nap(self, rest_s: float) -> None:
+        sleep(min(rest_s, _STOP_CHECK_S))
+
+    @contextlib.contextmanager
+    def _awaiting_reply(self) -> Iterator[None]:
+        """Of a model. The default limits wait for it, and it leaves at least half of the default deadline."""
+        work, spec = self._work("ask"), self._port.spec
+        if spec.sandbox:  # the node does not take its word
+            yield
+            return
+        self._line.ask_ahead(frames.AwaitReply(False))
+        try:
+            yield
+        finally:
+            self._line.ask_ahead(frames.AwaitReply(True))
+            if spec.handler_timeout_s == DEFAULT_HANDLER_TIMEOUT_S:
+                work.began_at = max(work.began_at, perf_counter() - DEFAULT_HANDLER_TIMEOUT_S / 2)
+
+    def approval(
+        self, question: str, details: Any = None, *, name: str | None = None, timeout_s: float = 7 * 86_400
+    ) -> Decision:
+        """Ask a person. The message is parked until they answer, and its handler then runs again.
+
+        The answer is stored under the question and its details. If those differ from run to run, give a
+        `name`, which stands for one question.
+        """
+        work = self._single_work("approval")
+        if not (isinstance(question, str) and question.strip()):
+            raise InvalidMessage(f"An approval needs a question, as text, not {question!r:.80}.")
+        if name is None:
+            name = _numbered(work, repr((question, approvals.encode_details(details))))
+        return approvals.ask(self, _scoped(name), question, details, seconds(timeout_s, "timeout_s"))
+
+    def _draft(self, name: str, data: bytes) -> None:
+        """Store what the state is to take in if this message does not succeed before another runs."""
+        assert self._state
+        self._ask(frames.SaveState(self._state.draft(self._single_work("ask").envelope.id, name, data)))
+
+    def _own_mail(self, message_id: str, *, cancel: bool = False) -> bool:
+        return bool(self._line.ask(frames.OwnMail(message_id, cancel)).value)
+
+    def _spec_of(self, name: str) -> Child | None:
+        """None if this node lists no such child."""
+        sealed = self._line.ask(frames.GetSpec(addresses.child_of(name))).value
+        return decode_child(sealed) if sealed else None
+
+    def cancel(self, message_id: str) -> bool:
+        """Cancel a call that this message made. False if there is none that has not ended."""
+        self._single_work("cancel")
+        self._port.flush()
+        return bool(self._line.ask(frames.Cancel(check_name(message_id, "a message's id"))).value)
+
+    def retry_dead_letter(self, message_id: str) -> bool:
+        """Queue again a call that this message made and that is a dead letter. False if there is none."""
+        request = frames.RetryDeadLetter(check_name(message_id, "a message's id"))
+        self._single_work("retry_dead_letter")
+        return self._line.ask(request).error is None
+
+    def is_parked(self, message_id: str) -> bool:
+        """Whether that message is parked. If so, `Park(until=message_id)` waits for its end."""
+        return bool(self._line.ask(frames.IsParked(check_name(message_id, "a message's id"))).value)
+
+    def status(self, name: str) -> Status | None:
+        """A child or a supervisor as `node.status` shows it, or None if none has this name."""
+        found = self._line.ask(frames.GetStatus(check_address(name))).value
+        return Status(**found[0]) if found else None
+
+    async def astatus(self, name: str) -> Status | None:
+        return await asyncio.to_thread(self.status, name)
+
+    def ref(self, name: str, key: str | None = None) -> Ref:
+        if key is not None:
+            return self._ref_class(self._port, name, key)
+        if (ref := self._refs.get(name)) is None:
+            if len(self._refs) > 1024:
+                self._refs.clear()
+            ref = self._refs[name] = self._ref_class(self._port, name)
+        return ref
+
+    def publish(
+        self, topic: str, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[CallOptions]
+    ) -> str:
+        """Send a copy to every child that subscribes to the topic."""
+        return self._port.send(draft_publication(topic, kind, payload, options))
+
+    @property
+    def streaming(self) -> bool:
+        """Whether a caller is reading what this handler emits."""
+        work = self._work("streaming")
+        return bool(work.envelope.headers and work.envelope.headers.stream) and not work.unheard
+
+    def emit(self, item: Any) -> None:
+        """Give the caller an item now, if it is streaming. This waits while the caller is behind."""
+        self._emit(codec.encode(item, "item"))
+
+    async def aemit(self, item: Any) -> None:
+        data = codec.encode(item, "item")
+        if self.streaming:
+            await asyncio.to_thread(self._emit, data)
+
+    def _emit(self, data: bytes) -> None:
+        work = self._single_work("emit")
+        if self.streaming:
+            with self._line.lock:
+                if self._line.inbox:  # nothing can give it back while this waits
+                    self._line.flush(give_back=True)
+                answer = self._line.ask(frames.Emit(work.envelope.id, data))
+            # A step that may not be repeated is not unwound, but goes on unheard.
+            if answer.error and not (work.past and None in work.past.steps.values()):
+                raise DeadLetterNow(answer.error)
+            work.unheard = not answer.value
+
+    def forward(
+        self, to: str | Ref, kind: str | Callable[..., Any] | None = None, payload: Any = SAME
+    ) -> None:
+        """Pass this message on. Whoever waits for it gets the next actor's reply, not this handler's."""
+        work = self._single_work("forward")
+        if work.forwarded or not open_work():
+            raise BulkheadsError("ctx.forward can be used once for each message, from the handler itself.")
+        name, old = check_address(to), work.envelope
+        headers = old.headers or Headers()
+        route = (*headers.route, self.name)
+        if len(route) > MAX_HOPS:
+            chain = " -> ".join((*route, name))
+            raise DeadLetterNow(Failure("hop_limit", f"it was forwarded {MAX_HOPS} times: {chain}"))
+        kind = old.kind if kind is None else kind_of(kind)
+        if payload is SAME:
+            new = Envelope("", "", name, kind, old.payload, "", "", time(), version=old.version)
+        else:
+            new = build_envelope(name, kind, payload, {})
+        new.priority, new.reply_to = old.priority, old.reply_to
+        new.headers = Headers(
+            expires_at=headers.expires_at, answers=old.asked_id, route=route, notify=headers.notify
+        )
+        new.headers.stream = headers.stream
+        new.headers.born_at = old.born_at if payload is SAME else 0.0
+        self._port.send(new)
+        work.forwarded = True
+
+    def spawn(self, child: Spec, *, supervisor: str | None = None, now: bool = False) -> Ref:
+        """Add a child, under this actor's own supervisor by default. An identical child is left as it is.
+
+        With `now` it is added at once, so the handler can call it, and it ends when this message does.
+        """
+        if not isinstance(child, Child | Supervisor):
+            raise TypeError(f"ctx.spawn takes Child(name, actor), not {child!r:.80}.")
+        request = frames.Spawn(encode_spec(child), supervisor or "")
+        if now:
+            request.mode, request.owner_id = "helper", self._work("spawn(now=True)").envelope.id
+            self._ask(request)
+        elif work := open_work():
+            self._ask(frames.Spawn(request.spec, request.supervisor, "check"))
+            work.defer(request)
+        else:
+            self._ask(request)
+        return self.ref(child.name)
+
+    async def aspawn(self, child: Spec, *, supervisor: str | None = None, now: bool = False) -> Ref:
+        return await asyncio.to_thread(self.spawn, child, supervisor=supervisor, now=now)
+
+    def watch(self, name: str | Ref, kind: str | Callable[..., Any] = "down") -> None:
+        """Get a `Down` message of this kind each time that actor goes down, and at once if it is stopped."""
+        self._watch(name, kind_of(kind))
+
+    def unwatch(self, name: str | Ref) -> None:
+        self._watch(name, "")
+
+    def _watch(self, name: str | Ref, kind: str) -> None:
+        self._effect(frames.Watch(check_address(name), kind))
+
+    def wake(self, signal: str) -> None:
+        """Return the messages that are parked until this signal, in any mailbox, to their lanes."""
+        self._effect(frames.Wake(check_name(signal, "a signal")))
+
+    def _effect(self, request: frames.Effect) -> None:
+        if work := open_work():
+            work.defer(request)
+        else:
+            self._ask(request)
+
+    def record(self, kind: str, name: str, *, duration_s: float = 0, **details: Any) -> None:
+        """Put something that has just happened in this message's trace, even if the handler then fails."""
+        data = codec.encode(details, "details")
+        if len(data) > MAX_DETAILS_BYTES:
+            raise InvalidMessage(f"A record's details may take {MAX_DETAILS_BYTES:,} bytes. Keep a summary.")
+        kind, name = check_name(kind, "a record's kind"), check_name(name, "a record's name")
+        message_id = self._work("record").envelope.id
+        self._line.tell(
+            frames.RecordActivity(message_id, kind, name, self.now(), seconds(duration_s, "duration_s"), data)
+        )
+
+    def stop(self) -> None:
+        """End normally, once this message is done."""
+        if work := open_work():
+            work.stops = work.has_effects = True
+        else:
+            self._stops = True
+            self._line.wakeup.set()
+
+
+def _scoped(name: str) -> str:
+    scope = step_effects.scope.get()
+    return f"{name}@{derived_id(*scope[0])[:16]}" if scope else name
+
+
+def _numbered(work: Invocation, name: str) -> str:
+    """Counted within its step. A finished step is skipped, which must not shift what comes after it."""
+    work.counts = work.counts or Counter()
+    scope = step_effects.scope.get()
+    counts = scope[1] if scope else work.counts
+    counts[name] += 1
+    return _scoped(f"{name}:{counts[name]}")
+
+
+def _describe(envelope: Envelope, past: frames.PriorAttempts | None) -> Message:
+    return Message(
+        id=envelope.id,
+        sender=envelope.sender,
+        recipient=envelope.recipient,
+        kind=envelope.kind,
+        trace_id=envelope.trace_id,
+        parent_id=envelope.parent_id or None,
+        priority=PRIORITY_NAMES[envelope.priority],
+        version=envelope.version or 1,
+        sent_at=envelope.sent_at,
+        attempt=envelope.attempt,
+        last_error=past.last_error if past else None,
+        topic=(envelope.headers.topic or None) if envelope.headers else None,
+        _carried=envelope.headers.traceparent if envelope.headers else "",
+    )

@@ -1,0 +1,215 @@
+"""Where an actor's sends and calls go: into the running handler's output, or straight to the node."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, ContextVar, copy_context
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from msgspec import Struct
+
+from ...protocols import frames
+from ...protocols.envelope import Envelope, Outcome, count_ids, for_kind, new_origin, private_id
+from ...protocols.errors import InvalidMessage
+from ...protocols.records import Message
+from ...protocols.specs import Child
+from ...protocols.tracecontext import inherit
+from ..client.client import Client
+from ..client.waiters import Listener
+from .connection import ActorConnection
+from .step_effects import StepEffects, active_steps
+
+
+class Invocation(Struct, gc=False):
+    """One run of a handler, and all that it has asked for. None of it takes effect unless it succeeds."""
+
+    envelope: Envelope
+    began_at: float
+    open: bool = True
+    batch: list[Envelope] | None = None
+    past: frames.PriorAttempts | None = None
+    message: Message | None = None
+    counts: Counter[str] | None = None
+    """How often this run has asked for each sleep and approval."""
+    resent: set[str] | None = None
+    """The ids of what this run has sent again for the steps that it skipped."""
+    failed: dict[str, StepEffects] | None = None
+    """What each step had done when it raised."""
+    unheard: bool = False
+    """The caller that streamed it has detached."""
+    has_effects: bool = False
+    """Any of the fields below is set."""
+    output: list[Envelope] | None = None
+    effects: list[frames.Effect] | None = None
+    state: bytes | None = None
+    forwarded: bool = False
+    stops: bool = False
+
+    def defer(self, effect: frames.Effect) -> None:
+        self.effects, self.has_effects = [*(self.effects or ()), effect], True
+        for step in active_steps.get():
+            step.effects.append(effect)
+
+
+current_invocation: ContextVar[Invocation | None] = ContextVar("bulkheads_work", default=None)
+"""Tasks and the jobs of thread pools inherit it. Plain threads do not, so what they send goes out at once."""
+
+
+def open_work() -> Invocation | None:
+    work = current_invocation.get()
+    return work if work and work.open else None
+
+
+@functools.cache
+def carry_context_to_pools() -> None:
+    """Give what a handler submits to a thread pool the handler's context, as `asyncio.to_thread` does.
+
+    That covers `run_in_executor` on any loop. Outside a handler, `submit` does as it did.
+    """
+    submit: Any = ThreadPoolExecutor.submit
+
+    @functools.wraps(submit)
+    def submit_in_context(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **options: Any) -> Any:
+        # A pool of interpreters is a subclass, and takes only what it can pickle.
+        if open_work() and type(pool).__name__ != "InterpreterPoolExecutor":
+            return submit(pool, _run_job, copy_context(), functools.partial(function, *args, **options))
+        return submit(pool, function, *args, **options)
+
+    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign,assignment]
+
+
+def _run_job(context: Context, job: Callable[[], Any]) -> Any:
+    """What the pool's thread has set for itself, as in its initializer, holds as it does in any program."""
+    for variable, value in copy_context().items():
+        if variable is not current_invocation and variable is not active_steps:
+            context.run(variable.set, value)
+    return context.run(job)
+
+
+class ActorSender:
+    def __init__(
+        self,
+        spec: Child,
+        name: str,
+        line: ActorConnection,
+        endpoint: bytes,
+        origins: tuple[str, ...] = (),
+        state_dir: bytes = b"",
+    ) -> None:
+        """A sandboxed actor is given the `origins` of its client and of its output."""
+        self.name = name
+        self.spec = spec
+        self._line = line
+        self._endpoint = endpoint
+        self._spool_in = Path(os.fsdecode(state_dir)) if state_dir and not origins else None
+        self._client_origin, origin = origins or ("", new_origin())
+        self._ids = count_ids(origin)
+        self.serving = False
+        self.client: Client | None = None
+        """Made on first use, since it costs three threads."""
+
+    def send(self, envelope: Envelope, wait: bool = True) -> str:
+        if envelope.id and self._client_origin:
+            self._make_private(envelope)
+        work = current_invocation.get()
+        if work is None or not work.open:
+            return self._connect().send(envelope, wait)
+        envelope.id = envelope.id or next(self._ids)
+        envelope.sender = self.name
+        envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
+        if work.envelope.headers:
+            inherit(envelope, work.envelope)
+        if work.output is None:
+            work.output, work.has_effects = [envelope], True
+        else:
+            work.output.append(envelope)
+        if work.past:
+            for step in active_steps.get():
+                step.output.append(envelope)
+        return envelope.id
+
+    def send_again(self, envelope: Envelope) -> None:
+        """What a step sent in an earlier attempt. It keeps its id, unless a sandbox may not use that."""
+        if self._client_origin and not (envelope.headers and envelope.headers.seed):
+            envelope.id = ""
+        self.send(envelope)
+
+    def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome:
+        return self.client_for(envelope).call(envelope, timeout_s)
+
+    def submit(
+        self, envelope: Envelope, done: Listener, wait: bool = True, timeout_s: float | None = None
+    ) -> str:
+        return self.client_for(envelope).submit(envelope, done, wait, timeout_s)
+
+    def forget(self, message_id: str, done: Listener) -> bool:
+        return self._connect().forget(message_id, done)
+
+    def limit(self, timeout_s: float | None) -> float | None:
+        """A nested call ends just before the handler's deadline, so the handler can still act on that."""
+        allowed_s = self.spec.handler_timeout_s
+        if (work := open_work()) is None or allowed_s is None:
+            return None if timeout_s is None or timeout_s > 1e8 else timeout_s
+        margin_s = min(max(allowed_s * 0.1, 0.1), allowed_s * 0.5, 1.0)
+        left_s = max(0.0, min(allowed_s, 1e8) - margin_s - (perf_counter() - work.began_at))
+        return left_s if timeout_s is None else min(timeout_s, left_s)
+
+    def flush(self) -> None:
+        """Wait until what was sent outside handlers is stored, so that later output cannot overtake it."""
+        if self.client and self.client.unconfirmed:
+            self.client.flush(patient=True)
+
+    def unspooled(self) -> Client | None:
+        return self.client if self._client_origin and not open_work() else None
+
+    def client_for(self, envelope: Envelope) -> Client:
+        if envelope.id and self._client_origin:
+            self._make_private(envelope)
+        if work := open_work():
+            if any(_is_to(sent, envelope.recipient) for sent in work.output or ()):
+                raise InvalidMessage(
+                    f"This handler has sent to {envelope.recipient!r}. That send waits until the handler "
+                    "succeeds, so this call would overtake it. Call first, or make both calls or both sends."
+                )
+            envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
+            inherit(envelope, work.envelope)
+        return self._connect()
+
+    def _make_private(self, envelope: Envelope) -> None:
+        headers = envelope.headers
+        if headers and headers.keyed and not headers.seed:
+            headers.seed = for_kind(envelope.id, envelope.kind)
+            envelope.id = for_kind(private_id(self.name, headers.seed), envelope.kind)
+        elif headers and headers.every_s and not headers.seed:
+            headers.seed, envelope.id = envelope.id, private_id(self.name, envelope.id)
+
+    def connect_now(self) -> None:
+        """Return once each of the client's sockets is connected, for a process that can then make no more."""
+        client = self._connect()
+        client.wait_until_connected(self.spec.start_timeout_s)
+
+    def _connect(self) -> Client:
+        """The client, once nothing that it sends can overtake the output of finished handlers."""
+        with self._line.lock:
+            if self._line.unsynced or self._line.results.output or self._line.results.effects:
+                self._line.ask(frames.Sync())
+            if self.client is None:
+                self.client = Client(
+                    lambda: self._endpoint, self.name, origin=self._client_origin, spool_in=self._spool_in
+                )
+            # While it starts or stops, the room that it would wait for may be room that only it can make.
+            self.client.overfills = not self.serving
+            return self.client
+
+
+def _is_to(envelope: Envelope, name: str) -> bool:
+    headers = envelope.headers
+    return envelope.recipient == name and not (
+        headers and (headers.published or headers.due_at or headers.every_s)
+    )

@@ -1,0 +1,236 @@
+"""The part of `Context` that runs steps: work that is done once for a message, however often it is tried."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+from ...protocols import codec, frames, models
+from ...protocols.decoding import Decoder
+from ...protocols.envelope import Failure
+from ...protocols.errors import BulkheadsError, ChildError, InvalidMessage, Park, first_raised, parks_made
+from ...protocols.paths import NotRoundTrippable
+from ..client.envelopes import check_name
+from . import loading, step_effects
+from .connection import ActorConnection
+from .edits.replay import StateConflict
+from .sender import ActorSender, Invocation, current_invocation
+from .state import ActorState
+
+T = TypeVar("T")
+
+MAX_STEPS = 10_000
+
+_OWN_DATA = Decoder(resolve=loading.resolve, checks=False)
+
+
+class DeadLetterNow(BaseException):
+    """Dead-letters the message. It is not an `Exception`, so a handler's own catch-all lets it by."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Steps:
+    def __init__(self, line: ActorConnection, port: ActorSender) -> None:
+        self._line = line
+        self._port = port
+        self._running: Invocation | None = None
+        self._state: ActorState | None = None
+
+    def step(self, name: str, fn: Callable[[], T], *, repeat: bool = True, keep_state: bool = True) -> T:
+        """Run `fn` and store its result for this message. A later attempt gets that, and does not run `fn`.
+
+        A kill inside `fn` runs it again. With `repeat=False` the message is dead-lettered instead.
+        What `fn` sends is stored too, and unless `keep_state` is False, so is how it changes `state`.
+        """
+        work, stored = self._begin_step(name, fn, repeat)
+        if stored is not None:
+            return _result(name, stored)  # type: ignore[no-any-return]
+        with self._attending(work, name, repeat, fn if keep_state is not False else None, blocks=True):
+            if inspect.iscoroutine(value := fn()):
+                value.close()
+                raise TypeError(f"The step {name!r} is async. Use `await self.ctx.astep(...)`.")
+        return self._end_step(work, name, value)  # type: ignore[no-any-return]
+
+    async def astep(
+        self, name: str, fn: Callable[[], Awaitable[T]], *, repeat: bool = True, keep_state: bool = True
+    ) -> T:
+        """`step`, for a coroutine."""
+        work, stored = self._begin_step(name, fn, repeat)
+        if stored is not None:
+            return _result(name, stored)  # type: ignore[no-any-return]
+        with self._attending(work, name, repeat, fn if keep_state is not False else None, blocks=False):
+            value = await fn()
+        return self._end_step(work, name, value)  # type: ignore[no-any-return]
+
+    def has_step(self, name: str) -> bool:
+        """Whether this message has a stored result for that step."""
+        past = self._single_work("has_step").past
+        return past is not None and past.steps.get(name) is not None
+
+    def _begin_step(self, name: str, function: Any, repeat: bool) -> tuple[Invocation, bytes | None]:
+        work = self._single_work("step")
+        with self._line.lock:
+            work.past = work.past or frames.PriorAttempts(None, {})
+        steps = work.past.steps
+        if check_name(name, "a step's name") in steps:
+            if steps[name] is None and not repeat:
+                text = f"the step {name!r} was begun and never finished, so its outcome is unknown"
+                raise DeadLetterNow(Failure("interrupted", text))
+        elif len(steps) >= MAX_STEPS:
+            raise InvalidMessage(
+                f"A message may have {MAX_STEPS:,} steps. Split the work into more messages."
+            )
+        elif not repeat:
+            self._save(work, name, None)
+        # Taken out, so that they are asked for once in each run.
+        if steps.get(name) is not None and (stored := steps.pop(name + step_effects.SUFFIX, None)):
+            self._ask_again(work, name, step_effects.unpack(stored), function)
+        return work, steps.get(name)
+
+    @contextlib.contextmanager
+    def _attending(
+        self, work: Invocation, name: str, repeat: bool, recorded: Any, *, blocks: bool
+    ) -> Iterator[None]:
+        """Store what is asked for meanwhile. It counts only if the step's result is stored after it.
+
+        `recorded` is the step's function, if its changes to the state are to be stored.
+        """
+        assert work.past
+        # What a call of it did before it raised still stands, and a later attempt makes only one call.
+        work.failed = work.failed or {}
+        steps, own, was_stopping = (
+            work.past.steps,
+            work.failed.pop(name, None) or step_effects.StepEffects(),
+            work.stops,
+        )
+        owners = self._state.begin_steps() if self._state and recorded is not None else None
+        token = step_effects.active_steps.set((*step_effects.active_steps.get(), own))
+        outer = step_effects.scope.get()
+        scoped = step_effects.scope.set(((*(outer[0] if outer else ()), name), Counter()))
+        parks: list[Park] = []
+        outer_parks, watching = parks_made.get([]), parks_made.set(parks)
+        try:
+            with owners.recording(own, recorded, blocks=blocks) if owners else contextlib.nullcontext():
+                yield
+            if swallowed := first_raised(parks):  # what it gave instead must not be stored as its result
+                raise swallowed
+        except Exception:
+            if own:
+                work.failed[name] = own
+            if not repeat:  # its outcome is known, so it may be run again
+                self._ask(frames.DropStep(work.envelope.id, name))
+                steps.pop(name, None)
+            raise
+        finally:
+            step_effects.active_steps.reset(token)
+            step_effects.scope.reset(scoped)
+            parks_made.reset(watching)
+            outer_parks += parks
+        own.stops = work.stops and not was_stopping
+        own.yields = step_effects.binding.get()
+        own.is_binding = bool(own) and (not repeat or own.yields)
+        if own.is_binding and frames.BINDING_STEP not in steps:
+            steps[frames.BINDING_STEP] = name.encode()
+            self._line.ask_ahead(frames.SaveStep(work.envelope.id, frames.BINDING_STEP, name.encode()))
+        if own or name + step_effects.SUFFIX in steps:
+            self._line.ask_ahead(
+                frames.SaveStep(work.envelope.id, name + step_effects.SUFFIX, frames.pack(own))
+            )
+            steps.pop(name + step_effects.SUFFIX, None)
+            _note_inner([name], own)
+
+    def _conclude(self, work: Invocation) -> None:
+        """In place of a cancelled message's handler, ask for what its finished binding steps did."""
+        assert work.past
+        steps = work.past.steps
+        for name in [name for name, result in steps.items() if result is not None]:
+            if (stored := steps.pop(name + step_effects.SUFFIX, None)) and (
+                done := step_effects.unpack(stored)
+            ).is_binding:
+                done.output = [sent for sent in done.output if not (sent.headers and sent.headers.answers)]
+                done.yields = True  # no handler is left that could fail for it
+                self._ask_again(work, name, done, None)
+
+    def _ask_again(self, work: Invocation, name: str, done: step_effects.StepEffects, function: Any) -> None:
+        assert work.past
+        for inner in done.inner:
+            work.past.steps.pop(inner + step_effects.SUFFIX, None)
+        _note_inner([name, *done.inner], done)
+        work.resent = work.resent or set()
+        for envelope in done.output:
+            if envelope.id in work.resent:  # an inner step was reached before this one
+                continue
+            work.resent.add(envelope.id)
+            self._port.send_again(envelope)
+            work.forwarded = work.forwarded or bool(envelope.headers and envelope.headers.answers)
+        for effect in done.effects:
+            work.defer(effect)
+        if done.stops:
+            work.stops = work.has_effects = True
+        try:
+            if self._state and (done.edits or done.state):
+                self._state.replay(done, function)
+        except StateConflict as conflict:
+            text = (
+                f"the step {name!r} changed {conflict}, and the two changes cannot both count. "
+                "Have the step return its result, and change the state outside it."
+            )
+            raise DeadLetterNow(Failure("state_conflict", text)) from None
+
+    def _end_step(self, work: Invocation, name: str, value: Any) -> Any:
+        # The caller gets this decoded, so the first attempt sees just what later ones will.
+        result = _result(name, stored := codec.encode(value, _label(name)))
+        self._save(work, name, stored)
+        return result
+
+    def _save(self, work: Invocation, name: str, value: bytes | None) -> None:
+        assert work.past
+        if refusal := self._line.ask(frames.SaveStep(work.envelope.id, name, value)).error:
+            raise (
+                DeadLetterNow(refusal)
+                if refusal.reason == "cancelled"
+                else ChildError(refusal.text, refusal.reason)
+            )
+        work.past.steps[name] = value
+
+    def _ask(self, request: frames.Request) -> None:
+        if error := self._line.ask(request).error:
+            raise ChildError(error.text, error.reason)
+
+    def _work(self, what: str) -> Invocation:
+        # A task that outlives its handler must not take the next message for its own.
+        work = current_invocation.get() or self._running
+        if work is None or not work.open:
+            raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.")
+        return work
+
+    def _single_work(self, what: str) -> Invocation:
+        work = self._work(what)
+        if work.batch is not None:
+            raise BulkheadsError(f"ctx.{what} belongs to one message, so a batch handler cannot use it.")
+        return work
+
+
+def _label(name: str) -> str:
+    return f"the result of the step {name!r}"
+
+
+def _result(name: str, stored: bytes) -> Any:
+    try:
+        value, reading = _OWN_DATA.read(stored)
+        reading.raise_loss(value)
+    except NotRoundTrippable as error:
+        raise InvalidMessage(f"{models.describe(error, _label(name))}.") from None
+    return value
+
+
+def _note_inner(names: list[str], inner: step_effects.StepEffects) -> None:
+    for outer in step_effects.active_steps.get():
+        outer.inner += names
+        for key, (before, after) in inner.state.items():
+            outer.state[key] = outer.state.get(key, (before, after))[0], after

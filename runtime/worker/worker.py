@@ -1,0 +1,223 @@
+"""The life of an actor's process: start, wait, work, and end."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import select
+from time import perf_counter
+from typing import Any
+
+from ...protocols import codec, frames
+from ...protocols.envelope import Failure, new_sandbox_origin
+from ...protocols.errors import StartFailed
+from ...protocols.spec_codec import decode_child
+from ...protocols.specs import Child, Sandbox
+from .. import sandbox
+from ..actor import Actor
+from ..logs import capture
+from ..system import processes, sockets
+from . import exiting, loading
+from .connection import ActorConnection
+from .context import Context
+from .runner import Runner, failure_of
+from .schema import ActorSchema, blueprint_of, check_arguments, check_class, take_settings
+from .sender import ActorSender, carry_context_to_pools, current_invocation
+from .state import ActorState
+from .validator import Validator
+
+_TASKS_END_S = 1.0
+_QUIT = Failure("normal", "it called ctx.stop()")
+"""Tells an actor's own stop from one that was asked of it, after which a reload would start another."""
+
+
+def preload() -> None:
+    """Do in the fork server what each actor would otherwise do, and hold in private memory."""
+    processes.keep_freed_memory()
+    carry_context_to_pools()
+    Validator(dict[str, int], "payload").load(codec.encode({"warm": 1}), 0)
+    frames.unpack_for_actor(frames.pack(frames.Ping()))
+
+
+def preload_class(path: str) -> None:
+    blueprint_of(cls := loading.resolve(path))
+    getattr(cls, "__preload__", lambda: None)()
+
+
+def run(process: str, endpoint: bytes, cursor_fd: int, rules: Sandbox | None = None) -> int:
+    line = ActorConnection(process, endpoint)
+    origins = (new_sandbox_origin(), new_sandbox_origin()) if rules else ()
+    line.send(frames.Connected(origins))
+    while not isinstance(begin := line.receive(), frames.Init):
+        pass
+    spec = decode_child(begin.spec)
+    processes.set_name(spec.name)
+    port = ActorSender(spec, begin.name, line, endpoint, origins, begin.state_dir)
+    if rules:
+        port.connect_now()
+        sandbox.seal_sockets(rules)
+    worker = Worker(spec, line, port, begin.state_dir)
+    is_probe, failure = spec.keyed and begin.name == spec.name, None
+    try:
+        if is_probe:
+            with exiting.removing_temporary_files():
+                worker.probe()
+        else:
+            worker.start(begin.state, cursor_fd)
+            worker.serve()
+    except BaseException as error:
+        failure = failure_of(error, "crashed")
+        if isinstance(error, StartFailed) and not worker.started:
+            failure.type = failure.traceback = ""  # it names the cause and the mend itself
+    worker.end(failure)
+    if not failure:
+        line.lock.release()  # the threads that are about to be joined may still send
+    if not is_probe:
+        exiting.finish(joins_threads=not failure, in_use=(line, port))
+        port.flush()
+    return 1 if failure else 0
+
+
+class Worker:
+    def __init__(self, spec: Child, line: ActorConnection, port: ActorSender, state_dir: bytes) -> None:
+        self.started = self._was_told = False
+        self._spec = spec
+        self._line = line
+        self._port = port
+        self._ctx = Context(line, port, state_dir)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._watched = (sockets.descriptor(line.socket), line.wakeup.fd)
+        self._poller = select.poll()
+        for fd in self._watched:
+            self._poller.register(fd, select.POLLIN)
+
+    def start(self, stored_state: bytes | None, cursor_fd: int) -> None:
+        spec = self._spec
+        cls = loading.resolve(spec._actor_path)
+        capture.lower_levels()
+        blueprint = check_class(spec, cls)
+        if any(signature.is_async for signature in blueprint.handlers.values()):
+            self._get_loop()  # so that __init__ can make tasks on it
+        self._actor = actor = cls.__new__(cls)
+        actor.ctx = self._ctx
+        self._ctx._state = state = ActorState(actor, blueprint.state) if blueprint.state else None
+        if state:
+            state.load(self._ctx.name, stored_state, blueprint.new_state)
+        args = self._configure(actor)
+        try:
+            actor.__init__(**args)
+        except TypeError:
+            check_arguments(spec, cls)  # if that is the cause, this names the mend
+            raise
+        getattr(actor, "__ready__", lambda: None)()
+        if state:
+            state.settle()
+        self._runner = Runner(
+            actor, blueprint, spec, self._line, self._port, state, cursor_fd, self._ctx, self._get_loop
+        )
+        self._report_ready(cls, blueprint)
+
+    def probe(self) -> None:
+        """Check what can be checked of a keyed child without a key, and so without its `__init__`."""
+        cls = loading.resolve(self._spec._actor_path)
+        blueprint = check_class(self._spec, cls)
+        check_arguments(self._spec, cls)
+        if hasattr(cls, "__ready__") and cls.__init__ is object.__init__:
+            actor = cls.__new__(cls)
+            actor.ctx = self._ctx
+            self._configure(actor)
+            actor.__ready__()
+        self._report_ready(cls, blueprint)
+
+    def _configure(self, actor: Actor) -> dict[str, Any]:
+        args = {key: codec.decode_classes(data, loading.resolve) for key, data in self._spec.args.items()}
+        return take_settings(actor, args)
+
+    def _report_ready(self, cls: type[Actor], blueprint: ActorSchema) -> None:
+        signatures = blueprint.handlers.items()
+        ready = frames.Ready(
+            {kind: s.payload.version for kind, s in signatures if s.payload and not s.options.any_kind},
+            {
+                kind: frames.Batching(s.options.batch_size, s.options.batch_wait_s)
+                for kind, s in signatures
+                if s.options.batch_size
+            },
+            cls.on_stop is not Actor.on_stop,
+        )
+        self._port.flush()
+        with self._line.lock:
+            self._line.send(ready)
+        self.started = True
+
+    def serve(self) -> None:
+        line, beat_s = self._line, min(self._spec.heartbeat_timeout_s / 4, 3600)
+        self._port.serving = True
+        while True:
+            with line.lock:
+                if line.pinged or perf_counter() - line.sent_at >= beat_s:
+                    line.send(frames.Heartbeat(line.pinged))
+                    line.pinged = False
+                line.read()  # last, since a send can swallow the edge that the descriptor would show
+            if line.stopping:
+                return self._stop()
+            if self._ctx._stops:
+                return None
+            if line.inbox:
+                self._runner.work()
+                if self._loop:
+                    self._idle(0)  # background tasks get a turn, however much mail there is
+            elif not line.pinged:
+                self._idle(beat_s - (perf_counter() - line.sent_at))
+
+    def _idle(self, timeout_s: float) -> None:
+        if self._loop is None:
+            if any(fd == self._line.wakeup.fd for fd, _ in self._poller.poll(max(timeout_s, 0) * 1000 + 1)):
+                self._line.wakeup.clear()
+            return
+        loop = self._loop
+        if timeout_s <= 0:
+            loop.stop()
+            loop.run_forever()
+            return
+        timer = loop.call_later(timeout_s, loop.stop)
+        for fd in self._watched:
+            loop.add_reader(fd, loop.stop)
+        try:
+            loop.run_forever()
+        finally:
+            timer.cancel()
+            for fd in self._watched:
+                loop.remove_reader(fd)
+            self._line.wakeup.clear()
+
+    def _get_loop(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)  # a plain handler's asyncio.run may have unset it
+        return self._loop
+
+    def _stop(self) -> None:
+        current_invocation.set(None)
+        self._was_told = not self._ctx._stops
+        with self._line.lock:
+            if self._line.inbox:
+                self._line.flush(give_back=True)
+        self._port.serving = False
+        result: Any = self._actor.on_stop()
+        if inspect.isawaitable(result):
+            self._get_loop().run_until_complete(result)
+
+    def end(self, failure: Failure | None) -> None:
+        """Tell the node, and wait until it has heard: a frame sent just before an exit can be lost."""
+        if failure is None and self._loop:
+            for task in (tasks := asyncio.all_tasks(self._loop)):
+                task.cancel()
+            if tasks:
+                self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TASKS_END_S))
+            closing = self._loop.create_task(self._loop.shutdown_asyncgens())
+            self._loop.run_until_complete(asyncio.wait([closing], timeout=_TASKS_END_S))
+        self._port.flush()
+        self._line.lock.acquire()  # or the line's own thread would report on a handler that crashed
+        self._line.ask(
+            frames.Exiting(failure or (_QUIT if self._ctx._stops and not self._was_told else None))
+        )

@@ -1,0 +1,105 @@
+"""The other nodes: what each offers, and whether it is up. It is journalled, so it holds while cut off."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from ...protocols import topics
+from ...protocols.addresses import ANY_NODE, on_node
+from ...protocols.cluster_frames import NodeInfo
+from ...protocols.errors import suggest
+from ...protocols.frames import pack
+from ..core.mail.messages import MessageTable
+
+_STATE = "$nodes"
+"""No child can have this name."""
+
+
+@dataclass(slots=True)
+class Peer:
+    card: NodeInfo
+    seen_at: float
+    """By our own clock, if we saw it happen."""
+    is_up: bool = False
+
+
+class Peers:
+    def __init__(self, messages: MessageTable) -> None:
+        self._messages = messages
+        self._turn = messages.turn
+        self.on_down: Callable[[str], None]
+        self.on_new_session: Callable[[str], None]
+        saved = messages.journal.state(_STATE)
+        self.peers: dict[str, Peer] = msgspec.msgpack.decode(saved, type=dict[str, Peer]) if saved else {}
+        for peer in self.peers.values():
+            if peer.is_up:
+                self._await_renewal(peer)
+
+    def is_up(self, node: str) -> bool:
+        return node in self.peers and self.peers[node].is_up
+
+    def members(self, pool: str) -> list[Peer]:
+        return [p for p in self.peers.values() if (offer := p.card.offers.get(pool)) and offer.pooled]
+
+    def subscribers(self, topic: str, only_node: str | None = None) -> list[str]:
+        return [
+            on_node(name, ANY_NODE if offer.pooled and not only_node else node)
+            for node, peer in self.peers.items()
+            for name, offer in peer.card.offers.items()
+            if only_node in (None, node) and (offer.exposed or not only_node)
+            if topics.matches_any(offer.subscribe, topic)
+        ]
+
+    def no_such(self, node: str) -> str:
+        mend = suggest(node, self.peers) if self.peers else "See `bulkheads nodes`."
+        return f"no node named {node!r} has joined. {mend}"
+
+    def see(self, card: NodeInfo, *, is_fresh: bool) -> None:
+        """A card that was read, rather than seen being written, is only as fresh as its own time says."""
+        wall, peer = self._turn.wall, self.peers.get(card.node)
+        old = peer.card if peer else None
+        if card == old:
+            return
+        if peer is None:
+            peer = self.peers[card.node] = Peer(card, 0.0)
+        peer.card, peer.seen_at = card, wall if is_fresh else min(wall, card.seen_at)
+        if card.left:
+            self._lose(peer, "has stopped", logging.INFO)
+        elif old and old.run != card.run:
+            self._lose(peer, "has been started again", logging.WARNING)
+        if not card.left and wall - peer.seen_at < card.timeout_s:
+            self._await_renewal(peer)
+            if not peer.is_up:
+                peer.is_up = True
+                self._messages.events.emit("node_up", f"@{card.node}", f"Node {card.node!r} is up.")
+                self.save()
+        if old is None or (old.session, old.offers) != (card.session, card.offers):
+            self.save()
+        if old is None or old.session != card.session:
+            self.on_new_session(card.node)
+
+    def erase(self, node: str) -> None:
+        if peer := self.peers.get(node):
+            self._lose(peer, "was forgotten", logging.INFO)
+            del self.peers[node]
+            self.save()
+
+    def save(self) -> None:
+        self._messages.journal.save_state(_STATE, pack(self.peers))
+
+    def _await_renewal(self, peer: Peer) -> None:
+        card = peer.card
+        lose = partial(self._lose, peer, f"has not been heard for {card.timeout_s:g} s", logging.WARNING)
+        self._turn.steady_timers.set(("peer", card.node), self._turn.now + card.timeout_s, lose)
+
+    def _lose(self, peer: Peer, why: str, level: int) -> None:
+        if peer.is_up:
+            node, peer.is_up = peer.card.node, False
+            self._messages.events.emit("node_down", f"@{node}", f"Node {node!r} {why}.", level=level)
+            self.save()
+            self.on_down(node)

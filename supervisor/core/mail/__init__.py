@@ -1,0 +1,1 @@
+"""Messages, from their acceptance to their outcome."""

@@ -1,0 +1,90 @@
+"""Who waits for whom: through nested calls, and through full mailboxes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ....protocols.envelope import Envelope, Failure
+from ..processes.process import Process
+from .mailbox import Mailbox
+
+if TYPE_CHECKING:
+    from .messages import MessageTable
+
+
+def open_calls(messages: MessageTable, envelope: Envelope) -> list[Envelope]:
+    """The unanswered calls of this message's handler, each as it now is after any forwarding."""
+    if not (case := messages.cases.get(envelope.id)):
+        return []
+    case.calls = {call: None for call in case.calls if call in messages.pending}
+    return [messages.pending[call] for call in case.calls]
+
+
+def _called_by(messages: MessageTable, process: Process) -> Iterator[Mailbox]:
+    # Results are sent before a call is made, but on another socket, so the caller may not be first yet.
+    for held in process.held:
+        for call in open_calls(messages, held):
+            if box := messages.boxes.get(call.recipient):
+                yield box
+
+
+def _able_to_serve(box: Mailbox) -> list[Process]:
+    """A key that is asleep can wake only if one of its keyed child's processes ends."""
+    return box.processes or box.child.live
+
+
+def _places(box: Mailbox) -> int:
+    return box.spec.replicas if box.processes else box.spec._most_processes
+
+
+def find_ring(messages: MessageTable, box: Mailbox) -> Failure | None:
+    """The ring of waits that a call just made to `box` has closed, if it has.
+
+    A mailbox is stuck if each of its processes waits for a stuck one. Start from all that the call can
+    reach, and strike out whichever has a way on, until none does.
+    """
+    waiting: dict[Mailbox, list[list[Mailbox]]] = {}
+    reached = [box]
+    while reached:
+        if (found := reached.pop()) not in waiting:
+            waiting[found] = [list(_called_by(messages, p)) for p in _able_to_serve(found)]
+            reached += [called for calls in waiting[found] for called in calls]
+    stuck = {found for found, calls in waiting.items() if len(calls) >= _places(found)}
+    while freed := {
+        found for found in stuck if not all(stuck.intersection(calls) for calls in waiting[found])
+    }:
+        stuck -= freed
+    if box not in stuck:
+        return None
+    ring = [box]
+    while ring.count(ring[-1]) == 1:
+        ring.append(next(called for called in waiting[ring[-1]][0] if called in stuck))
+    return Failure(
+        "deadlock", "this call would wait for itself: " + " -> ".join(found.name for found in ring)
+    )
+
+
+def held_back(messages: MessageTable, producer: Mailbox) -> list[Mailbox]:
+    """The full mailboxes that this one must wait for. It waits for none that waits for it in turn."""
+    producer.waits_for = {box: None for box in producer.waits_for if box.full}
+    return [box for box in producer.waits_for if not _leads_to(messages, box, producer)]
+
+
+def _leads_to(messages: MessageTable, start: Mailbox, goal: Mailbox) -> bool:
+    seen, reached = set(), [start]
+    while reached:
+        if (box := reached.pop()) is goal:
+            return True
+        if box not in seen:
+            seen.add(box)
+            reached += [*box.members, *(other for other in box.waits_for if other.full)]
+            reached += [called for process in box.processes for called in _called_by(messages, process)]
+    return False
+
+
+def is_blocked(messages: MessageTable, box: Mailbox, depth: int = 0) -> bool:
+    """Whether this mailbox's mail will wait until an operator acts."""
+    if box.halted or box.paused:
+        return True
+    return depth < 100 and any(is_blocked(messages, other, depth + 1) for other in held_back(messages, box))

@@ -1,0 +1,205 @@
+"""Batches from handles: each is taken once and in order, stored, and confirmed with the credit that is left."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ....protocols import frames
+from ....protocols.envelope import Envelope, Failure, headers_of, payload_bytes, recipient_of
+from . import callers, publishing, results
+from .credits import Credits
+from .mailbox import Mailbox
+from .messages import MessageTable
+
+_MAX_EARLY_POSTS = 10_000
+_FORGOTTEN = Failure("interrupted", "the journal no longer has its outcome")
+_SPOOLED = "+"
+"""After an origin, names the mark of how many of its handle's spooled sends are stored."""
+_GONE = 2**61
+"""As a post's number, it makes a repeat of any post of that handle that is still on its way."""
+_LOOK_FOR_SPOOLS_S = 0.25
+
+
+class Spools(Protocol):
+    """The files in which handles keep their sends until those are confirmed."""
+
+    has_more: bool
+
+    def abandoned(
+        self, live: Container[str], *, but_live: bool
+    ) -> Iterator[tuple[str, list[tuple[int, Envelope]], Callable[[bool], None]]]:
+        """For each file of a handle that is gone: its origin, its numbered sends, and what is to be told
+        whether they were stored."""
+
+
+@dataclass(slots=True)
+class ClientState:
+    taken: int
+    """The last post that is stored."""
+    staged: int
+    spooled_taken: int
+    spooled: int
+    early: dict[int, frames.SendBatch] = field(default_factory=dict)
+    """Batches that overtook an earlier one, which came on another socket."""
+
+
+class Ingress:
+    def __init__(self, messages: MessageTable, spools: Spools | None) -> None:
+        self._messages = messages
+        self._turn = messages.turn
+        self._spools = spools
+        self._credits = Credits(messages.turn, self._boxes_of)
+        self.senders: dict[str, ClientState] = {}
+        self._mail: list[Envelope] = []
+        self._posting: dict[str, ClientState] = {}
+        self._confirm: dict[str, None] = {}
+        """The handles that are owed a confirmation."""
+        self._look_at = 0.0
+        self._has_new_handle = False
+
+    def _sender(self, origin: str) -> ClientState:
+        if (sender := self.senders.get(origin) or self._posting.get(origin)) is None:
+            mark, spooled = map(self._messages.journal.mark, (origin, origin + _SPOOLED))
+            sender = self.senders[origin] = ClientState(mark, mark, spooled, spooled)
+        return sender
+
+    def greet(self, origin: str, settled: int) -> None:
+        self._has_new_handle |= origin not in self.senders  # it may be the successor of one that died
+        sender = self._sender(origin)
+        sender.taken, sender.staged = max(sender.taken, settled), max(sender.staged, settled)
+        sender.early = {number: post for number, post in sender.early.items() if number > sender.staged}
+        if post := sender.early.pop(sender.staged + 1, None):
+            self.stage(origin, post)
+
+    def forget(self, origin: str) -> None:
+        self.senders.pop(origin, None)
+        self._credits.forget(origin)
+
+    def stage(self, origin: str, first: frames.SendBatch) -> None:
+        sender = self._sender(origin)
+        if first.number > sender.staged + 1:
+            if len(sender.early) < _MAX_EARLY_POSTS:
+                sender.early[first.number] = first
+            return
+        post: frames.SendBatch | None = first
+        while post:
+            if post.number > sender.staged:
+                sender.staged, sender.spooled = post.number, max(sender.spooled, post.spooled)
+                self._mail += post.mail
+                self._posting[origin] = sender
+            if post.confirm:
+                self._confirm[origin] = None
+                self._note_use(origin, post)
+            post = sender.early.pop(sender.staged + 1, None) if sender.early else None
+
+    def _note_use(self, origin: str, post: frames.SendBatch) -> None:
+        has_headers = any(map(headers_of, post.mail))
+        for name, group in itertools.groupby(post.mail, frames.room_name if has_headers else recipient_of):
+            run = list(group)
+            size = sum(map(frames.room_bytes, run)) if has_headers else payload_bytes(run)
+            self._credits.note_use(origin, name, len(run), size)
+        for name in post.returned:
+            self._credits.note_return(origin, name)
+        for name, need in post.wants.items():
+            self._credits.note_use(origin, name, 0, 0, need)
+
+    # Spools
+
+    def expect_spools(self) -> None:
+        """A sender may just have died, and what comes next must not overtake or miss its mail."""
+        self._look_at = -math.inf
+
+    @property
+    def is_adopting(self) -> bool:
+        return self._spools is not None and self._spools.has_more
+
+    def _adopt_spools(self) -> list[Callable[[bool], None]]:
+        """Stage the sends of handles that are gone, ahead of the batches of any that has taken their place."""
+        is_due = self._turn.now >= self._look_at or self.is_adopting
+        if self._spools is None or not (is_due or self._has_new_handle):
+            return []
+        self._has_new_handle, adopted, afterwards = False, list[Envelope](), []
+        if is_due:
+            self._look_at = self._turn.now + _LOOK_FOR_SPOOLS_S
+        last_posted = {envelope.sender: place for place, envelope in enumerate(self._mail)}
+        for origin, sends, tell in self._spools.abandoned(self.senders, but_live=not is_due):
+            sender = self._posting[origin] = self._sender(origin)
+            fresh = [envelope for number, envelope in sends if number > sender.spooled]
+            # Behind its own batches of this turn, if it has any.
+            (self._mail if fresh and fresh[0].sender in last_posted else adopted).extend(fresh)
+            sender.staged, sender.early = _GONE, {}
+            sender.spooled = max(sender.spooled, sends[-1][0] if sends else 0)
+            afterwards.append(tell)
+        self._mail[:0] = adopted
+        return afterwards
+
+    # Storing
+
+    @property
+    def has_staged(self) -> bool:
+        return bool(self._posting)
+
+    def store(self) -> None:
+        """Commit the staged batches and route their mail, or refuse them all."""
+        afterwards = self._adopt_spools()
+        if not self._posting:
+            return
+        messages, posting, repeats = self._messages, self._posting, list[Envelope]()
+        mail, stored = messages.screen(self._mail, repeats)
+        self._mail, self._posting = [], {}
+        marks = {origin: sender.staged for origin, sender in posting.items()}
+        marks |= {origin + _SPOOLED: sender.spooled for origin, sender in posting.items() if sender.spooled}
+        if not messages.journal.accept(stored, marks, self._turn.wall, frees_room=bool(afterwards)):
+            for origin, sender in posting.items():
+                sender.staged, sender.spooled, sender.early = sender.taken, sender.spooled_taken, {}
+                self._confirm.pop(origin, None)
+                refused = frames.Refused(sender.taken, messages.journal.trouble or "")
+                self._turn.confirmations.append((origin, refused))
+            for tell in afterwards:
+                tell(False)
+            return
+        for sender in posting.values():
+            sender.taken, sender.spooled_taken = sender.staged, sender.spooled
+        self._turn.once_synced += afterwards
+        messages.route(mail)
+        for repeat in repeats:
+            results.join(messages, repeat)
+            if repeat.reply_to:
+                callers.join_call(messages, repeat, _FORGOTTEN)
+
+    # Room
+
+    def review_room(self, box: Mailbox) -> None:
+        self._credits.review(box)
+
+    def correct_room(self, box: Mailbox) -> None:
+        self._credits.recall_unknown(box, list(self.senders))
+
+    def confirm(self) -> None:
+        """Not while batches are staged, since credit counts from the last one that is confirmed."""
+        credits = self._credits
+        if self._posting:
+            return
+        credits.renew()
+        for origin in self._confirm | credits.news if credits.news else self._confirm:
+            if sender := self.senders.get(origin):
+                self._turn.confirmations.append(
+                    (origin, frames.Stored(sender.taken, credits.news.get(origin, {})))
+                )
+        self._confirm.clear()
+        credits.news.clear()
+
+    def _boxes_of(self, name: str) -> list[Mailbox]:
+        messages = self._messages
+        if name.startswith(frames.TOPIC_ROOM):
+            return publishing.audience(messages, name.removeprefix(frames.TOPIC_ROOM))
+        box = (
+            messages.box_for(messages.member.names.resolve(name))
+            if messages.member
+            else messages.boxes.get(name)
+        )
+        return [box.child] if box else []

@@ -1,0 +1,78 @@
+"""The mailboxes of a keyed child: one for each key that has mail or a process, under one shared bound."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from ....protocols.envelope import Envelope
+from ....protocols.specs import Child
+from ...journal.spill import SpilledRun
+from .mailbox import Mailbox, Used
+
+if TYPE_CHECKING:
+    from ..processes.process import Process
+
+
+class KeyedMailbox(Mailbox):
+    """It stands in the tree, and holds no mail itself."""
+
+    def __init__(self, spec: Child, fetch: Callable[[SpilledRun], list[Envelope]]) -> None:
+        super().__init__(spec, fetch)
+        self.keys: dict[KeyMailbox, None] = {}
+        self.awake: dict[KeyMailbox, None] = {}
+        """Those with a process, least recently used first."""
+        self.queue: dict[KeyMailbox, None] = {}
+        """Those that wait for a process."""
+        self.open = False
+        """Its supervisor has started it, so keys may wake."""
+        self.generation: int | None = None
+        """The code that its keys wake on, while a reload is adding it."""
+        self.last_started: str | None = None
+        """A key that is known to start, for a reload to try its code on."""
+        self.crashes = 0
+        self.last_error: str | None = None
+        self._used: Used = 0, 0, 0, 0
+
+    @property
+    def used(self) -> Used:
+        return self._used
+
+    @property
+    def members(self) -> Iterable[Mailbox]:
+        return [self, *self.keys]
+
+    @property
+    def live(self) -> list[Process]:
+        return [process for box in self.awake for process in box.processes]
+
+    def add(self, name: str) -> KeyMailbox:
+        box = KeyMailbox(self, name, self._fetch)
+        self.keys[box] = None
+        return box
+
+    def clear(self) -> None:
+        self.keys, self.queue, self._used = {}, {}, (0, 0, 0, 0)
+
+    def recount(self, box: KeyMailbox) -> bool:
+        """Bring the total up to date with one key. False if it was."""
+        before, box.counted = box.counted, box.used
+        a, b, c, d = (
+            total + new - old for total, new, old in zip(self._used, box.counted, before, strict=True)
+        )
+        self._used = a, b, c, d
+        return box.counted != before
+
+
+class KeyMailbox(Mailbox):
+    def __init__(
+        self, keyed_box: KeyedMailbox, name: str, fetch: Callable[[SpilledRun], list[Envelope]]
+    ) -> None:
+        super().__init__(keyed_box.spec, fetch, keyed_box.sealed)
+        self.name = name
+        self.child = self.keyed_box = keyed_box
+        self.halted, self.paused, self.versions = keyed_box.halted, keyed_box.paused, keyed_box.versions
+        self.unstored = keyed_box.unstored
+        self.counted: Used = 0, 0, 0, 0
+        self.failed_starts = 0
+        self.once_asleep: list[Callable[[], None]] = []

@@ -1,0 +1,250 @@
+"""What happens to mail that comes back from a process unfinished: a retry, a free return, or the end."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections import deque
+from functools import partial
+
+from ....protocols.envelope import Envelope, Failure
+from ....protocols.frames import AttemptFailure
+from ....protocols.specs import Child
+from ...journal.schema import RetryState
+from ..processes.exits import ExitCause
+from ..processes.process import Process
+from .mailbox import FAILING_AFTER, Mailbox
+from .messages import MessageTable, stopped
+
+MAX_INTERRUPTIONS = 10
+MAX_BACKOFF_S = 60.0
+MAX_REST_S = 5.0
+FIRST_BACKOFF_S = 0.1
+LAST_BACKOFF_S = 4.0
+"""By default the last attempt waits this long at least, and so outlasts a short outage of a dependency."""
+
+
+def backoff_s(first_s: float, attempt: int) -> float:
+    return float(min(first_s * 2 ** min(attempt - 1, 30), max(first_s, MAX_BACKOFF_S)))
+
+
+def retry_wait_s(spec: Child, attempt: int, *, is_charged: bool) -> float:
+    """After this attempt has failed."""
+    if spec.retry_backoff_s is not None:
+        return backoff_s(spec.retry_backoff_s, attempt)
+    is_last_next = is_charged and attempt + 1 >= spec.max_attempts
+    return max(backoff_s(FIRST_BACKOFF_S, attempt), LAST_BACKOFF_S * is_last_next)
+
+
+class Retries:
+    def __init__(self, messages: MessageTable) -> None:
+        self._messages = messages
+        self._turn = messages.turn
+
+    def give_back(self, box: Mailbox, mail: list[Envelope]) -> None:
+        """Return mail to the head of its mailbox, unless it was cancelled or expired while it was out."""
+        messages = self._messages
+        box.put_back(mail)
+        messages.changed[box] = None
+        for envelope in mail:
+            if case := messages.cases.get(envelope.id):
+                case.calls, case.has_new_step = {}, False
+                if case.progress and case.progress.started:
+                    case.progress.started = False
+                    self._messages.save_progress(envelope)
+            if case and case.cancelled:
+                messages.progress(envelope).conclusions += 1
+                self.end_cancelled(box, envelope)
+            elif envelope.reply_to and box.halted:
+                box.withdraw(envelope)
+                messages.bury(envelope, stopped(box))
+            elif envelope.headers and 0 < envelope.headers.expires_at <= self._turn.wall:
+                messages.expire(box, envelope)
+            elif case and case.progress:
+                self.wait_to_retry(box, envelope, case.progress)
+
+    def end_cancelled(self, box: Mailbox, envelope: Envelope) -> None:
+        """For a message that is in its mailbox."""
+        messages = self._messages
+        if not messages.must_conclude(box, envelope):
+            box.withdraw(envelope)
+            return messages.finish_cancelled(envelope)
+        progress = messages.progress(envelope)
+        if progress.parked is not None and envelope.id in box.aside:
+            messages.parking.release(box, envelope)
+        progress.cancelled = progress.alone = True
+        progress.parked, progress.retry_at = None, 0.0
+        messages.save_progress(envelope)
+        self._turn.steady_timers.drop(("retry", envelope.id))
+        return self._retry(box, envelope)
+
+    def wait_to_retry(self, box: Mailbox, envelope: Envelope, progress: RetryState) -> None:
+        """Hold a message that is in its lane until `retry_at`. Without replicas, the lane waits with it."""
+        if progress.parked is not None:
+            self._messages.parking.park(box, envelope, progress)
+            return
+        wait_s, progress.retry_at = progress.retry_at - self._turn.wall, 0.0
+        if wait_s <= 0:
+            return
+        if not box.has_order:
+            box.move_aside(envelope)
+            box.retrying.add(envelope.id)
+        else:
+            box.blocked.add(envelope.id)
+        self._turn.steady_timers.set(
+            ("retry", envelope.id), self._turn.now + wait_s, partial(self._retry, box, envelope)
+        )
+
+    def _retry(self, box: Mailbox, envelope: Envelope) -> None:
+        if envelope.id in box.retrying:
+            box.withdraw(envelope)
+            if box.failed_streak >= FAILING_AFTER:  # new mail is likelier to succeed
+                box.put(envelope)
+            else:
+                box.put_back([envelope])
+        box.blocked.discard(envelope.id)
+        self._messages.changed[box] = None
+
+    def after_failure(self, box: Mailbox, envelope: Envelope, setback: AttemptFailure) -> bool:
+        """True if the message is to be tried again. Otherwise it has ended."""
+        if setback.verdict == "dead" or (setback.verdict == "alone" and box.spec.max_attempts == 1):
+            self._messages.bury(envelope, setback.failure, envelope.attempt)
+            return False
+        if setback.verdict == "alone":
+            self._messages.progress(envelope).alone = True
+            return True
+        charge = setback.verdict == "retry"
+        goes_on = self._fail(box, envelope, setback.failure, charge, setback.after_s, setback.parked)
+        if goes_on and envelope.kind in box.batches:  # it crashed nothing, so it may share a batch again
+            self._messages.progress(envelope).alone = False
+            self._messages.save_progress(envelope)
+        return goes_on
+
+    def charge_next(self, box: Mailbox, failure: Failure) -> None:
+        """Take an attempt from the message that is next in line."""
+        if lane := box.next_lane():
+            (envelope,) = box.take(lane, 1, lane[0].kind if lane[0].kind in box.batches else None)
+            if self._fail(box, envelope, failure, True):
+                self.give_back(box, [envelope])
+
+    def after_death(self, process: Process, verdict: ExitCause, *, node_is_stopping: bool) -> None:
+        """Settle all that a dead process held. Only the culprit loses an attempt."""
+        box, held, again = process.box, list(process.held), []
+        process.held.clear()
+        is_batch = process.exclusive and len(held) > 1
+        for place, envelope in enumerate(held):
+            case = self._messages.cases.get(envelope.id)
+            was_begun = place < verdict.begun or (is_batch and verdict.begun > 0)
+            is_culprit = place == verdict.culprit and not is_batch
+            if not was_begun or (case and case.cancelled):
+                goes_on = True
+            elif box.spec.max_attempts == 1 and (verdict.outside or not is_culprit):
+                goes_on = self._interrupt(
+                    envelope, f"it may run only once, and {verdict.failure.summary}", verdict
+                )
+            elif is_culprit:
+                has_progressed = bool(case and case.has_new_step and not process.exit_reason)
+                goes_on = self._fail(
+                    box, envelope, verdict.failure, not has_progressed or box.spec.max_attempts == 1
+                )
+            elif is_batch and verdict.culprit is not None:
+                goes_on = self._messages.progress(envelope).alone = True
+            elif place == verdict.begun - 1 and not node_is_stopping and process.order != "cancel":
+                goes_on = self._count_interruption(envelope, verdict)
+            else:
+                goes_on = True
+            if goes_on:
+                again.append(envelope)
+        self.give_back(box, again)
+
+    def _fail(
+        self,
+        box: Mailbox,
+        envelope: Envelope,
+        failure: Failure,
+        charge: bool,
+        wait_s: float | None = None,
+        parked: str | None = None,
+    ) -> bool:
+        messages, turn = self._messages, self._turn
+        box.failed_streak += charge
+        if envelope.serial:
+            messages.journal.record_attempt(envelope, failure, turn.wall, free=not charge)
+        if charge and envelope.attempt >= box.spec.max_attempts:
+            messages.bury(envelope, failure, envelope.attempt)
+            self._note_dead(box)
+            return False
+        progress = self._messages.progress(envelope)
+        if wait_s is None and parked is None:
+            wait_s = retry_wait_s(box.spec, envelope.attempt, is_charged=charge)
+        envelope.attempt = progress.attempt = envelope.attempt + charge
+        progress.last_error, progress.alone, progress.started = failure.summary, True, False
+        progress.retry_at, progress.parked = 0.0 if wait_s is None else turn.wall + wait_s, parked
+        progress.was_parked |= parked is not None
+        self._messages.save_progress(envelope)
+        return True
+
+    def _count_interruption(self, envelope: Envelope, verdict: ExitCause) -> bool:
+        progress = self._messages.progress(envelope)
+        progress.interruptions += 1
+        if progress.interruptions >= MAX_INTERRUPTIONS:
+            text = f"it was interrupted {MAX_INTERRUPTIONS} times. The last time, {verdict.failure.summary}"
+            return self._interrupt(envelope, text, verdict)
+        self._messages.save_progress(envelope)
+        return True
+
+    def _interrupt(self, envelope: Envelope, text: str, verdict: ExitCause) -> bool:
+        failure = Failure("interrupted", f"{text}. Its outcome is unknown.", "", verdict.failure.traceback)
+        self._messages.bury(envelope, failure, envelope.attempt)
+        return False
+
+    # A child is slowed when every message fails, so that an outage does not empty its mailbox.
+
+    def _note_dead(self, box: Mailbox) -> None:
+        box.dead_streak += 1
+        if box.dead_streak == FAILING_AFTER:
+            text = f"{box.name!r} failed {FAILING_AFTER} messages in a row. It is slowed until one succeeds."
+            self._messages.events.emit("failing", box.name, text, level=logging.WARNING)
+        if box.failing:
+            self._rest(box)
+
+    def note_delivery(self, box: Mailbox, envelope: Envelope) -> None:
+        """To a child that is failing."""
+        if not box.has_order and envelope.attempt >= box.spec.max_attempts:
+            self._rest(box)
+
+    def note_success(self, box: Mailbox) -> None:
+        box.dead_streak, box.failed_streak, box.backing_off = 0, 0, False
+        self._return_last_chances(box, len(box.last_chances))
+
+    def next_lane(self, box: Mailbox) -> deque[Envelope] | None:
+        """While a pool rests, its last attempts wait aside and its other mail goes on."""
+        while (lane := box.next_lane()) and box.backing_off:
+            if box.is_held_up:
+                return None
+            if (envelope := lane[0]).attempt < box.spec.max_attempts:
+                break
+            lane.popleft()
+            box.aside[envelope.id] = box.last_chances[envelope.id] = envelope
+            box.retrying.add(envelope.id)
+        return lane
+
+    def _rest(self, box: Mailbox) -> None:
+        box.backing_off, box.window = True, 1
+        rest_s = min(backoff_s(0.1, box.dead_streak - FAILING_AFTER + 1), MAX_REST_S)
+        self._turn.steady_timers.set(("rest", box.name), self._turn.now + rest_s, partial(self._wake, box))
+
+    def _wake(self, box: Mailbox) -> None:
+        box.backing_off = False
+        self._return_last_chances(box, 1)
+        if box.last_chances:  # in case that one is withdrawn before it is delivered
+            self._turn.steady_timers.set(
+                ("rest", box.name), self._turn.now + MAX_REST_S, partial(self._wake, box)
+            )
+
+    def _return_last_chances(self, box: Mailbox, count: int) -> None:
+        mail = list(itertools.islice(box.last_chances.values(), count))
+        for envelope in mail:
+            box.withdraw(envelope)
+        box.put_back(mail)
+        self._messages.changed[box] = None

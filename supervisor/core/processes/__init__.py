@@ -1,0 +1,1 @@
+"""Children and their processes, from their start to their exit."""

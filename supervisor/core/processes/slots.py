@@ -1,0 +1,165 @@
+"""Between the tree and the processes.
+
+A slot is what the tree takes for one process. Mostly it is one. But a reload changes the process in a
+slot, and a keyed child's slot stands for all its keys, and the tree hears of neither.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...tree import Exit, Tree
+from ..mail.keyed_mailbox import KeyedMailbox, KeyMailbox
+from ..mail.mailbox import Mailbox
+from ..mail.messages import MessageTable
+from .exits import ExitCause
+from .key_scheduler import KeyScheduler
+from .process import Process
+from .process_table import ProcessTable
+
+
+class Slots:
+    def __init__(
+        self, messages: MessageTable, process_table: ProcessTable, keys: KeyScheduler, tree: Tree
+    ) -> None:
+        self._messages = messages
+        self._turn = messages.turn
+        self._process_table = process_table
+        self._keys = keys
+        self._tree = tree
+        self._holders: dict[str, Process | KeyedMailbox] = {}
+        self._stopping: set[str] = set()
+        self.standbys: dict[Mailbox, Process] = {}
+        """Processes of new code that are up, and wait for a slot."""
+        self.on_unassigned_exit: Callable[[Process, ExitCause], None]
+        self.on_failed_start: Callable[[Process, str], None]
+
+    # What the tree asks for
+
+    def start(self, slot: str, name: str) -> None:
+        """For a keyed child this is a probe, which checks the class and ends."""
+        self._assign(slot, self._process_table.launch(self._messages.boxes[name], slot))
+
+    def stop(self, slot: str) -> None:
+        self._stopping.add(slot)
+        holder = self._holders[slot]
+        if isinstance(holder, Process):
+            self._stop(holder)
+            for unassigned in _unassigned(holder.box):
+                self._stop(unassigned)
+            return
+        holder.open = False
+        for process in holder.live:
+            self._stop(process)
+        self._close_if_empty(holder)
+
+    def _stop(self, process: Process) -> None:
+        process.draining = False  # none succeeds it now, so its end is news
+        if process.stop_by is None:
+            self._process_table.stop(process)
+
+    # What a reload asks for
+
+    def reassign(self, slots: dict[Mailbox, list[str]]) -> None:
+        """The tree is new, and takes these slots to be filled. Old processes keep them until they end."""
+        for holder in self._holders.values():
+            if isinstance(holder, KeyedMailbox):
+                holder.open = False
+            else:
+                holder.slot = None
+        self._holders = {}
+        for process in list(self._process_table.processes.values()):
+            if process.generation != self._process_table.generation:
+                self._process_table.drain(process)
+        for box, places in slots.items():
+            if isinstance(box, KeyedMailbox):
+                self._open(places[0], box)
+                continue
+            sitting = list(box.processes)
+            for place, slot in enumerate(places):
+                if place < len(sitting):
+                    self._assign(slot, sitting[place])
+                else:
+                    self._fill(slot, box)
+
+    def _fill(self, slot: str, box: Mailbox, after: Process | None = None) -> None:
+        standby = self.standbys.get(box)
+        if standby and standby.generation != self._process_table.generation:
+            standby = None  # it is on trial for the next reload
+        elif standby:
+            del self.standbys[box]
+        # It read the state when it started, and could not see what the old process's `on_stop` left.
+        if standby and (
+            standby.began_with != box.state or (after and after.has_on_stop) or standby.is_ending
+        ):
+            self._process_table.kill(standby, "dismissed")
+            standby = None
+        if standby:
+            self._process_table.promote(standby)
+        self._assign(slot, standby or self._process_table.launch(box))
+
+    def _assign(self, slot: str, process: Process) -> None:
+        process.slot, self._holders[slot] = slot, process
+
+    def _open(self, slot: str, keyed_box: KeyedMailbox) -> None:
+        self._holders[slot], keyed_box.open, keyed_box.generation = keyed_box, True, None
+        self._messages.changed[keyed_box] = None
+
+    # What processes do
+
+    def ready(self, process: Process) -> None:
+        if process.slot and not isinstance(process.box, KeyedMailbox):
+            self._tree.ready(process.slot, self._turn.now)
+
+    def exited(self, process: Process, verdict: ExitCause) -> None:
+        box, slot, failure = process.box, process.slot, verdict.failure
+        if isinstance(box, KeyMailbox) and not process.aside:
+            self._keys.exited(process, box, verdict)
+            self._close_if_empty(box.keyed_box)
+        if slot is None:
+            if self.standbys.get(box) is process:
+                del self.standbys[box]
+            self.on_unassigned_exit(process, verdict)
+        elif slot in self._stopping and (unassigned := _unassigned(box)):
+            self._assign(slot, unassigned[0])  # the pool is not down until those that it has outgrown are
+        elif slot in self._stopping or not _ended_as_planned(process, verdict):
+            error = "" if verdict.how is Exit.NORMAL else failure.summary if process.ready else failure.report
+            if not process.ready and slot not in self._stopping and verdict.how is Exit.CRASHED:
+                self.on_failed_start(process, error)
+            self._vacate(slot, verdict.how, error)
+        elif isinstance(box, KeyedMailbox):
+            self._open(slot, box)
+            self._tree.ready(slot, self._turn.now)
+        else:
+            self._succeed(slot, process)
+
+    def _succeed(self, slot: str, old: Process) -> None:
+        """Fill the slot. If the pool has shrunk, an old replica that has none may have to end first."""
+        box = old.box
+        if unassigned := _unassigned(box):
+            self._assign(slot, unassigned[0])
+        else:
+            self._fill(slot, box, old)
+
+    def _close_if_empty(self, keyed_box: KeyedMailbox) -> None:
+        if not (keyed_box.open or keyed_box.awake):
+            for slot in [slot for slot in self._stopping if self._holders[slot] is keyed_box]:
+                if not self._tree.ending:
+                    self._process_table.on_down(keyed_box.name, "stopped", None)
+                self._vacate(slot, Exit.NORMAL, "")
+
+    def _vacate(self, slot: str, how: Exit, error: str) -> None:
+        del self._holders[slot]
+        self._stopping.discard(slot)
+        self._tree.exited(slot, how, error, self._turn.now)
+
+
+def _unassigned(box: Mailbox) -> list[Process]:
+    return [process for process in box.processes if process.slot is None]
+
+
+def _ended_as_planned(process: Process, verdict: ExitCause) -> bool:
+    """A crash in its last handler, or its own `ctx.stop`, is the tree's business even during a reload."""
+    if isinstance(process.box, KeyedMailbox):
+        return process.ready
+    return process.draining and verdict.how is not Exit.MESSAGE and not process.quit

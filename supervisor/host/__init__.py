@@ -1,0 +1,1 @@
+"""What runs in the user's process: `start`, `connect`, `Node`, and the supervisor process's parent."""

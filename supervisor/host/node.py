@@ -1,0 +1,384 @@
+"""`Node`: a handle on a running node."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from ...protocols import frames
+from ...protocols.envelope import Outcome
+from ...protocols.errors import BulkheadsError, CallTimeout, NodeDown, StorageFull, UnknownMessage
+from ...protocols.records import DeadLetter, Event, Replay, Span, Status
+from ...runtime.client.client import Client
+from ...runtime.client.condition import in_own_thread
+from ...runtime.client.envelopes import SAME, CallOptions, check_timeout, draft_publication
+from ...runtime.client.ref import Ref, send_async
+from ...runtime.client.replies import read_outcome
+from ...runtime.client.waiters import SHORTEST_WAIT_S
+from ...runtime.system import statedir
+from ..journal.history import History
+from .controls import Controls, as_text
+from .host import Host, log
+from .replay import describe_replay, draft_replay
+
+TEMPORARY_DRAIN_S = 5.0
+_STOP_FLUSH_S = 10.0
+_POLL_S = 0.05
+
+
+class Node(Controls):
+    """Made by `start` or `connect`, and safe to share between threads.
+
+    Leaving a `with` block stops a node that this process started, and only lets go of one that it joined.
+    """
+
+    def __init__(self, client: Client, state_dir: Path, host: Host | None = None) -> None:
+        self._client = client
+        self._started = host
+        self._owner_pid = os.getpid()
+        self._stop_locks: dict[int, threading.RLock] = {}
+        """One for each process, since a fork may inherit one that is held."""
+        self.state_dir = state_dir
+        self.history = History(state_dir)
+        atexit.register(self._leave)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._leave(hurried=kind is KeyboardInterrupt)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await _to_the_end(partial(self.__exit__, kind))
+
+    @property
+    def _host(self) -> Host | None:
+        """A fork of the host does not own the node, and is a guest like any other."""
+        return self._started if os.getpid() == self._owner_pid else None
+
+    @property
+    def pid(self) -> int:
+        """Of the supervisor process."""
+        return self._host.pid if self._host else self._client.node_pid
+
+    @property
+    def _shares_pids(self) -> bool:
+        return statedir.shares_pids(self.state_dir)
+
+    @property
+    def alive(self) -> bool:
+        """False once the root has stopped or given up. From `connect`, true again when another node runs."""
+        return self._client.alive and not (self._host and self._host.gone.is_set())
+
+    # Messages
+
+    def ref(self, name: str, key: str | None = None) -> Ref:
+        """An actor's address. A keyed child has one actor for each `key`, which may be any text."""
+        return Ref(self._client, name, key)
+
+    def publish(
+        self, topic: str, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[CallOptions]
+    ) -> str:
+        """Send a copy to every child that subscribes to the topic. Returns the publication's id."""
+        return self._client.send(draft_publication(topic, kind, payload, options))
+
+    async def apublish(
+        self, topic: str, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[CallOptions]
+    ) -> str:
+        return await send_async(self._client, draft_publication(topic, kind, payload, options))
+
+    def flush(self, timeout_s: float | None = None) -> None:
+        """Return once all that this handle has sent is stored, or if no node runs, is synced for the next."""
+        self._check_up_or_offline()
+        self._client.flush(check_timeout(timeout_s))
+
+    async def aflush(self, timeout_s: float | None = None) -> None:
+        self._check_up_or_offline()
+        await self._client.aflush(check_timeout(timeout_s))
+
+    def _check_up_or_offline(self) -> None:
+        if not self._client.is_offline:
+            self._client.check_up()
+
+    def drain(self, timeout_s: float | None = None) -> None:
+        """Flush, then wait for ready, running and retrying messages and for restarts."""
+        with _draining(timeout_s) as left_s:
+            self.flush(left_s())
+            self._ask(_drain(left_s()), left_s())
+
+    async def adrain(self, timeout_s: float | None = None) -> None:
+        with _draining(timeout_s) as left_s:
+            await self.aflush(left_s())
+            await self._aask(_drain(left_s()), left_s())
+
+    def result(self, message_id: str, timeout_s: float | None = None) -> Any:
+        """Wait for a message to end, as `call` would have. Raises `UnknownMessage` if none has this id."""
+        outcome = self._client.outcome(as_text(message_id), check_timeout(timeout_s))
+        if _is_unknown(outcome):
+            raise self._why_unknown(message_id)
+        return read_outcome(outcome)
+
+    async def aresult(self, message_id: str, timeout_s: float | None = None) -> Any:
+        outcome = await self._client.aoutcome(as_text(message_id), check_timeout(timeout_s))
+        if _is_unknown(outcome):
+            raise await asyncio.to_thread(self._why_unknown, message_id)
+        return read_outcome(outcome)
+
+    def _why_unknown(self, message_id: str) -> UnknownMessage:
+        self.history.message(message_id)  # this raises if there never was such a message
+        return UnknownMessage(f"The outcome of {message_id} has been pruned from the journal.")
+
+    def replay(
+        self, message_id: str, *, to: str | None = None, payload: Any = SAME, dry_run: bool = False
+    ) -> Replay:
+        """Deliver a stored message again, as a new trace that is linked to the old. Nothing upstream runs."""
+        self.flush()
+        old = self.history._envelope(message_id)
+        new = draft_replay(old, to, payload, self.status())
+        if not dry_run:
+            self._client.send(new)
+            self.flush()
+        return describe_replay(old, new)
+
+    async def areplay(
+        self, message_id: str, *, to: str | None = None, payload: Any = SAME, dry_run: bool = False
+    ) -> Replay:
+        await self.aflush()
+        old = await asyncio.to_thread(self.history._envelope, message_id)
+        new = draft_replay(old, to, payload, await self.astatus())
+        if not dry_run:
+            await send_async(self._client, new)
+            await self.aflush()
+        return describe_replay(old, new)
+
+    # Dead letters, traces and events
+
+    def dead_letters(
+        self,
+        *,
+        recipient: str | None = None,
+        after: DeadLetter | str | int | None = None,
+        limit: int | None = 1000,
+        reason: str | None = None,
+        kind: str | None = None,
+        trace_id: str | None = None,
+    ) -> list[DeadLetter]:
+        """Oldest first. Pass the last one, or its id, as `after` to read on."""
+        filters = {"recipient": recipient, "reason": reason, "kind": kind, "trace_id": trace_id}
+        return self._caught_up().dead_letters(after=after, limit=limit, **filters)
+
+    async def adead_letters(
+        self,
+        *,
+        recipient: str | None = None,
+        after: DeadLetter | str | int | None = None,
+        limit: int | None = 1000,
+        reason: str | None = None,
+        kind: str | None = None,
+        trace_id: str | None = None,
+    ) -> list[DeadLetter]:
+        filters = {"recipient": recipient, "reason": reason, "kind": kind, "trace_id": trace_id}
+        history = await self._acaught_up()
+        return await asyncio.to_thread(history.dead_letters, after=after, limit=limit, **filters)
+
+    def trace(self, id: str) -> list[Span]:
+        """The causal tree that a message or trace id belongs to. It has one root, unless part is missing."""
+        return self._caught_up().trace(id)
+
+    async def atrace(self, id: str) -> list[Span]:
+        return await asyncio.to_thread((await self._acaught_up()).trace, id)
+
+    def events(
+        self,
+        *,
+        after: Event | int | None = None,
+        limit: int | None = 1000,
+        kind: str | None = None,
+        name: str | None = None,
+    ) -> list[Event]:
+        """Oldest first: those that follow `after`, or else the latest."""
+        return self._caught_up().events(after=after, limit=limit, kind=kind, name=name)
+
+    async def aevents(
+        self,
+        *,
+        after: Event | int | None = None,
+        limit: int | None = 1000,
+        kind: str | None = None,
+        name: str | None = None,
+    ) -> list[Event]:
+        history = await self._acaught_up()
+        return await asyncio.to_thread(history.events, after=after, limit=limit, kind=kind, name=name)
+
+    def follow_events(self, after: Event | int | None = None) -> Iterator[Event]:
+        """Each event from now, or after `after`, as it happens. It ends when the node does."""
+        first = next(iter(self.events(limit=1)), 0) if after is None else after
+        return self.history._follow_events(first, lambda: self.alive)
+
+    async def afollow_events(self, after: Event | int | None = None) -> AsyncIterator[Event]:
+        """`follow_events`, for `async for`. Without `after`, it starts from its first read."""
+        last = next(iter(await self.aevents(limit=1)), 0) if after is None else after
+        while self.state_dir.exists():
+            was_alive = self.alive
+            try:
+                events = await asyncio.to_thread(self.history.events, after=last)
+            except BulkheadsError:
+                if was_alive and self.alive:
+                    raise
+                return  # a temporary journal goes with its node
+            for last in events:
+                yield last
+            if not events:
+                if not was_alive:
+                    return
+                await asyncio.sleep(_POLL_S)
+
+    def _caught_up(self) -> History:
+        """The journal, once it shows what this handle has sent."""
+        if self._is_behind():
+            with contextlib.suppress(NodeDown, StorageFull):
+                self._client.flush()
+        return self.history
+
+    async def _acaught_up(self) -> History:
+        if self._is_behind():
+            with contextlib.suppress(NodeDown, StorageFull):
+                await self._client.aflush()
+        return self.history
+
+    def _is_behind(self) -> bool:
+        if self._client.down and not self.state_dir.exists():
+            raise NodeDown(self._client.down)
+        return self.alive and self._client.unconfirmed > 0
+
+    # Ending
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Wait for the node to end. False if it has not, and `NodeDown` if it gave up."""
+        timeout_s = check_timeout(timeout_s)
+        if not (host := self._host):
+            return self._client.wait_until_ended(timeout_s)
+        if host.gone.wait(timeout_s) and host.ending and not host.ending.clean:
+            raise NodeDown(host.ending.why)
+        return host.gone.is_set()
+
+    async def await_(self, timeout_s: float | None = None) -> bool:
+        """The twin of `wait`. Its name would otherwise be a keyword."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(check_timeout(timeout_s)):
+                await self._client.await_until_ended(None)
+                if not (host := self._host):
+                    return True
+                while not host.gone.is_set():  # its processes outlast its goodbye by a moment
+                    await asyncio.sleep(_POLL_S)
+        return self.wait(0)
+
+    def stop(self) -> None:
+        """Flush, give running handlers their `shutdown_s`, and return once the node is gone."""
+        if self._started:
+            self._leave()
+            return
+        address = statedir.read_address(self.state_dir)
+        with contextlib.suppress(NodeDown):
+            self._client.stay_with_this_node()
+            self._flush_or_warn()
+            while self.alive:  # again and again, in case the supervisor process is replaced meanwhile
+                self._ask(frames.Shutdown())
+                self._client.wait_until_ended(1)
+        deadline = time.monotonic() + _STOP_FLUSH_S
+        while statedir.has_host(self.state_dir) and time.monotonic() < deadline:
+            if (now := statedir.read_address(self.state_dir)) and address and now.node_id != address.node_id:
+                break  # the next node is up already
+            time.sleep(0.002)
+        self._leave()
+
+    async def astop(self) -> None:
+        await _to_the_end(self.stop)
+
+    def close(self) -> None:
+        """What leaving a `with` block does."""
+        self._leave()
+
+    async def aclose(self) -> None:
+        await _to_the_end(self.close)
+
+    def _leave(self, *, hurried: bool = False) -> None:
+        if self._client.is_inherited:
+            self._client.close()  # there is nothing of this process's own to flush
+            return
+        host = self._host
+        with self._stop_locks.setdefault(os.getpid(), threading.RLock()):
+            atexit.unregister(self._leave)
+            try:
+                self._flush_or_warn()
+                if host and host.temporary and self.alive:
+                    self._drain_or_warn(0 if hurried else TEMPORARY_DRAIN_S)
+            finally:
+                if host:
+                    host.stop()
+                self._client.close("The node has stopped." if host else "This handle is closed.")
+                if host and host.temporary:
+                    shutil.rmtree(self.state_dir, ignore_errors=True)
+
+    def _flush_or_warn(self) -> None:
+        if self.alive or self._client.rejoins:
+            try:
+                self._client.flush(_STOP_FLUSH_S)
+            except BulkheadsError as error:
+                if self._client.is_spooled:
+                    return  # the node takes them from there
+                log.warning(
+                    "Of the messages that this handle sent, %d went unstored. %s",
+                    self._client.unconfirmed,
+                    error,
+                )
+
+    def _drain_or_warn(self, timeout_s: float) -> None:
+        with contextlib.suppress(BulkheadsError, TimeoutError):
+            with contextlib.suppress(CallTimeout):
+                self.drain(timeout_s)
+            rows = (Status(**fields) for fields in self._ask(frames.GetStatus(), 2))
+            left = {status.name: status.queued + status.running for status in rows}
+            left |= {f"@{fields['name']}": fields["waiting"] for fields in self._ask(frames.GetNodes(), 2)}
+            if total := sum(left.values()):
+                log.warning(
+                    "%d unhandled messages remain (%s), and are lost with the temporary state directory. "
+                    "Call drain() first, or give start() a state_dir.",
+                    total,
+                    ", ".join(f"{count} for {name!r}" for name, count in left.items() if count),
+                )
+
+
+async def _to_the_end(leave: Callable[[], None]) -> None:
+    """A stop cannot be left half done, so it goes on even if its task is cancelled."""
+    await asyncio.wrap_future(in_own_thread(leave, "bulkheads-close", daemon=False))
+
+
+@contextlib.contextmanager
+def _draining(timeout_s: float | None) -> Iterator[Callable[[], float | None]]:
+    """Gives a function that says how much of the time is left."""
+    limit_s, began = check_timeout(timeout_s), time.monotonic()
+    try:
+        yield lambda: None if limit_s is None else max(SHORTEST_WAIT_S, began + limit_s - time.monotonic())
+    except TimeoutError:
+        raise CallTimeout(f"The node was still at work after {limit_s:g} s. See its status.") from None
+
+
+def _drain(left_s: float | None) -> frames.Drain:
+    return frames.Drain(left_s) if left_s else frames.Drain()
+
+
+def _is_unknown(outcome: Outcome) -> bool:
+    return bool(outcome.failure and outcome.failure.reason == "unknown_message")

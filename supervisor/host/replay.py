@@ -1,0 +1,36 @@
+"""Make a new message from a stored one."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ...protocols import addresses, codec
+from ...protocols.envelope import Envelope, Failure, Headers
+from ...protocols.errors import suggest
+from ...protocols.records import Replay, Status
+from ...runtime.client.envelopes import SAME, check_address, version_of
+from ..journal.spans import plain
+
+
+def draft_replay(old: Envelope, to: str | None, payload: Any, tree: dict[str, Status]) -> Envelope:
+    """It keeps the kind, priority and schema version, and none of the old caller, key or time limits."""
+    recipient = old.recipient if to is None else check_address(to)
+    new = Envelope("", "", recipient, old.kind, old.payload, "", "", time.time(), old.priority, old.version)
+    new.headers = Headers(
+        replay_of=old.id, published=bool(to is None and old.headers and old.headers.published)
+    )
+    if payload is SAME:
+        new.headers.born_at = old.born_at
+    else:
+        new.payload, new.version = codec.encode(payload), version_of(payload)
+    actors = [name for name, status in tree.items() if status.kind == "actor"]
+    is_checked_later = new.headers.published or addresses.node_of(recipient) is not None
+    if not is_checked_later and addresses.child_of(recipient) not in actors:
+        text = f"no actor is named {recipient!r}. {suggest(recipient, actors)}"
+        raise Failure("unknown_actor", text).as_error(old.id)
+    return new
+
+
+def describe_replay(old: Envelope, new: Envelope) -> Replay:
+    return Replay(new.id or None, old.id, new.recipient, new.kind, plain(new.payload))

@@ -1,0 +1,64 @@
+"""A long backlog waits in the journal alone. Memory keeps only its serials, until its turn is near."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from ...protocols.envelope import Envelope
+
+LANE_IN_MEMORY = 100_000
+"""Plain sends are spilled once this many messages are ahead of them. Calls and the like never are."""
+RUN = 1024
+
+
+@dataclass(eq=False, slots=True)
+class SpilledRun:
+    """Stored messages that follow one another in one lane."""
+
+    recipient: str
+    priority: int
+    serials: array[int] = field(default_factory=lambda: array("q"))
+    payload_bytes: int = 0
+
+
+def can_spill(envelope: Envelope) -> bool:
+    return bool(envelope.serial and envelope.payload and not envelope.headers and not envelope.reply_to)
+
+
+def place_of(item: Envelope | SpilledRun) -> int:
+    """Where it stands in the order that senders chose."""
+    return (
+        item.serials[0]
+        if isinstance(item, SpilledRun)
+        else (item.headers and item.headers.place) or item.serial
+    )
+
+
+def shelve_backlog(mail: Iterable[Envelope], wanted: Container[int | str]) -> list[Envelope | SpilledRun]:
+    """Stored mail in its senders' order, with long lanes spilled. `wanted` serials and ids never are."""
+    kept: dict[tuple[str, int], list[Envelope]] = {}
+    rest: dict[tuple[str, int], tuple[array[int], array[int]]] = {}
+    for envelope in mail:
+        lane = envelope.recipient, envelope.priority
+        ahead = kept.setdefault(lane, [])
+        if (
+            len(ahead) < LANE_IN_MEMORY
+            or not can_spill(envelope)
+            or envelope.serial in wanted
+            or envelope.id in wanted
+        ):
+            ahead.append(envelope)
+        else:
+            serials, sizes = rest.get(lane) or rest.setdefault(lane, (array("q"), array("q")))
+            serials.append(envelope.serial)
+            sizes.append(len(envelope.payload))
+    items: list[Envelope | SpilledRun] = [envelope for ahead in kept.values() for envelope in ahead]
+    for lane, (serials, sizes) in rest.items():
+        between = {bisect(serials, place_of(envelope)) for envelope in kept[lane]}
+        cuts = sorted({*range(0, len(serials), RUN), *between, len(serials)})
+        items += [SpilledRun(*lane, serials[a:b], sum(sizes[a:b])) for a, b in pairwise(cuts)]
+    return sorted(items, key=place_of)

@@ -1,0 +1,158 @@
+"""What workers and supervisors have in common as children."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from enum import Enum, auto
+from typing import TYPE_CHECKING, TypeVar
+
+from ...protocols.specs import Spec
+from .commands import Changed, State, View
+from .policy import Chain, Streak
+from .state import TreeState
+
+if TYPE_CHECKING:
+    from .supervisor import SupervisorNode
+
+T = TypeVar("T")
+
+# A job yields when it must wait. It may be woken early, so it always waits in a loop on a condition.
+Steps = Generator[None, None, T]
+
+
+class Intent(Enum):
+    """What a child's supervisor wants of it, whatever its processes are doing."""
+
+    UP = auto()
+    AFRESH = auto()  # to be stopped if need be, then started again
+    DOWN = auto()
+
+
+class ChildNode(ABC):
+    spec: Spec
+
+    def __init__(
+        self, world: TreeState, spec: Spec, parent: SupervisorNode | None, rank: int, added: bool
+    ) -> None:
+        self.world = world
+        self.spec = spec
+        self.name = spec.name
+        self.parent = parent
+        self.path: tuple[int, ...] = (*parent.path, rank) if parent else ()  # sorts in tree order
+        self.added = added
+        self.intent = Intent.UP
+        self.newcomer = False  # listed by start_child, whose job has yet to run
+        self.epoch = 0  # moves at each start and stop, which makes queued news of an exit stale
+        self.retry: int | None = None  # the ticket of a pending attempt after a failed start
+        self.retry_at = 0.0
+        self.chain = Chain()
+        self.streak = Streak()
+        self.restarts = 0
+        self.last_error: str | None = None
+        self._first_start = True
+
+    @property
+    @abstractmethod
+    def running(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def down(self) -> bool: ...
+
+    @abstractmethod
+    def _start(self, afresh: bool) -> Steps[str | None]: ...
+
+    @abstractmethod
+    def _stop(self) -> None: ...
+
+    def start(self) -> Steps[str | None]:
+        """Start a child that is down. If that fails it is down again, and the result says why."""
+        assert self.down
+        afresh = self.intent is Intent.AFRESH
+        self.intent = Intent.UP
+        self.epoch += 1
+        self.retry = None
+        self.restarts += afresh
+        failure = yield from self._start(afresh)
+        if failure is None:
+            self.chain = Chain()
+        return failure
+
+    def stop(self) -> Steps[None]:
+        """Stop it, whatever it is doing, and cancel any restart that it has coming."""
+        self.epoch += 1
+        self.retry = None
+        self._stop()
+        while not self.down:
+            yield
+
+    def expect_start(self) -> None:
+        self.intent = Intent.AFRESH
+        self._first_start = False
+        self.world.set_standing(self.name, None)
+        self.all_changed()
+
+    def hold_down(self, *, journal: bool = True) -> None:
+        self.intent = Intent.DOWN
+        self.chain = Chain()
+        if journal:
+            self.world.set_standing(self.name, "stopped")
+        self.refuse_operations()
+        self.all_changed()
+
+    def refuse_operations(self) -> None:  # noqa: B027
+        """Answer the operations that are queued here and below. A worker has none."""
+
+    def walk(self) -> Iterator[ChildNode]:
+        """This node and all under it, in tree order."""
+        yield self
+
+    def changed(self) -> None:
+        self.world.emit(Changed(self.name))
+
+    def all_changed(self) -> None:
+        for node in self.walk():
+            node.changed()
+
+    @property
+    def listed(self) -> bool:
+        return self.world.nodes.get(self.name) is self
+
+    @property
+    def temporary(self) -> bool:
+        return self.spec.restart == "temporary"
+
+    @property
+    def halted(self) -> bool:
+        """Outer intents overrule inner ones, except that a fresh start brings back nothing added."""
+        halted = added = False
+        node: ChildNode | None = self
+        while node:
+            if node.intent is Intent.DOWN:
+                halted = True
+            elif node.intent is Intent.AFRESH and not added:
+                halted = False
+            added |= node.added
+            node = node.parent
+        return halted
+
+    def view(self) -> View:
+        halted = self.halted
+        state: State
+        if self.running:
+            state = "running"
+        elif halted or self.world.ending:
+            state = "stopped" if self.down else "stopping"
+        else:
+            state = "starting" if self._first_start else "restarting"
+        parent = self.parent.name if self.parent else None
+        return View(
+            self.spec,
+            parent,
+            state,
+            self.restarts,
+            self.last_error,
+            halted,
+            None if self.retry is None else self.retry_at,
+        )
