@@ -82,8 +82,8 @@ class FakeNode:
             now=0.0,
             wall=self.scheduler.wall,
             open_files=_OPEN_FILES,
+            state_dir=os.fsencode(self.state_dir),
         )
-        self.core.process_table.state_dir = os.fsencode(self.state_dir)
         self.core.facts.update(
             host_pid=os.getpid(),
             supervisor_pid=NO_PID,
@@ -108,7 +108,7 @@ class FakeNode:
         core, scheduler = self.core, self.scheduler
         if core.children.ended:
             return False
-        if not (self._heard or self._notes or self._is_due or core.messages.changed):
+        if not (self._heard or self._notes or self._is_due or core.messages.mailboxes.has_changed):
             return any([handle.expire() for handle in list(self.handles.values())])  # noqa: C419
         told = [self._heard.popleft() for _ in range(len(self._heard))]
         heard = [(identity, frames.unpack_for_node(data)) for identity, data in told]
@@ -123,16 +123,16 @@ class FakeNode:
         core = self.core
         if core.children.ended:
             return math.inf
-        times = [core.turn.steady_timers.next_at, core.turn.wall_timers.next_at - self.scheduler.epoch]
+        times = [core.tick.steady_timers.next_at, core.tick.wall_timers.next_at - self.scheduler.epoch]
         times += [handle.next_at for handle in self.handles.values()]
         if core.tree.deadline is not None:
             times.append(core.tree.deadline)
         # The node finds these by looking often, which a clock that jumps cannot do.
-        for process in core.process_table.processes.values():
+        for process in core.process_table.all():
             limits = [math.inf if process.stop_by is None else process.stop_by]
             if not process.ready:
                 limits.append(process.made_at + process.spec.start_timeout_s)
-            elif process.held and process.spec.handler_timeout_s is not None:
+            elif process.in_flight and process.spec.handler_timeout_s is not None:
                 limits.append(process.busy_since + process.spec.handler_timeout_s)
             times.append(max(min(limits) + 1e-6, core.process_table.sweep_at))
         return min(times)
@@ -144,8 +144,9 @@ class FakeNode:
 
     def describe(self) -> str:
         lines = []
-        for name, box in self.core.messages.boxes.items():
-            held = [envelope.kind for process in box.processes for envelope in process.held]
+        for box in self.core.messages.mailboxes.local:
+            name = box.name
+            held = [envelope.kind for process in box.processes for envelope in process.in_flight]
             parked = sum(self.core.messages.parking.is_parked(envelope.id) for envelope in box)
             if held or box.size:
                 doing = f"handling {held[0]!r}" if held else "paused" if box.paused else "idle"
@@ -159,9 +160,9 @@ class FakeNode:
             self.output += [e for e in frame.mail if not (e.reply_to or e.sender in self.handles)]
 
     def _flush(self) -> None:
-        core, turn = self.core, self.core.turn
-        to_forkserver, said, notes = turn.to_forkserver, turn.frames, turn.notes
-        turn.to_forkserver, turn.frames, turn.notes = [], [], []
+        core, turn = self.core, self.core.tick
+        to_forkserver, said, notes = turn.to_forkserver, turn.frames, turn.to_host
+        turn.to_forkserver, turn.frames, turn.to_host = [], [], []
         for order in to_forkserver:
             self._apply(order)
         for identity, frame in said:
@@ -182,9 +183,7 @@ class FakeNode:
                 handle.close(f"The node has stopped: {ended.why}." if ended.clean else ended.why)
 
     def _apply(self, order: control_frames.ToForkServer) -> None:
-        if isinstance(order, control_frames.Fork) and (
-            known := self.core.process_table.processes.get(order.process)
-        ):
+        if isinstance(order, control_frames.Fork) and (known := self.core.process_table.get(order.process)):
             process = self.processes[known.id] = FakeProcess(self, known.id, known.box.name)
             self.scheduler.lives.append(process)
             self._notes.append(control_frames.Forked(known.id, next(self._pids)))

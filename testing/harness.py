@@ -146,10 +146,10 @@ class Harness(Node):
 
     def _box(self, name: str) -> Mailbox:
         self._settle()
-        boxes = self._engine.core.messages.boxes
+        boxes = self._engine.core.messages.mailboxes
         box = boxes.get(name) or boxes.get(child_of(name))
         if box is None or (name != child_of(name) and not box.spec.keyed):
-            raise BulkheadsError(f"No actor is named {name!r}. {suggest(name, boxes)}")
+            raise BulkheadsError(f"No actor is named {name!r}. {suggest(name, boxes.names)}")
         return box
 
     # Stubs and faults
@@ -160,7 +160,7 @@ class Harness(Node):
         stub = Stub(name, actor, **answers)
         self._engine.stubs[stub.name] = stub
         self._stubs.append(stub)
-        if stub.name in self._engine.core.messages.boxes:
+        if stub.name in self._engine.core.messages.mailboxes:
             self.restart(stub.name)
         else:
             self.start_child(self._root, stand_in_for(stub.child))

@@ -136,7 +136,7 @@ class BusyNode:
         self._open(recovering=False)
         mail = [Envelope(f"m{n}", HANDLE, to, "k", b"\xc0", "t", "", WALL) for n, to in enumerate("aab", 1)]
         self.turn((HANDLE, frames.SendBatch(1, mail)))
-        self.actors = {process.box.name: process for process in self.core.process_table.processes.values()}
+        self.actors = {process.box.name: process for process in self.core.process_table.all()}
         assert all(self.actors[name].held for name in "ab")
 
     def _open(self, *, recovering):
@@ -147,9 +147,7 @@ class BusyNode:
         )
         self.turn(notes=[control_frames.Loaded()])
         for _ in TREE.children:
-            starting = [
-                process.id for process in self.core.process_table.processes.values() if not process.ready
-            ]
+            starting = [process.id for process in self.core.process_table.all() if not process.ready]
             self.turn(
                 *((name, frame) for name in starting for frame in (frames.Connected(), frames.Ready({}, {})))
             )
@@ -158,7 +156,7 @@ class BusyNode:
         self.now += after_s
         parsed = [(identity, frames.unpack_for_node(frames.pack(frame))) for identity, frame in heard]
         self.core.run_tick(self.now, WALL + self.now, parsed, notes)
-        for _, frame in self.core.turn.frames:
+        for _, frame in self.core.tick.frames:
             frames.pack(frame)
         assert 0 <= self.core.wait_s() < 60
         assert self.journal.error is None
@@ -166,7 +164,7 @@ class BusyNode:
     def carry_on(self):
         """What a frame has left behind must not fell a later turn, or every later supervisor process."""
         self.turn(after_s=2)
-        self.turn(notes=[control_frames.Exited(name, -9, 3) for name in self.core.process_table.processes])
+        self.turn(notes=[control_frames.Exited(name, -9, 3) for name in self.core.process_table._processes])
         self.journal.tidy(WALL + self.now, force=True)
         self.journal.close()
         self._open(recovering=True)

@@ -53,7 +53,7 @@ class Desk:
 
     def end(self, envelope, state):
         if state == "dead":
-            self.journal.bury(envelope, REJECTED, 1, self.now)
+            self.journal.add_dead_letter(envelope, REJECTED, 1, self.now)
         self.journal.end(Completion(envelope.recipient, state, [envelope.serial], self.now, [], {}, REJECTED))
         assert self.journal.commit(self.now)
 
@@ -99,13 +99,13 @@ def test_reopening_gives_the_same_pending_mail_and_counts(open_desk, seed, check
         if dice.random() < 0.2:
             assert desk.reopen().mail == pending
 
-    saved, ledger = desk.reopen(), desk.journal.ledger
+    saved, index = desk.reopen(), desk.journal.index
     states = [state for _, state in ended]
     assert saved.mail == pending
     assert saved.dead_letters == states.count("dead")
-    assert ledger.next_serial == desk.sent + 1
-    assert ledger.totals == {state: states.count(state) for state in ("handled", "dead", "cancelled")}
-    assert ledger.counts == {n: [ended.count((n, "handled")), ended.count((n, "dead"))] for n in "ab"}
+    assert index.next_serial == desk.sent + 1
+    assert index.totals == {state: states.count(state) for state in ("handled", "dead", "cancelled")}
+    assert index.counts == {n: [ended.count((n, "handled")), ended.count((n, "dead"))] for n in "ab"}
     assert desk.journal.mark(ORIGIN) == desk.posts
 
 
@@ -150,7 +150,7 @@ def test_age_prunes_finished_history_and_keeps_its_counts(open_desk):
             look_up(old.id)
     assert desk.outcome(young) == Outcome(young.id, pack(young.id))
     assert desk.history.message(young.id).reply == young.id
-    assert desk.journal.ledger.totals["handled"] == 2
+    assert desk.journal.index.totals["handled"] == 2
     assert desk.journal.mark(ORIGIN) == 2
 
 

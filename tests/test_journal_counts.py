@@ -16,7 +16,7 @@ def test_a_child_that_leaves_a_quiet_node_leaves_no_counts(tmp_path):
     journal.end(Completion("helper", "handled", [envelope.serial], NOW, [0.0], {}))
     assert journal.commit(NOW)
     journal.tidy(NOW, force=True)
-    assert journal.ledger.counts == {"helper": [1, 0]}
+    assert journal.index.counts == {"helper": [1, 0]}
 
     journal.forget_child("helper")
     assert journal.commit(NOW)
@@ -25,4 +25,4 @@ def test_a_child_that_leaves_a_quiet_node_leaves_no_counts(tmp_path):
 
     journal, _ = Journal.open(tmp_path / FILE_NAME, Settings())
     journal.close()
-    assert journal.ledger.counts == {}
+    assert journal.index.counts == {}

@@ -15,6 +15,8 @@ import pytest
 from simulation import Violation, simulate
 from support import sized
 
+from bulkheads.protocols import control_frames
+from bulkheads.supervisor.core import core as core_module
 from bulkheads.supervisor.core.core import Core
 from bulkheads.supervisor.core.mail import callers
 from bulkheads.supervisor.core.mail.ingress import Ingress
@@ -76,11 +78,11 @@ def requeue_at_the_tail(patch):
 
 
 def charge_a_bystander(patch):
-    def judge(process, exited, fair=process_table.judge):
+    def judge(process, exited, fair=core_module.classify_exit):
         verdict = fair(process, exited)
         return dataclasses.replace(verdict, culprit=0) if verdict.culprit else verdict
 
-    patch(process_table, "judge", judge)
+    patch(core_module, "classify_exit", judge)
 
 
 def speak_before_the_commit(patch):
@@ -89,8 +91,8 @@ def speak_before_the_commit(patch):
         is_stored = commit(core)
         del core.journal.commit
         if core.journal.dirty:  # every 20 ms, and not in this turn
-            at = (core.turn.now // 0.02 + 1) * 0.02
-            core.turn.steady_timers.set("commit", at, lambda: core.journal.commit(core.turn.wall))
+            at = (core.tick.now // 0.02 + 1) * 0.02
+            core.tick.steady_timers.set("commit", at, lambda: core.journal.commit(core.tick.wall))
         return is_stored
 
     patch(Core, "_commit", commit_nothing)
@@ -115,19 +117,22 @@ def forget_that_a_message_was_started(patch):
 
 def take_silence_for_death(patch):
     def diagnose(process, now, fair=process_table.diagnose):
-        is_silent = process.held and now - process.heard_at > process.box.spec.heartbeat_timeout_s
+        is_silent = process.in_flight and now - process.heard_at > process.box.spec.heartbeat_timeout_s
         return "silent" if is_silent else fair(process, now)
 
     patch(process_table, "diagnose", diagnose)
 
 
 def redeliver_without_waiting_for_the_death(patch):
-    def kill(self, process, order):
-        self._turn.steady_timers.set(
-            process.id, 0, lambda: self.hear(process_table.pipes.Exited(process.id, -9))
-        )
+    def run_tick(core, *args, fair=Core.run_tick):
+        def kill(process, order):
+            exited = control_frames.Exited(process.id, -9)
+            core.tick.steady_timers.set(process.id, 0, lambda: core._hear_fork_server(exited))
 
-    patch(process_table.ProcessTable, "kill", kill)
+        core.process_table.kill = kill
+        fair(core, *args)
+
+    patch(Core, "run_tick", run_tick)
 
 
 def ignore_callers_after_a_restart(patch):
@@ -139,7 +144,7 @@ def leave_steps_behind(patch):
 
 
 def write_no_dead_letter(patch):
-    patch(Journal, "bury", lambda *args: None)
+    patch(Journal, "add_dead_letter", lambda *args: None)
 
 
 def answer_a_reload_before_the_old_code_has_gone(patch):

@@ -176,7 +176,7 @@ class ActorState:
             )
 
     def capture(self) -> bytes | None:
-        """The state to store, or None if the node has it already. Raises `SchemaError` if it would not load."""
+        """The state to store, or None if the node has it already. Raises `SchemaError` if it cannot load."""
         if self._replay and self._replay.waiting:
             self._replay.catch_up()
             for edit in self._replay.waiting[:1]:

@@ -14,7 +14,9 @@ from ...protocols import cluster_frames, frames
 from ...protocols.addresses import node_of
 from ...protocols.cluster_frames import BRIDGE
 from ...protocols.envelope import NO_REPLY, Envelope, Outcome, derived_id
-from ..core.mail.messages import FINISHED_STEP, MessageTable
+from ..core.mail.mailbox import Mailbox
+from ..core.mail.messages import MessageTable
+from ..core.mail.pending import FINISHED_STEP
 from ..journal.schema import Completion, EndState
 
 
@@ -36,33 +38,58 @@ class Claims:
 
     def __init__(self, messages: MessageTable, on_done: Callable[[list[Outcome]], None]) -> None:
         self._messages = messages
+        self._pending = messages.pending
+        self._mailboxes = messages.mailboxes
         self._on_done = on_done
-        self.held: dict[str, tuple[Envelope, FinishedRun]] = {}
+        self.waiting: dict[str, tuple[Envelope, FinishedRun]] = {}
         self._unasked: list[str] = []
 
-    def is_needed(self, envelope: Envelope) -> bool:
+    def _is_needed(self, envelope: Envelope) -> bool:
         """Whether it came through a work queue."""
-        case = self._messages.cases.get(envelope.id)
-        return bool((envelope.headers and envelope.headers.pooled) or (case and case.is_lent))
+        state = self._pending.find_state(envelope.id)
+        return bool((envelope.headers and envelope.headers.pooled) or (state and state.is_lent))
 
-    def hold(self, envelope: Envelope, finished: FinishedRun) -> None:
+    def hold(self, box: Mailbox, done: list[Envelope], results: frames.Results) -> set[str]:
+        """Take out of `results` the output of each job from a pool, and return the ids of those jobs.
+
+        A batch's output belongs to no one of its jobs, and so stays.
+        """
+        claimed, began_at = set(), results.started_at
+        output: dict[str, list[Envelope]] = {}
+        for sent in results.output:
+            output.setdefault(sent.parent_id, []).append(sent)
+        for place, (envelope, duration_s) in enumerate(zip(done, results.durations_s, strict=True)):
+            is_own = (
+                envelope.id in output and place not in results.failures and envelope.kind not in box.batches
+            )
+            if is_own and self._is_needed(envelope):
+                reply = results.replies.get(place, NO_REPLY)
+                self._hold(envelope, FinishedRun(box.name, began_at, duration_s, reply, output[envelope.id]))
+                claimed.add(envelope.id)
+            began_at += duration_s
+        results.output = [sent for sent in results.output if sent.parent_id not in claimed]
+        return claimed
+
+    def _hold(self, envelope: Envelope, finished: FinishedRun) -> None:
         messages = self._messages
-        messages.case(envelope.id).steps[FINISHED_STEP] = data = frames.pack(finished)
+        self._pending.state(envelope.id).steps[FINISHED_STEP] = data = frames.pack(finished)
         messages.journal.save_step(envelope.id, FINISHED_STEP, data)
-        messages.turn.wall_timers.drop(("ttl", envelope.id))
-        self.held[envelope.id] = envelope, finished
+        messages.tick.wall_timers.drop(("ttl", envelope.id))
+        self.waiting[envelope.id] = envelope, finished
         self._unasked.append(envelope.id)
 
     def restore(self, envelope: Envelope, stored: bytes) -> None:
-        messages, finished = self._messages, _unpack(stored)
+        _messages, finished = self._messages, _unpack(stored)
         envelope.recipient = finished.recipient
-        messages.pending[envelope.id] = messages.pending[envelope.asked_id] = envelope
+        self._pending.add(envelope)
         if envelope.headers and envelope.headers.pooled and not envelope.reply_to:
-            messages.case(envelope.id).waiters.append((f"{BRIDGE}{node_of(envelope.sender)}", envelope.id))
-        self.held[envelope.id] = envelope, finished
+            self._pending.state(envelope.id).waiters.append(
+                (f"{BRIDGE}{node_of(envelope.sender)}", envelope.id)
+            )
+        self.waiting[envelope.id] = envelope, finished
 
     def start_over(self) -> None:
-        self._unasked = list(self.held)
+        self._unasked = list(self.waiting)
 
     def ask(self, session: str) -> None:
         """A run is known by the id of its first output, so that to ask again gives the same verdict."""
@@ -71,15 +98,15 @@ class Claims:
                 message_id, derived_id(message_id, str(found[0].sent_at)), found[1].output[0].id
             )
             for message_id in self._unasked
-            if (found := self.held.get(message_id))
+            if (found := self.waiting.get(message_id))
         ]
         self._unasked = []
         if claims:
-            self._messages.turn.held.append((BRIDGE, cluster_frames.MakeClaims(session, claims)))
+            self._messages.tick.after_commit.append((BRIDGE, cluster_frames.MakeClaims(session, claims)))
 
     def settle(self, verdicts: dict[str, bool]) -> None:
         for message_id, has_won in verdicts.items():
-            if found := self.held.pop(message_id, None):
+            if found := self.waiting.pop(message_id, None):
                 self._end(*found, has_won=has_won)
 
     def _end(self, envelope: Envelope, finished: FinishedRun, *, has_won: bool) -> None:
@@ -87,19 +114,21 @@ class Claims:
         messages, reply = self._messages, finished.reply
         forward = next((sent for sent in finished.output if sent.headers and sent.headers.answers), None)
         if envelope.serial:
-            state: EndState = "forwarded" if forward else "handled"
+            end_state: EndState = "forwarded" if forward else "handled"
             times, replies = (
                 (finished.started_at, [finished.duration_s]),
                 {} if reply == NO_REPLY else {0: reply},
             )
-            messages.journal.end(Completion(finished.recipient, state, [envelope.serial], *times, replies))
-        elif box := messages.boxes.get(finished.recipient):
+            messages.journal.end(
+                Completion(finished.recipient, end_state, [envelope.serial], *times, replies)
+            )
+        elif box := self._mailboxes.get(finished.recipient):
             box.unstored[0] += 1
-        case = messages.close(envelope, None if forward else Outcome(envelope.asked_id, reply))
+        state = messages.close(envelope, None if forward else Outcome(envelope.asked_id, reply))
         if has_won:
-            if forward and case:
-                messages.case(forward.id).waiters = case.waiters
+            if forward and state:
+                self._pending.state(forward.id).waiters = state.waiters
             messages.post(finished.output)
         elif forward:
-            messages.pending.pop(envelope.asked_id, None)
+            self._pending.remove_alias(envelope.asked_id)
             self._on_done([Outcome(envelope.id)])

@@ -35,7 +35,7 @@ def take_in(messages: MessageTable, mail: list[Envelope], node: str) -> None:
     caller = BRIDGE + node
     for envelope in mail:
         if not envelope.reply_to:
-            messages.case(envelope.id).waiters.append((caller, envelope.id))
+            messages.pending.state(envelope.id).waiters.append((caller, envelope.id))
     messages.post(mail, resolved=True)
 
 
@@ -50,7 +50,7 @@ def overdue(batch: PeerBatch) -> Failure:
 
 def admit(messages: MessageTable, cluster: Cluster, batch: PeerBatch, refusals: list[Outcome]) -> list[str]:
     """Take in a batch's new mail, add to `refusals`, and return the ids of the repeats."""
-    journal, wall = messages.journal, messages.turn.wall
+    journal, wall = messages.journal, messages.tick.wall
     fresh: list[Envelope] = []
     repeats: list[str] = []
     name, barred = None, None
@@ -64,7 +64,7 @@ def admit(messages: MessageTable, cluster: Cluster, batch: PeerBatch, refusals: 
             refusal = overdue(batch)
         is_keyed = envelope.headers and envelope.headers.keyed
         mark = f"{envelope.id}:{envelope.sent_at}" if is_keyed else envelope.id  # a key may be used again
-        is_new = mark not in journal.arrivals if refusal else journal.arrivals.add(mark)
+        is_new = mark not in journal.seen_ids if refusal else journal.seen_ids.add(mark)
         if is_keyed and messages.knows_key(envelope):
             is_new = False
         if not is_new:
@@ -82,8 +82,8 @@ def _why_barred(messages: MessageTable, cluster: Cluster, name: str) -> Failure 
     if child not in cluster.expose:
         mend = suggest(child, cluster.expose) if cluster.expose else "List it in that node's expose."
         return Failure("unknown_actor", f"node {node!r} exposes no child named {child!r}. {mend}")
-    if child not in messages.boxes:
+    if child not in messages.mailboxes:
         return Failure("unknown_actor", f"node {node!r} exposes {child!r}, but its tree has no such actor.")
-    if not messages.takes_mail(name):
-        return Failure("unknown_actor", f"on node {node!r}, {messages.why_unknown(name)}")
+    if not messages.mailboxes.takes_mail(name):
+        return Failure("unknown_actor", f"on node {node!r}, {messages.mailboxes.why_unknown(name)}")
     return None

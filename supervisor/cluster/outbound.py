@@ -7,7 +7,6 @@ outcome yet is sent again, and the other side drops what it has had.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...protocols import cluster_frames
@@ -20,6 +19,7 @@ from ..core.mail.messages import MessageTable
 from ..core.mail.remote_mailbox import MAX_SENT, RemoteMailbox
 from ..journal.schema import Completion
 from .peers import Peers
+from .tickets import Tickets
 
 FORGOTTEN = "outcome_unknown"
 """The reason with which a node answers a repeat of a message whose outcome it no longer has."""
@@ -36,15 +36,16 @@ class PeerQueue:
 
 
 class Outbound:
-    def __init__(self, messages: MessageTable, cluster: Cluster, directory: Peers) -> None:
+    def __init__(self, messages: MessageTable, cluster: Cluster, peers: Peers, tickets: Tickets) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._pending = messages.pending
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._cluster = cluster
-        self._peers = directory
+        self._peers = peers
         self._queues: dict[str, PeerQueue] = {}
         self._empty = PeerBatch(cluster.node)
-        self.on_told: Callable[[list[Outcome]], None]
-        self.on_stray: Callable[[str], None]
+        self._tickets = tickets
 
     def next_batch(self, node: str) -> PeerBatch:
         if node not in self._queues:
@@ -74,24 +75,24 @@ class Outbound:
     # Sending
 
     def gather(self) -> None:
-        """Take what this turn has to say to callers on other nodes."""
-        turn = self._turn
-        for identity in [identity for identity in turn.outcomes if identity.startswith(BRIDGE)]:
-            node, outcomes = identity.removeprefix(BRIDGE), turn.outcomes.pop(identity)
+        """Take what this tick has to say to callers on other nodes."""
+        tick = self._tick
+        for identity in [identity for identity in tick.outcomes if identity.startswith(BRIDGE)]:
+            node, outcomes = identity.removeprefix(BRIDGE), tick.outcomes.pop(identity)
             if node == self._cluster.node:
-                self.on_told(outcomes)
+                self._tickets.note_told(outcomes)
             else:
                 self.next_batch(node).outcomes += outcomes
-        if any(isinstance(frame, Item) for _, frame in turn.held):
-            held, turn.held = turn.held, []
+        if any(isinstance(frame, Item) for _, frame in tick.after_commit):
+            held, tick.after_commit = tick.after_commit, []
             for identity, frame in held:
                 if isinstance(frame, Item) and identity.startswith(BRIDGE):
                     self.next_batch(identity.removeprefix(BRIDGE)).items.append(frame)
                 else:
-                    turn.held.append((identity, frame))
+                    tick.after_commit.append((identity, frame))
 
     def ship(self, session: str) -> None:
-        for box in self._messages.remote_boxes.values():
+        for box in self._mailboxes.remote.values():
             if box.in_lanes and box.node in self._peers.peers:
                 self.next_batch(box.node)
         for node, queue in self._queues.items():
@@ -100,12 +101,14 @@ class Outbound:
                 if queue.next != self._empty:
                     batch = queue.on_its_way = queue.next
                     queue.next = PeerBatch(self._cluster.node, outcomes=_cut_rest(batch.outcomes))
-                    self._turn.held.append((BRIDGE, cluster_frames.SendToPeer(session, node, pack(batch))))
+                    self._tick.after_commit.append(
+                        (BRIDGE, cluster_frames.SendToPeer(session, node, pack(batch)))
+                    )
 
     def _load(self, node: str, batch: PeerBatch) -> None:
         if (peer := self._peers.peers.get(node)) is None:
             return
-        remote_boxes, size = self._messages.remote_boxes, 0
+        remote_boxes, size = self._mailboxes.remote, 0
         for box in [box for box in remote_boxes.values() if box.node == node and box.in_lanes]:
             offer = peer.card.offers.get(box.remote_name)
             while size < _BATCH_BYTES and len(batch.mail) < _BATCH_MESSAGES:
@@ -122,12 +125,12 @@ class Outbound:
         queue = self._queues[node]
         assert queue.on_its_way
         if is_stored:
-            self.on_told(queue.on_its_way.outcomes)
+            self._tickets.note_told(queue.on_its_way.outcomes)
             queue.on_its_way = None
         elif node in self._peers.peers:
             self._begin_again(node, queue)
         else:  # it was forgotten, so nobody is left to tell
-            self.on_told(queue.on_its_way.outcomes + queue.next.outcomes)
+            self._tickets.note_told(queue.on_its_way.outcomes + queue.next.outcomes)
             del self._queues[node]
 
     def start_over(self) -> None:
@@ -143,7 +146,7 @@ class Outbound:
         self.send_again(node)
 
     def send_again(self, node: str) -> None:
-        for box in self._messages.remote_boxes.values():
+        for box in self._mailboxes.remote.values():
             if box.node == node:
                 box.rewind(list(box.away.values()))
 
@@ -151,17 +154,17 @@ class Outbound:
 
     def find(self, message_id: str, node: str) -> tuple[RemoteMailbox, Envelope] | None:
         """The message with this id, if that node is one to say what became of it."""
-        envelope = self._messages.pending.get(message_id)
+        envelope = self._pending.get(message_id)
         if envelope is None or envelope.id != message_id:
             return None
-        box = self._messages.home_of(envelope)
+        box = self._mailboxes.home_of(envelope)
         return (box, envelope) if isinstance(box, RemoteMailbox) and box.node in (node, ANY_NODE) else None
 
     def settle(self, batch: PeerBatch) -> None:
-        messages, handled = self._messages, Completion("", "handled", [], self._turn.wall, [], {})
+        messages, handled = self._messages, Completion("", "handled", [], self._tick.wall, [], {})
         for outcome in batch.outcomes:
             if not (found := self.find(outcome.id, batch.sender)):
-                self.on_stray(outcome.id)
+                self._note_done_elsewhere(outcome.id)
                 continue
             box, envelope = found
             box.withdraw(envelope)
@@ -173,7 +176,7 @@ class Outbound:
             if outcome.reply != NO_REPLY:
                 handled.replies[len(handled.serials)] = outcome.reply
             handled.serials.append(envelope.serial)
-            messages.changed[box] = None
+            self._mailboxes.mark_changed(box)
             outcome.id = envelope.asked_id
             messages.close(envelope, outcome)
         if handled.serials:
@@ -182,6 +185,14 @@ class Outbound:
             if refusal.failure and (found := self.find(refusal.id, batch.sender)):
                 found[0].withdraw(found[1])
                 messages.reject(found[1], refusal.failure)
+
+    def _note_done_elsewhere(self, message_id: str) -> None:
+        """Our own message runs here, and the queue no longer has it. If this run is cut short, it must."""
+        if (state := self._pending.find_state(message_id)) and state.progress and state.progress.queued_in:
+            state.progress.queued_in = ""
+            state.progress.requeues += 1
+            if envelope := self._pending.get(message_id):
+                self._pending.save_progress(envelope)
 
 
 def _cut_rest(outcomes: list[Outcome]) -> list[Outcome]:

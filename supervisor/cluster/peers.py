@@ -29,11 +29,13 @@ class Peer:
 
 
 class Peers:
-    def __init__(self, messages: MessageTable) -> None:
+    def __init__(
+        self, messages: MessageTable, on_down: Callable[[str], None], on_new_session: Callable[[str], None]
+    ) -> None:
         self._messages = messages
-        self._turn = messages.turn
-        self.on_down: Callable[[str], None]
-        self.on_new_session: Callable[[str], None]
+        self._tick = messages.tick
+        self._on_down = on_down
+        self._on_new_session = on_new_session
         saved = messages.journal.state(_STATE)
         self.peers: dict[str, Peer] = msgspec.msgpack.decode(saved, type=dict[str, Peer]) if saved else {}
         for peer in self.peers.values():
@@ -61,7 +63,7 @@ class Peers:
 
     def see(self, card: NodeInfo, *, is_fresh: bool) -> None:
         """A card that was read, rather than seen being written, is only as fresh as its own time says."""
-        wall, peer = self._turn.wall, self.peers.get(card.node)
+        wall, peer = self._tick.wall, self.peers.get(card.node)
         old = peer.card if peer else None
         if card == old:
             return
@@ -81,7 +83,7 @@ class Peers:
         if old is None or (old.session, old.offers) != (card.session, card.offers):
             self.save()
         if old is None or old.session != card.session:
-            self.on_new_session(card.node)
+            self._on_new_session(card.node)
 
     def erase(self, node: str) -> None:
         if peer := self.peers.get(node):
@@ -95,11 +97,11 @@ class Peers:
     def _await_renewal(self, peer: Peer) -> None:
         card = peer.card
         lose = partial(self._lose, peer, f"has not been heard for {card.timeout_s:g} s", logging.WARNING)
-        self._turn.steady_timers.set(("peer", card.node), self._turn.now + card.timeout_s, lose)
+        self._tick.steady_timers.set(("peer", card.node), self._tick.now + card.timeout_s, lose)
 
     def _lose(self, peer: Peer, why: str, level: int) -> None:
         if peer.is_up:
             node, peer.is_up = peer.card.node, False
             self._messages.events.emit("node_down", f"@{node}", f"Node {node!r} {why}.", level=level)
             self.save()
-            self.on_down(node)
+            self._on_down(node)

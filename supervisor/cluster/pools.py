@@ -22,6 +22,7 @@ from ..tree import Tree
 from . import inbound
 from .outbound import Outbound
 from .peers import Peers
+from .tickets import Tickets
 
 _JOBS_AT_ONCE = 256
 _MOST_PER_PROCESS = 64
@@ -30,40 +31,41 @@ _RETURNED = Failure("returned", "it went back to its pool's work queue")
 
 class Pools:
     def __init__(
-        self, messages: MessageTable, tree: Tree, cluster: Cluster, directory: Peers, outbound: Outbound
+        self,
+        messages: MessageTable,
+        tree: Tree,
+        cluster: Cluster,
+        peers: Peers,
+        outbound: Outbound,
+        tickets: Tickets,
     ) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._pending = messages.pending
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._tree = tree
         self._cluster = cluster
-        self._peers = directory
+        self._peers = peers
         self._outbound = outbound
+        self._tickets = tickets
         self._epoch = ""
         self._max_bytes = 0
         self._on_their_way: dict[str, list[Envelope]] = {}
         self._asked: dict[str, int] = {}
-        self._tickets: dict[str, list[str]] = {}
-        """By message id. A message that is lent to us again has several."""
-        self._ended: dict[bool, list[str]] = {True: [], False: []}
-        """Tickets to settle, by whether the work was done."""
-
-    @property
-    def tickets(self) -> list[str]:
-        return [tickets[-1] for tickets in self._tickets.values()]
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._on_their_way or any(self._ended.values()))
+        return bool(self._on_their_way or any(self._tickets.ended.values()))
 
     def own_box(self, pool: str) -> Mailbox | None:
-        box = self._messages.boxes.get(pool)
+        box = self._mailboxes.get(pool)
         return box if box and pool in self._cluster.pools and not box.spec.keyed else None
 
     def exists(self, pool: str) -> bool:
         return pool in self._cluster.pools or bool(self._peers.members(pool))
 
     def _remote_boxes(self) -> list[RemoteMailbox]:
-        return [box for box in self._messages.remote_boxes.values() if box.node == ANY_NODE]
+        return [box for box in self._mailboxes.remote.values() if box.node == ANY_NODE]
 
     # Filling the queue
 
@@ -77,24 +79,25 @@ class Pools:
     def start_over(self, joined: cluster_frames.Joined) -> None:
         """Queue again what these servers are not known to have."""
         if joined.epoch != self._epoch:  # a new queue counts from 1, so old tickets would name other work
-            self._tickets, self._ended = {}, {True: [], False: []}
+            self._tickets.clear()
         self._epoch, self._max_bytes = joined.epoch, joined.max_bytes
         self._on_their_way, self._asked = {}, {}
         for box in self._remote_boxes():
-            box.rewind([e for e in box.away.values() if self._messages.progress(e).queued_in != self._epoch])
-            places = ((e, self._messages.progress(e).queued_at) for e in box.away.values())
+            box.rewind([e for e in box.away.values() if self._pending.progress(e).queued_in != self._epoch])
+            places = ((e, self._pending.progress(e).queued_at) for e in box.away.values())
             if jobs := {e.id: (self._key_of(e), place) for e, place in places if place}:
-                self._turn.held.append((BRIDGE, cluster_frames.Verify(joined.session, box.remote_name, jobs)))
+                self._tick.after_commit.append(
+                    (BRIDGE, cluster_frames.Verify(joined.session, box.remote_name, jobs))
+                )
 
     def queue_again(self, missing: cluster_frames.Missing) -> None:
-        messages = self._messages
         found = list(filter(None, (self._outbound.find(message_id, ANY_NODE) for message_id in missing.ids)))
         for box, envelope in reversed(found):
             if envelope.id in box.away:
-                progress = messages.progress(envelope)
+                progress = self._pending.progress(envelope)
                 progress.queued_in, progress.may_have_run = "", True
                 progress.requeues += 1
-                messages.save_progress(envelope)
+                self._pending.save_progress(envelope)
                 box.rewind([envelope])
 
     def fill(self, session: str) -> None:
@@ -104,7 +107,7 @@ class Pools:
                 continue
             jobs, sent = [], []
             for envelope in box.send_off(MAX_SENT, _JOBS_AT_ONCE):
-                again = self._messages.progress(envelope).may_have_run
+                again = self._pending.progress(envelope).may_have_run
                 body = pack(
                     PeerBatch(self._cluster.node, self._cluster.wait_s, mail=[envelope], may_have_run=again)
                 )
@@ -115,20 +118,14 @@ class Pools:
                     sent.append(envelope)
             if jobs:
                 self._on_their_way[pool] = sent
-                self._turn.held.append((BRIDGE, cluster_frames.Enqueue(session, pool, jobs)))
+                self._tick.after_commit.append((BRIDGE, cluster_frames.Enqueue(session, pool, jobs)))
 
     def _key_of(self, envelope: Envelope) -> str:
         """The server drops repeats by this. A retried dead letter is none, nor is what left the queue."""
-        case = self._messages.cases.get(envelope.id)
-        return f"{envelope.id}:{envelope.sent_at}:{case.progress.requeues if case and case.progress else 0}"
-
-    def note_done_elsewhere(self, message_id: str) -> None:
-        """Our own message runs here, and the queue no longer has it. If this run is cut short, it must."""
-        messages = self._messages
-        if (case := messages.cases.get(message_id)) and case.progress and case.progress.queued_in:
-            case.progress.queued_in = ""
-            case.progress.requeues += 1
-            messages.save_progress(messages.pending[message_id])
+        state = self._pending.find_state(envelope.id)
+        return (
+            f"{envelope.id}:{envelope.sent_at}:{state.progress.requeues if state and state.progress else 0}"
+        )
 
     def _keep(self, box: RemoteMailbox, envelope: Envelope) -> None:
         """What the queue cannot carry runs here, or is refused."""
@@ -142,12 +139,11 @@ class Pools:
         return self._messages.reject(envelope, Failure("too_large", text))
 
     def enqueued(self, note: cluster_frames.Enqueued) -> None:
-        messages = self._messages
         for sent, place in zip(self._on_their_way.pop(note.pool), note.places, strict=True):
-            if (envelope := messages.pending.get(sent.id)) and envelope.serial == sent.serial:
-                progress = messages.progress(envelope)
+            if (envelope := self._pending.get(sent.id)) and envelope.serial == sent.serial:
+                progress = self._pending.progress(envelope)
                 progress.queued_in, progress.queued_at = self._epoch, place
-                messages.save_progress(envelope)
+                self._pending.save_progress(envelope)
 
     # Borrowing
 
@@ -155,7 +151,7 @@ class Pools:
         """Enough for a few milliseconds' work or a batch, and never less than one for each process."""
         each = max([min(box.window, _MOST_PER_PROCESS), *(batch.size for batch in box.batches.values())])
         serving = sum(process.serving for process in box.processes)
-        taken = box.in_lanes + sum(len(process.held) for process in box.processes)
+        taken = box.in_lanes + sum(len(process.in_flight) for process in box.processes)
         return 0 if box.is_held_up else max(0, min(serving * each - taken, box.room[0]))
 
     def _is_open(self, box: Mailbox) -> bool:
@@ -166,16 +162,16 @@ class Pools:
         for pool in self._cluster.pools:
             box = self.own_box(pool)
             is_open = box is not None and self._is_open(box)
-            if box and not is_open and self._tickets and box.size:
+            if box and not is_open and self._tickets.open and box.size:
                 self._give_back(box)
             room = self._room(box) if box and is_open else 0
             if room != self._asked.get(pool, 0):
                 self._asked[pool] = room
-                self._turn.held.append((BRIDGE, cluster_frames.Take(session, pool, room)))
-        for done, tickets in self._ended.items():
+                self._tick.after_commit.append((BRIDGE, cluster_frames.Take(session, pool, room)))
+        for done, tickets in self._tickets.ended.items():
             if tickets:
-                self._turn.held.append((BRIDGE, cluster_frames.Settle(tickets, done)))
-                self._ended[done] = []
+                self._tick.after_commit.append((BRIDGE, cluster_frames.Settle(tickets, done)))
+                self._tickets.ended[done] = []
 
     def borrow(self, lent: cluster_frames.JobsBorrowed) -> None:
         self._asked[lent.pool] = -1  # the bridge now waits to be told again
@@ -183,51 +179,53 @@ class Pools:
         for loan in lent.loans:
             batch = cluster_frames.unpack_batch(loan.body)
             if batch is None or len(batch.mail) != 1:
-                self._ended[True].append(loan.ticket)
+                self._tickets.ended[True].append(loan.ticket)
             elif box is None or not self._is_open(box):
-                self._ended[False].append(loan.ticket)
+                self._tickets.ended[False].append(loan.ticket)
             else:
-                self._tickets.setdefault(batch.mail[0].id, []).append(loan.ticket)
+                self._tickets.open.setdefault(batch.mail[0].id, []).append(loan.ticket)
                 self._take(box, batch, loan.deliveries + batch.may_have_run)
 
     def _take(self, box: Mailbox, batch: PeerBatch, deliveries: int) -> None:
         messages, (envelope,), node = self._messages, batch.mail, batch.sender
         is_ours = node == self._cluster.node
         is_keyed = bool(envelope.headers and envelope.headers.keyed)
-        is_known = not messages.journal.arrivals.add(envelope.id) or is_keyed or is_ours
-        if is_known and envelope.id not in messages.pending:
-            messages.journal.commit(self._turn.wall)  # what follows is read from the journal
+        is_known = not messages.journal.seen_ids.add(envelope.id) or is_keyed or is_ours
+        if is_known and envelope.id not in self._pending:
+            messages.journal.commit(self._tick.wall)  # what follows is read from the journal
             messages.find(envelope.id, messages.journal.lookup())
         if found := self._outbound.find(envelope.id, ANY_NODE):
-            messages.case(envelope.id).waiters.append((BRIDGE + node, envelope.id))
+            self._pending.state(envelope.id).waiters.append((BRIDGE + node, envelope.id))
             if failure := _why_not_again(box, deliveries):
                 found[0].withdraw(found[1])
-                return messages.bury(found[1], failure)
-            messages.case(envelope.id).is_lent = True
+                return messages.dead_letter(found[1], failure)
+            self._pending.state(envelope.id).is_lent = True
             return self._bring_home(*found, box)
-        if is_known and (envelope.id in messages.pending or self._has_ended(envelope, is_ours=is_ours)):
+        if is_known and (envelope.id in self._pending or self._has_ended(envelope, is_ours=is_ours)):
             return inbound.answer_repeats(messages, [envelope.id], node)
-        if cluster_frames.is_overdue(envelope, 0, batch.wait_s, self._turn.wall) and not is_ours:
+        if cluster_frames.is_overdue(envelope, 0, batch.wait_s, self._tick.wall) and not is_ours:
             refusal = Outcome(envelope.id, NO_REPLY, inbound.overdue(batch))
             self._outbound.next_batch(node).refusals.append(refusal)
-            return self.told([refusal])
+            return self._tickets.note_told([refusal])
         inbound.make_local(envelope, node)
         envelope.recipient, envelope.headers = box.name, envelope.headers or Headers()
         envelope.headers.pooled = True
         if is_keyed:
-            messages.journal.keep_outcome(envelope.id, None, self._turn.wall)
+            messages.journal.keep_outcome(envelope.id, None, self._tick.wall)
         if is_known and not messages.journal.dead_letter(envelope.id):
-            messages.case(envelope.id).steps = messages.journal.steps(envelope.id)  # from an earlier loan
+            self._pending.state(envelope.id).steps = messages.journal.steps(
+                envelope.id
+            )  # from an earlier loan
         inbound.take_in(messages, [envelope], node)
-        if (failure := _why_not_again(box, deliveries)) and envelope.id in messages.pending:
+        if (failure := _why_not_again(box, deliveries)) and envelope.id in self._pending:
             box.withdraw(envelope)
-            messages.bury(envelope, failure)
+            messages.dead_letter(envelope, failure)
         return None
 
     def _has_ended(self, envelope: Envelope, *, is_ours: bool) -> bool:
         """A failure does not count unless its dead letter is here, since this may be that letter's retry."""
         journal = self._messages.journal
-        outcome = journal.kept_outcome(envelope.id, self._turn.wall) or journal.lookup().outcome(envelope.id)
+        outcome = journal.kept_outcome(envelope.id, self._tick.wall) or journal.lookup().outcome(envelope.id)
         if outcome is None:
             return False
         return is_ours or outcome.failure is None or journal.dead_letter(envelope.id) is not None
@@ -235,17 +233,17 @@ class Pools:
     def _bring_home(self, remote_box: RemoteMailbox, envelope: Envelope, box: Mailbox) -> None:
         """Our own message keeps its one place in the journal. It is copied, as a lane may still list it."""
         remote_box.withdraw(envelope)
-        self._messages.changed[remote_box] = None
+        self._mailboxes.mark_changed(remote_box)
         version = envelope.version or box.versions.get(envelope.kind, 0)
         at_home = msgspec.structs.replace(envelope, recipient=box.name, version=version)
         self._messages.route_one(at_home, box)
 
     def _give_back(self, box: Mailbox) -> None:
         """What has begun stays through a pause. At a stop our copy stays, and the next start ends it."""
-        for envelope in [e for e in box if e.id in self._tickets]:
+        for envelope in [e for e in box if e.id in self._tickets.open]:
             if not self._tree.ending and self._has_begun(envelope):
                 continue
-            self._ended[False] += self._tickets.pop(envelope.id)
+            self._tickets.ended[False] += self._tickets.open.pop(envelope.id)
             if self._tree.ending:
                 continue
             box.withdraw(envelope)
@@ -255,18 +253,17 @@ class Pools:
                 self._send_out_again(envelope)
 
     def _has_begun(self, envelope: Envelope) -> bool:
-        case = self._messages.cases.get(envelope.id)
-        return bool(case and (case.steps or (case.progress and case.progress.last_error is not None)))
+        state = self._pending.find_state(envelope.id)
+        return bool(state and (state.steps or (state.progress and state.progress.last_error is not None)))
 
     def _send_out_again(self, envelope: Envelope) -> None:
-        messages = self._messages
         away = msgspec.structs.replace(envelope, recipient=on_node(envelope.recipient, ANY_NODE))
-        remote_box = messages.box_for(away.recipient)
+        remote_box = self._mailboxes.box_for(away.recipient)
         assert isinstance(remote_box, RemoteMailbox)
-        messages.pending[away.id] = messages.pending[away.asked_id] = away
-        self._turn.wall_timers.drop(("ttl", away.id))
-        self._turn.steady_timers.drop(("retry", away.id))
-        if messages.progress(away).queued_in:
+        self._pending.add(away)
+        self._tick.wall_timers.drop(("ttl", away.id))
+        self._tick.steady_timers.drop(("retry", away.id))
+        if self._pending.progress(away).queued_in:
             remote_box.put_away([away])
         else:
             remote_box.put(away)
@@ -277,16 +274,12 @@ class Pools:
         Its steps stay in the journal until the next start, in case it is lent to us again.
         """
         messages, envelope.reply_to = self._messages, ""
-        case = messages.case(envelope.id)
-        case.waiters = [waiter for waiter in case.waiters if not waiter[0].startswith(BRIDGE)]
-        case.steps = {}
+        state = self._pending.state(envelope.id)
+        state.waiters = [waiter for waiter in state.waiters if not waiter[0].startswith(BRIDGE)]
+        state.steps = {}
         messages.finish(envelope, "cancelled", _RETURNED)
         if envelope.headers and envelope.headers.keyed:
-            messages.journal.keep_outcome(envelope.id, None, self._turn.wall)
-
-    def told(self, outcomes: list[Outcome]) -> None:
-        for outcome in outcomes if self._tickets else ():
-            self._ended[True] += self._tickets.pop(outcome.id, ())
+            messages.journal.keep_outcome(envelope.id, None, self._tick.wall)
 
 
 def _why_not_again(box: Mailbox, deliveries: int) -> Failure | None:

@@ -1,8 +1,8 @@
-"""One turn of a node: what has been heard comes in, and what is to be said goes out.
+"""One tick of a node: what has been heard comes in, and what is to be said goes out.
 
-A turn commits twice at most. The first commit holds the mail from outside, which can be refused. The
+A tick commits twice at most. The first commit holds the mail from outside, which can be refused. The
 second holds all that followed from it. Nothing that assumes a change is stored is said before it is synced.
-No turn waits for the disk: later ones say what has been synced meanwhile.
+No tick waits for the disk: later ones say what has been synced meanwhile.
 """
 
 from __future__ import annotations
@@ -14,27 +14,29 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ...protocols import control_frames, frames
-from ...protocols.cluster_frames import NodeInfo
 from ...protocols.envelope import SANDBOXED, Failure
 from ...protocols.spec_codec import decode_spec
 from ...protocols.specs import Settings, Supervisor
-from ..cluster import ClusterMember
 from ..journal.snapshot import JournalSnapshot
 from ..journal.writer import Journal
 from ..tree import Tree
+from .cluster_link import ClusterLink
 from .mail import callers
 from .mail.cancellations import Cancellations
 from .mail.dispatch import Dispatch
+from .mail.drains import Drains
 from .mail.ingress import Ingress, Spools
 from .mail.keyed_mailbox import KeyedMailbox, KeyMailbox
 from .mail.messages import MessageTable
 from .mail.retries import Retries
-from .mail.timers import Timers
 from .processes.children import ChildTable
+from .processes.exits import classify_exit
 from .processes.key_scheduler import KeyScheduler
+from .processes.process import Process
 from .processes.process_table import ProcessTable
 from .processes.reloader import Reloader
 from .processes.slots import Slots
+from .processes.watches import Watches
 from .recovery import Recovery
 from .requests import QUESTIONS, RequestHandler
 from .tick import Tick
@@ -42,9 +44,11 @@ from .tick import Tick
 _RETRY_COMMIT_S = 0.2
 _SLOW_DISK_S = 0.2
 _TOLD_BYTES = 8 * 2**20
-"""Of the replies that one turn reads from the journal for one request."""
+"""Of the replies that one tick reads from the journal for one request."""
 _UNKNOWN = Failure("unknown_message", "the node knows no message with this id")
 _LOST = Failure("interrupted", "the supervisor process died, and this message was not durable")
+
+JoinCluster = Callable[[MessageTable, Tree, Cancellations, Watches], ClusterLink]
 
 
 class _Unsynced(NamedTuple):
@@ -68,14 +72,13 @@ class Core:
         now: float,
         wall: float,
         open_files: int,
-        card: NodeInfo | None = None,
+        state_dir: bytes = b"",
+        read_tree: Callable[[], bytes | None] = lambda: None,
+        join_cluster: JoinCluster | None = None,
         spools: Spools | None = None,
     ) -> None:
-        """`recovering` says that the last supervisor process died. Stopped children then stay stopped.
-
-        With a `card`, the node is one of a cluster.
-        """
-        self.turn = Tick(now, wall)
+        """`recovering` says that the last supervisor process died. Stopped children then stay stopped."""
+        self.tick = Tick(now, wall)
         self.journal = journal
         self.malformed_frames = 0
         self.facts: dict[str, Any] = {}
@@ -90,35 +93,29 @@ class Core:
 
         added = [(parent, decode_spec(spec)) for _, parent, spec, _ in saved.children]
         self.tree = tree = Tree(root, added, saved.standings if recovering else {})
-        self.messages = messages = MessageTable(self.turn, journal, settings.dead_letter_alert)
-        attempts = Retries(messages)
-        timers = Timers(messages)
-        self.ingress = Ingress(messages, spools)
-        self.process_table = process_table = ProcessTable(messages, attempts, tree)
-        self._keys = KeyScheduler(messages, process_table, attempts)
-        slots = Slots(messages, process_table, self._keys, tree)
+        self.messages = messages = MessageTable(self.tick, journal, settings.dead_letter_alert)
+        retries, watches = Retries(messages), Watches(messages)
+        self.ingress = ingress = Ingress(messages, spools)
+        self.process_table = processes = ProcessTable(messages, retries, watches, tree, state_dir)
+        self._sandbox = processes.sandbox
+        self._keys = KeyScheduler(messages, processes, retries)
+        self._slots = slots = Slots(messages, processes, self._keys, watches, tree)
         self.children = children = ChildTable(
-            messages, self.ingress, attempts, process_table, slots, timers, tree, open_files
+            messages, ingress, retries, processes, slots, watches, tree, open_files
         )
-        self.reloader = reloader = Reloader(messages, process_table, slots, children, tree)
-        cancellations = Cancellations(messages, process_table, attempts)
-        self.control = control = RequestHandler(
-            messages, process_table, children, reloader, timers, tree, cancellations
+        self.reloader = reloader = Reloader(messages, processes, slots, children, watches, tree, read_tree)
+        self._cancellations = cancellations = Cancellations(messages, processes, retries)
+        self._drains = drains = Drains(messages, processes, tree)
+        self.control = RequestHandler(
+            messages, processes, children, reloader, tree, cancellations, drains, self._describe
         )
-        self._guard, self._drains = process_table.guard, control.drains
-        self._dispatch = Dispatch(messages, attempts)
-        messages.set_timer = timers.set
-        messages.streams.cancel = cancel = cancellations.cancel
-        process_table.on_down, process_table.on_loaded = children.watches.on_down, reloader.on_loaded
-        process_table.on_ready, process_table.on_exit = slots.ready, slots.exited
-        slots.on_unassigned_exit, slots.on_failed_start = reloader.on_exit, reloader.on_failed_start
-        control.describe_node = self._describe
-        self._dispatch.apply_effect, self._dispatch.cancel = children.apply_effect, cancel
-        if card and settings.cluster:
-            messages.member = ClusterMember(messages, tree, settings.cluster, card)
-            messages.member.on_down = children.watches.on_remote_down
-        restorer = Recovery(messages, tree, children, self.ingress, timers, attempts, cancellations)
-        restorer.restore(saved, recovering)
+        self._dispatch = Dispatch(messages, retries, children.apply_effect, cancellations.cancel)
+        if join_cluster:
+            messages.mailboxes.cluster = join_cluster(messages, tree, cancellations, watches)
+        self.cluster = messages.mailboxes.cluster
+        Recovery(messages, tree, children, ingress, watches, retries, cancellations).restore(
+            saved, recovering
+        )
 
     def run_tick(
         self,
@@ -127,32 +124,30 @@ class Core:
         heard: Iterable[tuple[str, frames.ToNode | None]] = (),
         notes: Iterable[control_frames.FromForkServer] = (),
     ) -> None:
-        """Afterwards, the loop takes `frames`, `to_forkserver` and `notes` from `turn`."""
-        turn, messages = self.turn, self.messages
+        """Afterwards, the loop takes `frames`, `to_forkserver` and `notes` from `tick`."""
+        tick, messages = self.tick, self.messages
         self._allow_for_disk(now)
-        turn.now, turn.wall = now, wall
+        tick.now, tick.wall = now, wall
         if self.journal.is_put_off:  # before more comes, which could put it off for ever
             self._hold_until_synced(is_stored=self._commit())
         for identity, frame in heard:
             if frame is None or not self._hear(identity, frame):
                 self.malformed_frames += 1
                 origin = identity.rstrip(frames.DIRECT + frames.SENDING)
-                if process := self.process_table.processes.get(identity) or self._guard.owner_of(origin):
+                if process := self.process_table.get(identity) or self._sandbox.owner_of(origin):
                     self.process_table.kill(process, "garbled")  # we no longer agree on what it holds
         for note in notes:
-            self.process_table.hear(note)
-            if isinstance(note, control_frames.Exited):
-                self.ingress.expect_spools()
+            self._hear_fork_server(note)
         if (deadline := self.tree.deadline) is not None and now >= deadline:
             self.tree.tick(now)
         self.children.apply_commands()
         if not self.journal.is_busy:
             self._committed_at = now
             self.ingress.store()
-        if messages.member and not self.journal.is_busy:
-            messages.member.take_news()
-        turn.steady_timers.run(now)
-        turn.wall_timers.run(wall)
+        if not self.journal.is_busy:
+            self.cluster.take_news()
+        tick.steady_timers.run(now)
+        tick.wall_timers.run(wall)
         self.process_table.sweep(disk_is_full=self._stalled)
         if self._later:
             self._serve_handles()
@@ -161,8 +156,8 @@ class Core:
             self.reloader.advance()
             self.children.apply_commands()
 
-        while messages.changed and not self._stalled:
-            box, _ = messages.changed.popitem()
+        while messages.mailboxes.has_changed and not self._stalled:
+            box = messages.mailboxes.pop_changed()
             self._dispatch.deliver(box)
             if isinstance(box, KeyMailbox):
                 self._keys.review(box)
@@ -173,16 +168,39 @@ class Core:
         self.ingress.confirm()
         if not self.ingress.is_adopting:
             self._drains.review()
-        if messages.member:
-            messages.member.dispatch()
+        self.cluster.dispatch()
         self._hold_until_synced(is_stored=self._commit())
+
+    def _hear_fork_server(self, note: control_frames.FromForkServer) -> None:
+        if isinstance(note, control_frames.Loaded):
+            self.process_table.on_loaded(note.generation)
+            self.reloader.on_loaded(note.generation)
+        elif process := self.process_table.get(note.process):
+            self.process_table.hear(process, note)
+            if isinstance(note, control_frames.Exited):
+                self._on_exit(process, note)
+        if isinstance(note, control_frames.Exited):
+            self.ingress.expect_spools()
+
+    def lose_fork_server(self, generation: int) -> None:
+        """Call it once every process that it made is dead."""
+        for process in self.process_table.lose_fork_server(generation):
+            self._on_exit(process, None)
+
+    def _on_exit(self, process: Process, exited: control_frames.Exited | None) -> None:
+        cause = classify_exit(process, exited)
+        self.process_table.on_exit(process, cause, exited.code if exited else None)
+        if self._slots.exited(process, cause):
+            self.reloader.on_failed_start(process, cause.failure.report)
+        elif process.slot is None:
+            self.reloader.on_exit(process, cause)
 
     def _hear(self, identity: str, frame: frames.ToNode) -> bool:
         """False if the frame makes no sense from this sender."""
-        if process := self.process_table.processes.get(identity):
-            if process.spec.sandbox and not (is_admitted := self._guard.admit(process, identity, frame)):
+        if process := self.process_table.get(identity):
+            if process.spec.sandbox and not (is_admitted := self._sandbox.admit(process, identity, frame)):
                 return is_admitted is None
-            process.heard_at, process.idle_probes = self.turn.now, 0
+            process.heard_at, process.idle_probes = self.tick.now, 0
             match frame:
                 case frames.Results():
                     return self._dispatch.take_results(process, frame)
@@ -194,18 +212,19 @@ class Core:
                     if envelope := self.messages.pending.get(frame.message_id):
                         self.journal.record_activity(envelope, frame)
                 case frames.Connected():
-                    self.process_table.greet(process)
+                    self.process_table.on_connected(process)
                 case frames.Ready():
-                    self.process_table.welcome(process, frame)
+                    if self.process_table.on_ready(process, frame):
+                        self._slots.ready(process)
                 case _:
                     return False
             return True
         origin = identity.rstrip(frames.DIRECT + frames.SENDING)
-        if process := self._guard.owner_of(origin):
-            if not (is_admitted := self._guard.admit(process, identity, frame)):
+        if process := self._sandbox.owner_of(origin):
+            if not (is_admitted := self._sandbox.admit(process, identity, frame)):
                 return is_admitted is None
         elif not frames.is_origin(origin):
-            return identity.startswith(("p", SANDBOXED))  # the last words of a process that we have buried
+            return identity.startswith(("p", SANDBOXED))  # sent by a process that has since exited
         match frame:
             case frames.SendBatch():
                 self.ingress.stage(origin, frame)
@@ -214,11 +233,11 @@ class Core:
                 if identity == origin:
                     keys = (
                         {}
-                        if self._guard.owner_of(origin)
-                        else self.journal.newest_former_keys(self.turn.wall)
+                        if self._sandbox.owner_of(origin)
+                        else self.journal.newest_former_keys(self.tick.wall)
                     )
                     welcome = frames.Welcome(frames.PROTOCOL, self.facts.get("supervisor_pid", 0), keys)
-                    self.turn.frames.append((origin, welcome))
+                    self.tick.frames.append((origin, welcome))
                 else:
                     self.messages.streams.greet(origin)
             case frames.ItemAck():
@@ -235,7 +254,7 @@ class Core:
         later, self._later = self._later, []
         for origin, frame in later:
             # Answers are read from the journal, so it must hold all that has happened.
-            is_stored = not self._stalled and self.journal.commit(self.turn.wall, waits=False)
+            is_stored = not self._stalled and self.journal.commit(self.tick.wall, waits=False)
             match frame:
                 case _ if self._must_wait_for_disk(frame, is_stored=is_stored):
                     self._later.append((origin, frame))
@@ -251,7 +270,7 @@ class Core:
                     ):
                         self._later.append((origin, frames.Await(rest, frame.resumed)))
                 case frames.Forget():
-                    callers.forget_waiter(self.messages, origin, frame.id)
+                    self._cancellations.forget_waiter(origin, frame.id)
                 case frames.Bye():
                     self.forget_handle(origin)
 
@@ -261,68 +280,68 @@ class Core:
             not is_stored and not self._stalled and not self.journal.error
         )
         is_question = isinstance(frame, frames.Ask) and isinstance(frame.request, QUESTIONS)
-        return is_behind and not (is_question and self.turn.now - self._committed_at >= _SLOW_DISK_S)
+        return is_behind and not (is_question and self.tick.now - self._committed_at >= _SLOW_DISK_S)
 
     def forget_handle(self, origin: str) -> None:
         self.ingress.forget(origin)
         self.journal.forget_sender(origin)
-        self.messages.streams.leave_all(origin.__eq__)
+        self._cancellations.leave_streams(origin.__eq__)
 
     def _commit(self) -> bool:
-        turn = self.turn
-        if self._stalled and self.journal.error and turn.now < self._commit_at:
+        tick = self.tick
+        if self._stalled and self.journal.error and tick.now < self._commit_at:
             return False
-        if not self.journal.commit(turn.wall, waits=False):
+        if not self.journal.commit(tick.wall, waits=False):
             if not self.journal.error:
                 return False  # it is put off
             if not self._stalled:
-                turn.log(
+                tick.log(
                     logging.ERROR,
                     f"The journal cannot be written ({self.journal.error}). Work waits for room.",
                 )
-            self._stalled, self._commit_at = True, turn.now + _RETRY_COMMIT_S
+            self._stalled, self._commit_at = True, tick.now + _RETRY_COMMIT_S
             return False
         if self._stalled:
             self._stalled = False
-            turn.log(logging.WARNING, "The journal can be written again.")
-        self.messages.unload()
+            tick.log(logging.WARNING, "The journal can be written again.")
+        self.messages.mailboxes.unload()
         return True
 
     def _hold_until_synced(self, *, is_stored: bool) -> None:
         """Say what the disk has caught up with. `is_stored` says that all that has happened is committed."""
-        turn, unsynced = self.turn, self._unsynced
+        tick, unsynced = self.tick, self._unsynced
         if self.journal.is_put_off:
             self._say_synced()
             return
-        said, turn.confirmations = turn.confirmations, []
-        if is_stored and (turn.held or turn.outcomes):
+        said, tick.confirmations = tick.confirmations, []
+        if is_stored and (tick.after_commit or tick.outcomes):
             said[:0] = [
-                *((identity, frames.Replies(found)) for identity, found in turn.outcomes.items()),
-                *turn.held,
+                *((identity, frames.Replies(found)) for identity, found in tick.outcomes.items()),
+                *tick.after_commit,
             ]
-            turn.held, turn.outcomes = [], {}
-        if said or turn.once_synced:
-            unsynced.append(_Unsynced(self.journal.position, turn.now, said, turn.once_synced))
-            turn.once_synced = []
+            tick.after_commit, tick.outcomes = [], {}
+        if said or tick.once_synced:
+            unsynced.append(_Unsynced(self.journal.position, tick.now, said, tick.once_synced))
+            tick.once_synced = []
         self._say_synced()
 
     def _say_synced(self) -> None:
-        turn, unsynced = self.turn, self._unsynced
+        tick, unsynced = self.tick, self._unsynced
         synced, ready = self.journal.synced, list[tuple[str, frames.Frame]]()
         while unsynced and unsynced[0].position <= synced:
             done = unsynced.popleft()
             ready += done.frames
             for tell in done.afterwards:
                 tell(True)
-        turn.frames += ready
+        tick.frames += ready
 
     def _allow_for_disk(self, now: float) -> None:
         """The time that a process spends waiting for a slow disk counts against none of its limits."""
         since = min(self._unsynced[0].since, self._committed_at) if self._unsynced else self._committed_at
         if (self._unsynced or self.journal.is_busy) and now - since >= _SLOW_DISK_S:
-            waiting = itertools.chain(self.turn.held, *(each.frames for each in self._unsynced))
-            for identity in self.process_table.processes.keys() & {identity for identity, _ in waiting}:
-                self.process_table.processes[identity].put_off(now - self.turn.now)
+            waiting = itertools.chain(self.tick.after_commit, *(each.frames for each in self._unsynced))
+            for process in filter(None, map(self.process_table.get, {identity for identity, _ in waiting})):
+                process.put_off(now - self.tick.now)
 
     @property
     def awaits_disk(self) -> bool:
@@ -330,37 +349,35 @@ class Core:
 
     def wait_s(self) -> float:
         """How long the loop may sleep, if it hears nothing from its sockets or from the disk."""
-        turn, member = self.turn, self.messages.member
-        has_work = (member and member.news) or self.ingress.is_adopting or (self._later and not self._stalled)
+        tick = self.tick
+        has_work = self.cluster.has_news or self.ingress.is_adopting or (self._later and not self._stalled)
         has_work = has_work or (not self._stalled and (self.journal.is_put_off or self.ingress.has_staged))
-        if (self.messages.changed and not self._stalled) or (
+        if (self.messages.mailboxes.has_changed and not self._stalled) or (
             has_work and not self.journal.is_busy and not self._unsynced
         ):
             return 0.0
-        due = min(self.process_table.sweep_at, turn.steady_timers.next_at, self.tree.deadline or float("inf"))
-        return max(0.0, min(due - turn.now, turn.wall_timers.next_at - turn.wall))
+        due = min(self.process_table.sweep_at, tick.steady_timers.next_at, self.tree.deadline or float("inf"))
+        return max(0.0, min(due - tick.now, tick.wall_timers.next_at - tick.wall))
 
     def _describe(self) -> dict[str, Any]:
-        ledger, messages = self.journal.ledger, self.messages
-        boxes = [*messages.boxes.values(), *messages.remote_boxes.values()]
+        index, messages = self.journal.index, self.messages
+        boxes = [*messages.mailboxes.local, *messages.mailboxes.remote.values()]
         return {
-            "accepted": ledger.next_serial - 1,
-            **ledger.totals,
+            "accepted": index.next_serial - 1,
+            **index.totals,
             # Counted from the mailboxes and not the journal, so that the accounts can fail to balance.
             "queued": sum(
                 bool(envelope.serial)
                 for box in boxes
-                for envelope in itertools.chain(box, *(process.held for process in box.processes))
+                for envelope in itertools.chain(box, *(process.in_flight for process in box.processes))
             )
             + sum(len(run.serials) for box in boxes for run in box.spilled())
-            + sum(
-                bool(e.serial) for e, _ in (messages.member.claims.held.values() if messages.member else ())
-            ),
+            + sum(bool(envelope.serial) for envelope in self.cluster.unclaimed),
             "malformed_frames": self.malformed_frames,
             "storage_error": self.journal.trouble,
             "journal_bytes": self.journal.size_bytes(),
             "dead_letter_bytes": self.journal.dead_bytes(),
             "max_dead_letter_bytes": self._max_dead_bytes,
-            "cluster_error": messages.member and messages.member.trouble,
+            "cluster_error": self.cluster.trouble,
             **self.facts,
         }

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from ...protocols import topics
 from ...protocols.envelope import SYSTEM, Envelope, Failure, Headers, count_ids, new_origin
 from ...protocols.frames import pack
 from ...protocols.records import Event
-from .mail.publishing import subscribers_here
-
-if TYPE_CHECKING:
-    from .mail.messages import MessageTable
+from ..journal.writer import Journal
+from .mail.mailboxes import Mailboxes
+from .tick import Tick
 
 _EVENT_MARK = "v"
 """Begins the ids of event messages, and so of their traces. No other id has it, since it is not hex."""
@@ -25,8 +24,18 @@ def stems_from_event(envelope: Envelope) -> bool:
 
 
 class EventLog:
-    def __init__(self, messages: MessageTable, alert_at: int) -> None:
-        self._messages = messages
+    def __init__(
+        self,
+        tick: Tick,
+        journal: Journal,
+        mailboxes: Mailboxes,
+        post: Callable[[list[Envelope]], None],
+        alert_at: int,
+    ) -> None:
+        self._tick = tick
+        self._journal = journal
+        self._mailboxes = mailboxes
+        self._post = post
         self._alert_at = alert_at
         self._ids = count_ids(_EVENT_MARK + new_origin()[1:])
         self.last_event = 0
@@ -43,21 +52,21 @@ class EventLog:
         publish: bool = True,
         trace_id: str | None = None,
     ) -> None:
-        messages, now = self._messages, self._messages.turn.wall
+        now = self._tick.wall
         self.last_event += 1
         event = Event(self.last_event, now, kind, name, text, message_id, details or {})
-        messages.journal.record_event(event)
+        self._journal.record_event(event)
         report = "\n".join(filter(None, [text, str(event.details.get("traceback", ""))]))
-        messages.turn.log(level, report, name, trace_id, message_id)
-        about, topic = messages.boxes.get(name), topics.SYSTEM_PREFIX + kind
-        if not (publish and messages.subscribers) or (about and about.mutes_events):
+        self._tick.log(level, report, name, trace_id, message_id)
+        about, topic = self._mailboxes.get(name), topics.SYSTEM_PREFIX + kind
+        if not publish or (about and about.mutes_events):
             return
-        for box in subscribers_here(messages, topic):
+        for box in map(self._mailboxes.__getitem__, self._mailboxes.subscribers_here(topic)):
             if box is not about and not box.full:
                 new_id, payload = next(self._ids), pack(dataclasses.asdict(event))
                 copy = Envelope(new_id, SYSTEM, box.name, "event", payload, new_id, "", now)
                 copy.headers = Headers(topic=topic)
-                messages.post([copy], resolved=True)
+                self._post([copy])
 
     def emit_dead_letter(self, envelope: Envelope, failure: Failure, count: int) -> None:
         why = f"{failure.reason}: {failure.summary}"

@@ -1,4 +1,4 @@
-"""Before the first turn: put what the journal held back in its place, and boot the tree."""
+"""Before the first tick: put what the journal held back in its place, and boot the tree."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from ..tree import Tree
 from .mail import streams
 from .mail.cancellations import Cancellations
 from .mail.ingress import Ingress
-from .mail.messages import FINISHED_STEP, PAYLOAD_LOST, MessageTable
+from .mail.messages import PAYLOAD_LOST, MessageTable
+from .mail.pending import FINISHED_STEP
 from .mail.remote_mailbox import RemoteMailbox
 from .mail.retries import Retries
-from .mail.timers import Timers
 from .processes.children import ChildTable
+from .processes.watches import Watches
 
 
 class Recovery:
@@ -24,18 +25,20 @@ class Recovery:
         tree: Tree,
         children: ChildTable,
         ingress: Ingress,
-        timers: Timers,
-        attempts: Retries,
+        watches: Watches,
+        retries: Retries,
         cancellations: Cancellations,
     ) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._pending = messages.pending
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._journal = messages.journal
         self._tree = tree
         self._children = children
         self._ingress = ingress
-        self._timers = timers
-        self._retries = attempts
+        self._watches = watches
+        self._retries = retries
         self._cancellations = cancellations
 
     def restore(self, saved: JournalSnapshot, recovering: bool) -> None:
@@ -52,31 +55,33 @@ class Recovery:
         children.apply_commands()
         if lack := children.lack_of_files(0):
             raise StartFailed(lack.text)
-        for name in saved.paused & messages.boxes.keys():
-            messages.boxes[name].paused = True
+        for name in saved.paused.intersection(self._mailboxes.names):
+            self._mailboxes[name].paused = True
         for name, watcher, kind in saved.watches:
-            children.watches.watch(watcher, name, kind if messages.box_for(watcher) else "", restoring=True)
+            self._watches.watch(
+                watcher, name, kind if self._mailboxes.box_for(watcher) else "", restoring=True
+            )
         for at, request in saved.timers:
-            self._timers.schedule(request, at)
-            if not messages.takes_mail(request.recipient):
-                self._timers.cancel(request.id)
+            self._messages.timers.schedule(request, at)
+            if not self._mailboxes.takes_mail(request.recipient):
+                self._messages.timers.cancel(request.id)
         self._restore_mail(saved, recovering)
-        self._turn.steady_timers.set(
+        self._tick.steady_timers.set(
             "streams",
-            self._turn.now + streams.RETURN_S,
-            lambda: messages.streams.leave_all(
+            self._tick.now + streams.RETURN_S,
+            lambda: self._cancellations.leave_streams(
                 lambda origin: origin not in self._ingress.senders and not origin.startswith(BRIDGE)
             ),
         )
-        self._tree.boot(self._turn.now, recovering=recovering)
+        self._tree.boot(self._tick.now, recovering=recovering)
         for name, _, _, owner in saved.children:
-            if owner and owner not in messages.pending:
-                messages.cases.pop(owner, None)
+            if owner and owner not in self._pending:
+                self._pending.remove(owner)
                 children.release(name, owner)
         if recovering:
             text = "The supervisor process died, and was replaced from the journal."
             messages.events.emit(
-                "recovered", "", text, None, {"pending": len(self._journal.ledger.unfinished)}
+                "recovered", "", text, None, {"pending": len(self._journal.index.unfinished)}
             )
 
     def _restore_mail(self, saved: JournalSnapshot, recovering: bool) -> None:
@@ -86,8 +91,8 @@ class Recovery:
                 if (progress := saved.progress.get(item.serial)) and progress.cancelled:
                     cancelled.add(item.id)
                 self._restore_message(item, saved, recovering)
-            elif self._messages.takes_mail(item.recipient) and (
-                box := self._messages.box_for(item.recipient)
+            elif self._mailboxes.takes_mail(item.recipient) and (
+                box := self._mailboxes.box_for(item.recipient)
             ):
                 box.put_spilled(item)
             else:
@@ -95,41 +100,43 @@ class Recovery:
                     self._restore_message(envelope, saved, recovering)
         for message_id in saved.steps:
             self._journal.drop_steps(message_id)  # its message was not durable
-        for case in self._messages.cases.values():
-            case.calls.clear()  # the handlers that made them are dead
+        self._pending.forget_calls()
         self._cancellations.restore_calls(cancelled)
 
     def _restore_message(self, envelope: Envelope, saved: JournalSnapshot, recovering: bool) -> None:
-        messages, box = self._messages, self._messages.box_for(envelope.recipient)
+        messages, box = self._messages, self._mailboxes.box_for(envelope.recipient)
         if steps := saved.steps.pop(envelope.id, {}):
-            messages.case(envelope.id).steps = steps
+            self._pending.state(envelope.id).steps = steps
         if progress := saved.progress.get(envelope.serial):
-            messages.case(envelope.id).progress, envelope.attempt = progress, progress.attempt
+            self._pending.state(envelope.id).progress, envelope.attempt = progress, progress.attempt
         envelope.version = envelope.version or messages.versions.when(
             envelope.recipient, envelope.kind, envelope.born_at
         )
+        cluster = self._mailboxes.cluster
         is_cancelled = bool(progress and progress.cancelled)
-        if messages.member and (finished := steps.get(FINISHED_STEP)) and finished != DAMAGED:
-            messages.member.claims.restore(envelope, finished)
+        if cluster.name and (finished := steps.get(FINISHED_STEP)) and finished != DAMAGED:
+            cluster.restore_finished(envelope, finished)
         elif is_cancelled and not (box and messages.must_conclude(box, envelope)):
             messages.finish_cancelled(envelope)
         elif progress and progress.started and not is_cancelled:
             text = "it may run only once, and the node ended while it did. Its outcome is unknown."
-            messages.bury(envelope, Failure("interrupted", text), envelope.attempt)
+            messages.dead_letter(envelope, Failure("interrupted", text), envelope.attempt)
         elif not envelope.payload:
-            messages.bury(envelope, PAYLOAD_LOST)
+            messages.dead_letter(envelope, PAYLOAD_LOST)
         elif damaged := [name for name, value in steps.items() if value == DAMAGED]:
             text = f"its step {damaged[0]!r} in journal.db is damaged. A retry runs that step again."
-            messages.bury(envelope, Failure("damaged", text))
-        elif messages.member and envelope.headers and envelope.headers.pooled:
-            messages.member.pools.end_loan(envelope)
+            messages.dead_letter(envelope, Failure("damaged", text))
+        elif cluster.name and envelope.headers and envelope.headers.pooled:
+            cluster.restore_borrowed(envelope)
         elif box is None and not recovering and not (envelope.headers and envelope.headers.published):
-            messages.bury(envelope, Failure("actor_gone", f"{envelope.recipient!r} is no longer in the tree"))
+            messages.dead_letter(
+                envelope, Failure("actor_gone", f"{envelope.recipient!r} is no longer in the tree")
+            )
         else:
-            self._timers.adopt_tick(envelope)
+            self._messages.timers.adopt_tick(envelope)
             messages.route_one(envelope, box)
-            if box and progress and envelope.id in messages.pending and envelope.id not in box.aside:
-                if messages.member and isinstance(box, RemoteMailbox):
-                    messages.member.pools.restore(box, envelope, progress)
+            if box and progress and envelope.id in self._pending and envelope.id not in box.aside:
+                if isinstance(box, RemoteMailbox):
+                    cluster.restore_sent(box, envelope, progress)
                 else:
                     self._retries.wait_to_retry(box, envelope, progress)

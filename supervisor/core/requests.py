@@ -17,7 +17,6 @@ from .mail.drains import Drains
 from .mail.keyed_mailbox import KeyedMailbox, KeyMailbox
 from .mail.mailbox import Mailbox
 from .mail.messages import CANCELLED, MessageTable
-from .mail.timers import Timers
 from .processes.children import ChildTable, Respond
 from .processes.process import Process
 from .processes.process_table import ProcessTable
@@ -40,44 +39,46 @@ class RequestHandler:
         process_table: ProcessTable,
         children: ChildTable,
         reloader: Reloader,
-        timers: Timers,
         tree: Tree,
         cancellations: Cancellations,
+        drains: Drains,
+        describe_node: Callable[[], dict[str, Any]],
     ) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._pending = messages.pending
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._journal = messages.journal
         self._process_table = process_table
         self._children = children
         self._reloader = reloader
-        self._timers = timers
         self._tree = tree
-        self.describe_node: Callable[[], dict[str, Any]]
+        self._describe_node = describe_node
         self.own_faults: list[str] = []
         """Faults to inject into the node's own processes, which only the loop can do."""
         self.stop_requested = False
-        self.cancellations = cancellations
-        self.drains = Drains(messages, process_table, tree)
+        self._cancellations = cancellations
+        self._drains = drains
 
     def _answer(
         self, identity: str, ask: frames.Ask, error: Failure | None = None, value: Any = None
     ) -> None:
         if error and ask.repeat and error.reason in _DONE_ALREADY:
             error = None
-        queue = self._turn.frames if error or isinstance(ask.request, QUESTIONS) else self._turn.held
+        queue = self._tick.frames if error or isinstance(ask.request, QUESTIONS) else self._tick.after_commit
         queue.append((identity, frames.Answer(ask.number, value, error)))
 
     def serve_actor(self, process: Process, ask: frames.Ask) -> bool:
         """False if this is not something that an actor may ask."""
         respond, messages = partial(self._answer, process.id, ask), self._messages
         match request := ask.request:
-            case frames.SaveStep() if request.message_id in messages.pending:
-                case = messages.case(request.message_id)
-                if request.value is None and case.cancelled and not case.unfinished_step:
+            case frames.SaveStep() if request.message_id in self._pending:
+                state = self._pending.state(request.message_id)
+                if request.value is None and state.cancelled and not state.unfinished_step:
                     respond(CANCELLED)  # it could be neither stopped nor repeated
                     return True
-                case.steps[request.name] = request.value
-                case.has_new_step = case.has_new_step or request.value is not None
+                state.steps[request.name] = request.value
+                state.has_new_step = state.has_new_step or request.value is not None
                 self._journal.save_step(request.message_id, request.name, request.value)
                 if asked := approvals.ASKED.fullmatch(request.name):
                     text = f"{process.box.name!r} waits for a person. See `bulkheads approvals {asked[1]}`."
@@ -86,19 +87,21 @@ class RequestHandler:
             case frames.SaveState():
                 messages.save_state(process.box, request.state)
             case frames.OwnMail():
-                respond(None, self.cancellations.own_mail(process, request.message_id, cancel=request.cancel))
+                respond(
+                    None, self._cancellations.own_mail(process, request.message_id, cancel=request.cancel)
+                )
                 return True
             case frames.GetSpec():
-                box = messages.boxes.get(request.name)
+                box = self._mailboxes.get(request.name)
                 respond(None, box and box.sealed)
                 return True
             case frames.AwaitReply():
-                process.note_request(self._turn.now, has_ended=request.has_ended)
+                process.note_request(self._tick.now, has_ended=request.has_ended)
             case frames.Decide():
                 respond(None, self._decide(request))
                 return True
-            case frames.DropStep() if request.message_id in messages.pending:
-                messages.case(request.message_id).steps.pop(request.name, None)
+            case frames.DropStep() if request.message_id in self._pending:
+                self._pending.state(request.message_id).steps.pop(request.name, None)
                 self._journal.drop_steps(request.message_id, request.name)
             case frames.Spawn():
                 self._children.spawn(process.box, request, respond)
@@ -111,20 +114,20 @@ class RequestHandler:
                 respond(None, [fields | hidden for fields in found])
                 return True
             case frames.Emit():
-                envelope = messages.pending.get(request.message_id)
+                envelope = self._pending.get(request.message_id)
                 messages.streams.emit(envelope, request.data, respond, process.spec.handler_timeout_s)
                 return True
             case frames.RetryDeadLetter():
                 letter = (
-                    self._journal.dead_letter(request.id) if self._journal.commit(self._turn.wall) else None
+                    self._journal.dead_letter(request.id) if self._journal.commit(self._tick.wall) else None
                 )
-                if letter and any(held.id == letter.parent_id for held in process.held):
+                if letter and any(held.id == letter.parent_id for held in process.in_flight):
                     respond(dead_letters.retry(messages, frames.RetryDeadLetter(request.id)))
                 else:
                     respond(Failure("unknown_message", "This message made no such dead letter."))
                 return True
             case frames.Cancel():
-                respond(None, self.cancellations.cancel_own_call(process, request.id))
+                respond(None, self._cancellations.cancel_own_call(process, request.id))
                 return True
             case frames.IsParked():
                 respond(None, messages.parking.is_parked(request.message_id))
@@ -147,25 +150,23 @@ class RequestHandler:
             case frames.Wake():
                 respond(None, self._messages.parking.wake(request.signal))
             case frames.GetStats():
-                respond(None, self.describe_node())
+                respond(None, self._describe_node())
             case frames.GetNodes():
-                respond(None, self._messages.member.statuses() if self._messages.member else [])
-            case frames.ForgetNode() if self._messages.member:
-                respond(self._messages.member.forget(request.name))
+                respond(None, self._mailboxes.cluster.statuses())
             case frames.ForgetNode():
-                respond(Failure("not_found", "This node is in no cluster."))
+                respond(self._mailboxes.cluster.forget(request.name))
             case frames.GetStacks() | frames.ChangeChild() if elsewhere := self._elsewhere(request.name):
                 respond(elsewhere)
-            case frames.GetStacks() if box := self._messages.box_for(request.name):
+            case frames.GetStacks() if box := self._mailboxes.box_for(request.name):
                 self._process_table.stacks.request([p for p in box.live if p.pid], partial(respond, None))
             case frames.GetStacks():
-                mend = suggest(request.name, self._messages.boxes)
+                mend = suggest(request.name, self._mailboxes.names)
                 respond(Failure("not_found", f"No actor is named {request.name!r}. {mend}"))
             case frames.Drain():
-                self.drains.add(request.timeout_s, respond)
+                self._drains.add(request.timeout_s, respond)
             case frames.Shutdown():
                 self.stop_requested = True
-                self._tree.shutdown(self._turn.now)
+                self._tree.shutdown(self._tick.now)
                 respond()
             case frames.StartChild():
                 self._start_child(request, respond)
@@ -176,9 +177,11 @@ class RequestHandler:
             case frames.Decide():
                 respond(None, self._decide(request))
             case frames.Cancel():
-                respond(None, self._timers.cancel(request.id) or self.cancellations.cancel(request.id))
+                respond(
+                    None, self._messages.timers.cancel(request.id) or self._cancellations.cancel(request.id)
+                )
             case frames.RetryDeadLetter() | frames.PurgeDeadLetters() if not self._journal.commit(
-                self._turn.wall
+                self._tick.wall
             ):
                 respond(Failure("storage_full", f"The journal cannot be written: {self._journal.error}."))
             case frames.RetryDeadLetter():
@@ -194,7 +197,7 @@ class RequestHandler:
     # Children
 
     def _elsewhere(self, name: str) -> Failure | None:
-        if self._messages.member and self._messages.member.names.is_elsewhere(name):
+        if self._mailboxes.cluster.is_elsewhere(name):
             return Failure("not_found", f"{name!r} is on another node. Ask that one.")
         return None
 
@@ -205,17 +208,17 @@ class RequestHandler:
             return respond(Failure("invalid_spec", f"The spec cannot be read: {error}"))
         if refusal := self._children.refusal(request.supervisor, spec):
             return respond(refusal)
-        return self._tree.start_child(respond, request.supervisor, spec, self._turn.now)
+        return self._tree.start_child(respond, request.supervisor, spec, self._tick.now)
 
     def _change_child(self, operation: str, name: str, respond: Respond) -> None:
-        tree, now, box = self._tree, self._turn.now, self._messages.box_for(name)
+        tree, now, box = self._tree, self._tick.now, self._mailboxes.box_for(name)
         if isinstance(box, KeyMailbox):
             self._change_key(operation, box, respond)
         elif operation in ("terminate", "restart", "delete", "recycle"):
             getattr(tree, f"{operation}_child")(respond, name, now)
         elif box is None:
             respond(
-                Failure("not_found", f"No actor is named {name!r}. {suggest(name, self._messages.boxes)}")
+                Failure("not_found", f"No actor is named {name!r}. {suggest(name, self._mailboxes.names)}")
             )
         elif operation == "reset_state" and isinstance(box, KeyedMailbox):
             respond(Failure("not_found", f"Each key of {name!r} has its own state. Name one: '{name}/KEY'."))
@@ -227,7 +230,7 @@ class RequestHandler:
             self._journal.save_paused(name, operation == "pause")
             for member in box.members:
                 member.paused = operation == "pause"
-                self._messages.changed[member] = None
+                self._mailboxes.mark_changed(member)
             respond(None)
 
     def _change_key(self, operation: str, box: KeyMailbox, respond: Respond) -> None:
@@ -256,23 +259,23 @@ class RequestHandler:
         if request.fault not in _SIGNALS:
             self.own_faults.append(request.fault)
             return None
-        box = self._messages.boxes.get(request.name)
+        box = self._mailboxes.get(request.name)
         targets = [p for p in box.live if p.serving and p.frozen_at is None] if box else []
         if not targets:
             return None
         target = targets[request.replica % len(targets)]
-        self._turn.to_forkserver.append(control_frames.Signal(target.id, _SIGNALS[request.fault]))
+        self._tick.to_forkserver.append(control_frames.Signal(target.id, _SIGNALS[request.fault]))
         return target.pid
 
     # Approvals
 
     def _decide(self, request: frames.Decide) -> bytes | None:
         """The answer that stands, or None if nothing waits for one."""
-        case, step = self._messages.cases.get(request.message_id), approvals.answer_step(request.approval_id)
-        if case is None or approvals.asked_step(request.approval_id) not in case.steps:
+        state, step = self._pending.find_state(request.message_id), approvals.answer_step(request.approval_id)
+        if state is None or approvals.asked_step(request.approval_id) not in state.steps:
             return None
-        if request.answer and step not in case.steps:  # without an answer, it only asks
-            case.steps[step] = request.answer
+        if request.answer and step not in state.steps:  # without an answer, it only asks
+            state.steps[step] = request.answer
             self._journal.save_step(request.message_id, step, request.answer)
             self._messages.parking.wake(approvals.signal(request.message_id))
-        return case.steps.get(step)
+        return state.steps.get(step)

@@ -23,6 +23,7 @@ _HARMLESS = frames.Sync | frames.Exiting | frames.IsParked | frames.SaveState | 
 class SandboxFilter:
     def __init__(self, messages: MessageTable) -> None:
         self._messages = messages
+        self._pending = messages.pending
         self._owners: dict[str, Process] = {}
         """Each sandboxed process, by the origin of its handle."""
 
@@ -49,7 +50,7 @@ class SandboxFilter:
             case frames.SendBatch():
                 return all(self._screen(process, envelope, []) for envelope in frame.mail)
             case frames.Results():
-                done = list(process.held)[: len(frame.durations_s)]
+                done = list(process.in_flight)[: len(frame.durations_s)]
                 frame.effects = [effect for effect in frame.effects if self._allows_effect(process, effect)]
                 return all(self._screen(process, envelope, done) for envelope in frame.output)
             case frames.RecordActivity():
@@ -63,7 +64,7 @@ class SandboxFilter:
                 return None
             case frames.Ask() if refusal := self._refusal(process, identity, frame.request):
                 asker = identity.rstrip(frames.DIRECT + frames.SENDING)
-                self._messages.turn.frames.append((asker, frames.Answer(frame.number, None, refusal)))
+                self._messages.tick.frames.append((asker, frames.Answer(frame.number, None, refusal)))
                 return None
         return True
 
@@ -90,13 +91,13 @@ class SandboxFilter:
         return refusal is None
 
     def _is_its_own(self, process: Process, message_id: str) -> bool:
-        envelope = self._messages.pending.get(message_id)
+        envelope = self._pending.get(message_id)
         return envelope is not None and envelope.reply_to.startswith(process.origins)
 
     def _screen(self, process: Process, envelope: Envelope, done: list[Envelope]) -> bool:
         """Make it say who sent it and why, and mark it if it may not go. False if it is forged."""
         name, headers = process.box.name, envelope.headers or _NO_HEADERS
-        parent = next((held for held in process.held if held.id == envelope.parent_id), None)
+        parent = next((held for held in process.in_flight if held.id == envelope.parent_id), None)
         if headers.keyed or headers.every_s:
             is_own_id = envelope.id in (own := private_id(name, headers.seed), for_kind(own, envelope.kind))
         else:
@@ -122,13 +123,14 @@ class SandboxFilter:
             envelope.headers = envelope.headers or Headers()
             envelope.headers.forbidden = envelope.recipient or "?"
         if envelope.headers and envelope.headers.forbidden:
-            text = f"{name!r} tried to reach {envelope.headers.forbidden!r:.200}, which its sandbox does not list."
+            target = envelope.headers.forbidden
+            text = f"{name!r} tried to reach {target!r:.200}, which its sandbox does not list."
             self._messages.events.emit("forbidden", name, text, level=logging.WARNING, publish=False)
         return True
 
 
 def _holds(process: Process, message_id: str) -> bool:
-    return any(envelope.id == message_id for envelope in process.held)
+    return any(envelope.id == message_id for envelope in process.in_flight)
 
 
 def _sandbox(process: Process) -> Sandbox:
@@ -140,7 +142,7 @@ def is_still_forbidden(messages: MessageTable, letter: Envelope) -> bool:
     """Whether the sandbox that turned this dead letter away would do so now."""
     if not (letter.headers and letter.headers.forbidden):
         return False
-    child = messages.boxes.get(addresses.child_of(letter.sender))
+    child = messages.mailboxes.get(addresses.child_of(letter.sender))
     return child is None or bool(child.spec.sandbox and not _may_send(child.spec.sandbox, letter))
 
 

@@ -14,10 +14,10 @@ from .mail.messages import MessageTable
 
 def statuses(messages: MessageTable, tree: Tree, name: str | None, helpers: set[str]) -> list[dict[str, Any]]:
     """The fields of each `Status`, or of the one with this name."""
-    if name and messages.member:
-        name = messages.member.names.locate(name)
-        if messages.member.names.is_elsewhere(name):
-            return [messages.member.remote_status(name)]
+    if name:
+        name = messages.mailboxes.cluster.locate(name)
+        if remote := messages.mailboxes.cluster.remote_status(name):
+            return [remote]
     views = tree.views() if name is None else filter(None, [tree.view(name)])
     return [_status(messages, view) | {"helper": view.spec.name in helpers} for view in views]
 
@@ -31,16 +31,16 @@ def _status(messages: MessageTable, view: View) -> dict[str, Any]:
         "restart": spec.restart,
         "restarts": view.restarts,
         "last_error": view.last_error,
-        "next_try_s": None if view.next_try_at is None else max(0.0, view.next_try_at - messages.turn.now),
+        "next_try_s": None if view.next_try_at is None else max(0.0, view.next_try_at - messages.tick.now),
     }
     if isinstance(spec, Child):
-        return fields | _actor_fields(messages, messages.boxes[spec.name], view)
+        return fields | _actor_fields(messages, messages.mailboxes[spec.name], view)
     limits = {"strategy": spec.strategy, "max_restarts": spec._restart_limit, "period_s": spec.period_s}
     return fields | limits | {"kind": "supervisor"}
 
 
 def _actor_fields(messages: MessageTable, box: Mailbox, view: View) -> dict[str, Any]:
-    handled, dead = messages.journal.ledger.counts.get(box.name, (0, 0))
+    handled, dead = messages.journal.index.counts.get(box.name, (0, 0))
     fields = {
         "kind": "actor",
         "actor": box.spec._actor_path,
@@ -48,17 +48,23 @@ def _actor_fields(messages: MessageTable, box: Mailbox, view: View) -> dict[str,
         "pids": [process.pid for process in box.live if process.pid],
         "queued": sum(member.size for member in box.members),
         "parked": sum(member.parked for member in box.members),
-        "running": sum(len(process.held) for process in box.live),
+        "running": sum(len(process.in_flight) for process in box.live),
         "handled": handled + box.unstored[0],
         "dead": dead + box.unstored[1],
         "handling": [
-            Handling(p.pid or 0, p.box.name, p.held[0].kind, p.held[0].id, messages.turn.now - p.busy_since)
+            Handling(
+                p.pid or 0,
+                p.box.name,
+                p.in_flight[0].kind,
+                p.in_flight[0].id,
+                messages.tick.now - p.busy_since,
+            )
             for p in box.live
-            if p.held
+            if p.in_flight
         ],
     }
     if waits := [since for member in box.members if member.size and (since := member.waiting_since())]:
-        fields["oldest_wait_s"] = max(0.0, messages.turn.wall - min(waits))
+        fields["oldest_wait_s"] = max(0.0, messages.tick.wall - min(waits))
     if not view.halted and view.state in ("running", "restarting") and (box.failing or box.paused):
         fields["state"] = "failing" if box.failing else "paused"
     if isinstance(box, KeyedMailbox):

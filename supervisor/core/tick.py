@@ -53,7 +53,7 @@ class Tick:
         self.steady_timers = TimerQueue()
         self.wall_timers = TimerQueue()
         """By the wall clock, for the times that senders choose."""
-        self.held: list[tuple[str, Frame]] = []
+        self.after_commit: list[tuple[str, Frame]] = []
         """Frames that say or assume that something is stored. They go once that is committed and synced."""
         self.outcomes: dict[str, list[Outcome]] = {}
         """Held likewise, and gathered into one frame for each socket."""
@@ -62,7 +62,7 @@ class Tick:
         self.once_synced: list[Callable[[bool], None]] = []
         self.frames: list[tuple[str, Frame]] = []
         self.to_forkserver: list[ToForkServer] = []
-        self.notes: list[ToHost] = []
+        self.to_host: list[ToHost] = []
 
     def reply(self, identity: str, outcome: Outcome) -> None:
         if identity in self.outcomes:
@@ -73,4 +73,4 @@ class Tick:
     def log(
         self, level: int, text: str, actor: str = "", trace: str | None = None, message: str | None = None
     ) -> None:
-        self.notes.append(Log(level, wire_text(text), actor, trace, message))
+        self.to_host.append(Log(level, wire_text(text), actor, trace, message))

@@ -82,26 +82,26 @@ class History:
     def message(self, message_id: str) -> Span:
         """One message and how it has fared, without the messages that it caused."""
         with self._reading() as db:
-            ledger = JournalIndex(db)
-            lookup = MessageLookup(db, ledger, self._blobs)
-            return SpanReader(db, ledger, lookup).span(_find(db, lookup, message_id))
+            index = JournalIndex(db)
+            lookup = MessageLookup(db, index, self._blobs)
+            return SpanReader(db, index, lookup).span(_find(db, lookup, message_id))
 
     def trace(self, id: str) -> list[Span]:
         """The causal tree. It has one root, unless part of it was pruned or was not durable."""
         wanted = _text(id)
         with self._reading() as db:
-            ledger = JournalIndex(db)
-            lookup = MessageLookup(db, ledger, self._blobs)
+            index = JournalIndex(db)
+            lookup = MessageLookup(db, index, self._blobs)
             found = lookup.message(wanted) or _buried(db, wanted)
-            if spans := SpanReader(db, ledger, lookup).tree(found.trace_id if found else wanted):
+            if spans := SpanReader(db, index, lookup).tree(found.trace_id if found else wanted):
                 return spans
         raise _unknown(id)
 
     def traces(self, *, failed: bool = False, limit: int = 20) -> list[TraceSummary]:
         """The latest traces, newest first. With `failed`, those that have a dead letter."""
         with self._reading() as db:
-            ledger = JournalIndex(db)
-            reader = SpanReader(db, ledger, MessageLookup(db, ledger, self._blobs))
+            index = JournalIndex(db)
+            reader = SpanReader(db, index, MessageLookup(db, index, self._blobs))
             trace_ids: dict[str, None] = {}
             for trace_id in _failed_traces(db) if failed else _recent_traces(db):
                 if len(trace_ids) >= limit:

@@ -35,11 +35,11 @@ def row_with(db: sqlite3.Connection, serial: int) -> dict[int, Envelope]:
 class MessageLookup:
     """One look at the journal. It keeps what it has decoded, so make a new one after a commit."""
 
-    def __init__(self, db: sqlite3.Connection, ledger: JournalIndex, blobs: BlobStore) -> None:
+    def __init__(self, db: sqlite3.Connection, index: JournalIndex, blobs: BlobStore) -> None:
         self.blobs = blobs
         self._last_fetched: dict[int, Envelope] = {}
         self._db = db
-        self._ledger = ledger
+        self._index = index
         self._mail_in = functools.lru_cache(16)(self._read_mail)
         self._ids_in = functools.lru_cache(16)(lambda row: {e.id: e for e in self._mail_in(row)})
         self._endings_on = functools.lru_cache(16)(self._read_endings)
@@ -94,7 +94,7 @@ class MessageLookup:
 
     def unfinished(self) -> Iterator[Envelope]:
         """Every message that has not ended, in the order stored."""
-        serials, read_to = self._ledger.unfinished, 0
+        serials, read_to = self._index.unfinished, 0
         overlapping = (
             "SELECT serial, count FROM mail WHERE serial < ?2 AND serial >= "
             "coalesce((SELECT max(serial) FROM mail WHERE serial <= ?1), 0) ORDER BY serial"
@@ -118,7 +118,7 @@ class MessageLookup:
 
     def _rows(self, bucket: str | int) -> list[int]:
         saved = self._db.execute("SELECT rows FROM lookup WHERE bucket = ? ORDER BY number", (bucket,))
-        return [row for (rows,) in saved for row in unpack_rows(rows)] + self._ledger.lookup.get(bucket, [])
+        return [row for (rows,) in saved for row in unpack_rows(rows)] + self._index.lookup.get(bucket, [])
 
     def _read_mail(self, row: int) -> list[Envelope]:
         found = self._db.execute("SELECT body FROM mail WHERE serial = ?", (row,)).fetchone()

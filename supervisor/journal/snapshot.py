@@ -43,14 +43,14 @@ class JournalSnapshot:
 
 
 def load(db: sqlite3.Connection, blobs: BlobStore) -> JournalSnapshot:
-    ledger, is_new = JournalIndex(db), format_of(db) >= 3
+    index, is_new = JournalIndex(db), format_of(db) >= 3
     steps: dict[str, dict[str, bytes | None]] = {}
     for message_id, name, value in db.execute("SELECT * FROM steps WHERE id NOT IN (SELECT id FROM dead)"):
         steps.setdefault(message_id, {})[name] = None if value is None else opaque(value, has_checksum=is_new)
     progress = {serial: unpack_progress(body) for serial, body in db.execute("SELECT * FROM progress")}
-    unfinished = _unloading(MessageLookup(db, ledger, blobs).unfinished(), progress)
+    unfinished = _unloading(MessageLookup(db, index, blobs).unfinished(), progress)
     mail = shelve_backlog(unfinished, progress.keys() | steps.keys())
-    if missing := len(ledger.unfinished) - sum(
+    if missing := len(index.unfinished) - sum(
         len(m.serials) if isinstance(m, SpilledRun) else 1 for m in mail
     ):
         raise ValueError(f"{missing:,} unfinished messages cannot be found")

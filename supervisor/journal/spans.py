@@ -29,9 +29,9 @@ def read_activities(db: sqlite3.Connection, condition: str, *values: Any) -> lis
 
 
 class SpanReader:
-    def __init__(self, db: sqlite3.Connection, ledger: JournalIndex, lookup: MessageLookup) -> None:
+    def __init__(self, db: sqlite3.Connection, index: JournalIndex, lookup: MessageLookup) -> None:
         self._db = db
-        self._ledger = ledger
+        self._index = index
         self._lookup = lookup
 
     def tree(self, trace_id: str) -> list[Span]:
@@ -59,7 +59,7 @@ class SpanReader:
         dead = dead or [
             (e.recipient, end.failure.reason) for e, end in endings if end.state == "dead" and end.failure
         ]
-        is_pending = any(envelope.serial in self._ledger.unfinished for envelope in mail)
+        is_pending = any(envelope.serial in self._index.unfinished for envelope in mail)
         state = "failed" if dead else "pending" if is_pending else "done"
         failed_at, reason = dead[0] if dead else (None, None)
         first = mail[0]
@@ -94,7 +94,7 @@ class SpanReader:
         )
 
     def _fate(self, envelope: Envelope, failed: int) -> dict[str, Any]:
-        if envelope.serial in self._ledger.unfinished:
+        if envelope.serial in self._index.unfinished:
             return {"state": "pending", "attempts": failed}
         found = self._lookup.ending(envelope.serial) if envelope.serial else None
         if found is None or found[0].state == "dead":

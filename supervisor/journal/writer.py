@@ -56,8 +56,8 @@ class Journal:
         self._settings = settings
         self._volume = Volume(path.parent)
         self._retention = Retention(settings, blobs, self._volume)
-        self.ledger = JournalIndex(db)
-        self.arrivals = SeenIds(self._reader)
+        self.index = JournalIndex(db)
+        self.seen_ids = SeenIds(self._reader)
         self.former_keys = former_keys.FormerKeys(self._reader)
         self._fetcher = self.lookup()
         self._other_commits: int = db.execute("SELECT other_commits FROM totals").fetchone()[0]
@@ -92,13 +92,13 @@ class Journal:
                     schema.create(path)
             # Everything is read before a writer opens the file, since even closing one can change it.
             with contextlib.closing(schema.open_to_read(path)) as reader:
-                blobs, ledger, keys = BlobStore(path), JournalIndex(reader), []
+                blobs, index, keys = BlobStore(path), JournalIndex(reader), []
                 saved = load(reader, blobs)
                 if schema.format_of(reader) < 3:
-                    keys = former_keys.gather(reader, MessageLookup(reader, ledger, blobs), saved.mail)
+                    keys = former_keys.gather(reader, MessageLookup(reader, index, blobs), saved.mail)
                 else:
                     (others,) = reader.execute("SELECT other_commits FROM totals").fetchone()
-                    check_nothing_is_missing(path, ledger.next_serial + ledger.next_ending + others)
+                    check_nothing_is_missing(path, index.next_serial + index.next_ending + others)
             return cls(schema.open_to_write(path, keys), path, settings), saved
         except (*schema.DAMAGE, TypeError, ValueError) as error:
             raise schema.damaged(path, error) from None
@@ -130,7 +130,7 @@ class Journal:
     @property
     def position(self) -> int:
         """It rises with each commit."""
-        return self.ledger.next_serial + self.ledger.next_ending + self._other_commits
+        return self.index.next_serial + self.index.next_ending + self._other_commits
 
     @property
     def synced(self) -> int:
@@ -169,7 +169,7 @@ class Journal:
             or self._changes
             or self._outcomes
             or self._needs_marks
-            or self.arrivals.unsaved
+            or self.seen_ids.unsaved
         )
 
     def accept(
@@ -217,15 +217,15 @@ class Journal:
             ("INSERT INTO mail VALUES (?, ?, ?, ?, ?)", (part[0].serial, len(part), now, marks, body))
             for part, body in mail
         ]
-        for row, (_, body) in enumerate(endings, self.ledger.next_ending):
+        for row, (_, body) in enumerate(endings, self.index.next_ending):
             writes.append(("INSERT INTO endings VALUES (?, ?)", (row, body)))
         for key, (at, outcome) in self._outcomes.items():
             kept = pack(outcome) if outcome else None
             writes.append((_KEEP_OUTCOME, (len(kept or b"") + 1, key, at, kept)))
         if self.marks and not mail:
             writes += [(SAVE_MARK, (*mark, now)) for mark in self.marks.items()]
-        if self.arrivals.unsaved:
-            writes += self.arrivals.writes(now)
+        if self.seen_ids.unsaved:
+            writes += self.seen_ids.writes(now)
         writes += self._changes
         if is_other := not (mail or endings):
             writes.append(("UPDATE totals SET other_commits = other_commits + 1", ()))
@@ -241,15 +241,15 @@ class Journal:
         self.is_put_off = False
         blobs.note_commit()
         for part, body in mail:
-            self.ledger.note_mail(part, self.marks)
+            self.index.note_mail(part, self.marks)
             self._unchecked_bytes += len(body)
         for ended, body in endings:
-            self.ledger.note_endings(ended)
+            self.index.note_endings(ended)
             self._unchecked_bytes += len(body)
         self.marks, self._needs_marks = {}, False
         self._mail, self._endings, self._changes, self._outcomes = [], [], [], {}
         self._states.clear()
-        self.arrivals.unsaved.clear()
+        self.seen_ids.unsaved.clear()
         self.error = None
         self._ask_for_sync()
         return True
@@ -290,24 +290,24 @@ class Journal:
                 self._checkpoint_at = self._log_limit
 
     def _is_due(self, now: float) -> bool:
-        ledger = self.ledger
+        index = self.index
         most_bytes = min(self._volume.reserve_bytes / 4, self._settings.retention_mb * 2**17)
         is_long = (
-            ledger.rows >= _CHECKPOINT_ROWS
-            or ledger.unchecked_messages >= _CHECKPOINT_MESSAGES
+            index.rows >= _CHECKPOINT_ROWS
+            or index.unchecked_messages >= _CHECKPOINT_MESSAGES
             or self._unchecked_bytes >= most_bytes
         )
-        pause_s = _CHECKPOINT_S if ledger.needs_checkpoint or self._behind or self.trouble else self._idle_s
+        pause_s = _CHECKPOINT_S if index.needs_checkpoint or self._behind or self.trouble else self._idle_s
         return (is_long and not self.error) or abs(now - self._tidied_at) >= pause_s
 
     def _prune(self, now: float) -> None:
-        ledger, self._tidied_at = self.ledger, now
+        index, self._tidied_at = self.index, now
 
         def work() -> bool:
             # After a failure, this write shows whether there is room again.
-            if ledger.needs_checkpoint or self.error:
-                ledger.write_checkpoint(self._db, now)
-            return self._retention.prune(self._db, ledger.unfinished, now)
+            if index.needs_checkpoint or self.error:
+                index.write_checkpoint(self._db, now)
+            return self._retention.prune(self._db, index.unfinished, now)
 
         try:
             self._behind = self._transact(work)
@@ -316,7 +316,7 @@ class Journal:
             self._retention.forget()
             self._blobs.survey(self._db)  # what it meant to prune is still there
             return
-        ledger.checkpointed()
+        index.checkpointed()
         self._unchecked_bytes, self._pruned_at = 0, self.position
         if not self.dirty:
             self.error = None
@@ -328,7 +328,7 @@ class Journal:
     # Mail
 
     def append(self, mail: list[Envelope]) -> None:
-        for serial, envelope in enumerate(mail, self.ledger.next_serial + len(self._mail)):
+        for serial, envelope in enumerate(mail, self.index.next_serial + len(self._mail)):
             envelope.serial = serial
         self._mail += mail
 
@@ -385,7 +385,7 @@ class Journal:
     def drop_steps(self, message_id: str, name: str | None = None) -> None:
         self._put("steps", {"id": message_id} | ({} if name is None else {"name": name}), None)
 
-    def bury(self, envelope: Envelope, failure: Failure, attempts: int, now: float) -> None:
+    def add_dead_letter(self, envelope: Envelope, failure: Failure, attempts: int, now: float) -> None:
         about = (envelope.id, envelope.recipient, envelope.kind, failure.reason, envelope.trace_id)
         row = (*about, now, attempts, pack(failure), pack(envelope))
         self.remove_dead_letter(envelope.id)  # REPLACE would not fire the trigger that counts their size
@@ -416,7 +416,7 @@ class Journal:
         for table in ("children", "paused", "watches", "versions"):
             self._put(table, {"name": name}, None)
         self._put("watches", {"watcher": name}, None)
-        self.ledger.forget_counts(name)
+        self.index.forget_counts(name)
 
     def save_standing(self, name: str, standing: str | None) -> None:
         self._put("standings", {"name": name}, None if standing is None else (standing,))
@@ -448,18 +448,18 @@ class Journal:
     # Reading what is committed
 
     def lookup(self) -> MessageLookup:
-        return MessageLookup(self._reader, self.ledger, self._blobs)
+        return MessageLookup(self._reader, self.index, self._blobs)
 
     def fetch(self, serials: Sequence[int]) -> list[Envelope]:
         """The unfinished messages with these rising serials, whether or not they are committed yet."""
-        newer = bisect_left(serials, first := self.ledger.next_serial)
+        newer = bisect_left(serials, first := self.index.next_serial)
         return self._fetcher.fetch(serials[:newer]) + [
             self._mail[serial - first] for serial in serials[newer:]
         ]
 
     def mark(self, origin: str) -> int:
         found = self._reader.execute("SELECT number FROM marks WHERE origin = ?", (origin,)).fetchone()
-        return max(self.marks.get(origin, 0), self.ledger.marks.get(origin, 0), found[0] if found else 0)
+        return max(self.marks.get(origin, 0), self.index.marks.get(origin, 0), found[0] if found else 0)
 
     def forget_sender(self, origin: str) -> None:
         self.marks.pop(origin, None)

@@ -7,6 +7,7 @@ import hashlib
 import os
 import socket
 import subprocess
+from functools import partial
 
 from ...protocols import cluster_frames, control_frames
 from ...protocols.errors import StartFailed
@@ -14,26 +15,29 @@ from ...protocols.frames import Frame
 from ...runtime.system import processes
 from ...runtime.system.channel import Channel
 from ...runtime.system.launch import launch
+from ..cluster import ClusterMember
 from ..core import Core
+from ..core.core import JoinCluster
 from ..core.mail.retries import backoff_s
 
 _LEAST_SILENCE_S = 10.0
 _MAX_PAUSE_S = 5.0
 
 
-def blank_card(boot: control_frames.Boot) -> cluster_frames.NodeInfo | None:
+def cluster_joiner(boot: control_frames.Boot) -> JoinCluster | None:
     if (cluster := boot.settings.cluster) is None:
         return None
     place = repr((socket.gethostname(), boot.state_dir, os.stat(boot.state_dir).st_ino))
     home = hashlib.blake2b(place.encode(), digest_size=8).hexdigest()
-    return cluster_frames.NodeInfo(cluster.node, boot.node_id, home, cluster.timeout_s)
+    return partial(
+        ClusterMember, cluster, cluster_frames.NodeInfo(cluster.node, boot.node_id, home, cluster.timeout_s)
+    )
 
 
 class BridgeProcess:
-    def __init__(self, core: Core) -> None:
-        assert core.messages.member
+    def __init__(self, core: Core, member: ClusterMember) -> None:
         self._core = core
-        self._member = core.messages.member
+        self._member = member
         self._silence_s = max(_LEAST_SILENCE_S, 2 * self._member.cluster.timeout_s)
         self._failures = 0
         self._start_at: float | None = None
@@ -44,12 +48,12 @@ class BridgeProcess:
         self.process, sock = launch("bulkheads.supervisor.bridge.main")
         self.channel: Channel[cluster_frames.FromBridge] = Channel(sock, cluster_frames.FromBridge)
         self.channel.send(cluster_frames.Join(member.cluster, member.card(), member.has_joined))
-        self._heard_at, self._start_at = self._core.turn.now, None
+        self._heard_at, self._start_at = self._core.tick.now, None
         self._core.facts["bridge_pid"] = self.process.pid
 
     def await_first_word(self) -> None:
         """So that a node starts knowing the others, and not at all under a name that is in use."""
-        self._member.news += (news := self.channel.wait(self._member.cluster.timeout_s + _LEAST_SILENCE_S))
+        self._member.hear(news := self.channel.wait(self._member.cluster.timeout_s + _LEAST_SILENCE_S))
         for note in news:
             if isinstance(note, cluster_frames.Disconnected) and note.cause == "name_taken":
                 self._end()
@@ -63,11 +67,11 @@ class BridgeProcess:
         if not self.channel.closed:
             self.channel.flush()
             if news := self.channel.receive():
-                self._member.news += news
-                self._heard_at = self._core.turn.now
+                self._member.hear(news)
+                self._heard_at = self._core.tick.now
 
     def review(self) -> None:
-        now = self._core.turn.now
+        now = self._core.tick.now
         if self._start_at is not None:
             if now >= self._start_at and not self._core.tree.ending:
                 self._launch()
@@ -76,7 +80,7 @@ class BridgeProcess:
             why = f"The bridge to NATS {'hung' if is_hung else f'ended with {ending}'}, and is started again."
             self._failures = 1 if self._member.session else self._failures + 1
             self._start_at = now + min(backoff_s(0.05, self._failures), _MAX_PAUSE_S)
-            self._member.news.append(cluster_frames.Disconnected(why, "bridge"))
+            self._member.hear([cluster_frames.Disconnected(why, "bridge")])
 
     def close(self, *, for_good: bool) -> None:
         self.send(cluster_frames.Leave(for_good))

@@ -47,7 +47,7 @@ class UserCodeServer(ForkServer):
         self.preload = preload
         self.failed_loads = failed_loads
         self.is_loaded = False
-        self.held: list[control_frames.Fork | control_frames.Signal] = []
+        self.in_flight: list[control_frames.Fork | control_frames.Signal] = []
 
 
 class ForkServers:
@@ -93,7 +93,7 @@ class ForkServers:
 
     def send(self, order: control_frames.ToForkServer) -> None:
         assert not isinstance(order, control_frames.Preload)
-        process = self._core.process_table.processes.get(order.process)
+        process = self._core.process_table.get(order.process)
         if process and (server := self.servers.get(process.generation)):
             if shares_user_code(process.spec):
                 self._send_for_user_code(order, process.generation, process.spec)
@@ -117,8 +117,8 @@ class ForkServers:
                     if note.generation in self._half_loaded:
                         self._half_loaded.remove(note.generation)
                         notes.append(note)
-                    while second.held:
-                        second.channel.send(second.held.pop(0))
+                    while second.in_flight:
+                        second.channel.send(second.in_flight.pop(0))
                 else:
                     notes.append(note)
         return notes
@@ -172,12 +172,12 @@ class ForkServers:
                 control_frames.Dumped(order.process, "", "Its module is still being imported.")
             )
         elif server and isinstance(order, control_frames.Fork | control_frames.Signal):
-            server.held.append(order)
+            server.in_flight.append(order)
             self._notes.append(control_frames.Deferred(order.process))
         elif server and isinstance(order, control_frames.Kill):
-            server.held = [held for held in server.held if held.process != order.process]
+            server.in_flight = [held for held in server.in_flight if held.process != order.process]
             self._notes.append(control_frames.Exited(order.process, -signal.SIGKILL))
-            if not server.held:  # the import may never end
+            if not server.in_flight:  # the import may never end
                 self._stop(self._user_code_servers.pop(generation))
 
     def _relaunch_user_code(self, generation: int, dead: UserCodeServer) -> None:
@@ -189,7 +189,7 @@ class ForkServers:
         server = self._user_code_servers[generation] = UserCodeServer(
             dead.preload, self._lock_fd, self._releases[generation].cwd, failed_loads
         )
-        server.held = dead.held
+        server.in_flight = dead.in_flight
 
     def _lose(self, generation: int) -> None:
         core, process_table = self._core, self._core.process_table
@@ -202,7 +202,7 @@ class ForkServers:
         ending = processes.describe_exit(self._end(generation))
         if core.reloader.current and generation == core.reloader.current.generation:
             core.reloader.abandon(f"the process that imports the code ended with {ending}. See its stderr.")
-        process_table.lose_fork_server(generation)
+        core.lose_fork_server(generation)
         core.children.apply_commands()
         core.reloader.advance()
         if is_current and generation == process_table.generation and core.children.ended is None:
@@ -214,7 +214,7 @@ class ForkServers:
         self._core.facts["fork_server_pid"] = self.pid
 
     def _listed(self) -> list[Child]:
-        return [box.spec for box in self._core.messages.boxes.values()]
+        return [box.spec for box in self._core.messages.mailboxes.local]
 
     def _launch(self, generation: int, specs: list[Child]) -> None:
         plain = [spec for spec in specs if not (needs_exec(spec) or shares_user_code(spec))]

@@ -23,12 +23,13 @@ from ...runtime.system import processes, sockets, statedir
 from ...runtime.system.channel import Channel
 from ...runtime.system.files import identity_of
 from ...runtime.system.sockets import READ, READ_WRITE
+from ..cluster import ClusterMember
 from ..core import Core
 from ..host.configfile import read_config
 from ..journal.schema import FILE_NAME, Unusable, damaged, is_damage
 from ..journal.writer import Journal
 from . import state_lock
-from .bridge_process import BridgeProcess, blank_card
+from .bridge_process import BridgeProcess, cluster_joiner
 from .busy_poll import BusyPoll
 from .file_checks import FileChecks, JournalRestored
 from .forkservers import ForkServers
@@ -37,7 +38,7 @@ from .router_socket import RouterSocket
 from .spools import SpoolFolder
 
 _LONGEST_STEP_S = 0.3
-"""Steady time moves at most this far in a turn. A longer gap means that we were paused or starved."""
+"""Steady time moves at most this far in a tick. A longer gap means that we were paused or starved."""
 _PIPES_S = 0.002
 _HOUSEKEEPING_S = 0.05
 _CLIENT_PROBE_S = 1.0
@@ -118,14 +119,16 @@ class Loop:
             now=0.0,
             wall=time.time(),
             open_files=open_files,
-            card=blank_card(boot),
+            state_dir=boot.state_dir,
+            read_tree=self._read_tree,
+            join_cluster=cluster_joiner(boot),
             spools=SpoolFolder(self._state_dir, self._tell_of_damage),
         )
-        self._bridge = BridgeProcess(self._core) if self._core.messages.member else None
+        member = self._core.cluster
+        self._bridge = BridgeProcess(self._core, member) if isinstance(member, ClusterMember) else None
         if self._bridge and not boot.recovering:
             self._bridge.await_first_word()
             self._ticked_at = time.monotonic()
-        self._core.process_table.state_dir = boot.state_dir
         self._core.facts.update(
             host_pid=boot.host_pid,
             supervisor_pid=os.getpid(),
@@ -139,7 +142,6 @@ class Loop:
         self._file_settings = boot.settings
         with contextlib.suppress(BulkheadsError):  # `start` may have overridden the file's
             self._file_settings = read_config(os.fsdecode(boot.config))[1] if boot.config else boot.settings
-        self._core.reloader.read_tree = self._read_tree
         self._forks = ForkServers(self._core, boot, self._endpoint, actor_files, self._lock_fd, self._bridge)
         self._pipes_at = self._housekeeping_at = self._client_probe_at = self._file_checks_at = (
             self._ending_told_at
@@ -157,21 +159,23 @@ class Loop:
         core, router, busy_poll, is_active = self._core, self._router, BusyPoll(), False
         self._asked_to_stop |= close
         gc.freeze()
-        gc.set_threshold(20_000, 20, 100)  # a turn makes thousands of objects, and none of them in a cycle
+        gc.set_threshold(20_000, 20, 100)  # a tick makes thousands of objects, and none of them in a cycle
         while core.children.ended is None:
-            # While frames come one after another, the pipes are looked at only now and then.
+            # Under load, poll the pipes at most every `_PIPES_S`.
             is_brisk = (
-                is_active and self._now < self._pipes_at and not (core.messages.changed or core.awaits_disk)
+                is_active
+                and self._now < self._pipes_at
+                and not (core.messages.mailboxes.has_changed or core.awaits_disk)
             )
             notes = [] if is_brisk and busy_poll.spin(router.socket) else self._wait()
             heard = router.receive()
             is_active = bool(heard)
-            self._tick()
+            self._advance_clock()
             core.run_tick(self._now, time.time(), heard, notes)
             self._flush()
             if self._forks.review():
                 self._flush()
-            self._journal.tidy(core.turn.wall)
+            self._journal.tidy(core.tick.wall)
             if self._asked_to_stop or self._now >= self._housekeeping_at or core.control.own_faults:
                 self._housekeeping()
         self._finish()
@@ -187,12 +191,12 @@ class Loop:
         ready = [source for source, _ in sockets.poll(watched, int(wait_s * 1000) + (wait_s > 0))]
         if wakeup.fd in ready:
             wakeup.clear()
-        self._tick()
+        self._advance_clock()
         self._pipes_at = self._now + _PIPES_S
         is_only_mail = ready and all(source is socket or source == wakeup.fd for source in ready)
         return [] if is_only_mail and not self._forks.has_notes else self._read_pipes()
 
-    def _tick(self) -> None:
+    def _advance_clock(self) -> None:
         now = time.monotonic()
         self._now += min(now - self._ticked_at, _LONGEST_STEP_S)
         self._ticked_at = now
@@ -206,26 +210,26 @@ class Loop:
         return self._relay.sift(self._forks.receive())
 
     def _flush(self) -> None:
-        turn = self._core.turn
-        if turn.to_forkserver:
-            for order in turn.to_forkserver:
+        tick = self._core.tick
+        if tick.to_forkserver:
+            for order in tick.to_forkserver:
                 self._forks.send(order)
-            turn.to_forkserver = []
-        if turn.frames:
-            for identity, frame in turn.frames:
+            tick.to_forkserver = []
+        if tick.frames:
+            for identity, frame in tick.frames:
                 if self._bridge and identity == cluster_frames.BRIDGE:
                     self._bridge.send(frame)
                 else:
                     self._router.send(identity, frame)
-            turn.frames = []
-        if turn.notes:
-            for note in turn.notes:
+            tick.frames = []
+        if tick.to_host:
+            for note in tick.to_host:
                 if isinstance(note, control_frames.Reloaded):
                     note.release = self._forks.release
                     with contextlib.suppress(OSError):  # the old folder may soon be deleted
                         os.chdir(note.release.cwd)
-            self._relay.tell(turn.notes)
-            turn.notes = []
+            self._relay.tell(tick.to_host)
+            tick.to_host = []
 
     def _housekeeping(self) -> None:
         core = self._core
@@ -266,9 +270,9 @@ class Loop:
     def _shut_tree_down(self) -> None:
         core = self._core
         core.tree.shutdown(self._now)
-        core.turn.steady_timers.set(
+        core.tick.steady_timers.set(
             "now", self._now, core.children.apply_commands
-        )  # so that the next turn does not wait
+        )  # so that the next tick does not wait
 
     def _is_final(self) -> bool:
         """The host starts a tree again if a signal stopped it, or it failed to come back after a crash."""
@@ -284,22 +288,22 @@ class Loop:
             text = (
                 "The node's own settings, such as fsync and retention, change only when it is started again."
             )
-            self._core.turn.log(logging.WARNING, text)
+            self._core.tick.log(logging.WARNING, text)
         return encode_spec(tree)
 
     def _leave_cluster(self) -> None:
         """Send the last mail and outcomes, so that other nodes need not wait for the next start."""
-        bridge, member = self._bridge, self._core.messages.member
-        if not (bridge and member):
+        bridge, member = self._bridge, self._core.cluster
+        if not (bridge and isinstance(member, ClusterMember)):
             return
         deadline = time.monotonic() + _LAST_BATCHES_S
         while member.is_busy and not bridge.channel.closed and time.monotonic() < deadline:
-            member.news += bridge.channel.wait(_HOUSEKEEPING_S)
+            member.hear(bridge.channel.wait(_HOUSEKEEPING_S))
             self._catch_up_with_disk()
         bridge.close(for_good=self._is_final())
 
     def _catch_up_with_disk(self) -> None:
-        """One turn writes large values' files, one commits all, and one says what that has made safe."""
+        """One tick writes large values' files, one commits all, and one says what that has made safe."""
         for _ in range(3):
             self._journal.wait()
             self._core.run_tick(self._now, time.time())

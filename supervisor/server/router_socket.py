@@ -35,7 +35,7 @@ class RouterSocket:
         statedir.socket_of(self._endpoint).chmod(0o600)
 
     def receive(self) -> list[tuple[str, frames.ToNode | None]]:
-        """What has arrived, up to a turn's worth. None stands for a malformed frame."""
+        """What has arrived, up to a tick's worth. None stands for a malformed frame."""
         heard: list[tuple[str, frames.ToNode | None]] = []
         socket, size = self.socket, 0
         while len(heard) < _FRAMES_PER_TURN and size < _BYTES_PER_TURN and sockets.readable(socket):

@@ -46,7 +46,7 @@ class Handle:
 
     def __init__(self, node, sender="", on_outcome=lambda: None):
         self._node, self._world, self._on_outcome = node, node.world, on_outcome
-        with mock.patch.object(client, "Link", lambda *_: self):
+        with mock.patch.object(client, "ClientTransport", lambda *_: self):
             self.client = client.Client(None, sender)
         self.origin = self.client._origin
         self.client._changed = NeverWaits()

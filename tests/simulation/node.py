@@ -275,21 +275,21 @@ class Node:
         self._wake(core.wait_s() + 0.0002)
 
     def _flush(self):
-        turn = self.core.turn
+        turn = self.core.tick
         for order in turn.to_forkserver:
             if isinstance(order, control_frames.Kill):
-                process = self.core.process_table.processes.get(order.process)
-                reason = self.kill_reasons[order.process] = process.order if process else "shutdown"
+                process = self.core.process_table.get(order.process)
+                reason = self.kill_reasons[order.process] = process.kill_reason if process else "shutdown"
                 self.referee.killing(next((p for p in self.processes if p.id == order.process), None), reason)
             self.forks.send(order)
         # Sorted, so that the order of the core's sets, which follows string hashes, does not steer the run.
         for identity, frame in sorted(turn.frames, key=lambda addressed: addressed[0]):
             if wire := self.routes.get(identity):
                 wire.send(frames.pack(frame))
-        for note in turn.notes:
+        for note in turn.to_host:
             if isinstance(note, control_frames.Reloaded):
                 self._tree = note.tree
-        turn.to_forkserver, turn.frames, turn.notes = [], [], []
+        turn.to_forkserver, turn.frames, turn.to_host = [], [], []
 
     # Deaths
 
@@ -316,7 +316,7 @@ class Node:
         core = self.core
         for _ in range(3):
             self.journal.wait()
-            core.run_tick(core.turn.now, self.world.wall)
+            core.run_tick(core.tick.now, self.world.wall)
             self._flush()
         self.journal.tidy(self.world.wall, force=True)
         is_final = core.process_table.booted or core.control.stop_requested or not self._recovering

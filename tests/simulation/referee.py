@@ -92,9 +92,9 @@ class Referee:
 
     def after_turn(self, core):
         self._latest_wall = max(self._latest_wall, self._world.wall)
-        self._world.seen["shelved"] += any(box.spilled() for box in core.messages.boxes.values())
-        self._always_listed.intersection_update(core.messages.boxes)
-        for box in core.messages.boxes.values():
+        self._world.seen["shelved"] += any(box.spilled() for box in core.messages.mailboxes.local)
+        self._always_listed.intersection_update(core.messages.mailboxes.names)
+        for box in core.messages.mailboxes.local:
             if box.spec.keyed:
                 most = box.spec.max_live if box is box.child else 1
                 require(len(box.live) <= most, "max_live", f"{box.name} has {len(box.live)} processes")
@@ -115,22 +115,20 @@ class Referee:
     def check_tables(self, core, db):
         messages, children = core.messages, core.children
         left = {
-            "pending": messages.pending,
-            "cases": messages.cases,
-            "held frames": core.turn.held or core.turn.outcomes or core._later,
-            "calendar": core.turn.wall_timers._live,
+            "pending": messages.pending._by_id,
+            "cases": messages.pending._states,
+            "held frames": core.tick.after_commit or core.tick.outcomes or core._later,
+            "calendar": core.tick.wall_timers._live,
             "early posts": [sender.early for sender in core.ingress.senders.values() if sender.early],
             "helpers": children._owners or children._leaving,
-            "mailboxes": [b.name for b in messages.boxes.values() if b.size or b.blocked or b.retrying],
-            "room": [b.name for b in messages.boxes.values() if b._payload_bytes],
-            "strays": [
-                p.box.name for p in core.process_table.processes.values() if not (p.slot or p.box.spec.keyed)
-            ],
+            "mailboxes": [b.name for b in messages.mailboxes.local if b.size or b.blocked or b.retrying],
+            "room": [b.name for b in messages.mailboxes.local if b._payload_bytes],
+            "strays": [p.box.name for p in core.process_table.all() if not (p.slot or p.box.spec.keyed)],
             "keys": [
-                b.name for b in messages.boxes.values() if b is not b.child and b.durable and not b.processes
+                b.name for b in messages.mailboxes.local if b is not b.child and b.durable and not b.processes
             ],
-            "shared room": [b.name for b in messages.boxes.values() if any(b.used)],
-            "unfinished": core.journal.ledger.unfinished.pages,
+            "shared room": [b.name for b in messages.mailboxes.local if any(b.used)],
+            "unfinished": core.journal.index.unfinished.pages,
             "progress": db.execute("SELECT * FROM progress").fetchall(),
             "steps": db.execute("SELECT id FROM steps WHERE id NOT IN (SELECT id FROM dead)").fetchall(),
         }
@@ -197,7 +195,7 @@ class Referee:
     def _check_commits(self, core, handled):
         """For a durable actor, a run's acknowledgement, state and output stand or fall together."""
         for name, spec in self._plan.specs.items():
-            box = core.messages.boxes.get(name)
+            box = core.messages.mailboxes.get(name)
             state = core.journal.state(name) if spec.durable else box and box.state
             self.saw_state(name, numbers := decode(state) if state else [])
             if spec.durable and spec.replicas == 1:

@@ -189,7 +189,7 @@ class Scenario:
         self._ask(frames.Reload(tree), check)
 
     def _cancel(self):
-        pending = self.node.core.messages.pending
+        pending = self.node.core.messages.pending._by_id
         # The latest too, since spilled mail is not in `pending`.
         if jobs := [job for job in self._sent if job.envelope.id in pending] + self._sent[-6:]:
             job = self.world.random.choice(jobs)
@@ -237,7 +237,7 @@ class Scenario:
                 for view in core.tree.views():
                     if view.halted:
                         self._ask(frames.ChangeChild("restart", view.spec.name))
-                for box in core.messages.boxes.values():
+                for box in core.messages.mailboxes.local:
                     if box.paused and box is box.child:
                         self._ask(frames.ChangeChild("resume", box.name))
             world.run(0.5)
@@ -263,14 +263,14 @@ class Scenario:
         core = self.node.core
         if not core or core.tree.busy or self.node.disk_is_full or core.journal.dirty or self._waits():
             return False
-        is_busy = any(process.held for process in core.process_table.processes.values())
+        is_busy = any(process.in_flight for process in core.process_table.all())
         is_busy = is_busy or core.reloader.current or core.reloader.waiting
-        return not (is_busy or any(box.size for box in core.messages.boxes.values()))
+        return not (is_busy or any(box.size for box in core.messages.mailboxes.local))
 
     def _complain(self):
         core = self.node.core
         stuck = (
-            {box.name: box.size for box in core.messages.boxes.values() if box.size} if core else "no node"
+            {box.name: box.size for box in core.messages.mailboxes.local if box.size} if core else "no node"
         )
         require(not stuck, "nothing_vanishes", f"mail is stuck: {stuck}")
         require(False, "calls_end", f"still waiting: {self._waits()}")

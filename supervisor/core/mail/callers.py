@@ -25,7 +25,7 @@ def tell_outcomes(
             text = f"its outcome in {messages.journal.path} is damaged ({damage})"
             outcome = Outcome(message_id, NO_REPLY, Failure("damaged", text))
         if outcome:
-            messages.turn.reply(identity, outcome)
+            messages.tick.reply(identity, outcome)
             most_bytes -= len(outcome.reply)
     return []
 
@@ -33,24 +33,16 @@ def tell_outcomes(
 def join_call(messages: MessageTable, repeat: Envelope, unknown: Failure) -> None:
     """A call repeats an idempotency key, and so waits for the first message."""
     if (first := messages.pending.get(repeat.id)) and repeat.parent_id in messages.pending:
-        calls = messages.case(repeat.parent_id).calls
+        calls = messages.pending.state(repeat.parent_id).calls
         calls[repeat.id] = None
-        messages.note_new_wait()
-        if (box := messages.home_of(first)) and (ring := deadlock.find_ring(messages, box)):
+        messages.mailboxes.note_new_wait()
+        if (box := messages.mailboxes.home_of(first)) and (
+            ring := deadlock.find_ring(messages.pending, messages.mailboxes, box)
+        ):
             del calls[repeat.id]
-            return messages.turn.reply(repeat.reply_to, Outcome(repeat.id, NO_REPLY, ring))
+            return messages.tick.reply(repeat.reply_to, Outcome(repeat.id, NO_REPLY, ring))
     tell_outcomes(messages, repeat.reply_to, [repeat.id], unknown)
     return None
-
-
-def forget_waiter(messages: MessageTable, origin: str, message_id: str) -> None:
-    """A caller has stopped waiting, so its call is part of no deadlock."""
-    messages.streams.leave(origin, message_id)
-    if envelope := messages.pending.get(message_id):
-        if case := messages.cases.get(envelope.id):
-            case.waiters = [waiter for waiter in case.waiters if not waiter[0].startswith(origin)]
-        if caller := messages.cases.get(envelope.parent_id):
-            caller.calls.pop(message_id, None)
 
 
 def _outcome_or_wait(
@@ -58,13 +50,13 @@ def _outcome_or_wait(
 ) -> Outcome | None:
     envelope = messages.pending.get(message_id)
     if envelope is None:
-        if outcome := messages.journal.kept_outcome(message_id, messages.turn.wall) or lookup.outcome(
+        if outcome := messages.journal.kept_outcome(message_id, messages.tick.wall) or lookup.outcome(
             message_id
         ):
             return Outcome(message_id, outcome.reply, outcome.failure)
         envelope = messages.find(message_id, lookup)
     if envelope is None:
         return Outcome(message_id, NO_REPLY, unknown)
-    if (identity, message_id) not in (waiters := messages.case(envelope.id).waiters):
+    if (identity, message_id) not in (waiters := messages.pending.state(envelope.id).waiters):
         waiters.append((identity, message_id))
     return None

@@ -64,8 +64,8 @@ class CreditPool:
 class Credits:
     """`boxes_of` gives the mailboxes that a name fills. `news` has what each handle is yet to be told."""
 
-    def __init__(self, turn: Tick, boxes_of: Callable[[str], list[Mailbox]]) -> None:
-        self._turn = turn
+    def __init__(self, tick: Tick, boxes_of: Callable[[str], list[Mailbox]]) -> None:
+        self._tick = tick
         self._boxes_of = boxes_of
         self._credits: defaultdict[str, dict[str, Credit]] = defaultdict(dict)
         self._accounts: dict[tuple[str, bool], CreditPool] = {}
@@ -125,7 +125,7 @@ class Credits:
         for credit in self._credits.pop(origin, {}).values():
             accounts = credit.accounts
             self._due.pop(credit, None)
-            self._turn.steady_timers.drop(("recall", credit))
+            self._tick.steady_timers.drop(("recall", credit))
             credit.need = None
             self._attach(credit, [])
             for account in accounts:
@@ -147,11 +147,11 @@ class Credits:
             account.waiting.pop(first, None)  # a topic's may wait for another mailbox too
 
     def _recall_unused(self, account: CreditPool) -> None:
-        now = self._turn.now
+        now = self._tick.now
         for credit in account.holders:
             if now - credit.renewed_at >= _UNUSED_S:
                 self._recall(credit)
-        self._turn.steady_timers.set(("credit", account), now + _UNUSED_S, partial(self._review, account))
+        self._tick.steady_timers.set(("credit", account), now + _UNUSED_S, partial(self._review, account))
 
     def _recall(self, credit: Credit) -> None:
         """A handle that has this news asks again if it waits."""
@@ -159,18 +159,18 @@ class Credits:
             credit.is_recalled, credit.need, self.news[credit.origin][credit.name] = True, None, None
             for account in credit.accounts:
                 account.waiting.pop(credit, None)
-            self._turn.steady_timers.set(
-                ("recall", credit), self._turn.now + _RETURN_S, partial(self._write_off, credit)
+            self._tick.steady_timers.set(
+                ("recall", credit), self._tick.now + _RETURN_S, partial(self._write_off, credit)
             )
 
     def _write_off(self, credit: Credit) -> None:
-        self._turn.steady_timers.drop(("recall", credit))
+        self._tick.steady_timers.drop(("recall", credit))
         self._hold(credit, 0, 0)
         credit.is_recalled, credit.used_messages, credit.used_size = False, 0, 0
         if credit.need is not None:
             self._due[credit] = None
         for account in credit.accounts:
-            self._turn.steady_timers.set(("credit", account), self._turn.now, partial(self._review, account))
+            self._tick.steady_timers.set(("credit", account), self._tick.now, partial(self._review, account))
 
     def _renew(self, credit: Credit) -> None:
         is_later, held = credit.name.startswith(frames.LATER_ROOM), (credit.messages, credit.size)
@@ -183,7 +183,7 @@ class Credits:
             self._share(credit, held) if accounts else (OPEN_ROOM[0], max(OPEN_ROOM[1], credit.need or 0))
         )
         self._hold(credit, messages, size)
-        credit.used_messages, credit.used_size, credit.renewed_at = 0, 0, self._turn.now
+        credit.used_messages, credit.used_size, credit.renewed_at = 0, 0, self._tick.now
         if credit.need is not None and messages and size >= credit.need:
             credit.need = None
         for account in accounts:
@@ -192,8 +192,8 @@ class Credits:
             elif credit not in account.waiting and (min(account.free) <= 0 or account.waiting):
                 account.waiting[credit] = None
             if account.waiting and min(account.room) > 0:
-                self._turn.steady_timers.set(
-                    ("credit", account), self._turn.now, partial(self._review, account)
+                self._tick.steady_timers.set(
+                    ("credit", account), self._tick.now, partial(self._review, account)
                 )
         self.news[credit.origin][credit.name] = messages, size
         if not accounts:

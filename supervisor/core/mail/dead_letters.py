@@ -11,12 +11,12 @@ from .messages import MessageTable
 
 
 def retry(messages: MessageTable, request: frames.RetryDeadLetter) -> Failure | None:
-    journal, wall = messages.journal, messages.turn.wall
+    journal, wall = messages.journal, messages.tick.wall
     old = journal.dead_letter(request.id)
     if old is None and (hop := journal.lookup().last_hop(request.id)):
         old = journal.dead_letter(hop.id)
     if old is None:
-        where = " here and on the node that handled it" * bool(messages.member)
+        where = " here and on the node that handled it" * bool(messages.mailboxes.cluster.name)
         text = f"No dead letter has the id {request.id!r}. See `bulkheads dlq list`{where}."
         return Failure("unknown_message", text)
     if old.asked_id in messages.pending:
@@ -46,12 +46,12 @@ def retry(messages: MessageTable, request: frames.RetryDeadLetter) -> Failure | 
     if steps := journal.steps(old.id):
         # Whoever retries it has decided that a step whose outcome is unknown may run again.
         unknown = {name.partition("\t")[0] for name, value in steps.items() if value == DAMAGED}
-        messages.case(old.id).steps = {
+        messages.pending.state(old.id).steps = {
             name: value
             for name, value in steps.items()
             if value is not None and name.partition("\t")[0] not in unknown
         }
-        for name in steps.keys() - messages.case(old.id).steps.keys():
+        for name in steps.keys() - messages.pending.state(old.id).steps.keys():
             journal.drop_steps(old.id, name)
     messages.post([new])
     return None

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ....protocols.envelope import Envelope, Failure
 from ..processes.process import Process
 from .mailbox import Mailbox
+from .mailboxes import Mailboxes
+from .pending import PendingMessages
 
-if TYPE_CHECKING:
-    from .messages import MessageTable
 
-
-def open_calls(messages: MessageTable, envelope: Envelope) -> list[Envelope]:
+def _open_calls(pending: PendingMessages, envelope: Envelope) -> list[Envelope]:
     """The unanswered calls of this message's handler, each as it now is after any forwarding."""
-    if not (case := messages.cases.get(envelope.id)):
+    if not (state := pending.find_state(envelope.id)):
         return []
-    case.calls = {call: None for call in case.calls if call in messages.pending}
-    return [messages.pending[call] for call in case.calls]
+    calls = {call: found for call in state.calls if (found := pending.get(call))}
+    state.calls = dict.fromkeys(calls)
+    return list(calls.values())
 
 
-def _called_by(messages: MessageTable, process: Process) -> Iterator[Mailbox]:
+def _called_by(pending: PendingMessages, mailboxes: Mailboxes, process: Process) -> Iterator[Mailbox]:
     # Results are sent before a call is made, but on another socket, so the caller may not be first yet.
-    for held in process.held:
-        for call in open_calls(messages, held):
-            if box := messages.boxes.get(call.recipient):
+    for held in process.in_flight:
+        for call in _open_calls(pending, held):
+            if box := mailboxes.get(call.recipient):
                 yield box
 
 
@@ -38,7 +37,7 @@ def _places(box: Mailbox) -> int:
     return box.spec.replicas if box.processes else box.spec._most_processes
 
 
-def find_ring(messages: MessageTable, box: Mailbox) -> Failure | None:
+def find_ring(pending: PendingMessages, mailboxes: Mailboxes, box: Mailbox) -> Failure | None:
     """The ring of waits that a call just made to `box` has closed, if it has.
 
     A mailbox is stuck if each of its processes waits for a stuck one. Start from all that the call can
@@ -48,7 +47,7 @@ def find_ring(messages: MessageTable, box: Mailbox) -> Failure | None:
     reached = [box]
     while reached:
         if (found := reached.pop()) not in waiting:
-            waiting[found] = [list(_called_by(messages, p)) for p in _able_to_serve(found)]
+            waiting[found] = [list(_called_by(pending, mailboxes, p)) for p in _able_to_serve(found)]
             reached += [called for calls in waiting[found] for called in calls]
     stuck = {found for found, calls in waiting.items() if len(calls) >= _places(found)}
     while freed := {
@@ -65,13 +64,13 @@ def find_ring(messages: MessageTable, box: Mailbox) -> Failure | None:
     )
 
 
-def held_back(messages: MessageTable, producer: Mailbox) -> list[Mailbox]:
+def held_back(pending: PendingMessages, mailboxes: Mailboxes, producer: Mailbox) -> list[Mailbox]:
     """The full mailboxes that this one must wait for. It waits for none that waits for it in turn."""
     producer.waits_for = {box: None for box in producer.waits_for if box.full}
-    return [box for box in producer.waits_for if not _leads_to(messages, box, producer)]
+    return [box for box in producer.waits_for if not _leads_to(pending, mailboxes, box, producer)]
 
 
-def _leads_to(messages: MessageTable, start: Mailbox, goal: Mailbox) -> bool:
+def _leads_to(pending: PendingMessages, mailboxes: Mailboxes, start: Mailbox, goal: Mailbox) -> bool:
     seen, reached = set(), [start]
     while reached:
         if (box := reached.pop()) is goal:
@@ -79,12 +78,16 @@ def _leads_to(messages: MessageTable, start: Mailbox, goal: Mailbox) -> bool:
         if box not in seen:
             seen.add(box)
             reached += [*box.members, *(other for other in box.waits_for if other.full)]
-            reached += [called for process in box.processes for called in _called_by(messages, process)]
+            reached += [
+                called for process in box.processes for called in _called_by(pending, mailboxes, process)
+            ]
     return False
 
 
-def is_blocked(messages: MessageTable, box: Mailbox, depth: int = 0) -> bool:
+def is_blocked(pending: PendingMessages, mailboxes: Mailboxes, box: Mailbox, depth: int = 0) -> bool:
     """Whether this mailbox's mail will wait until an operator acts."""
     if box.halted or box.paused:
         return True
-    return depth < 100 and any(is_blocked(messages, other, depth + 1) for other in held_back(messages, box))
+    return depth < 100 and any(
+        is_blocked(pending, mailboxes, other, depth + 1) for other in held_back(pending, mailboxes, box)
+    )

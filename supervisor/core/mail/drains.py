@@ -14,7 +14,9 @@ from .messages import MessageTable
 class Drains:
     def __init__(self, messages: MessageTable, process_table: ProcessTable, tree: Tree) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._pending = messages.pending
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._process_table = process_table
         self._tree = tree
         self._draining: list[tuple[float, Callable[[], None]]] = []
@@ -22,21 +24,21 @@ class Drains:
         self._pinged: list[tuple[float, Callable[[], None]]] = []
 
     def add(self, timeout_s: float, respond: Callable[[], None]) -> None:
-        self._draining = [drain for drain in self._draining if drain[0] >= self._turn.now]
-        self._draining.append((self._turn.now + timeout_s + 1, respond))
+        self._draining = [drain for drain in self._draining if drain[0] >= self._tick.now]
+        self._draining.append((self._tick.now + timeout_s + 1, respond))
 
     def review(self) -> None:
         """Answer drains once all is quiet, and every process has shown that it is alive since."""
         if not (self._draining or self._pinged):
             return
-        processes = self._process_table.processes.values()
+        processes = self._process_table.all()
         if not self._is_quiet():
             self._draining, self._pinged = self._pinged + self._draining, []
         elif not self._pinged:
             self._draining, self._pinged = [], self._draining
             for process in processes:
                 process.awaiting_pong = True
-                self._turn.frames.append((process.id, frames.Ping()))
+                self._tick.frames.append((process.id, frames.Ping()))
             if not processes:
                 self.review()
         elif not any(process.awaiting_pong for process in processes):
@@ -46,12 +48,12 @@ class Drains:
             self.review()
 
     def _is_quiet(self) -> bool:
-        if self._tree.busy or any(p.held or not p.serving for p in self._process_table.processes.values()):
+        if self._tree.busy or any(p.in_flight or not p.serving for p in self._process_table.all()):
             return False
-        remote_boxes = self._messages.remote_boxes.values()
+        remote_boxes = self._mailboxes.remote.values()
         if any((box.in_lanes or box.away) and box.is_reachable() for box in remote_boxes):
             return False
-        if (member := self._messages.member) and member.session and member.claims.held:
+        if self._mailboxes.cluster.awaits_claims:
             return False
-        waiting = (box for box in self._messages.boxes.values() if box.in_lanes or box.retrying)
-        return all(deadlock.is_blocked(self._messages, box) for box in waiting)
+        waiting = (box for box in self._mailboxes.local if box.in_lanes or box.retrying)
+        return all(deadlock.is_blocked(self._pending, self._mailboxes, box) for box in waiting)

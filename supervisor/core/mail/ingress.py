@@ -1,4 +1,4 @@
-"""Batches from handles: each is taken once and in order, stored, and confirmed with the credit that is left."""
+"""Batches from clients: each is taken once and in order, stored, and confirmed with new credit."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Protocol
 
 from ....protocols import frames
 from ....protocols.envelope import Envelope, Failure, headers_of, payload_bytes, recipient_of
-from . import callers, publishing, results
+from . import callers
 from .credits import Credits
 from .mailbox import Mailbox
 from .messages import MessageTable
@@ -50,9 +50,10 @@ class ClientState:
 class Ingress:
     def __init__(self, messages: MessageTable, spools: Spools | None) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._spools = spools
-        self._credits = Credits(messages.turn, self._boxes_of)
+        self._credits = Credits(messages.tick, self._boxes_of)
         self.senders: dict[str, ClientState] = {}
         self._mail: list[Envelope] = []
         self._posting: dict[str, ClientState] = {}
@@ -118,18 +119,18 @@ class Ingress:
         return self._spools is not None and self._spools.has_more
 
     def _adopt_spools(self) -> list[Callable[[bool], None]]:
-        """Stage the sends of handles that are gone, ahead of the batches of any that has taken their place."""
-        is_due = self._turn.now >= self._look_at or self.is_adopting
+        """Stage the sends of handles that are gone, ahead of the batches of their successors."""
+        is_due = self._tick.now >= self._look_at or self.is_adopting
         if self._spools is None or not (is_due or self._has_new_handle):
             return []
         self._has_new_handle, adopted, afterwards = False, list[Envelope](), []
         if is_due:
-            self._look_at = self._turn.now + _LOOK_FOR_SPOOLS_S
+            self._look_at = self._tick.now + _LOOK_FOR_SPOOLS_S
         last_posted = {envelope.sender: place for place, envelope in enumerate(self._mail)}
         for origin, sends, tell in self._spools.abandoned(self.senders, but_live=not is_due):
             sender = self._posting[origin] = self._sender(origin)
             fresh = [envelope for number, envelope in sends if number > sender.spooled]
-            # Behind its own batches of this turn, if it has any.
+            # Behind its own batches of this tick, if it has any.
             (self._mail if fresh and fresh[0].sender in last_posted else adopted).extend(fresh)
             sender.staged, sender.early = _GONE, {}
             sender.spooled = max(sender.spooled, sends[-1][0] if sends else 0)
@@ -149,25 +150,25 @@ class Ingress:
         if not self._posting:
             return
         messages, posting, repeats = self._messages, self._posting, list[Envelope]()
-        mail, stored = messages.screen(self._mail, repeats)
+        mail, stored = messages.prepare(self._mail, repeats)
         self._mail, self._posting = [], {}
         marks = {origin: sender.staged for origin, sender in posting.items()}
         marks |= {origin + _SPOOLED: sender.spooled for origin, sender in posting.items() if sender.spooled}
-        if not messages.journal.accept(stored, marks, self._turn.wall, frees_room=bool(afterwards)):
+        if not messages.journal.accept(stored, marks, self._tick.wall, frees_room=bool(afterwards)):
             for origin, sender in posting.items():
                 sender.staged, sender.spooled, sender.early = sender.taken, sender.spooled_taken, {}
                 self._confirm.pop(origin, None)
                 refused = frames.Refused(sender.taken, messages.journal.trouble or "")
-                self._turn.confirmations.append((origin, refused))
+                self._tick.confirmations.append((origin, refused))
             for tell in afterwards:
                 tell(False)
             return
         for sender in posting.values():
             sender.taken, sender.spooled_taken = sender.staged, sender.spooled
-        self._turn.once_synced += afterwards
+        self._tick.once_synced += afterwards
         messages.route(mail)
         for repeat in repeats:
-            results.join(messages, repeat)
+            messages.join_result(repeat)
             if repeat.reply_to:
                 callers.join_call(messages, repeat, _FORGOTTEN)
 
@@ -187,19 +188,14 @@ class Ingress:
         credits.renew()
         for origin in self._confirm | credits.news if credits.news else self._confirm:
             if sender := self.senders.get(origin):
-                self._turn.confirmations.append(
+                self._tick.confirmations.append(
                     (origin, frames.Stored(sender.taken, credits.news.get(origin, {})))
                 )
         self._confirm.clear()
         credits.news.clear()
 
     def _boxes_of(self, name: str) -> list[Mailbox]:
-        messages = self._messages
         if name.startswith(frames.TOPIC_ROOM):
-            return publishing.audience(messages, name.removeprefix(frames.TOPIC_ROOM))
-        box = (
-            messages.box_for(messages.member.names.resolve(name))
-            if messages.member
-            else messages.boxes.get(name)
-        )
+            return self._mailboxes.audience(name.removeprefix(frames.TOPIC_ROOM))
+        box = self._mailboxes.box_for(self._mailboxes.cluster.resolve(name))
         return [box.child] if box else []

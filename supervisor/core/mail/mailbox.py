@@ -243,7 +243,7 @@ class Mailbox:
                 self._withdrawn.clear()
 
     def holder_of(self, envelope: Envelope) -> Process | None:
-        return next((p for p in self.processes if any(held is envelope for held in p.held)), None)
+        return next((p for p in self.processes if any(held is envelope for held in p.in_flight)), None)
 
     def is_out(self, envelope: Envelope) -> bool:
         """Whether it is in other hands, and so is not this mailbox's to end."""

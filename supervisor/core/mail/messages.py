@@ -1,20 +1,17 @@
 """Where every message goes, and how it ends.
 
-A message in `pending` is in exactly one place: a mailbox, the hands of one process, or a pool's claims. It
-leaves `pending` only by `finish`, or by the same steps made in bulk for a run of plain successes.
+A pending message is in exactly one place: a mailbox, a process, or a pool's claims. It ends only here.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from ....protocols.addresses import child_of, node_of
+from ....protocols import tracecontext
+from ....protocols.addresses import AT
 from ....protocols.envelope import (
     NO_REPLY,
     SYSTEM,
@@ -24,148 +21,67 @@ from ....protocols.envelope import (
     Headers,
     Outcome,
     count_ids,
+    derived_id,
     for_kind,
     headers_of,
-    id_of,
     is_derived_id,
     new_origin,
     recipient_of,
     reply_to_of,
 )
-from ....protocols.errors import suggest
-from ....protocols.frames import BINDING_STEP
+from ....protocols.frames import BINDING_STEP, pack
 from ...journal.lookup import MessageLookup
-from ...journal.schema import Completion, EndState, RetryState
+from ...journal.schema import Completion, EndState
 from ...journal.spill import SpilledRun
 from ...journal.writer import Journal
 from ..events import EventLog
 from ..tick import Tick
-from . import deadlock, publishing, results
+from . import deadlock
 from .keyed_mailbox import KeyedMailbox
 from .mailbox import Mailbox
+from .mailboxes import Mailboxes
 from .parking import Parking
+from .pending import MessageState, PendingMessages
 from .remote_mailbox import RemoteMailbox
 from .streams import StreamTable
+from .timers import Timers
 from .versions import Versions
-
-if TYPE_CHECKING:
-    from ...cluster import ClusterMember
 
 _NO_HEADERS = Headers()
 _PLAIN_BOXES = (Mailbox, RemoteMailbox)
-_FAILED_STARTS_KEPT = 100
 _MAX_CONCLUSIONS = 5
-_WORTH_UNLOADING = 256
-
-FINISHED_STEP = "\tfinished"
-"""Holds the results of a pool's job until it is known whether they count."""
 
 CANCELLED = Failure("cancelled", "it was cancelled")
 PAYLOAD_LOST = Failure("payload_lost", "its payload's file in journal.large is missing, cut short or damaged")
 
 
-@dataclass(slots=True)
-class MessageState:
-    """What the node keeps beside a pending message. Most have none."""
-
-    progress: RetryState | None = None
-    steps: dict[str, bytes | None] = field(default_factory=dict)
-    has_new_step: bool = False
-    is_lent: bool = False
-    """It is this node's own job for a pool, and has come back through the work queue."""
-    waiters: list[tuple[str, str]] = field(default_factory=list)
-    """Sockets that wait for it beside its caller's, each with the id that it asked about."""
-    calls: dict[str, None] = field(default_factory=dict)
-    """The calls that its handler has made in this attempt, and still waits for."""
-    made: set[str] = field(default_factory=set)
-    """The calls that it has made in any attempt, and that have not ended. They are cancelled with it."""
-    afterwards: list[Callable[[], None]] = field(default_factory=list)
-
-    @property
-    def cancelled(self) -> bool:
-        return bool(self.progress and self.progress.cancelled)
-
-    @property
-    def unfinished_step(self) -> str | None:
-        """One that may not be repeated, and that has begun and has no result."""
-        return next((name for name, result in self.steps.items() if result is None), None)
-
-
 class MessageTable:
-    def __init__(self, turn: Tick, journal: Journal, alert_at: int) -> None:
-        self.turn = turn
+    def __init__(self, tick: Tick, journal: Journal, alert_at: int) -> None:
+        self.tick = tick
         self.journal = journal
-        self.boxes: dict[str, Mailbox] = {}
-        self.remote_boxes: dict[str, RemoteMailbox] = {}
-        self.member: ClusterMember | None = None
-        self.subscribers: dict[str, Mailbox] = {}
-        self.pending: dict[str, Envelope] = {}
-        """By id. A forwarded message's id leads to the one that carries it on. Spilled mail is not here."""
-        self.cases: dict[str, MessageState] = {}
-        self.changed: dict[Mailbox, None] = {}
-        """The mailboxes that may have mail to deliver, or room to tell of."""
-        self.set_timer: Callable[[Envelope], None]
+        self.mailboxes = mailboxes = Mailboxes()
+        self.pending = pending = PendingMessages(journal)
+        self.events = EventLog(tick, journal, mailboxes, partial(self.post, resolved=True), alert_at)
+        self.parking = Parking(tick, pending, mailboxes, self.dead_letter)
+        self.timers = Timers(tick, journal, pending, self._send_timed, self._cancel_timed)
+        self.streams = StreamTable(tick)
+        self.versions = Versions(journal, tick.wall)
         self.dead_letters = 0
-        self.events = EventLog(self, alert_at)
-        self.parking = Parking(self)
-        self.streams = StreamTable(turn)
-        self.versions = Versions(journal, turn.wall)
-        self.held_back: dict[Mailbox, None] = {}
-        """Producers that wait for room. A new wait anywhere may close a ring, and so free them."""
-        self._to_unload: list[tuple[Mailbox, Envelope]] = []
-        self._failed_starts: dict[str, str] = {}
         self._ids = count_ids(new_origin())
-
-    def box_for(self, name: str) -> Mailbox | None:
-        """A key's or a remote child's mailbox is made when asked for, and goes again if it stays empty."""
-        box = self.boxes.get(name)
-        if box is None and isinstance(keyed_box := self.boxes.get(child_of(name)), KeyedMailbox):
-            box = self.boxes[name] = keyed_box.add(name)
-            self.changed[box] = None
-        elif box is None and self.member and node_of(name) is not None:
-            return self.member.remote_boxes.get(child_of(name))
-        return box
-
-    def home_of(self, envelope: Envelope) -> Mailbox | None:
-        """The mailbox that a pending message belongs to."""
-        return self.boxes.get(envelope.recipient) or self.remote_boxes.get(child_of(envelope.recipient))
-
-    def takes_mail(self, name: str) -> bool:
-        return not isinstance(self.box_for(name), KeyedMailbox | None)
-
-    def case(self, message_id: str) -> MessageState:
-        if (case := self.cases.get(message_id)) is None:
-            case = self.cases[message_id] = MessageState()
-        return case
-
-    def progress(self, envelope: Envelope) -> RetryState:
-        case = self.case(envelope.id)
-        case.progress = case.progress or RetryState(envelope.attempt)
-        return case.progress
-
-    def save_progress(self, envelope: Envelope) -> None:
-        if envelope.serial:
-            self.journal.save_progress(envelope.serial, self.progress(envelope))
-        else:
-            self.journal.save_marks()  # else its sender could send it again, and it would start afresh
 
     def save_state(self, box: Mailbox, state: bytes) -> None:
         box.state = state
         if box.durable:
             self.journal.save_state(box.name, state)
 
-    def note_new_wait(self) -> None:
-        self.changed.update(self.held_back)
-        self.held_back.clear()
-
     # Coming in
 
-    def screen(
+    def prepare(
         self, mail: list[Envelope], repeats: list[Envelope], *, resolved: bool = False
     ) -> tuple[list[Envelope], list[Envelope]]:
         """The mail to route, and the part of it to store first. Repeats of a key are set apart."""
-        if self.member and not resolved:
-            self.member.names.readdress(mail)
+        if not resolved:
+            self.mailboxes.cluster.readdress(mail)
         if any(map(headers_of, mail)):
             mail = self._without_repeats(mail, repeats)
         stored: list[Envelope] = []
@@ -173,7 +89,7 @@ class MessageTable:
         for envelope in mail:
             if envelope.recipient != name or envelope.kind != kind:  # mail comes in runs
                 name, kind = envelope.recipient, envelope.kind
-                box = self.box_for(name)
+                box = self.mailboxes.box_for(name)
                 version = box.versions.get(kind, 0) if box else 0
             if box is None or (envelope.headers and envelope.headers.published):
                 stored.append(envelope)
@@ -201,7 +117,7 @@ class MessageTable:
 
     def knows_key(self, envelope: Envelope) -> bool:
         """Whether a message with this idempotency key and kind is pending, or its outcome is kept."""
-        key, journal, wall = envelope.id, self.journal, self.turn.wall
+        key, journal, wall = envelope.id, self.journal, self.tick.wall
         if key in self.pending or journal.kept_outcome(key, wall):
             return True
         if not (
@@ -211,14 +127,14 @@ class MessageTable:
             return False
         # The first message has the id of journal format 2, which this one is now a second name for.
         if first := self.pending.get(former):
-            self.pending[key] = first
-            self.case(first.id).afterwards.append(partial(self._end_second_name, key))
+            self.pending.add_alias(key, first)
+            self.pending.state(first.id).afterwards.append(partial(self._end_second_name, key))
         elif outcome := journal.kept_outcome(former, wall):
             journal.keep_outcome(key, Outcome(key, outcome.reply, outcome.failure), wall)
         return bool(first or outcome)
 
     def _end_second_name(self, key: str) -> None:
-        self.pending.pop(key, None)
+        self.pending.remove_alias(key)
         self.parking.wake(key)
 
     def post(self, mail: list[Envelope], *, resolved: bool = False) -> None:
@@ -226,43 +142,39 @@ class MessageTable:
 
         `resolved` says that a plain name means this node's child, even if that is part of a pool.
         """
-        mail, stored = self.screen(mail, repeats := list[Envelope](), resolved=resolved)
+        mail, stored = self.prepare(mail, repeats := list[Envelope](), resolved=resolved)
         self.journal.append(stored)
         self.route(mail)
         for repeat in repeats:
-            results.join(self, repeat)
+            self.join_result(repeat)
 
     def compose(self, recipient: str, kind: str, payload: bytes, cause: Envelope | None = None) -> Envelope:
         new_id = next(self._ids)
         trace_id, parent_id = (cause.trace_id, cause.id) if cause else (new_id, "")
-        return Envelope(new_id, SYSTEM, recipient, kind, payload, trace_id, parent_id, self.turn.wall)
+        return Envelope(new_id, SYSTEM, recipient, kind, payload, trace_id, parent_id, self.tick.wall)
 
     def route(self, mail: list[Envelope]) -> None:
         for name, group in itertools.groupby(mail, recipient_of):
-            box, run = self.box_for(name), list(group)
+            box, run = self.mailboxes.box_for(name), list(group)
             if (
                 box
                 and type(box) in _PLAIN_BOXES
                 and not any(map(headers_of, run))
                 and not _has_risky_call(box, run)
             ):
-                self._hold(box.put_all(run))
-                self.changed[box] = None
+                self.pending.add_plain(box.put_all(run))
+                self.mailboxes.mark_changed(box)
             else:
                 for envelope in run:
-                    self.route_one(envelope, self.box_for(name))
-
-    def _hold(self, mail: list[Envelope]) -> list[Envelope]:
-        self.pending.update(zip(map(id_of, mail), mail, strict=True))
-        return mail
+                    self.route_one(envelope, self.mailboxes.box_for(name))
 
     def fetch(self, spilled: SpilledRun) -> list[Envelope]:
-        return self._hold(self.journal.fetch(spilled.serials))
+        return self.pending.add_plain(self.journal.fetch(spilled.serials))
 
     def find(self, message_id: str, lookup: MessageLookup) -> Envelope | None:
         """The pending message that has this id or carries it on, even if it is spilled."""
         if message_id not in self.pending and (stored := lookup.message(message_id)):
-            box = self.home_of(stored)
+            box = self.mailboxes.home_of(stored)
             for spilled in box.spilled() if box else ():
                 if box and spilled.serials[0] <= stored.serial <= spilled.serials[-1]:
                     box.load_spilled(spilled)
@@ -275,55 +187,77 @@ class MessageTable:
             text = f"the sandbox of {envelope.sender!r} does not list {headers.forbidden!r}. Add it there."
             return self.reject(envelope, Failure("forbidden", text))
         if headers.published:
-            return publishing.fan_out(self, envelope, headers)
+            return self._publish(envelope, headers)
         if box is None or isinstance(box, KeyedMailbox):
-            return self.reject(envelope, Failure("unknown_actor", self.why_unknown(envelope.recipient)))
+            return self.reject(
+                envelope, Failure("unknown_actor", self.mailboxes.why_unknown(envelope.recipient))
+            )
         if headers.every_s:
-            self.set_timer(envelope)
+            self.timers.set(envelope)
             return self.finish(envelope, "handled", counted=False)
         if envelope.reply_to:
             if box.halted:
                 return self.reject(envelope, stopped(box))
             if not headers.answers and envelope.parent_id in self.pending:
-                caller = self.case(envelope.parent_id)
+                caller = self.pending.state(envelope.parent_id)
                 caller.calls[envelope.id] = None
                 if headers.stream != "detached":
                     caller.made.add(envelope.id)
-        self.pending[envelope.id] = self.pending[envelope.asked_id] = envelope
-        if envelope.reply_to and envelope.parent_id and (ring := deadlock.find_ring(self, box)):
+        self.pending.add(envelope)
+        if (
+            envelope.reply_to
+            and envelope.parent_id
+            and (ring := deadlock.find_ring(self.pending, self.mailboxes, box))
+        ):
             return self.reject(envelope, ring)
         if envelope.reply_to and headers.stream:
             self.streams.open(envelope)
-        if envelope.reply_to and self.held_back:
-            self.note_new_wait()
-        self.changed[box] = None
-        if headers.due_at > self.turn.wall:
+        if envelope.reply_to:
+            self.mailboxes.note_new_wait()
+        self.mailboxes.mark_changed(box)
+        if headers.due_at > self.tick.wall:
             box.put_aside(envelope)
-            self.keep_for_later(box, envelope)
-            self.turn.wall_timers.set(
-                ("due", envelope.id), headers.due_at, partial(self.release, box, envelope)
+            self.mailboxes.keep_for_later(box, envelope)
+            self.tick.wall_timers.set(
+                ("due", envelope.id), headers.due_at, partial(self.mailboxes.release, box, envelope)
             )
         else:
             box.put(envelope)
         if headers.expires_at:
-            self.turn.wall_timers.set(
+            self.tick.wall_timers.set(
                 ("ttl", envelope.id), headers.expires_at, partial(self.expire, box, envelope)
             )
         return None
 
-    def keep_for_later(self, box: Mailbox, envelope: Envelope) -> None:
-        """A handler may park or delay any amount. Past `mailbox_mb`, only the journal has the payloads."""
-        box.count_as_later(envelope)
-        if len(envelope.payload) >= _WORTH_UNLOADING and not isinstance(box, RemoteMailbox):
-            self._to_unload.append((box, envelope))
+    def _publish(self, publication: Envelope, headers: Headers) -> None:
+        topic = publication.recipient
+        if (cluster := self.mailboxes.cluster).name and AT in topic:
+            topic, _, node = topic.partition(AT)
+            if why := cluster.why_unknown(node):
+                return self.dead_letter(publication, Failure("unknown_actor", why))
+        copies = []
+        for box in self.mailboxes.audience(publication.recipient):
+            copy = self.compose(box.name, publication.kind, publication.payload, publication)
+            copy.sender, copy.priority = publication.sender, publication.priority
+            copy.version = publication.version
+            copy.headers = Headers(due_at=headers.due_at, expires_at=headers.expires_at, topic=topic)
+            copy.headers.place, copy.headers.born_at = publication.serial, publication.born_at
+            tracecontext.inherit(copy, publication)
+            copies.append(copy)
+        self.finish(publication, "handled", counted=False)
+        return self.post(copies, resolved=True)
 
-    def unload(self) -> None:
-        """After a commit."""
-        waiting, self._to_unload = self._to_unload, []
-        for box, envelope in waiting:
-            is_later = box.aside.get(envelope.id) is envelope and envelope.id in box.later
-            if is_later and envelope.serial and box.room_for_later[1] < 0:
-                box.unload(envelope)
+    def _send_timed(self, request: Envelope) -> str:
+        message = self.compose(request.recipient, request.kind, request.payload)
+        message.sender, message.priority, message.version = request.sender, request.priority, request.version
+        message.headers = Headers(timer=request.id, born_at=request.born_at)
+        self.post([message])
+        return message.id
+
+    def _cancel_timed(self, envelope: Envelope) -> None:
+        if (box := self.mailboxes.home_of(envelope)) and not box.is_out(envelope):
+            box.withdraw(envelope)
+            self.finish(envelope, "cancelled", CANCELLED)
 
     def reload(self, envelope: Envelope) -> bool:
         """Of a message that is in no mailbox. False if its payload is lost."""
@@ -331,127 +265,115 @@ class MessageTable:
             envelope.payload = self.journal.fetch([envelope.serial])[0].payload
         return bool(envelope.payload)
 
-    def note_failed_start(self, name: str, why: str) -> None:
-        """Its spawner may be about to call it, and would otherwise hear only that it is unknown."""
-        self._failed_starts = dict([*self._failed_starts.items()][-_FAILED_STARTS_KEPT:]) | {name: why}
-
-    def why_unknown(self, name: str) -> str:
-        if name in self._failed_starts:
-            return self._failed_starts[name]
-        if node_of(name) is not None:
-            return f"{name!r} is on another node, and this one is in no cluster. Give it cluster settings."
-        if name in self.boxes:
-            return f"{name!r} is keyed, so it needs a key: ref({name!r}, key), or '{name}/KEY'."
-        if child_of(name) in self.boxes:
-            return f"{child_of(name)!r} takes no key. Leave the key out, or give the child keyed = True."
-        children = (box.name for box in self.boxes.values() if box is box.child)
-        return f"no actor is named {child_of(name)!r}. {suggest(child_of(name), children)}"
-
     def reject(self, envelope: Envelope, failure: Failure) -> None:
         if not envelope.reply_to or envelope.asked_id != envelope.id:
-            return self.bury(envelope, failure)
+            return self.dead_letter(envelope, failure)
         # Its caller hears of it at once and still has the payload, so this needs no dead letter.
         self.finish(envelope, "cancelled", failure)
         if envelope.headers and envelope.headers.keyed:
-            self.journal.keep_outcome(envelope.id, None, self.turn.wall)
+            self.journal.keep_outcome(envelope.id, None, self.tick.wall)
         return None
-
-    def release(self, box: Mailbox, envelope: Envelope) -> None:
-        """Move a message that was set aside to the tail of its lane."""
-        box.withdraw(envelope)
-        box.put(envelope)
-        self.changed[box] = None
 
     def expire(self, box: Mailbox, envelope: Envelope) -> None:
         if not box.is_out(envelope):
             box.withdraw(envelope)
-            self.bury(envelope, Failure("expired", "its ttl_s ran out before it was handled"))
+            self.dead_letter(envelope, Failure("expired", "its ttl_s ran out before it was handled"))
 
     # Going out
 
     def finish(
-        self, envelope: Envelope, state: EndState, failure: Failure | None = None, *, counted: bool = True
+        self, envelope: Envelope, end_state: EndState, failure: Failure | None = None, *, counted: bool = True
     ) -> None:
         """End a message that is in no mailbox and no process, and that no handler has succeeded on."""
-        box = self.boxes.get(envelope.recipient) if counted else None
+        box = self.mailboxes.get(envelope.recipient) if counted else None
         if envelope.serial:
             name = box.child.name if box else ""
-            self.journal.end(Completion(name, state, [envelope.serial], self.turn.wall, [], {}, failure))
-        elif box and state == "dead":
+            self.journal.end(Completion(name, end_state, [envelope.serial], self.tick.wall, [], {}, failure))
+        elif box and end_state == "dead":
             box.unstored[1] += 1
-        if home := self.home_of(envelope):
-            self.changed[home] = None
-        self.close(envelope, Outcome(envelope.asked_id, NO_REPLY, failure), keep_steps=state == "dead")
+        if home := self.mailboxes.home_of(envelope):
+            self.mailboxes.mark_changed(home)
+        self.close(envelope, Outcome(envelope.asked_id, NO_REPLY, failure), keep_steps=end_state == "dead")
+
+    def complete(self, done: list[Envelope], replies: dict[int, bytes]) -> None:
+        """Close a batch that a handler has succeeded on. `replies` is by place in `done`."""
+        is_plain = not any(map(headers_of, done)) and self.pending.remove_plain(done)
+        for place, envelope in enumerate(done):
+            if not is_plain:
+                self.close(envelope, Outcome(envelope.asked_id, replies.get(place, NO_REPLY)))
+            elif envelope.reply_to:
+                self.tick.reply(envelope.reply_to, Outcome(envelope.id, replies.get(place, NO_REPLY)))
 
     def must_conclude(self, box: Mailbox, envelope: Envelope) -> bool:
         """Whether a cancelled message goes to its actor once more, to commit what its binding steps did."""
-        case = self.cases.get(envelope.id)
-        if case is None or BINDING_STEP not in case.steps or case.unfinished_step or box.halted:
+        state = self.pending.find_state(envelope.id)
+        if state is None or BINDING_STEP not in state.steps or state.unfinished_step or box.halted:
             return False
-        return self.progress(envelope).conclusions < _MAX_CONCLUSIONS
+        return self.pending.progress(envelope).conclusions < _MAX_CONCLUSIONS
 
     def finish_cancelled(self, envelope: Envelope) -> None:
         """Work that may be half done must leave a dead letter."""
-        case = self.cases.get(envelope.id) or MessageState()
-        if step := case.unfinished_step:
+        state = self.pending.find_state(envelope.id) or MessageState()
+        if step := state.unfinished_step:
             why = f"the step {step!r} never finished, so its outcome is unknown"
-        elif binding := case.steps.get(BINDING_STEP):
+        elif binding := state.steps.get(BINDING_STEP):
             why = (
                 f"what the step {binding.decode(errors='replace')!r} sent and changed could not be committed"
             )
         else:
             return self.finish(envelope, "cancelled", CANCELLED)
-        return self.bury(envelope, Failure("interrupted", f"it was cancelled, and {why}"), envelope.attempt)
+        return self.dead_letter(
+            envelope, Failure("interrupted", f"it was cancelled, and {why}"), envelope.attempt
+        )
 
     def close(
         self, envelope: Envelope, outcome: Outcome | None, *, keep_steps: bool = False
     ) -> MessageState | None:
         """Forget a message, and tell whoever waits for it. With no outcome, it was forwarded."""
-        self.pending.pop(envelope.id, None)
-        if case := self.cases.pop(envelope.id, None):
-            if case.progress:
-                self.turn.steady_timers.drop(("retry", envelope.id))
-                self.parking.end(envelope, case.progress)
+        if state := self.pending.remove(envelope.id):
+            if state.progress:
+                self.tick.steady_timers.drop(("retry", envelope.id))
+                self.parking.end(envelope, state.progress)
                 if envelope.serial:
                     self.journal.save_progress(envelope.serial, None)
-            if case.steps and not keep_steps:
+            if state.steps and not keep_steps:
                 self.journal.drop_steps(envelope.id)
-            for action in case.afterwards:
+            for action in state.afterwards:
                 action()
         if headers := envelope.headers:
-            self.turn.wall_timers.drop(("due", envelope.id))
-            self.turn.wall_timers.drop(("ttl", envelope.id))
+            self.tick.wall_timers.drop(("due", envelope.id))
+            self.tick.wall_timers.drop(("ttl", envelope.id))
         if outcome is None:
-            return case
+            return state
         if envelope.reply_to:
-            self.turn.reply(envelope.reply_to, outcome)
-        if caller := self.cases.get(envelope.parent_id):
+            self.tick.reply(envelope.reply_to, outcome)
+        if caller := self.pending.find_state(envelope.parent_id):
             caller.made.discard(envelope.id)
-        for identity, asked in case.waiters if case else ():
-            self.turn.reply(identity, Outcome(asked, outcome.reply, outcome.failure))
+        for identity, asked in state.waiters if state else ():
+            self.tick.reply(identity, Outcome(asked, outcome.reply, outcome.failure))
         if headers:
-            self.pending.pop(headers.answers, None)
+            self.pending.remove_alias(headers.answers)
             if headers.stream:
                 self.streams.close(outcome.id)
             if headers.keyed or is_derived_id(headers.answers):
-                self.journal.keep_outcome(outcome.id, outcome, self.turn.wall)
+                self.journal.keep_outcome(outcome.id, outcome, self.tick.wall)
             for to in filter(
-                None, (headers.notify, *(case.progress.also_notify if case and case.progress else ()))
+                None, (headers.notify, *(state.progress.also_notify if state and state.progress else ()))
             ):
-                results.send_result(self, to, outcome, envelope)
-        return case
+                self._send_result(to, outcome, envelope)
+        return state
 
-    def bury(self, envelope: Envelope, failure: Failure, attempts: int | None = None) -> None:
+    def dead_letter(self, envelope: Envelope, failure: Failure, attempts: int | None = None) -> None:
         """Dead-letter a message that is in no mailbox and no process."""
-        case = self.cases.get(envelope.id)
+        state = self.pending.find_state(envelope.id)
         self.reload(envelope)
         if attempts is None:
             attempts = envelope.attempt - 1
-            if case and case.progress and case.progress.last_error and not failure.traceback:
+            if state and state.progress and state.progress.last_error and not failure.traceback:
                 failure = msgspec.structs.replace(
-                    failure, traceback=f"Before that: {case.progress.last_error}"
+                    failure, traceback=f"Before that: {state.progress.last_error}"
                 )
-        self.journal.bury(envelope, failure, attempts, self.turn.wall)
+        self.journal.add_dead_letter(envelope, failure, attempts, self.tick.wall)
         self.finish(envelope, "dead", failure)
         self.dead_letters += 1
         self.events.emit_dead_letter(envelope, failure, self.dead_letters)
@@ -461,7 +383,36 @@ class MessageTable:
             box.load_spilled(spilled)
         for envelope in [e for e in box if e.reply_to or not only_calls]:
             box.withdraw(envelope)
-            self.bury(envelope, failure)
+            self.dead_letter(envelope, failure)
+
+    # The `Result` messages that `reply_to` asks for
+
+    def _send_result(self, to: tuple[str, str], outcome: Outcome, cause: Envelope) -> None:
+        failure = outcome.failure
+        result = {
+            "correlation_id": outcome.id,
+            "ok": failure is None,
+            "value": msgspec.Raw(outcome.reply),  # never decoded here
+            "reason": failure and failure.reason,
+            "error": failure and failure.report,
+        }
+        message = self.compose(*to, pack(result), cause)
+        if is_derived_id(outcome.id):  # however often the send is repeated, each asker gets one
+            message.id, message.headers = derived_id("result", outcome.id, *to), Headers(keyed=True)
+        tracecontext.inherit(message, cause)
+        self.post([message])
+
+    def join_result(self, repeat: Envelope) -> None:
+        """See that a send that repeats an idempotency key gets the first one's result."""
+        if not (repeat.headers and (to := repeat.headers.notify)):
+            return
+        if first := self.pending.get(repeat.id):
+            progress = self.pending.progress(first)
+            if to not in progress.also_notify:
+                progress.also_notify += (to,)
+                self.pending.save_progress(first)
+        elif outcome := self.journal.kept_outcome(repeat.id, self.tick.wall):
+            self._send_result(to, outcome, repeat)
 
 
 def _has_risky_call(box: Mailbox, run: list[Envelope]) -> bool:

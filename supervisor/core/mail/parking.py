@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ....protocols.envelope import Envelope, Failure
 from ...journal.schema import RetryState
 from ..processes.process import Process
+from ..tick import Tick
 from .mailbox import Mailbox
-
-if TYPE_CHECKING:
-    from .messages import MessageTable
+from .mailboxes import Mailboxes
+from .pending import PendingMessages
 
 MAX_PARKED = 1_000_000
 _MAX_MISSED = 256
@@ -19,9 +19,17 @@ _ANY = "\n"  # no signal has this name
 
 
 class Parking:
-    def __init__(self, messages: MessageTable) -> None:
-        self._messages = messages
-        self._turn = messages.turn
+    def __init__(
+        self,
+        tick: Tick,
+        pending: PendingMessages,
+        mailboxes: Mailboxes,
+        dead_letter: Callable[[Envelope, Failure], None],
+    ) -> None:
+        self._tick = tick
+        self._pending = pending
+        self._mailboxes = mailboxes
+        self._dead_letter = dead_letter
         self._count = 0
         self._by_signal: dict[str, dict[str, tuple[Mailbox, Envelope]]] = {}
 
@@ -31,15 +39,15 @@ class Parking:
         if self._count >= MAX_PARKED:
             box.withdraw(envelope)
             text = f"{MAX_PARKED:,} messages are parked already. Wake or cancel some, and then retry it."
-            self._messages.bury(envelope, Failure("too_many_parked", text))
+            self._dead_letter(envelope, Failure("too_many_parked", text))
             return
         box.move_aside(envelope)
-        self._messages.keep_for_later(box, envelope)
+        self._mailboxes.keep_for_later(box, envelope)
         box.parked += 1
         self._count += 1
         self._by_signal.setdefault(progress.parked, {})[envelope.id] = box, envelope
         if progress.retry_at:
-            self._turn.wall_timers.set(
+            self._tick.wall_timers.set(
                 ("park", envelope.id), progress.retry_at, partial(self.release, box, envelope)
             )
 
@@ -49,26 +57,26 @@ class Parking:
         for box, envelope in woken:
             self.release(box, envelope)
         # A handler that is running may have decided to park already.
-        for box in self._messages.boxes.values():
+        for box in self._mailboxes.local:
             for process in box.processes:
-                if process.held:
+                if process.in_flight:
                     process.missed.add(signal if len(process.missed) < _MAX_MISSED else _ANY)
         return len(woken)
 
     def catch_up(self, process: Process, mail: list[Envelope]) -> None:
         """Wake what this process has just parked, if the signal came while it ran."""
         for envelope in mail:
-            case = self._messages.cases.get(envelope.id)
-            signal = case.progress.parked if case and case.progress else None
+            state = self._pending.find_state(envelope.id)
+            signal = state.progress.parked if state and state.progress else None
             if signal is not None and process.missed & {signal, _ANY}:
                 self.release(process.box, envelope)
-        if not process.held:
+        if not process.in_flight:
             process.missed.clear()
 
     def is_parked(self, message_id: str) -> bool:
-        envelope = self._messages.pending.get(message_id)
-        case = self._messages.cases.get(envelope.id) if envelope else None
-        return bool(case and case.progress and case.progress.parked is not None)
+        envelope = self._pending.get(message_id)
+        state = self._pending.find_state(envelope.id) if envelope else None
+        return bool(state and state.progress and state.progress.parked is not None)
 
     def end(self, envelope: Envelope, progress: RetryState) -> None:
         if progress.was_parked:
@@ -80,14 +88,13 @@ class Parking:
         if found := waiting.pop(envelope.id, None):
             found[0].parked -= 1
             self._count -= 1
-            self._turn.wall_timers.drop(("park", envelope.id))
+            self._tick.wall_timers.drop(("park", envelope.id))
             if not waiting:
                 del self._by_signal[signal]
 
     def release(self, box: Mailbox, envelope: Envelope) -> None:
-        messages = self._messages
-        progress = messages.progress(envelope)
+        progress = self._pending.progress(envelope)
         self._forget(envelope, progress.parked or "")
         progress.parked, progress.retry_at = None, 0.0
-        messages.save_progress(envelope)
-        messages.release(box, envelope)
+        self._pending.save_progress(envelope)
+        self._mailboxes.release(box, envelope)

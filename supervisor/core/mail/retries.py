@@ -39,29 +39,31 @@ def retry_wait_s(spec: Child, attempt: int, *, is_charged: bool) -> float:
 class Retries:
     def __init__(self, messages: MessageTable) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._pending = messages.pending
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
 
     def give_back(self, box: Mailbox, mail: list[Envelope]) -> None:
         """Return mail to the head of its mailbox, unless it was cancelled or expired while it was out."""
         messages = self._messages
         box.put_back(mail)
-        messages.changed[box] = None
+        self._mailboxes.mark_changed(box)
         for envelope in mail:
-            if case := messages.cases.get(envelope.id):
-                case.calls, case.has_new_step = {}, False
-                if case.progress and case.progress.started:
-                    case.progress.started = False
-                    self._messages.save_progress(envelope)
-            if case and case.cancelled:
-                messages.progress(envelope).conclusions += 1
+            if state := self._pending.find_state(envelope.id):
+                state.calls, state.has_new_step = {}, False
+                if state.progress and state.progress.started:
+                    state.progress.started = False
+                    self._pending.save_progress(envelope)
+            if state and state.cancelled:
+                self._pending.progress(envelope).conclusions += 1
                 self.end_cancelled(box, envelope)
             elif envelope.reply_to and box.halted:
                 box.withdraw(envelope)
-                messages.bury(envelope, stopped(box))
-            elif envelope.headers and 0 < envelope.headers.expires_at <= self._turn.wall:
+                messages.dead_letter(envelope, stopped(box))
+            elif envelope.headers and 0 < envelope.headers.expires_at <= self._tick.wall:
                 messages.expire(box, envelope)
-            elif case and case.progress:
-                self.wait_to_retry(box, envelope, case.progress)
+            elif state and state.progress:
+                self.wait_to_retry(box, envelope, state.progress)
 
     def end_cancelled(self, box: Mailbox, envelope: Envelope) -> None:
         """For a message that is in its mailbox."""
@@ -69,13 +71,13 @@ class Retries:
         if not messages.must_conclude(box, envelope):
             box.withdraw(envelope)
             return messages.finish_cancelled(envelope)
-        progress = messages.progress(envelope)
+        progress = self._pending.progress(envelope)
         if progress.parked is not None and envelope.id in box.aside:
             messages.parking.release(box, envelope)
         progress.cancelled = progress.alone = True
         progress.parked, progress.retry_at = None, 0.0
-        messages.save_progress(envelope)
-        self._turn.steady_timers.drop(("retry", envelope.id))
+        self._pending.save_progress(envelope)
+        self._tick.steady_timers.drop(("retry", envelope.id))
         return self._retry(box, envelope)
 
     def wait_to_retry(self, box: Mailbox, envelope: Envelope, progress: RetryState) -> None:
@@ -83,7 +85,7 @@ class Retries:
         if progress.parked is not None:
             self._messages.parking.park(box, envelope, progress)
             return
-        wait_s, progress.retry_at = progress.retry_at - self._turn.wall, 0.0
+        wait_s, progress.retry_at = progress.retry_at - self._tick.wall, 0.0
         if wait_s <= 0:
             return
         if not box.has_order:
@@ -91,8 +93,8 @@ class Retries:
             box.retrying.add(envelope.id)
         else:
             box.blocked.add(envelope.id)
-        self._turn.steady_timers.set(
-            ("retry", envelope.id), self._turn.now + wait_s, partial(self._retry, box, envelope)
+        self._tick.steady_timers.set(
+            ("retry", envelope.id), self._tick.now + wait_s, partial(self._retry, box, envelope)
         )
 
     def _retry(self, box: Mailbox, envelope: Envelope) -> None:
@@ -103,61 +105,61 @@ class Retries:
             else:
                 box.put_back([envelope])
         box.blocked.discard(envelope.id)
-        self._messages.changed[box] = None
+        self._mailboxes.mark_changed(box)
 
-    def after_failure(self, box: Mailbox, envelope: Envelope, setback: AttemptFailure) -> bool:
+    def after_failure(self, box: Mailbox, envelope: Envelope, failed: AttemptFailure) -> bool:
         """True if the message is to be tried again. Otherwise it has ended."""
-        if setback.verdict == "dead" or (setback.verdict == "alone" and box.spec.max_attempts == 1):
-            self._messages.bury(envelope, setback.failure, envelope.attempt)
+        if failed.verdict == "dead" or (failed.verdict == "alone" and box.spec.max_attempts == 1):
+            self._messages.dead_letter(envelope, failed.failure, envelope.attempt)
             return False
-        if setback.verdict == "alone":
-            self._messages.progress(envelope).alone = True
+        if failed.verdict == "alone":
+            self._pending.progress(envelope).alone = True
             return True
-        charge = setback.verdict == "retry"
-        goes_on = self._fail(box, envelope, setback.failure, charge, setback.after_s, setback.parked)
+        charge = failed.verdict == "retry"
+        goes_on = self._record_failure(box, envelope, failed.failure, charge, failed.after_s, failed.parked)
         if goes_on and envelope.kind in box.batches:  # it crashed nothing, so it may share a batch again
-            self._messages.progress(envelope).alone = False
-            self._messages.save_progress(envelope)
+            self._pending.progress(envelope).alone = False
+            self._pending.save_progress(envelope)
         return goes_on
 
     def charge_next(self, box: Mailbox, failure: Failure) -> None:
         """Take an attempt from the message that is next in line."""
         if lane := box.next_lane():
             (envelope,) = box.take(lane, 1, lane[0].kind if lane[0].kind in box.batches else None)
-            if self._fail(box, envelope, failure, True):
+            if self._record_failure(box, envelope, failure, True):
                 self.give_back(box, [envelope])
 
-    def after_death(self, process: Process, verdict: ExitCause, *, node_is_stopping: bool) -> None:
+    def after_death(self, process: Process, cause: ExitCause, *, node_is_stopping: bool) -> None:
         """Settle all that a dead process held. Only the culprit loses an attempt."""
-        box, held, again = process.box, list(process.held), []
-        process.held.clear()
+        box, held, again = process.box, list(process.in_flight), []
+        process.in_flight.clear()
         is_batch = process.exclusive and len(held) > 1
         for place, envelope in enumerate(held):
-            case = self._messages.cases.get(envelope.id)
-            was_begun = place < verdict.begun or (is_batch and verdict.begun > 0)
-            is_culprit = place == verdict.culprit and not is_batch
-            if not was_begun or (case and case.cancelled):
+            state = self._pending.find_state(envelope.id)
+            was_begun = place < cause.begun or (is_batch and cause.begun > 0)
+            is_culprit = place == cause.culprit and not is_batch
+            if not was_begun or (state and state.cancelled):
                 goes_on = True
-            elif box.spec.max_attempts == 1 and (verdict.outside or not is_culprit):
+            elif box.spec.max_attempts == 1 and (cause.outside or not is_culprit):
                 goes_on = self._interrupt(
-                    envelope, f"it may run only once, and {verdict.failure.summary}", verdict
+                    envelope, f"it may run only once, and {cause.failure.summary}", cause
                 )
             elif is_culprit:
-                has_progressed = bool(case and case.has_new_step and not process.exit_reason)
-                goes_on = self._fail(
-                    box, envelope, verdict.failure, not has_progressed or box.spec.max_attempts == 1
+                has_progressed = bool(state and state.has_new_step and not process.exit_reason)
+                goes_on = self._record_failure(
+                    box, envelope, cause.failure, not has_progressed or box.spec.max_attempts == 1
                 )
-            elif is_batch and verdict.culprit is not None:
-                goes_on = self._messages.progress(envelope).alone = True
-            elif place == verdict.begun - 1 and not node_is_stopping and process.order != "cancel":
-                goes_on = self._count_interruption(envelope, verdict)
+            elif is_batch and cause.culprit is not None:
+                goes_on = self._pending.progress(envelope).alone = True
+            elif place == cause.begun - 1 and not node_is_stopping and process.kill_reason != "cancel":
+                goes_on = self._count_interruption(envelope, cause)
             else:
                 goes_on = True
             if goes_on:
                 again.append(envelope)
         self.give_back(box, again)
 
-    def _fail(
+    def _record_failure(
         self,
         box: Mailbox,
         envelope: Envelope,
@@ -166,36 +168,36 @@ class Retries:
         wait_s: float | None = None,
         parked: str | None = None,
     ) -> bool:
-        messages, turn = self._messages, self._turn
+        messages, tick = self._messages, self._tick
         box.failed_streak += charge
         if envelope.serial:
-            messages.journal.record_attempt(envelope, failure, turn.wall, free=not charge)
+            messages.journal.record_attempt(envelope, failure, tick.wall, free=not charge)
         if charge and envelope.attempt >= box.spec.max_attempts:
-            messages.bury(envelope, failure, envelope.attempt)
+            messages.dead_letter(envelope, failure, envelope.attempt)
             self._note_dead(box)
             return False
-        progress = self._messages.progress(envelope)
+        progress = self._pending.progress(envelope)
         if wait_s is None and parked is None:
             wait_s = retry_wait_s(box.spec, envelope.attempt, is_charged=charge)
         envelope.attempt = progress.attempt = envelope.attempt + charge
         progress.last_error, progress.alone, progress.started = failure.summary, True, False
-        progress.retry_at, progress.parked = 0.0 if wait_s is None else turn.wall + wait_s, parked
+        progress.retry_at, progress.parked = 0.0 if wait_s is None else tick.wall + wait_s, parked
         progress.was_parked |= parked is not None
-        self._messages.save_progress(envelope)
+        self._pending.save_progress(envelope)
         return True
 
-    def _count_interruption(self, envelope: Envelope, verdict: ExitCause) -> bool:
-        progress = self._messages.progress(envelope)
+    def _count_interruption(self, envelope: Envelope, cause: ExitCause) -> bool:
+        progress = self._pending.progress(envelope)
         progress.interruptions += 1
         if progress.interruptions >= MAX_INTERRUPTIONS:
-            text = f"it was interrupted {MAX_INTERRUPTIONS} times. The last time, {verdict.failure.summary}"
-            return self._interrupt(envelope, text, verdict)
-        self._messages.save_progress(envelope)
+            text = f"it was interrupted {MAX_INTERRUPTIONS} times. The last time, {cause.failure.summary}"
+            return self._interrupt(envelope, text, cause)
+        self._pending.save_progress(envelope)
         return True
 
-    def _interrupt(self, envelope: Envelope, text: str, verdict: ExitCause) -> bool:
-        failure = Failure("interrupted", f"{text}. Its outcome is unknown.", "", verdict.failure.traceback)
-        self._messages.bury(envelope, failure, envelope.attempt)
+    def _interrupt(self, envelope: Envelope, text: str, cause: ExitCause) -> bool:
+        failure = Failure("interrupted", f"{text}. Its outcome is unknown.", "", cause.failure.traceback)
+        self._messages.dead_letter(envelope, failure, envelope.attempt)
         return False
 
     # A child is slowed when every message fails, so that an outage does not empty its mailbox.
@@ -232,14 +234,14 @@ class Retries:
     def _rest(self, box: Mailbox) -> None:
         box.backing_off, box.window = True, 1
         rest_s = min(backoff_s(0.1, box.dead_streak - FAILING_AFTER + 1), MAX_REST_S)
-        self._turn.steady_timers.set(("rest", box.name), self._turn.now + rest_s, partial(self._wake, box))
+        self._tick.steady_timers.set(("rest", box.name), self._tick.now + rest_s, partial(self._wake, box))
 
     def _wake(self, box: Mailbox) -> None:
         box.backing_off = False
         self._return_last_chances(box, 1)
         if box.last_chances:  # in case that one is withdrawn before it is delivered
-            self._turn.steady_timers.set(
-                ("rest", box.name), self._turn.now + MAX_REST_S, partial(self._wake, box)
+            self._tick.steady_timers.set(
+                ("rest", box.name), self._tick.now + MAX_REST_S, partial(self._wake, box)
             )
 
     def _return_last_chances(self, box: Mailbox, count: int) -> None:
@@ -247,4 +249,4 @@ class Retries:
         for envelope in mail:
             box.withdraw(envelope)
         box.put_back(mail)
-        self._messages.changed[box] = None
+        self._mailboxes.mark_changed(box)

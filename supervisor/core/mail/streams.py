@@ -42,11 +42,10 @@ class OpenStream:
 
 
 class StreamTable:
-    def __init__(self, turn: Tick) -> None:
-        self._turn = turn
+    def __init__(self, tick: Tick) -> None:
+        self._tick = tick
         self.open_streams: dict[str, OpenStream] = {}
         """By the id that the caller knows."""
-        self.cancel: Callable[[str], object]
         self._runs = map(f"{new_origin()}%x".__mod__, itertools.count())
 
     def open(self, envelope: Envelope) -> None:
@@ -79,8 +78,8 @@ class StreamTable:
             last, stream.answer = stream.last, answer
             self._send(stream, item := frames.Item(last.id, last.run, last.number + 1, data, last.attempt))
             if stream.detached:
-                at = self._turn.now + min(PATIENCE_S, (deadline_s or math.inf) / 4)
-                self._turn.steady_timers.set(("reader", item.id), at, partial(self._cut_off, stream, item))
+                at = self._tick.now + min(PATIENCE_S, (deadline_s or math.inf) / 4)
+                self._tick.steady_timers.set(("reader", item.id), at, partial(self._cut_off, stream, item))
 
     def relay(self, envelope: Envelope, item: frames.Item, on_taken: Callable[[], None]) -> None:
         """Pass on an item from a handler on another node, which waits until `on_taken` tells it."""
@@ -111,23 +110,19 @@ class StreamTable:
             if stream.origin == origin and stream.last:
                 self._send(stream, stream.last)
 
-    def leave(self, origin: str, message_id: str) -> None:
+    def leave(self, origin: str, message_id: str) -> bool:
+        """True if the message is now to be cancelled."""
         stream = self.open_streams.get(message_id)
-        if stream and stream.origin == origin and not stream.left:
-            stream.left = True
-            self._release(stream, None if stream.detached else _CANCELLED, False)
-            if not stream.detached:
-                self.cancel(message_id)
-
-    def leave_all(self, is_gone: Callable[[str], bool]) -> None:
-        for message_id, stream in list(self.open_streams.items()):
-            if is_gone(stream.origin):
-                self.leave(stream.origin, message_id)
+        if not stream or stream.origin != origin or stream.left:
+            return False
+        stream.left = True
+        self._release(stream, None if stream.detached else _CANCELLED, False)
+        return not stream.detached
 
     def _send(self, stream: OpenStream, item: frames.Item) -> None:
         stream.last = item
         if not stream.left:
-            self._turn.held.append((stream.origin, item))
+            self._tick.after_commit.append((stream.origin, item))
 
     def _release(self, stream: OpenStream, error: Failure | None, heard: bool) -> None:
         if answer := stream.answer:

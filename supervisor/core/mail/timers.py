@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from ....protocols.addresses import child_of
-from ....protocols.envelope import Envelope, Headers
-from .messages import CANCELLED, MessageTable
+from ....protocols.envelope import Envelope
+from ...journal.writer import Journal
+from ..tick import Tick
+from .pending import PendingMessages
 
 
 class Timers:
-    def __init__(self, messages: MessageTable) -> None:
-        self._messages = messages
-        self._turn = messages.turn
+    """`send` sends a timer's message and gives its id. `withdraw` cancels that, unless it is running."""
+
+    def __init__(
+        self,
+        tick: Tick,
+        journal: Journal,
+        pending: PendingMessages,
+        send: Callable[[Envelope], str],
+        withdraw: Callable[[Envelope], None],
+    ) -> None:
+        self._tick = tick
+        self._journal = journal
+        self._pending = pending
+        self._send = send
+        self._withdraw = withdraw
         self._requests: dict[str, Envelope] = {}
-        self._ticks: dict[str, str] = {}
+        self._last_sent: dict[str, str] = {}
 
     def set(self, request: Envelope) -> None:
         assert request.headers
@@ -25,27 +40,25 @@ class Timers:
             and (old.headers, old.payload, old.priority)
             == (request.headers, request.payload, request.priority)
         ):
-            self.schedule(request, self._turn.wall + request.headers.every_s)
+            self.schedule(request, self._tick.wall + request.headers.every_s)
 
     def schedule(self, request: Envelope, at: float) -> None:
         self._requests[request.id] = request
-        self._messages.journal.save_timer(request.id, request, at)
-        self._turn.wall_timers.set(("timer", request.id), at, partial(self._tick, request, at))
+        self._journal.save_timer(request.id, request, at)
+        self._tick.wall_timers.set(("timer", request.id), at, partial(self._fire, request, at))
 
     def adopt_tick(self, envelope: Envelope) -> None:
         """Note a tick that was pending when the last supervisor process ended."""
         if envelope.headers and envelope.headers.timer:
-            self._ticks[envelope.headers.timer] = envelope.id
+            self._last_sent[envelope.headers.timer] = envelope.id
 
     def cancel(self, timer_id: str) -> bool:
         if self._requests.pop(timer_id, None) is None:
             return False
-        tick = self._messages.pending.get(self._ticks.pop(timer_id, ""))
-        if tick and (box := self._messages.home_of(tick)) and not box.is_out(tick):
-            box.withdraw(tick)
-            self._messages.finish(tick, "cancelled", CANCELLED)
-        self._messages.journal.save_timer(timer_id, None)
-        self._turn.wall_timers.drop(("timer", timer_id))
+        if sent := self._pending.get(self._last_sent.pop(timer_id, "")):
+            self._withdraw(sent)
+        self._journal.save_timer(timer_id, None)
+        self._tick.wall_timers.drop(("timer", timer_id))
         return True
 
     def cancel_all_to(self, name: str) -> None:
@@ -54,19 +67,15 @@ class Timers:
         ]:
             self.cancel(request.id)
 
-    def _tick(self, request: Envelope, at: float) -> None:
+    def _fire(self, request: Envelope, at: float) -> None:
         assert request.headers
-        messages, every_s = self._messages, max(request.headers.every_s, 0.001)
-        if messages.journal.error:  # ticks must not pile up in memory while the disk is full
-            self._turn.wall_timers.set(
-                ("timer", request.id), self._turn.wall + 0.25, partial(self._tick, request, at)
+        every_s = max(request.headers.every_s, 0.001)
+        if self._journal.error:  # ticks must not pile up in memory while the disk is full
+            self._tick.wall_timers.set(
+                ("timer", request.id), self._tick.wall + 0.25, partial(self._fire, request, at)
             )
             return
-        if self._ticks.get(request.id) not in messages.pending:
-            tick = messages.compose(request.recipient, request.kind, request.payload)
-            tick.sender, tick.priority, tick.version = request.sender, request.priority, request.version
-            tick.headers = Headers(timer=request.id, born_at=request.born_at)
-            self._ticks[request.id] = tick.id
-            messages.post([tick])
-        missed = max(0.0, (self._turn.wall - at) // every_s)
-        self.schedule(request, max(at + (missed + 1) * every_s, self._turn.wall + max(every_s / 100, 0.0005)))
+        if self._last_sent.get(request.id) not in self._pending:
+            self._last_sent[request.id] = self._send(request)
+        missed = max(0.0, (self._tick.wall - at) // every_s)
+        self.schedule(request, max(at + (missed + 1) * every_s, self._tick.wall + max(every_s / 100, 0.0005)))

@@ -20,7 +20,6 @@ from ..mail.keyed_mailbox import KeyedMailbox
 from ..mail.mailbox import Mailbox
 from ..mail.messages import MessageTable, stopped
 from ..mail.retries import Retries
-from ..mail.timers import Timers
 from .process_table import ProcessTable
 from .slots import Slots
 from .watches import Watches
@@ -37,25 +36,26 @@ class ChildTable:
         self,
         messages: MessageTable,
         ingress: Ingress,
-        attempts: Retries,
+        retries: Retries,
         process_table: ProcessTable,
         slots: Slots,
-        timers: Timers,
+        watches: Watches,
         tree: Tree,
         open_files: int,
     ) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._pending = messages.pending
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._journal = messages.journal
         self._process_table = process_table
         self._slots = slots
-        self._timers = timers
         self._tree = tree
         self._open_files = open_files
         self._ingress = ingress
-        self._retries = attempts
+        self._retries = retries
         self.ended: commands.Ended | None = None
-        self.watches = Watches(messages)
+        self._watches = watches
         self._owners: dict[str, set[str]] = {}
         """For each helper, the messages that it lasts for."""
         self._leaving: dict[str, list[Callable[[], None]]] = {}
@@ -95,7 +95,7 @@ class ChildTable:
                 command.token(Failure(command.reason, command.text) if command.reason else None)
             case commands.Booted():
                 self._process_table.booted = True
-                self._turn.notes.append(control_frames.Up())
+                self._tick.to_host.append(control_frames.Up())
             case commands.Ended():
                 self.ended = command
 
@@ -107,18 +107,17 @@ class ChildTable:
             self.open_box(spec)
 
     def open_box(self, spec: Child, *, on_trial: bool = False) -> Mailbox:
-        box = self._messages.boxes[spec.name] = (KeyedMailbox if spec.keyed else Mailbox)(
-            spec, self._messages.fetch
-        )
+        box = (KeyedMailbox if spec.keyed else Mailbox)(spec, self._messages.fetch)
+        self._mailboxes.add(box)
         self.processes += spec._most_processes
-        if spec.subscribe and not on_trial:
-            self._messages.subscribers[spec.name] = box
+        if not on_trial:
+            self._mailboxes.subscribe(box)
         self._refresh(spec.name)
         self._ingress.correct_room(box)
         return box
 
     def _refresh(self, name: str) -> None:
-        child, view = self._messages.boxes.get(name), self._tree.view(name)
+        child, view = self._mailboxes.get(name), self._tree.view(name)
         if child and view and child.halted != view.halted:
             for box in child.members:
                 box.halted = view.halted
@@ -127,50 +126,50 @@ class ChildTable:
 
     def close_box(self, child: Mailbox) -> None:
         messages, name = self._messages, child.name
-        messages.subscribers.pop(name, None)
+        self._mailboxes.unsubscribe(child)
         self.processes -= child.spec._most_processes
         members = list(child.members)
         for box in members:
-            del messages.boxes[box.name]
+            self._mailboxes.remove(box)
         if isinstance(child, KeyedMailbox):
             child.clear()
         why = f"{name!r} left its supervisor's list"
         if child.start_failure:
             why = f"{name!r} failed to start, and left its supervisor's list: {child.start_failure}"
-            messages.note_failed_start(name, why)
+            self._mailboxes.note_failed_start(name, why)
         for box in members:
             messages.empty(box, Failure("actor_gone", why))
-            messages.changed[box] = None  # so that whoever waits for its room hears
+            self._mailboxes.mark_changed(box)  # so that whoever waits for its room hears
         self._forget(name)
 
     def _unlist(self, name: str) -> None:
-        if box := self._messages.boxes.get(name):
+        if box := self._mailboxes.get(name):
             self.close_box(box)
         else:
             self._forget(name)
 
     def _forget(self, name: str) -> None:
-        self._timers.cancel_all_to(name)
+        self._messages.timers.cancel_all_to(name)
         self._journal.forget_child(name)
         self._messages.versions.history.pop(name, None)
         self._owners.pop(name, None)
-        self.watches.forget(name)
+        self._watches.forget(name)
 
     def follow_new_tree(self) -> list[Mailbox]:
         """Give each mailbox its new spec. Returns those that are no longer listed, which are still open."""
-        messages, unlisted = self._messages, []
+        _messages, unlisted = self._messages, []
         for name in self._tree.dropped:
             self._journal.drop_added(name)
             self._owners.pop(name, None)
-        for child in [box for box in messages.boxes.values() if box is box.child]:
+        for child in [box for box in self._mailboxes.local if box is box.child]:
             view = self._tree.view(child.name)
-            messages.subscribers.pop(child.name, None)
+            self._mailboxes.unsubscribe(child)
             if view and isinstance(view.spec, Child):
                 self._respec(child, view.spec)
             else:
                 unlisted.append(child)
         for view in self._tree.views():
-            if isinstance(view.spec, Child) and view.spec.name not in messages.boxes:
+            if isinstance(view.spec, Child) and view.spec.name not in self._mailboxes:
                 self.open_box(view.spec)
         return unlisted
 
@@ -185,9 +184,8 @@ class ChildTable:
             box.take_spec(spec, sealed)
             box.window = 1
             self._retries.note_success(box)  # the new code may mend what failed
-            self._messages.changed[box] = None
-        if spec.subscribe:
-            self._messages.subscribers[spec.name] = child
+            self._mailboxes.mark_changed(box)
+        self._mailboxes.subscribe(child)
         self._refresh(spec.name)
         self._ingress.correct_room(child)
 
@@ -203,7 +201,7 @@ class ChildTable:
                 return Failure("invalid_spec", str(error))
         specs = list(spec.walk()) if isinstance(spec, Supervisor) else [spec]
         for found in specs:
-            if found.name in self._messages.boxes and self._tree.view(found.name) is None:
+            if found.name in self._mailboxes and self._tree.view(found.name) is None:
                 return Failure(
                     "already_present", f"A reload is adding or removing {found.name!r}. Wait for it."
                 )
@@ -236,7 +234,7 @@ class ChildTable:
             spec, spawner = decode_spec(request.spec), self._tree.view(by.child.name)
         except Exception as error:
             return respond(Failure("invalid_spec", f"The spec cannot be read: {error}"))
-        if request.mode == "helper" and request.owner_id not in self._messages.pending:
+        if request.mode == "helper" and request.owner_id not in self._pending:
             return respond(Failure("not_found", "The message that wanted this helper has ended."))
         supervisor = request.supervisor or (spawner and spawner.parent) or self._tree.root.name
         if spec.name in self._leaving:
@@ -258,7 +256,7 @@ class ChildTable:
         if request.mode == "helper":
             self.lend(spec.name, request.owner_id)
         errors: list[Failure | None] = []
-        self._tree.start_child(errors.append, supervisor, spec, self._turn.now)
+        self._tree.start_child(errors.append, supervisor, spec, self._tick.now)
         self.apply_commands()
         if self._tree.view(spec.name) is None:
             self._owners.pop(spec.name, None)
@@ -273,7 +271,7 @@ class ChildTable:
         owners = self._owners.setdefault(helper, set())
         if message_id not in owners:
             owners.add(message_id)
-            self._messages.case(message_id).afterwards.append(partial(self.release, helper, message_id))
+            self._pending.state(message_id).afterwards.append(partial(self.release, helper, message_id))
 
     def release(self, helper: str, message_id: str) -> None:
         owners = self._owners.get(helper)
@@ -283,24 +281,24 @@ class ChildTable:
         if owners:
             return
         if any(self._binding_mail(helper)):  # after the cancellations that are on the timer queue
-            self._turn.steady_timers.set(
-                ("release", helper), self._turn.now, partial(self._remove_once_concluded, helper)
+            self._tick.steady_timers.set(
+                ("release", helper), self._tick.now, partial(self._remove_once_concluded, helper)
             )
         else:
             self.remove(helper)
 
     def _binding_mail(self, helper: str) -> Iterator[str]:
         """Its mail that would be half done, if it were cancelled and the helper then ended."""
-        child = self._messages.boxes.get(helper)
+        child = self._mailboxes.get(helper)
         for box in child.members if child else ():
-            for envelope in itertools.chain(box, *(process.held for process in box.processes)):
-                case = self._messages.cases.get(envelope.id)
-                if case and (case.unfinished_step or frames.BINDING_STEP in case.steps):
+            for envelope in itertools.chain(box, *(process.in_flight for process in box.processes)):
+                state = self._pending.find_state(envelope.id)
+                if state and (state.unfinished_step or frames.BINDING_STEP in state.steps):
                     yield envelope.id
 
     def _remove_once_concluded(self, helper: str) -> None:
         for message_id in list(self._binding_mail(helper)):
-            if self._messages.cases[message_id].cancelled:
+            if self._pending.state(message_id).cancelled:
                 self.lend(helper, message_id)
         if self._owners.get(helper) == set():
             self.remove(helper)
@@ -311,7 +309,7 @@ class ChildTable:
                 request()
 
         self._leaving.setdefault(helper, [])
-        self._tree.remove_child(then, helper, self._turn.now)
+        self._tree.remove_child(then, helper, self._tick.now)
 
     def apply_effect(self, by: Mailbox, effect: frames.Effect) -> None:
         """Carry out what a handler asked for, as part of its commit."""
@@ -326,7 +324,7 @@ class ChildTable:
         elif isinstance(effect, frames.Wake):
             self._messages.parking.wake(effect.signal)
         else:
-            self.watches.watch(by.name, effect.name, effect.kind)
+            self._watches.watch(by.name, effect.name, effect.kind)
 
 
 def _is_same(listed: Spec, spec: Spec) -> bool:

@@ -32,29 +32,31 @@ class ExitCause:
 def classify_exit(process: Process, exited: Exited | None) -> ExitCause:
     """`exited` is None if the process was lost with the fork server."""
     if exited is None:
-        if process.order == "start":
+        if process.kill_reason == "start":
             return ExitCause(Exit.CRASHED, _explain(process, Exited(process.id, -signal.SIGKILL)), 0)
         failure = Failure("interrupted", "the fork server died, and its actors with it")
-        return ExitCause(Exit.LOST, failure, min(1, len(process.held)))
+        return ExitCause(Exit.LOST, failure, min(1, len(process.in_flight)))
 
     failure = _explain(process, exited)
     ordinal, running = divmod(exited.cursor, 2)
     place = ordinal - process.first
-    begun = max(0, min(place + 1, len(process.held)))
-    if process.order == "dismissed":
+    begun = max(0, min(place + 1, len(process.in_flight)))
+    if process.kill_reason == "dismissed":
         return ExitCause(Exit.REPLACED, Failure("interrupted", "its reload was abandoned"), begun)
     if not process.ready:
         return ExitCause(Exit.CRASHED, failure, 0)
-    if process.order == "cancel" or process.recovered:
+    if process.kill_reason == "cancel" or process.recovered:
         return ExitCause(Exit.REPLACED, Failure("interrupted", "its process was replaced"), begun)
-    if process.order == "shutdown" or (process.exit_by is not None and process.exit_reason is None):
+    if process.kill_reason == "shutdown" or (process.exit_by is not None and process.exit_reason is None):
         return ExitCause(Exit.NORMAL, failure, begun)
     if running and begun:
-        outside = exited.code in _FROM_OUTSIDE and not (process.order or process.exit_reason or exited.cause)
-        return ExitCause(Exit.MESSAGE, failure, begun, begun - 1, outside or process.order == "frozen")
+        outside = exited.code in _FROM_OUTSIDE and not (
+            process.kill_reason or process.exit_reason or exited.cause
+        )
+        return ExitCause(Exit.MESSAGE, failure, begun, begun - 1, outside or process.kill_reason == "frozen")
     if begun:
         return ExitCause(Exit.MESSAGE, failure, begun)
-    is_clean = exited.code == 0 and not (process.order or process.exit_reason)
+    is_clean = exited.code == 0 and not (process.kill_reason or process.exit_reason)
     return ExitCause(Exit.NORMAL if is_clean else Exit.CRASHED, failure, 0)
 
 
@@ -80,7 +82,7 @@ def _cause(process: Process, exited: Exited) -> tuple[str, str]:
         return exited.cause.reason, exited.cause.text
     if exited.code == -signal.SIGPROF and spec.max_cpu_s:
         return "timeout", f"its handler used more CPU time than max_cpu_s={spec.max_cpu_s:g}"
-    match process.order:
+    match process.kill_reason:
         case "start":
             return "timeout", f"it was not up within start_timeout_s={spec.start_timeout_s:g}"
         case "overdue":

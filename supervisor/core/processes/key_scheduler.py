@@ -23,30 +23,32 @@ TURN_S = 1.0
 
 
 class KeyScheduler:
-    def __init__(self, messages: MessageTable, process_table: ProcessTable, attempts: Retries) -> None:
+    def __init__(self, messages: MessageTable, process_table: ProcessTable, retries: Retries) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._process_table = process_table
-        self._retries = attempts
+        self._retries = retries
 
     def review(self, box: KeyMailbox) -> None:
         """Call it after each delivery."""
-        keyed_box, steady_timers = box.keyed_box, self._turn.steady_timers
+        keyed_box, steady_timers = box.keyed_box, self._tick.steady_timers
         if box not in keyed_box.keys:
             return
         if box.processes:
             keyed_box.awake[box] = keyed_box.awake.pop(box, None)
             steady_timers.set(
-                ("idle", box.name), self._turn.now + keyed_box.spec.idle_s, partial(self._doze, box)
+                ("idle", box.name), self._tick.now + keyed_box.spec.idle_s, partial(self._doze, box)
             )
         elif self._has_work(box):
             keyed_box.queue[box] = None
         else:
             keyed_box.queue.pop(box, None)
             if not box.size and (box.durable or box.state is None):
-                del keyed_box.keys[box], self._messages.boxes[box.name]
+                del keyed_box.keys[box]
+                self._mailboxes.remove(box)
         if keyed_box.recount(box) or keyed_box.queue:
-            self._messages.changed.setdefault(keyed_box)
+            self._mailboxes.mark_changed(keyed_box)
 
     def fill(self, keyed_box: KeyedMailbox) -> None:
         """Wake the keys that wait, or make room for them."""
@@ -58,50 +60,50 @@ class KeyScheduler:
                 self._process_table.launch(box, generation=keyed_box.generation)
         if not (keyed_box.open and keyed_box.queue):
             return
-        now, live = self._turn.now, keyed_box.live
+        now, live = self._tick.now, keyed_box.live
         serving = [process for process in live if process.serving]
         idle = [process for process in serving if self._is_idle(process)]
         # One that is draining in a long handler frees no place soon, so another must go as well.
-        leaving = [p for p in live if p.draining and not (p.held and now - p.busy_since >= TURN_S)]
+        leaving = [p for p in live if p.draining and not (p.in_flight and now - p.busy_since >= TURN_S)]
         wanted = len(keyed_box.queue) + len(live) - keyed_box.spec.max_live
-        chosen = idle[: max(0, wanted - sum(not process.held for process in leaving))]
+        chosen = idle[: max(0, wanted - sum(not process.in_flight for process in leaving))]
         overdue = (p for p in serving if not self._is_idle(p) and now - p.serving_since >= TURN_S)
         short = wanted - len(chosen) - len(leaving)
         for process in [*chosen, *itertools.islice(overdue, max(0, short))]:
             self._process_table.drain(process)
-        again = partial(self._messages.changed.__setitem__, keyed_box, None)
-        self._turn.steady_timers.set(("turn", keyed_box.name), now + TURN_S / 4, again)
+        again = partial(self._mailboxes.mark_changed, keyed_box)
+        self._tick.steady_timers.set(("turn", keyed_box.name), now + TURN_S / 4, again)
 
     def _doze(self, box: KeyMailbox) -> None:
         for process in box.processes:
             if process.serving and self._is_idle(process):
                 self._process_table.drain(process)
 
-    def exited(self, process: Process, box: KeyMailbox, verdict: ExitCause) -> None:
+    def exited(self, process: Process, box: KeyMailbox, cause: ExitCause) -> None:
         keyed_box = box.keyed_box
         del keyed_box.awake[box]
-        self._turn.steady_timers.drop(("idle", box.name))
-        self._messages.changed[keyed_box] = None
+        self._tick.steady_timers.drop(("idle", box.name))
+        self._mailboxes.mark_changed(keyed_box)
         while box.once_asleep:
             box.once_asleep.pop(0)()
-        crashed = verdict.how in (Exit.CRASHED, Exit.MESSAGE) and (process.ready or process.stop_by is None)
+        crashed = cause.how in (Exit.CRASHED, Exit.MESSAGE) and (process.ready or process.stop_by is None)
         if crashed:
             keyed_box.crashes += 1
-            keyed_box.last_error = verdict.failure.summary
-        if process.first > 1 or verdict.begun:
+            keyed_box.last_error = cause.failure.summary
+        if process.first > 1 or cause.begun:
             box.failed_starts = 0
         elif (crashed or process.quit) and process.stop_by is None:
             # It ended before its first message, and would for ever. One key must not fell the tree, so
             # its mail pays. The first time may be a kill from outside.
             box.failed_starts += 1
             if box.failed_starts > 1:
-                why = verdict.failure.summary if crashed else "it called ctx.stop() before any message"
-                failure = Failure("start_failed", f"it failed to start: {why}", "", verdict.failure.traceback)
+                why = cause.failure.summary if crashed else "it called ctx.stop() before any message"
+                failure = Failure("start_failed", f"it failed to start: {why}", "", cause.failure.traceback)
                 self._retries.charge_next(box, failure)
 
     def _has_work(self, box: Mailbox) -> bool:
-        is_open = box.in_lanes and not (box.paused or box.is_held_up or box in self._messages.held_back)
+        is_open = box.in_lanes and not (box.paused or box.is_held_up or self._mailboxes.is_held_back(box))
         return bool(is_open) and box.next_lane() is not None
 
     def _is_idle(self, process: Process) -> bool:
-        return not (process.held or self._has_work(process.box))
+        return not (process.in_flight or self._has_work(process.box))

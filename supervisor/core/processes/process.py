@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal
 
 from ....protocols.envelope import Envelope, Failure
@@ -21,41 +22,48 @@ MAX_REPLY_S = 2 * 3600.0
 """How long a model's reply may put off the default limits."""
 
 
+class Phase(Enum):
+    """A process only moves down this list."""
+
+    REQUESTED = auto()
+    DEFERRED = auto()  # its fork server will make it once some imports are done
+    STARTING = auto()
+    READY = auto()  # up, and given no mail: a standby, or a keyed child's probe
+    SERVING = auto()
+    ENDING = auto()  # it has been told to end, or has said that it will
+
+
 @dataclass(eq=False, slots=True)
 class Process:
     id: str
     box: Mailbox
     spec: Child
     made_at: float
+    phase: Phase = Phase.REQUESTED
     generation: int = 0
     """Of the fork server that made it, and so of its code."""
     slot: str | None = None
-    """What the tree knows it as."""
-    aside: bool = False
-    """It is an standby: not among its mailbox's processes, and given no mail."""
+    """Its id in the tree."""
+    is_standby: bool = False
+    """It runs new code on trial: it is not among its mailbox's processes, and given no mail."""
     draining: bool = False
-    """It is to end once its message is done, and that is no news."""
+    """It exits after the current message, and emits no event."""
     quit: bool = False
     """It has ended of its own accord, with `ctx.stop`."""
     began_with: bytes | None = None
     origins: tuple[str, ...] = ()
     """If it is sandboxed."""
     report: Ready | None = None
-    deferred: bool = False
-    """Its fork server has answered, and will make it once some imports are done."""
     pid: int | None = None
-    ready: bool = False
-    serving: bool = False
-    """It may be given mail."""
     serving_since: float = 0.0
-    held: deque[Envelope] = field(default_factory=deque)
+    in_flight: deque[Envelope] = field(default_factory=deque)
     first: int = 1
-    """The ordinal of `held[0]`."""
+    """The ordinal of `in_flight[0]`."""
     epoch: int = 0
     exclusive: bool = False
     """What it holds must have nothing behind it."""
     busy_since: float = 0.0
-    """When it began on `held[0]`, as far as the node can tell."""
+    """When it began on `in_flight[0]`, as far as the node can tell."""
     heard_at: float = 0.0
     probed_at: float = 0.0
     idle_probes: int = 0
@@ -65,9 +73,9 @@ class Process:
     exit_by: float | None = None
     """Set once it has said that it is ending. `exit_reason` is why, or None for a normal end."""
     exit_reason: Failure | None = None
-    order: KillReason | None = None
+    kill_reason: KillReason | None = None
     """Why we are killing it."""
-    ordered_at: float = 0.0
+    killed_at: float = 0.0
     recovered: bool = False
     """It finished the overdue message after all, between our order and its death."""
     awaiting_pong: bool = False
@@ -78,6 +86,15 @@ class Process:
     replies_awaited: int = 0
     """Its requests to a model that are in flight. The first of them was sent at `awaiting_since`."""
     awaiting_since: float = 0.0
+
+    @property
+    def ready(self) -> bool:
+        """It has got through its start, whatever has happened since."""
+        return self.report is not None
+
+    @property
+    def serving(self) -> bool:
+        return self.phase is Phase.SERVING
 
     def note_request(self, now: float, *, has_ended: bool) -> None:
         if not self.replies_awaited:
@@ -102,7 +119,7 @@ class Process:
 
     @property
     def is_ending(self) -> bool:
-        return self.order is not None or self.exit_by is not None
+        return self.kill_reason is not None or self.exit_by is not None
 
     @property
     def has_on_stop(self) -> bool:
@@ -122,7 +139,7 @@ def diagnose(process: Process, now: float) -> KillReason | None:
         return "frozen"
     if not process.ready:
         return "start" if now - process.made_at >= spec.start_timeout_s else None
-    if process.held:
+    if process.in_flight:
         if spec.handler_timeout_s is not None and now - process.busy_since >= spec.handler_timeout_s:
             return "overdue"
         return "silent" if process.idle_probes >= 2 else None
@@ -134,7 +151,7 @@ def needs_probe(process: Process, now: float) -> bool:
     """Whether to ask the fork server if a silent process is in a handler at all."""
     timeout_s = process.spec.heartbeat_timeout_s
     return (
-        bool(process.held)
+        bool(process.in_flight)
         and now - max(process.heard_at, process.busy_since) >= timeout_s
         and now - process.probed_at >= (0.25 if process.idle_probes else timeout_s)
     )

@@ -30,6 +30,7 @@ from .exits import ExitCause
 from .process import Process
 from .process_table import ProcessTable
 from .slots import Slots
+from .watches import Watches
 
 MAX_WAITING = 100
 STILL_WAIT_S = 120.0
@@ -68,16 +69,20 @@ class Reloader:
         process_table: ProcessTable,
         slots: Slots,
         children: ChildTable,
+        watches: Watches,
         tree: Tree,
+        read_tree: Callable[[], bytes | None],
     ) -> None:
+        """`read_tree` gives the node's TOML file as it is now, encoded, or raises `InvalidSpec`."""
         self._messages = messages
-        self._turn = messages.turn
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._process_table = process_table
         self._slots = slots
         self._children = children
         self._tree = tree
-        self.read_tree: Callable[[], bytes | None] = lambda: None
-        """The node's TOML file as it is now, sealed, if it has one. Raises `InvalidSpec`."""
+        self._watches = watches
+        self._read_tree = read_tree
         self.current: ReloadState | None = None
         self.waiting: deque[tuple[bytes | None, Respond]] = deque()
         self._lingering: list[ReloadState] = []
@@ -93,7 +98,7 @@ class Reloader:
         """The fork servers that are needed."""
         needed = {
             self._process_table.generation,
-            *(process.generation for process in self._process_table.processes.values()),
+            *(process.generation for process in self._process_table.all()),
         }
         return needed | {self.current.generation} if self.current and not self.current.decided else needed
 
@@ -129,7 +134,7 @@ class Reloader:
         if self._tree.ending:
             raise InvalidSpec("the node is stopping.")
         try:
-            sealed = sealed or self.read_tree()
+            sealed = sealed or self._read_tree()
             root = decode_spec(sealed) if sealed else self._tree.root
             assert isinstance(root, Supervisor)
         except InvalidSpec:
@@ -139,7 +144,7 @@ class Reloader:
         views = [view for view in self._tree.preview(root) if isinstance(view.spec, Child)]
         children = [view.spec for view in views if isinstance(view.spec, Child)]
         for child in children:
-            if (box := self._messages.boxes.get(child.name)) and box.spec.keyed != child.keyed:
+            if (box := self._mailboxes.get(child.name)) and box.spec.keyed != child.keyed:
                 raise InvalidSpec(
                     f"child {child.name!r}: keyed cannot change in a reload. Give it a new name."
                 )
@@ -148,20 +153,20 @@ class Reloader:
             raise InvalidSpec(lack.text)
         self._last_generation += 1
         untried = deque((c.name, c) for c, view in zip(children, views, strict=True) if not view.halted)
-        new = [child for child in children if child.name not in self._messages.boxes]
+        new = [child for child in children if child.name not in self._mailboxes]
         self.current = ReloadState(root, self._last_generation, respond, children, untried, new)
         wait_s = max((child.start_timeout_s for child in children), default=60)
         self._give_up_after(wait_s, f"the code was still being imported after start_timeout_s={wait_s:g}.")
 
     def _give_up_after(self, wait_s: float, why: str) -> None:
-        self._turn.steady_timers.set(_GIVE_UP, self._turn.now + wait_s, partial(self.abandon, why))
+        self._tick.steady_timers.set(_GIVE_UP, self._tick.now + wait_s, partial(self.abandon, why))
 
     def on_loaded(self, generation: int) -> None:
         if (reload := self.current) and reload.generation == generation and not reload.decided:
             reload.loaded = True
-            self._turn.steady_timers.drop(_GIVE_UP)
+            self._tick.steady_timers.drop(_GIVE_UP)
             for child in reload.new:
-                if child.name not in self._messages.boxes:
+                if child.name not in self._mailboxes:
                     reload.leaving.append(self._children.open_box(child, on_trial=True))
 
     def _rehearse(self, reload: ReloadState) -> None:
@@ -180,12 +185,12 @@ class Reloader:
             return
 
     def _try(self, reload: ReloadState, name: str, child: Child) -> None:
-        if box := self._messages.box_for(name):  # else a helper, which has since left
-            aside = box not in reload.leaving
+        if box := self._mailboxes.box_for(name):  # else a helper, which has since left
+            is_standby = box not in reload.leaving
             reload.trying = self._process_table.launch(
-                box, spec=child, generation=reload.generation, aside=aside
+                box, spec=child, generation=reload.generation, is_standby=is_standby
             )
-            if aside and not child.keyed:
+            if is_standby and not child.keyed:
                 self._slots.standbys[box] = reload.trying
 
     def _pass(self, reload: ReloadState, process: Process) -> None:
@@ -194,28 +199,29 @@ class Reloader:
             self._process_table.kill(process, "dismissed")
         elif isinstance(box, KeyedMailbox):
             reload.probes.append(process)
-            if not process.aside:  # it is new, and a later child may call it as it starts
-                box.open, box.generation, self._messages.changed[box] = True, reload.generation, None
+            if not process.is_standby:  # it is new, and a later child may call it as it starts
+                box.open, box.generation = True, reload.generation
+                self._mailboxes.mark_changed(box)
                 return
             # The probe ran no `__init__`, and read no state.
             known = box.last_started, self._messages.journal.last_key_with_state(box.name)
             reload.untried.extendleft((key, process.spec) for key in dict.fromkeys(known) if key)
             if not any(known):
                 text = f"{box.name!r} has no key to try the new code on, so its __init__ was not run."
-                self._turn.log(logging.WARNING, text, box.name)
+                self._tick.log(logging.WARNING, text, box.name)
 
-    def on_exit(self, process: Process, verdict: ExitCause) -> None:
+    def on_exit(self, process: Process, cause: ExitCause) -> None:
         reload = self.current
         is_done = isinstance(process.box, KeyedMailbox) and process.ready
         if (
             reload
             and process.generation == reload.generation
-            and not (is_done or process.order == "dismissed")
+            and not (is_done or process.kill_reason == "dismissed")
         ):
             if not process.ready:
-                self.abandon(f"{process.box.name} failed to start: {verdict.failure.report}")
-            elif process.exit_reason and process.aside:
-                self.abandon(f"{process.box.name} crashed as it waited: {verdict.failure.report}")
+                self.abandon(f"{process.box.name} failed to start: {cause.failure.report}")
+            elif process.exit_reason and process.is_standby:
+                self.abandon(f"{process.box.name} crashed as it waited: {cause.failure.report}")
 
     def on_failed_start(self, process: Process, error: str) -> None:
         reload = self.current
@@ -234,46 +240,46 @@ class Reloader:
                 names = ", ".join(at_risk[:10])
                 reload.failure += f"\nBut each new process of these loads what is on disk: {names}."
             self._tree.slow_retries(0)
-            self._turn.steady_timers.drop(_GIVE_UP)
+            self._tick.steady_timers.drop(_GIVE_UP)
             self._slots.standbys.clear()
             for box in reload.leaving:
                 if isinstance(box, KeyedMailbox):
                     box.open = False
-            for process in self._process_table.processes.values():
+            for process in self._process_table.all():
                 if process.generation == reload.generation:
                     self._process_table.kill(process, "dismissed")
 
     # Change-over
 
     def _change_over(self, reload: ReloadState) -> None:
-        messages, now = self._messages, self._turn.now
+        messages, now = self._messages, self._tick.now
         self._children.apply_commands()
-        self._turn.steady_timers.drop(_GIVE_UP)
+        self._tick.steady_timers.drop(_GIVE_UP)
         starts = self._tree.replace(reload.root, now)
         reload.decided, self._process_table.generation, self._process_table.loaded = (
             True,
             reload.generation,
             True,
         )
-        self._turn.notes.append(control_frames.Reloaded(reencode_spec(reload.root)))
-        messages.versions.loaded_at = self._turn.wall
+        self._tick.to_host.append(control_frames.Reloaded(reencode_spec(reload.root)))
+        messages.versions.loaded_at = self._tick.wall
         reload.leaving = self._children.follow_new_tree()
         for probe in reload.probes:
             self._process_table.adopt_schemas(probe)
         slots: dict[Mailbox, list[str]] = {}
         for start in starts:
-            slots.setdefault(messages.boxes[start.spec.name], []).append(start.process)
+            slots.setdefault(self._mailboxes[start.spec.name], []).append(start.process)
         self._slots.reassign(slots)
-        self._turn.steady_timers.set(
+        self._tick.steady_timers.set(
             (_GIVE_UP, "slow"), now + _SLOW_S, partial(self._say_who_holds_it_up, reload)
         )
 
     def _older_than(self, reload: ReloadState) -> list[Process]:
-        return [p for p in self._process_table.processes.values() if p.generation < reload.generation]
+        return [p for p in self._process_table.all() if p.generation < reload.generation]
 
     def _say_who_holds_it_up(self, reload: ReloadState) -> None:
-        for process in [process for process in self._older_than(reload) if process.held][:10]:
-            name, message = process.box.name, process.held[0]
+        for process in [process for process in self._older_than(reload) if process.in_flight][:10]:
+            name, message = process.box.name, process.in_flight[0]
             text = f"The reload waits for {name!r} to finish {message.kind!r} {message.id}."
             self._messages.events.emit("reload_waiting", name, text, message.id, level=logging.WARNING)
 
@@ -282,12 +288,10 @@ class Reloader:
         for box in [box for box in reload.leaving if not box.live]:
             reload.leaving.remove(box)
             if reload.generation == process_table.generation and not box.halted:
-                self._children.watches.on_down(box.name, "stopped", None)
+                self._watches.on_down(box.name, "stopped", None)
             self._children.close_box(box)
         has_changed_over = reload.generation == process_table.generation
-        own = [
-            process for process in process_table.processes.values() if process.generation == reload.generation
-        ]
+        own = [process for process in process_table.all() if process.generation == reload.generation]
         if has_changed_over:
             is_settling = not reload.failure and any(process.slot and not process.ready for process in own)
             is_lingering = bool(self._older_than(reload))

@@ -1,12 +1,10 @@
-"""Between the tree and the processes.
+"""Maps the tree's slots to OS processes.
 
-A slot is what the tree takes for one process. Mostly it is one. But a reload changes the process in a
-slot, and a keyed child's slot stands for all its keys, and the tree hears of neither.
+A slot is usually one process. But a reload swaps the process in a slot, and a keyed child's one slot stands
+for all its keys. The tree hears of neither.
 """
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 from ...tree import Exit, Tree
 from ..mail.keyed_mailbox import KeyedMailbox, KeyMailbox
@@ -16,29 +14,35 @@ from .exits import ExitCause
 from .key_scheduler import KeyScheduler
 from .process import Process
 from .process_table import ProcessTable
+from .watches import Watches
 
 
 class Slots:
     def __init__(
-        self, messages: MessageTable, process_table: ProcessTable, keys: KeyScheduler, tree: Tree
+        self,
+        messages: MessageTable,
+        process_table: ProcessTable,
+        keys: KeyScheduler,
+        watches: Watches,
+        tree: Tree,
     ) -> None:
         self._messages = messages
-        self._turn = messages.turn
+        self._mailboxes = messages.mailboxes
+        self._tick = messages.tick
         self._process_table = process_table
         self._keys = keys
+        self._watches = watches
         self._tree = tree
         self._holders: dict[str, Process | KeyedMailbox] = {}
         self._stopping: set[str] = set()
         self.standbys: dict[Mailbox, Process] = {}
         """Processes of new code that are up, and wait for a slot."""
-        self.on_unassigned_exit: Callable[[Process, ExitCause], None]
-        self.on_failed_start: Callable[[Process, str], None]
 
     # What the tree asks for
 
     def start(self, slot: str, name: str) -> None:
         """For a keyed child this is a probe, which checks the class and ends."""
-        self._assign(slot, self._process_table.launch(self._messages.boxes[name], slot))
+        self._assign(slot, self._process_table.launch(self._mailboxes[name], slot))
 
     def stop(self, slot: str) -> None:
         self._stopping.add(slot)
@@ -68,7 +72,7 @@ class Slots:
             else:
                 holder.slot = None
         self._holders = {}
-        for process in list(self._process_table.processes.values()):
+        for process in list(self._process_table.all()):
             if process.generation != self._process_table.generation:
                 self._process_table.drain(process)
         for box, places in slots.items():
@@ -88,14 +92,14 @@ class Slots:
             standby = None  # it is on trial for the next reload
         elif standby:
             del self.standbys[box]
-        # It read the state when it started, and could not see what the old process's `on_stop` left.
+        # A standby loaded its state before the old process ended, so it may be stale.
         if standby and (
             standby.began_with != box.state or (after and after.has_on_stop) or standby.is_ending
         ):
             self._process_table.kill(standby, "dismissed")
             standby = None
         if standby:
-            self._process_table.promote(standby)
+            self._process_table.activate(standby)
         self._assign(slot, standby or self._process_table.launch(box))
 
     def _assign(self, slot: str, process: Process) -> None:
@@ -103,35 +107,36 @@ class Slots:
 
     def _open(self, slot: str, keyed_box: KeyedMailbox) -> None:
         self._holders[slot], keyed_box.open, keyed_box.generation = keyed_box, True, None
-        self._messages.changed[keyed_box] = None
+        self._mailboxes.mark_changed(keyed_box)
 
     # What processes do
 
     def ready(self, process: Process) -> None:
         if process.slot and not isinstance(process.box, KeyedMailbox):
-            self._tree.ready(process.slot, self._turn.now)
+            self._tree.ready(process.slot, self._tick.now)
 
-    def exited(self, process: Process, verdict: ExitCause) -> None:
-        box, slot, failure = process.box, process.slot, verdict.failure
-        if isinstance(box, KeyMailbox) and not process.aside:
-            self._keys.exited(process, box, verdict)
+    def exited(self, process: Process, cause: ExitCause) -> bool:
+        """True if it failed to start in its slot, and its supervisor now decides."""
+        box, slot, failure = process.box, process.slot, cause.failure
+        if isinstance(box, KeyMailbox) and not process.is_standby:
+            self._keys.exited(process, box, cause)
             self._close_if_empty(box.keyed_box)
         if slot is None:
             if self.standbys.get(box) is process:
                 del self.standbys[box]
-            self.on_unassigned_exit(process, verdict)
         elif slot in self._stopping and (unassigned := _unassigned(box)):
             self._assign(slot, unassigned[0])  # the pool is not down until those that it has outgrown are
-        elif slot in self._stopping or not _ended_as_planned(process, verdict):
-            error = "" if verdict.how is Exit.NORMAL else failure.summary if process.ready else failure.report
-            if not process.ready and slot not in self._stopping and verdict.how is Exit.CRASHED:
-                self.on_failed_start(process, error)
-            self._vacate(slot, verdict.how, error)
+        elif slot in self._stopping or not _ended_as_planned(process, cause):
+            error = "" if cause.how is Exit.NORMAL else failure.summary if process.ready else failure.report
+            failed = not process.ready and slot not in self._stopping and cause.how is Exit.CRASHED
+            self._vacate(slot, cause.how, error)
+            return failed
         elif isinstance(box, KeyedMailbox):
             self._open(slot, box)
-            self._tree.ready(slot, self._turn.now)
+            self._tree.ready(slot, self._tick.now)
         else:
             self._succeed(slot, process)
+        return False
 
     def _succeed(self, slot: str, old: Process) -> None:
         """Fill the slot. If the pool has shrunk, an old replica that has none may have to end first."""
@@ -145,21 +150,21 @@ class Slots:
         if not (keyed_box.open or keyed_box.awake):
             for slot in [slot for slot in self._stopping if self._holders[slot] is keyed_box]:
                 if not self._tree.ending:
-                    self._process_table.on_down(keyed_box.name, "stopped", None)
+                    self._watches.on_down(keyed_box.name, "stopped", None)
                 self._vacate(slot, Exit.NORMAL, "")
 
     def _vacate(self, slot: str, how: Exit, error: str) -> None:
         del self._holders[slot]
         self._stopping.discard(slot)
-        self._tree.exited(slot, how, error, self._turn.now)
+        self._tree.exited(slot, how, error, self._tick.now)
 
 
 def _unassigned(box: Mailbox) -> list[Process]:
     return [process for process in box.processes if process.slot is None]
 
 
-def _ended_as_planned(process: Process, verdict: ExitCause) -> bool:
+def _ended_as_planned(process: Process, cause: ExitCause) -> bool:
     """A crash in its last handler, or its own `ctx.stop`, is the tree's business even during a reload."""
     if isinstance(process.box, KeyedMailbox):
         return process.ready
-    return process.draining and verdict.how is not Exit.MESSAGE and not process.quit
+    return process.draining and cause.how is not Exit.MESSAGE and not process.quit

@@ -14,8 +14,8 @@ Answer = Callable[[list[dict[str, Any]]], None]
 
 
 class Stacks:
-    def __init__(self, turn: Tick) -> None:
-        self._turn = turn
+    def __init__(self, tick: Tick) -> None:
+        self._tick = tick
         self._asked: dict[str, list[Callable[[str, str], None]]] = {}
 
     def request(self, processes: list[Process], answer: Answer) -> None:
@@ -28,7 +28,7 @@ class Stacks:
                     answer([vars(found[process.id]) for process in processes])
 
             if process.id not in self._asked:
-                self._turn.to_forkserver.append(control_frames.Dump(process.id))
+                self._tick.to_forkserver.append(control_frames.Dump(process.id))
             self._asked.setdefault(process.id, []).append(hear)
 
         for process in processes:

@@ -14,14 +14,14 @@ from ..mail.remote_mailbox import RemoteMailbox
 class Watches:
     def __init__(self, messages: MessageTable) -> None:
         self._messages = messages
+        self._mailboxes = messages.mailboxes
         self._journal = messages.journal
         self._watchers: dict[str, dict[str, str]] = {}
         """For each name that is watched, its watchers and the kind that each is told with."""
 
     def watch(self, watcher: str, name: str, kind: str, *, restoring: bool = False) -> None:
-        member = self._messages.member
-        address = member.names.locate(name) if member else name
-        box, watchers = self._messages.box_for(address), self._watchers.get(name, {})
+        address = self._mailboxes.cluster.locate(name)
+        box, watchers = self._mailboxes.box_for(address), self._watchers.get(name, {})
         if watchers.get(watcher, "") == kind:
             return
         if box:
@@ -50,15 +50,14 @@ class Watches:
         if reason == "crashed":  # whoever watches a keyed child hears of each key's crash
             watchers = self._watchers.get(child_of(name), {}) | watchers
         self._notify(watchers, Down(name, reason, error))
-        if member := self._messages.member:
-            member.tell_down(Down(name, reason, error))
-            self.on_remote_down(member.name, Down(name, reason, error))
+        if (cluster := self._mailboxes.cluster).name:
+            cluster.tell_down(Down(name, reason, error))
+            self.on_remote_down(cluster.name, Down(name, reason, error))
 
     def on_remote_down(self, node: str, down: Down) -> None:
         """A child of that node is down, or the node itself if `down` has no name."""
-        assert self._messages.member
         for name, watchers in list(self._watchers.items()):
-            address = name if node_of(name) else self._messages.member.names.locate(name)
+            address = name if node_of(name) else self._mailboxes.cluster.locate(name)
             watched = on_node(address, None)
             is_crash_of_key = down.reason == "crashed" and watched == child_of(down.name)
             if node_of(address) == node and (down.name in ("", watched) or is_crash_of_key):
