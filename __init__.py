@@ -48,11 +48,12 @@ if TYPE_CHECKING:
         TraceSummary,
     )
     from .protocols.specs import Child, Sandbox, Supervisor
-    from .runtime.actor import Actor, handler, handlers, upgrades
+    from .runtime.actor import Actor
     from .runtime.client.ref import Ref
     from .runtime.client.replies import Reply
     from .runtime.client.stream import Stream
     from .runtime.router import Router
+    from .runtime.usercode.handlers import handler, handlers, upgrades
     from .runtime.worker.context import Context
     from .supervisor.host.backups import backup
     from .supervisor.host.check import check
@@ -134,6 +135,7 @@ _HOMES = (
     "protocols.records",
     "protocols.specs",
     "protocols.instances",
+    "runtime.usercode.handlers",
     "runtime.actor",
     "supervisor.journal.history",
     "supervisor.journal.tail",

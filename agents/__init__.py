@@ -1,22 +1,22 @@
 """LLM agents and teams, as supervised actors. The `anthropic` SDK is imported only where an agent runs."""
 
 from .agent import Agent
-from .budget import Budget
-from .conversation import Conversation
-from .delegation import Earlier, delegate, subagent
-from .errands import Task
+from .budget.actor import Budget
+from .budget.prices import Price
+from .budget.usage import Grouping, Usage, usage
+from .conversation.messages import Conversation
+from .delegation.subagents import Earlier, delegate, subagent
+from .delegation.tasks import Task
 from .errors import AgentFailed, DelegationFailed, ProviderRefused, WorkflowFailed
 from .mcp.server import McpServer
-from .prices import Price
 from .programs import JsonProgram, Output, Program, run_program
 from .simple import ChatAgent, SimpleAgent
-from .teams.drawing import mermaid
-from .teams.messages import Evidence, Verdict, Work
-from .teams.observer import Observer
-from .teams.stages import END, Branch, Gate, Parallel, Review, SignOff, Stage
-from .teams.workflow import Workflow
-from .tools import ToolError, tool
-from .usage import Grouping, Usage, usage
+from .tools.definition import ToolError, tool
+from .workflows.mermaid import mermaid
+from .workflows.messages import Evidence, Verdict, Work
+from .workflows.observer import Observer
+from .workflows.stages import END, Branch, Gate, Parallel, Review, SignOff, Stage
+from .workflows.workflow import Workflow
 
 __all__ = [
     "END",

@@ -12,16 +12,16 @@ from typing import Any, ClassVar, TypeVar, overload
 from bulkheads import Actor, InvalidSpec, Reject, Retry, handlers
 
 from . import cancelling, settings
-from .contract import contract_for
-from .conversation import Conversation
-from .delegation import Sender, Strategy, run_group
-from .errands import Task
+from .conversation.messages import Conversation
+from .delegation.subagents import Delegator, Strategy, run_group
+from .delegation.tasks import Task
 from .errors import drop_own_frames
 from .ignored import refuse_ignored
-from .pace import pace_of, within
-from .results import as_text
+from .limits import limits_of, within
+from .output import output_schema_for
 from .text import steady
-from .toolbox import toolbox_of
+from .tools.results import as_text
+from .tools.runner import toolbox_of
 
 T = TypeVar("T")
 
@@ -40,14 +40,15 @@ class Agent(Actor, settings.AgentSettings):
 
     @classmethod
     def __preload__(cls) -> None:
-        from . import inquiry, meter, warmup  # noqa: F401
+        from . import loop, model_call  # noqa: F401
+        from .providers import warmup
 
         warmup.warm_up(cls)
         settings.validators()
         toolbox_of(cls)
 
     def __ready__(self) -> None:
-        from .meter import Meter
+        from .model_call import ModelCaller
 
         if not handlers(type(self)):
             raise InvalidSpec(
@@ -66,7 +67,7 @@ class Agent(Actor, settings.AgentSettings):
         if max_depth is not None:
             self.max_depth = min(self.max_depth, max_depth)
         toolbox_of(type(self))
-        self.__meter = Meter(self)
+        self.__model_caller = ModelCaller(self)
         self.__talking = threading.Lock()
         self.__threads = ThreadPoolExecutor(self.max_parallel, "bulkheads-ask")
         self.__under_way: set[asyncio.Future[Any]] = set()
@@ -92,7 +93,7 @@ class Agent(Actor, settings.AgentSettings):
         max_result_tokens: int | None = None,
         stream: bool = False,
     ) -> T: ...
-    def ask(self, task: Any, **headers: Any) -> Any:
+    def ask(self, task: Any, **options: Any) -> Any:
         """Give the model a task, run the tools that it calls, and return its result as an `output`.
 
         `check` fails a result by returning False or a complaint, or by raising `ValueError`.
@@ -101,7 +102,7 @@ class Agent(Actor, settings.AgentSettings):
         Raises `AgentFailed`, `ProviderRefused`, or a `Retry` that waits: let those leave the handler.
         """
         try:
-            return self.__inquire(task, None, **headers)
+            return self.__run_loop(task, None, **options)
         except (Reject, Retry) as error:
             drop_own_frames(error)
             raise
@@ -127,14 +128,14 @@ class Agent(Actor, settings.AgentSettings):
         max_result_tokens: int | None = None,
         stream: bool = False,
     ) -> T: ...
-    async def aask(self, task: Any, **headers: Any) -> Any:
+    async def aask(self, task: Any, **options: Any) -> Any:
         """`ask`, without blocking the event loop. Async tools run on that loop.
 
         If it is cancelled, it hangs up, and accounts for what was used before it raises.
         """
         loop = asyncio.get_running_loop()
         try:
-            return await self.__in_thread(lambda: self.__inquire(task, loop, **headers))
+            return await self.__in_thread(lambda: self.__run_loop(task, loop, **options))
         except (Reject, Retry) as error:
             drop_own_frames(error)
             raise
@@ -175,7 +176,7 @@ class Agent(Actor, settings.AgentSettings):
             raise
 
     async def __in_thread(self, work: Callable[[], T]) -> T:
-        pace_of(self.ctx)  # now, as the wait for a thread uses the deadline too
+        limits_of(self.ctx)  # now, as the wait for a thread uses the deadline too
         if within.get():  # what called this tool holds one of the threads, and waits for it
             return await cancelling.in_thread(None, work, set())
         try:
@@ -192,13 +193,13 @@ class Agent(Actor, settings.AgentSettings):
         return self.label or self.ctx.name.partition("/")[0]
 
     @property
-    def _sender(self) -> Sender:
-        return Sender(self.ctx, self, self.max_parallel)
+    def _sender(self) -> Delegator:
+        return Delegator(self.ctx, self, self.max_parallel)
 
     def _scrub(self, text: str) -> str:
-        return self.__meter.provider.scrub(text)
+        return self.__model_caller.provider.scrub(text)
 
-    def __inquire(
+    def __run_loop(
         self,
         task: Any,
         loop: asyncio.AbstractEventLoop | None,
@@ -210,10 +211,10 @@ class Agent(Actor, settings.AgentSettings):
         max_result_tokens: int | None = None,
         stream: bool = False,
     ) -> Any:
-        from .inquiry import Inquiry
+        from .loop import AgentLoop
 
-        text, contract = as_text(task), contract_for(output)
-        step = pace_of(self.ctx).name("ask", name or (steady(task), contract.schema))
+        text, contract = as_text(task), output_schema_for(output)
+        step = limits_of(self.ctx).name("ask", name or (steady(task), contract.schema))
         if not text.strip():
             raise Reject("the task is empty, so there is nothing to ask", reason="invalid_payload")
         state = getattr(self, "state", None)
@@ -222,4 +223,6 @@ class Agent(Actor, settings.AgentSettings):
         if not (limit is None or (isinstance(limit, int) and limit >= 1)):
             raise ValueError(f"max_result_tokens={limit!r:.80} must be a whole number, 1 or more.")
         with self.__talking if kept else contextlib.nullcontext():
-            return Inquiry(self, self.__meter, step, text, contract, limit, check, kept, loop, stream).run()
+            return AgentLoop(
+                self, self.__model_caller, step, text, contract, limit, check, kept, loop, stream
+            ).run()

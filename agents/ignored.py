@@ -10,7 +10,7 @@ from typing import Any
 
 from bulkheads import InvalidSpec, handlers
 
-from .toolbox import toolbox_of
+from .tools.runner import toolbox_of
 
 _MENDS = {
     "instructions": "Call it `system`.",

@@ -20,7 +20,7 @@ _PATIENCE_S = 2.0
 _REAP_EVERY_S = 0.05
 
 
-class Run:
+class ProgramRun:
     """Knows one program's processes by a limit that they inherit, and that only real-time ones would feel."""
 
     def __init__(self) -> None:
@@ -66,12 +66,12 @@ class Run:
 
 
 @contextlib.contextmanager
-def adopting() -> Iterator[Run]:
+def adopting() -> Iterator[ProgramRun]:
     """On leaving, kill what the program has left running, and nothing else. Only Linux can."""
     if sys.platform != "linux":
-        yield Run()
+        yield ProgramRun()
         return
-    run, was_reaper = Run(), ctypes.c_int()
+    run, was_reaper = ProgramRun(), ctypes.c_int()
     _prctl(_PR_GET_CHILD_SUBREAPER, ctypes.addressof(was_reaper))
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:

@@ -24,7 +24,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from bulkheads import Actor, InvalidSpec, Reject, Retry, handler
 
-from .orphans import Run, adopting
+from .orphans import ProgramRun, adopting
 from .text import problems, render, sendable
 
 PLACEHOLDER = "{task}"
@@ -92,7 +92,7 @@ def run_to_end(
     cwd: str | os.PathLike[str] | None,
     timeout_s: float | None,
     max_output_bytes: int,
-    run: Run | None = None,
+    run: ProgramRun | None = None,
     env: Mapping[str, str] | None = None,
 ) -> Output:
     began, out, err = time.monotonic(), _Capture(max_output_bytes), _Capture(max_output_bytes)
@@ -132,7 +132,7 @@ def run_to_end(
     return Output(process.returncode, out.text(), err.text(), duration_s, truncated, not has_ended)
 
 
-def _preparation(run: Run | None) -> Callable[[], object] | None:
+def _preparation(run: ProgramRun | None) -> Callable[[], object] | None:
     steps = [step for step in (_cpu_limit(), run and run.mark) if step]
     return (lambda: [step() for step in steps]) if steps else None
 

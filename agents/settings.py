@@ -12,8 +12,8 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from bulkheads import Actor, InvalidSpec
 
+from .budget.prices import Price
 from .mcp.access import accesses, check_access
-from .prices import Price
 from .text import problems
 
 Count = Annotated[int, Field(ge=1, strict=True)]

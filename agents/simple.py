@@ -12,8 +12,8 @@ from pydantic import create_model
 from bulkheads import InvalidSpec, handler
 
 from .agent import Agent
-from .contract import contract_for
-from .conversation import Conversation
+from .conversation.messages import Conversation
+from .output import output_schema_for
 
 _SCALARS = {"str": str, "int": int, "float": float, "bool": bool}
 
@@ -31,7 +31,7 @@ class SimpleAgent(Agent):
     def __ready__(self) -> None:
         try:
             self.output = _output_type(self.output)
-            contract_for(self.output)
+            output_schema_for(self.output)
         except Exception as error:
             raise InvalidSpec(f"output cannot be used: {str(error).splitlines()[0]}") from None
         super().__ready__()

@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from bulkheads import History, UnknownMessage
 from bulkheads.agents import Grouping, Usage
 
-from ..agents.usage import usage_report
+from ..agents.budget.usage import usage_report
 from .common import json_option, print_json, safe, state_dir_option
 from .display import dollars, heading, remark, say
 

@@ -18,7 +18,7 @@ from bulkheads import BulkheadsError, History, Stats, Status
 
 from ..runtime.system.statedir import shares_pids
 from .probe import Target, check_seconds, look, run, state_dir_of
-from .spending import Spending
+from .spending import SpendingCounters
 
 
 def _resident_bytes(pid: int) -> int:
@@ -76,7 +76,7 @@ class NodeCollector(Collector):
     def __init__(self, node: Target, *, timeout_s: float = 5, past_usage: bool = False) -> None:
         self._node = node
         self._timeout_s = check_seconds(timeout_s, "timeout_s")
-        self._spending = Spending(History(state_dir_of(node)), past=past_usage)
+        self._spending = SpendingCounters(History(state_dir_of(node)), past=past_usage)
 
     def describe(self) -> Iterator[Metric]:
         """Without this, registering would ask the node."""

@@ -23,7 +23,7 @@ _COUNTERS = {
 }
 
 
-class Spending:
+class SpendingCounters:
     def __init__(self, history: History, *, past: bool) -> None:
         self._history = history
         self._lock = threading.Lock()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from .tags import PATHS, TAGS
+
 MAIN_ALIAS = "__mp_main__"
 """What the main script is called outside the host. It is multiprocessing's name, so process pools work."""
 
@@ -15,7 +17,18 @@ def name_of(named: Any) -> str:
     if module in ("__main__", MAIN_ALIAS):
         spec = getattr(sys.modules.get(module), "__spec__", None)
         module = spec.name if spec and spec.name not in ("__main__", MAIN_ALIAS) else "__main__"
-    return f"{module}:{named.__qualname__}"
+    return _translate(f"{module}:{named.__qualname__}", TAGS)
+
+
+def location_of(name: str) -> tuple[str, str]:
+    """The module and the qualified name that a result of `name_of` leads to."""
+    module, _, qualified = _translate(name, PATHS).partition(":")
+    return module, qualified
+
+
+def _translate(name: str, table: dict[str, str]) -> str:
+    plain, bracket, parameters = name.partition("[")
+    return table.get(plain, plain) + bracket + parameters
 
 
 def class_path(cls: Any) -> str | None:
@@ -25,7 +38,7 @@ def class_path(cls: Any) -> str | None:
 
 def find_loaded(name: str) -> Any:
     """What has this name in a module that is loaded, or None. It runs no lazy import, and no other code."""
-    module, _, path = name.partition(":")
+    module, path = location_of(name)
     found: Any = sys.modules.get(module)
     if (
         found is None

@@ -113,7 +113,7 @@ recipient_of = attrgetter("recipient")
 priority_of = attrgetter("priority")
 payload_of = attrgetter("payload")
 reply_to_of = attrgetter("reply_to")
-headers_of = attrgetter("terms")
+headers_of = attrgetter("headers")
 
 
 def payload_bytes(mail: list[Envelope]) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..protocols.envelope import Failure
 from ..protocols.rules import parse_rules
-from .actor import Actor, handler
+from .actor import Actor
+from .usercode.handlers import handler
 from .worker.steps import DeadLetterNow
 
 

@@ -15,8 +15,8 @@ from ..protocols.specs import Child, Settings, Spec, Supervisor
 from ..runtime.actor import Actor
 from ..runtime.client.envelopes import check_address, check_name, check_timeout, kind_of, seconds
 from ..runtime.client.ref import Ref
-from ..runtime.worker import loading
-from ..runtime.worker.schema import blueprint_of
+from ..runtime.usercode import loading
+from ..runtime.usercode.schema import schema_of
 from ..runtime.worker.state import KEEPER, ActorState
 from ..supervisor.core.mail.mailbox import Mailbox
 from ..supervisor.host.check import StrPath, examine
@@ -88,7 +88,7 @@ class Harness(Node):
     def state(self, name: str, key: str | None = None) -> Any:
         """A copy of the actor's committed state: what its next instance would start with."""
         box = self._box(name := check_address(name, key))
-        blueprint = blueprint_of(cls := loading.resolve(box.spec._actor_path))
+        blueprint = schema_of(cls := loading.resolve(box.spec._actor_path))
         if blueprint.state is None or box.spec.name in self._engine.stubs:
             raise BulkheadsError(f"{name!r} declares no state. For its attributes, use actor({name!r}).")
         if box.spec.keyed and name == box.spec.name:

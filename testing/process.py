@@ -221,7 +221,7 @@ class _Worker(Worker):
         self.started = self._was_told = False
         self._process = process
         self._spec = spec
-        self._line = process.line
+        self._connection = process.line
         self._port = port = _Port(process, spec)
         self._ctx = _Context(process, port, state_dir)
         self._loop: FakeEventLoop | None = None
@@ -253,7 +253,7 @@ class _Worker(Worker):
 
     def end(self, failure: Failure | None) -> None:
         super().end(failure)
-        self._line.lock.release()  # its other threads end with the harness, and not with this one
+        self._connection.lock.release()  # its other threads end with the harness, and not with this one
 
     def dispose(self) -> None:
         if self._loop:

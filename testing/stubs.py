@@ -13,10 +13,12 @@ from ..protocols import codec
 from ..protocols.envelope import NO_REPLY, Envelope
 from ..protocols.errors import InvalidMessage, InvalidSpec, suggest
 from ..protocols.specs import Child
-from ..runtime.actor import Actor, handler
-from ..runtime.worker import loading
-from ..runtime.worker.schema import Signature, blueprint_of
-from ..runtime.worker.validator import SchemaError
+from ..runtime.actor import Actor
+from ..runtime.usercode import loading
+from ..runtime.usercode.handlers import handler
+from ..runtime.usercode.schema import schema_of
+from ..runtime.usercode.signatures import Signature
+from ..runtime.usercode.validator import SchemaError
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Stub:
         self._failed_assertions: list[AssertionError] = []
         self._answers = answers
         cls: Any = actor or (loading.resolve(name._actor_path) if isinstance(name, Child) else None)
-        self._handlers = blueprint_of(cls).handlers if cls else None
+        self._handlers = schema_of(cls).handlers if cls else None
         for kind, answer in answers.items():
             try:
                 signature = self._signature(kind)

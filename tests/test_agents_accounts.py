@@ -5,21 +5,24 @@ import random
 
 import pytest
 
-from bulkheads.agents import Price, accounts, budget
-from bulkheads.agents.accounts import HOLD_S, Accounts, Claim, Limits, Receipt
-from bulkheads.agents.prices import Tokens
+from bulkheads.agents import Price
+from bulkheads.agents.budget import actor, policy
+from bulkheads.agents.budget.policy import HOLD_S, BudgetState, Limits, Receipt, ReserveRequest
+from bulkheads.agents.budget.prices import Tokens
 
 DOLLAR_A_TOKEN = Price(input=1e6, output=1e6)
 
 
 class Books:
     def __init__(self, **limits):
-        self.limits, self.accounts = Limits(prices={"m": DOLLAR_A_TOKEN}, **limits), Accounts()
+        self.limits, self.accounts = Limits(prices={"m": DOLLAR_A_TOKEN}, **limits), BudgetState()
         self._tickets = itertools.count()
 
     def reserve(self, now, prompt=1, reply=1, *, ticket=None, trace="t", model="m"):
         self.ticket = ticket or str(next(self._tickets))
-        return self.accounts.reserve(self.limits, Claim(self.ticket, trace, model, prompt, reply), now)
+        return self.accounts.reserve(
+            self.limits, ReserveRequest(self.ticket, trace, model, prompt, reply), now
+        )
 
     def settle(self, now, tokens, *, ticket=None, retry_after_s=0):
         self.accounts.settle(self.limits, Receipt(ticket or self.ticket, tokens, retry_after_s), now)
@@ -122,7 +125,7 @@ def test_a_request_in_flight_holds_back_what_it_could_cost_but_not_for_ever():
 
 def test_a_dead_agent_holds_nothing_back_but_its_stored_reply_is_still_paid_for():
     books = Books(max_spend_usd=10)
-    books.accounts.reserve(books.limits, Claim("a", "t", "m", 1, 20, holder=(7, 1.0)), 0)
+    books.accounts.reserve(books.limits, ReserveRequest("a", "t", "m", 1, 20, holder=(7, 1.0)), 0)
     assert not books.accounts.drop_orphans(books.limits, lambda holder: False, 1)
     assert books.reserve(1).held
     assert books.accounts.drop_orphans(books.limits, lambda holder: holder == (7, 1.0), 0.05)
@@ -133,8 +136,8 @@ def test_a_dead_agent_holds_nothing_back_but_its_stored_reply_is_still_paid_for(
 
 
 def test_a_holder_is_dead_if_another_process_has_its_pid():
-    pid, started = budget.this_holder()
-    assert (budget.is_dead((pid, started)), budget.is_dead((pid, started - 60))) == (False, True)
+    pid, started = actor.this_holder()
+    assert (actor.is_dead((pid, started)), actor.is_dead((pid, started - 60))) == (False, True)
 
 
 def test_a_receipt_counts_once_and_a_killed_request_pays_for_its_prompt_and_its_likely_reply():
@@ -156,8 +159,8 @@ def test_each_trace_has_a_cap_and_an_extension_of_its_own():
 
 
 def test_records_are_bounded_and_a_capped_trace_is_the_last_to_be_forgotten(monkeypatch):
-    monkeypatch.setattr(accounts, "MAX_TRACES", 5)
-    monkeypatch.setattr(accounts, "MAX_TICKETS", 5)
+    monkeypatch.setattr(policy, "MAX_TRACES", 5)
+    monkeypatch.setattr(policy, "MAX_TICKETS", 5)
     books = Books(max_trace_spend_usd=5)
     books.spend(0, 5, "capped")
     for now in range(200):

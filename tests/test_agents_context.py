@@ -10,10 +10,11 @@ import pytest
 from agents_cast import Chat, Plain, Redeployed, Worker
 from agents_rig import blocks, failure_of, tasks_in
 
-from bulkheads.agents import usage, workspace
-from bulkheads.agents.conversation import REPAIR, Conversation, Transcript
+from bulkheads.agents.budget import usage
+from bulkheads.agents.conversation.messages import REPAIR, Conversation, Transcript
 from bulkheads.agents.testing import fail, refuse, too_long, use
-from bulkheads.agents.tools import ToolError
+from bulkheads.agents.tools import workspace
+from bulkheads.agents.tools.definition import ToolError
 from bulkheads.testing import Harness
 
 pytestmark = pytest.mark.sdk
@@ -207,7 +208,7 @@ def test_a_workspace_that_cannot_be_written_costs_only_the_rest_of_the_result(ri
 def test_the_files_of_a_kept_conversation_outlast_those_of_later_tasks(tmp_path, monkeypatch):
     monkeypatch.setattr(workspace, "MAX_FOLDERS", 1)
     for name in (workspace.KEPT, *"abc"):
-        workspace.Desk(lambda: tmp_path, name, 10).write_todo(name)
+        workspace.Workspace(lambda: tmp_path, name, 10).write_todo(name)
         os.utime(tmp_path / "tasks" / workspace.KEPT, (0, 0))
     assert (tmp_path / "tasks/conversation/todo.md").exists()
     assert len(list((tmp_path / "tasks").iterdir())) == 2
@@ -217,7 +218,7 @@ def test_a_workspace_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(workspace, "MAX_FOLDERS", 3)
     monkeypatch.setattr(workspace, "MAX_FOLDER_BYTES", 250)
     for name in "abcdef":
-        desk = workspace.Desk(lambda: tmp_path, name, 10)
+        desk = workspace.Workspace(lambda: tmp_path, name, 10)
         for letter in "wxyz":
             desk.put_away(letter * 100)
     assert [len(list(folder.iterdir())) for folder in (tmp_path / "tasks").iterdir()] == [2, 2, 2]

@@ -21,10 +21,10 @@ from typing_extensions import TypedDict
 
 from bulkheads import ChildError
 from bulkheads.agents import tool
-from bulkheads.agents.contract import Contract, InvalidOutput
-from bulkheads.agents.schemas import accepted
+from bulkheads.agents.output import InvalidOutput, OutputSchema
 from bulkheads.agents.testing import empty, fail, say, use
 from bulkheads.agents.testing.schemas import tool_schema_faults
+from bulkheads.agents.tools.schemas import accepted
 
 pytestmark = pytest.mark.sdk
 
@@ -151,9 +151,9 @@ class Folder(BaseModel):
     ],
 )
 def test_a_reply_that_fills_no_field_and_has_other_keys_is_invalid(output, wrong, right):
-    assert Contract(output).read(json.dumps(right), None) is not None
+    assert OutputSchema(output).read(json.dumps(right), None) is not None
     with pytest.raises(InvalidOutput, match="is a field of its schema"):
-        Contract(output).read(json.dumps(wrong), None)
+        OutputSchema(output).read(json.dumps(wrong), None)
 
 
 class Instructed(Plain):

@@ -21,11 +21,12 @@ from agents_rig import failure_of
 from support import is_alive, kill, notes, pid_of, until
 
 from bulkheads import Child, ChildError, Retried, StartFailed
-from bulkheads.agents import Budget, Price, usage
-from bulkheads.agents.accounts import Claim, Receipt
+from bulkheads.agents import Budget, Price
 from bulkheads.agents.backoff import backoff_s
-from bulkheads.agents.prices import Tokens
-from bulkheads.agents.provider import Provider
+from bulkheads.agents.budget import usage
+from bulkheads.agents.budget.policy import Receipt, ReserveRequest
+from bulkheads.agents.budget.prices import Tokens
+from bulkheads.agents.providers.anthropic_api import Provider
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, spend_limit, think, use
 from bulkheads.testing import Harness
 
@@ -361,7 +362,7 @@ def test_the_hold_of_a_dead_agent_is_dropped(rig):
 
 def test_a_long_wait_for_a_hold_is_logged_once(harness_rig, caplog):
     budget = add_budget(harness_rig, max_spend_usd=1)
-    budget.call("reserve", Claim("other", "t", "claude-sonnet-5-5", 1, 1000))
+    budget.call("reserve", ReserveRequest("other", "t", "claude-sonnet-5-5", 1, 1000))
     reply = harness_rig.add(Plain, ["fine"], budget=budget.name, child={"handler_timeout_s": 20}).submit(
         "run", "Go."
     )

@@ -12,8 +12,9 @@ from agents_cast import Plain
 from agents_rig import failure_of
 
 from bulkheads import Child
-from bulkheads.agents import McpServer, SimpleAgent, prices, usage
-from bulkheads.agents.provider import Outage, Provider
+from bulkheads.agents import McpServer, SimpleAgent
+from bulkheads.agents.budget import prices, usage
+from bulkheads.agents.providers.anthropic_api import Provider, ProviderUnavailable
 from bulkheads.agents.testing import broken, use
 from bulkheads.supervisor.core.processes.process import MAX_REPLY_S, Process, diagnose
 
@@ -77,7 +78,7 @@ def test_hidden_thinking_may_be_long_and_empty_text_may_not(harness_rig, kind):
         if kind == "thinking":
             assert provider.send(request, stall_s, None).stop_reason == "end_turn"
         else:
-            with pytest.raises(Outage, match="only pings"):
+            with pytest.raises(ProviderUnavailable, match="only pings"):
                 provider.send(request, stall_s, None)
 
 

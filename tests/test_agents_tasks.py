@@ -23,7 +23,7 @@ from agents_rig import failure_of
 from support import notes
 
 from bulkheads import ChildError
-from bulkheads.agents import SimpleAgent, pace
+from bulkheads.agents import SimpleAgent, limits
 from bulkheads.agents.testing import (
     ModelServer,
     empty,
@@ -213,7 +213,7 @@ def test_a_named_failure_shows_only_the_users_frames(rig, kind, payload):
 
 
 def test_a_conversation_ends_by_name_before_its_message_runs_out_of_steps(rig, monkeypatch):
-    monkeypatch.setattr(pace, "MAX_STEPS", 21)
+    monkeypatch.setattr(limits, "MAX_STEPS", 21)
     agent = rig.add(Worker, lambda request: use("add", a=request.turn), max_turns=3)
     reply = agent.submit("run", "Go.")
     assert (failure_of(reply).reason, rig.failures(reply)[0]) == ("step_limit", "turn_limit")

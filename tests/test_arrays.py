@@ -21,7 +21,7 @@ from bulkheads import InvalidMessage
 from bulkheads.cli.dashboard.excerpts import excerpt
 from bulkheads.cli.jsonio import to_json
 from bulkheads.protocols import codec
-from bulkheads.runtime.worker.validator import Validator
+from bulkheads.runtime.usercode.validator import Validator
 
 DAYS = pd.date_range("2026-03-07", periods=3, tz="America/New_York", name="day")
 FRAME = pd.DataFrame(

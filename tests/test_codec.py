@@ -21,7 +21,7 @@ from bulkheads import InvalidMessage
 from bulkheads.protocols import codec
 from bulkheads.protocols.extensions import BY_CODE, EMBEDDED_CODE, INSTANCE_CODE
 from bulkheads.protocols.paths import fields_of
-from bulkheads.runtime.worker.validator import Validator
+from bulkheads.runtime.usercode.validator import Validator
 
 repeatable = settings(deadline=None, derandomize=True, database=None, max_examples=sized(50, 150))
 

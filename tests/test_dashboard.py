@@ -196,7 +196,7 @@ def test_usage_is_added_up_in_slices_and_each_call_once(web, node, monkeypatch):
         ("critic", 400, 0.25),
     ]
     monkeypatch.setattr(spending, "_SLICE_S", -1)
-    sums = spending.Spending(node.history)
+    sums = spending.SpendingTables(node.history)
     slices = [sums.read() for _ in range(9)]
     assert [part["complete"] for part in slices] == [False] * 8 + [True]
     assert slices[-1]["agents"]["rows"][0]["requests"] == 3

@@ -29,7 +29,7 @@ from typing_extensions import TypedDict
 from bulkheads import Actor, Child, handler
 from bulkheads.agents.mcp.messages import Call
 from bulkheads.protocols.codec import encode
-from bulkheads.runtime.worker.validator import SchemaError, Validator
+from bulkheads.runtime.usercode.validator import SchemaError, Validator
 
 
 class Line(BaseModel):

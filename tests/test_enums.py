@@ -16,7 +16,7 @@ from bulkheads.agents import Agent, Parallel, Stage, Task, Workflow
 from bulkheads.protocols.codec import decode, decode_classes, encode, plain
 from bulkheads.protocols.literals import restore_members
 from bulkheads.protocols.paths import NotRoundTrippable
-from bulkheads.runtime.worker.validator import SchemaError, Validator
+from bulkheads.runtime.usercode.validator import SchemaError, Validator
 
 
 class Kind(enum.Enum):

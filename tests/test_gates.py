@@ -8,7 +8,7 @@ from workflow_cast import Echo, failure, flow
 
 from bulkheads import Actor, Child, handler
 from bulkheads.agents import Evidence, Gate, JsonProgram, Program, Review, Stage, Work
-from bulkheads.agents.teams.gates import count_passed
+from bulkheads.agents.workflows.gates import count_passed
 
 PYTHON = [sys.executable, "-I"]
 TESTS = """

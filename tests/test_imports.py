@@ -398,4 +398,6 @@ def test_an_agent_that_sets_variables_first_still_shares_the_sdk(project):
     project.child("a", source)
     project.start().start_child("root", Child("a", "app_a:Helper"))
     assert project.value("a", "SDK_WAS_LOADED") and not project.shares("a", "app_a")
-    assert project.value("a", "sys.modules['bulkheads.agents.warmup']._try_to_rehearse.cache_info().currsize")
+    assert project.value(
+        "a", "sys.modules['bulkheads.agents.providers.warmup']._try_to_rehearse.cache_info().currsize"
+    )

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from bulkheads.runtime.worker import loading
+from bulkheads.runtime.usercode import loading
 
 ADOPTER = """
 import sys, msgspec
 from bulkheads.protocols.naming import class_path
 from bulkheads.protocols.pipes import Imports
-from bulkheads.runtime.worker.loading import adopt, is_importing, resolve
+from bulkheads.runtime.usercode.loading import adopt, is_importing, resolve
 adopt(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Imports))
 try:
     print({expression})
@@ -53,7 +53,7 @@ def elsewhere(directory: Path, host_arguments: list[str], expression: str) -> st
 def test_the_main_script_is_loaded_once_without_its_guarded_part(tmp_path: Path, script: str) -> None:
     source = """
         import sys
-        from bulkheads.runtime.worker.loading import is_importing
+        from bulkheads.runtime.usercode.loading import is_importing
         if is_importing():
             print("importing", __name__, sys.argv[1:])
         class Outer:
@@ -75,7 +75,7 @@ def test_a_main_module_keeps_its_relative_imports(tmp_path: Path) -> None:
         from . import sibling
         class A: pass
         if __name__ == "__main__":
-            from bulkheads.runtime.worker.loading import resolve
+            from bulkheads.runtime.usercode.loading import resolve
             assert resolve("pkg.app:A") is A
     """
     write(tmp_path, {"pkg/__init__.py": "", "pkg/sibling.py": "", "pkg/app.py": host(source)})

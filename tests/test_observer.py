@@ -8,7 +8,7 @@ from test_cli_rig import Project
 
 from bulkheads import Actor, CallFailed, Child, InvalidSpec, Supervisor, handler, start
 from bulkheads.agents import Observer, Review, Stage, Verdict, Work, Workflow
-from bulkheads.agents.teams.observer import MAX_CHANGES
+from bulkheads.agents.workflows.observer import MAX_CHANGES
 
 LOOPS = "review.max_loops"
 

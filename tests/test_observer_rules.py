@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bulkheads.agents.teams.advice import KNOBS, Change, in_force, propose, refusal, trimmed
-from bulkheads.agents.teams.messages import RunReport, StageReport
+from bulkheads.agents.workflows.messages import RunReport, StageReport
+from bulkheads.agents.workflows.observer_policy import KNOBS, Change, in_force, propose, refusal, trimmed
 
 
 def runs(count, settings, **seen):

@@ -3,8 +3,10 @@
 If this fails, mend the code or add a migration. The archive is never written again.
 """
 
+import contextlib
 import hashlib
 import json
+import sqlite3
 import tarfile
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from support import until
 
 from bulkheads import Child, History, Supervisor, start
 from bulkheads.agents.testing import ModelServer, say
+from bulkheads.supervisor.journal import schema
 
 ARCHIVE = Path(__file__).parent / "journals" / "release-0.1.0.tar.xz"
 SHA256 = "63eb83c7f08bb82bc2293a7ed34bb9b4e509401cbca098c6553309c7b8205dd5"
@@ -58,6 +61,21 @@ def test_it_is_read_with_no_node(tmp_path):
     assert [event.name for event in history.events(kind="crashed")] == ["courier", "courier"]
     assert [(timer.id, timer.every_s) for timer in history.timers()] == [(ids["timer"], 86_400)]
     assert [(one.message_id, one.details) for one in history.approvals()] == [(ids["parked"], {"cents": 500})]
+
+
+def layout(path):
+    with contextlib.closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as db:
+        tables = db.execute("SELECT name, sql FROM sqlite_master")
+        return schema.format_of(db), sorted((name, sql and "".join(sql.split())) for name, sql in tables)
+
+
+def test_reading_leaves_its_format_and_a_start_gives_it_the_layout_of_a_new_journal(tmp_path):
+    unpack(tmp_path)
+    journal = tmp_path / "state" / "journal.db"
+    assert History(journal.parent).dead_letters() and layout(journal)[0] == 2
+    start(Supervisor("shop", [Child("diary", cast.Diary)]), state_dir=journal.parent).stop()
+    schema.create(tmp_path / "fresh.db")
+    assert layout(journal) == layout(tmp_path / "fresh.db")
 
 
 def test_a_node_carries_on_from_it(tmp_path):

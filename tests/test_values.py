@@ -56,7 +56,7 @@ from bulkheads import (
 )
 from bulkheads.agents import Parallel, Stage, Task, Work, Workflow, delegate
 from bulkheads.protocols import codec
-from bulkheads.runtime.worker.validator import SchemaError, Validator
+from bulkheads.runtime.usercode.validator import SchemaError, Validator
 
 T = TypeVar("T")
 

@@ -293,7 +293,7 @@ def _import_ahead(with_sdk):
         importlib.import_module(name)
     worker.preload()
     if with_sdk:
-        importlib.import_module("bulkheads.agents.warmup").warm_up()
+        importlib.import_module("bulkheads.agents.providers.warmup").warm_up()
         importlib.import_module("bulkheads.agents.mcp.connection")
     gc.freeze()
     gc.enable()

@@ -23,9 +23,9 @@ from bulkheads import Reject, Retry, StartFailed
 
 from ..text import digest, sendable, shorten
 from .content import offer_of, text_of_resource, text_of_result
-from .messages import Answer, Call, Known, News, Offer, Resource
+from .messages import Call, Resource, SeenListing, ToolAnswer, ToolListing, Updates
+from .options import LOST_IN_CALL, MAX_RESOURCES, UNKNOWN_OUTCOME, Options
 from .remote import Remote
-from .server import LOST_IN_CALL, MAX_RESOURCES, UNKNOWN_OUTCOME, Options
 
 MAX_TOOLS = 500
 _MAX_PAGES = 100
@@ -38,10 +38,10 @@ class ServerLost(SystemExit):
     """A `SystemExit`, since asyncio lets no ordinary exception out of a background task or its loop."""
 
 
-class Connection:
+class McpConnection:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._tools: dict[str, Offer] = {}
+        self._tools: dict[str, ToolListing] = {}
         self._tools_version = ""
         self._tools_are_stale = True
         self._resources: dict[str, Resource | None] = dict.fromkeys(options.resources)
@@ -69,24 +69,24 @@ class Connection:
     def may_repeat(self, tool: str) -> bool:
         return tool in self._tools and self._tools[tool].repeatable
 
-    async def call(self, call: Call, timeout_s: float) -> Answer:
+    async def call(self, call: Call, timeout_s: float) -> ToolAnswer:
         """Raises `Retry` if a remote server has not acted on it, or may be asked to again."""
         async with self._floor:
             self._is_refusing_calls = False
             try:
                 result = await self._client.call_tool(call.tool, call.arguments, timeout_s)
             except RequestTimeoutError:
-                return Answer(f"The server gave no answer in {timeout_s:.3g} s. {UNKNOWN_OUTCOME}", True)
+                return ToolAnswer(f"The server gave no answer in {timeout_s:.3g} s. {UNKNOWN_OUTCOME}", True)
             except Exception as error:
                 if remote := self._note_outage(error):
                     if remote.was_refused or self.may_repeat(call.tool):
                         self._is_refusing_calls = True
                         raise remote.setback() from None
-                    return Answer(LOST_IN_CALL, True)
+                    return ToolAnswer(LOST_IN_CALL, True)
                 if isinstance(error, ConnectionClosedError):
                     _lose(error)
-                return Answer(_describe(error), True)
-        return Answer(text_of_result(result), result.is_error)
+                return ToolAnswer(_describe(error), True)
+        return ToolAnswer(text_of_result(result), result.is_error)
 
     async def check(self) -> None:
         """Raises `ServerLost`, or `Retry` in an outage. It also brings in what was pushed before it."""
@@ -105,7 +105,7 @@ class Connection:
             if remote and not self._is_refusing_calls:
                 remote.note_success()
 
-    async def news(self, known: Known) -> News:
+    async def news(self, known: SeenListing) -> Updates:
         await self.check()
         async with self._floor:
             if self._remote and self._remote.has_been_down and not self._is_modern:
@@ -116,7 +116,7 @@ class Connection:
             resources = [held or await self._read(uri) for uri, held in wanted]
         tools = None if known.tools == self._tools_version else list(self._tools.values())
         unseen = [resource for resource in resources if resource.version not in (known.resources or ())]
-        return News(self._tools_version, tools, unseen)
+        return Updates(self._tools_version, tools, unseen)
 
     # The life of the connection
 
@@ -254,7 +254,7 @@ class Connection:
         if not self._tools_are_stale:
             return
         self._tools_are_stale = False  # first, so that a change meanwhile is not missed
-        found: dict[str, Offer] = {}
+        found: dict[str, ToolListing] = {}
         cursor = None
         for _ in range(_MAX_PAGES if self._client.server_capabilities.tools else 0):
             try:

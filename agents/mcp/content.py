@@ -8,18 +8,18 @@ from typing import Any
 from mcp import types
 
 from ..text import render, sendable, shorten
-from .messages import Offer
+from .messages import ToolListing
 
 MAX_RESULT_CHARS = 16_000_000
 MAX_RESOURCE_CHARS = 500_000
 _DESCRIPTION_CHARS = 4_000
 
 
-def offer_of(tool: types.Tool) -> Offer:
+def offer_of(tool: types.Tool) -> ToolListing:
     description = shorten((tool.description or "").strip() or tool.title or tool.name, _DESCRIPTION_CHARS)
     hints = tool.annotations
     repeatable = bool(hints and (hints.read_only_hint or hints.idempotent_hint))
-    return Offer(tool.name, description, dict(tool.input_schema), repeatable)
+    return ToolListing(tool.name, description, dict(tool.input_schema), repeatable)
 
 
 def text_of_result(result: types.CallToolResult) -> str:

@@ -15,13 +15,13 @@ class Call:
 
 
 @dataclass
-class Answer:
+class ToolAnswer:
     text: str
     is_error: bool = False
 
 
 @dataclass
-class Offer:
+class ToolListing:
     """A tool as its server describes it. `repeatable` is the server's word that a second call is harmless."""
 
     name: str
@@ -38,7 +38,7 @@ class Resource:
 
 
 @dataclass
-class Known:
+class SeenListing:
     """The versions that a conversation has seen. They are digests, so they hold across restarts."""
 
     tools: str = ""
@@ -47,9 +47,9 @@ class Known:
 
 
 @dataclass
-class News:
-    """What differs from `Known`. `tools` is None if they are the same."""
+class Updates:
+    """What differs from `SeenListing`. `tools` is None if they are the same."""
 
     tools_version: str
-    tools: list[Offer] | None = None
+    tools: list[ToolListing] | None = None
     resources: list[Resource] = field(default_factory=list)

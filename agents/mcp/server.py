@@ -7,37 +7,17 @@ import contextlib
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from bulkheads import Actor, InvalidSpec, Reject, Retry, StartFailed, handler
 
 from ...runtime.system.extras import install_command
-from ..programs import Command
 from ..text import problems
-from .messages import Answer, Call, Known, News
+from .messages import Call, SeenListing, ToolAnswer, Updates
+from .options import LOST_IN_CALL, Options
 
-MAX_RESOURCES = 20
 _MAX_REFUSALS = 20
-UNKNOWN_OUTCOME = "It may or may not have taken effect. Find out before you call it again."
-LOST_IN_CALL = f"The server was lost during this call. {UNKNOWN_OUTCOME}"
-
-_Seconds = Annotated[float, Field(gt=0, lt=1e9, strict=True)]
-_Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-
-
-class Options(BaseModel):
-    command: Command | None
-    env: dict[_Variable, Annotated[str, Field(pattern=r"^[^\x00]*$")]]
-    pass_env: list[_Variable]
-    url: Annotated[str, Field(pattern=r"^https?://[^\s/]\S*$")] | None
-    token_env: _Variable | None
-    resources: Annotated[list[Annotated[str, Field(pattern=r"^\S+$")]], Field(max_length=MAX_RESOURCES)]
-    legacy: bool
-    call_timeout_s: _Seconds
-    check_every_s: _Seconds
-    check_timeout_s: _Seconds
 
 
 class McpServer(Actor):
@@ -78,30 +58,30 @@ class McpServer(Actor):
             check_timeout_s=check_timeout_s,
         )
         try:
-            from .connection import Connection
+            from .connection import McpConnection
         except ImportError as error:
             raise StartFailed(f"it needs the MCP SDK ({error}). Run: {install_command('mcp')}") from None
         self._call_timeout_s = options.call_timeout_s
-        self._connection = Connection(options)
+        self._connection = McpConnection(options)
         asyncio.get_event_loop().run_until_complete(self._connection.open())
 
     @handler
-    async def news(self, known: Known | None = None) -> News:
+    async def news(self, known: SeenListing | None = None) -> Updates:
         """The tools and the subscribed resources, less what the asker has seen."""
-        return await self._connection.news(known or Known())
+        return await self._connection.news(known or SeenListing())
 
     @handler
-    async def call(self, call: Call) -> Answer:
+    async def call(self, call: Call) -> ToolAnswer:
         """Use a tool. A call that a crash cut short is sent again only if the server says that it may be."""
         ctx, connection = self.ctx, self._connection
         if ctx.has_step("answer"):
-            return ctx.step("answer", lambda: Answer(""))
+            return ctx.step("answer", lambda: ToolAnswer(""))
         sent, refusals = "sent", 0
         while ctx.has_step(f"{sent}/refused"):
             refusals += 1
             sent = f"sent/{refusals}"
         if ctx.has_step(sent) and not connection.may_repeat(call.tool):
-            return Answer(LOST_IN_CALL, True)
+            return ToolAnswer(LOST_IN_CALL, True)
         await connection.check()  # a call that never reached a server is simply tried again
         ctx.step(sent, lambda: True)
         # Short of the handler's deadline, so that the answer can still be stored.
@@ -111,7 +91,9 @@ class McpServer(Actor):
         except (Retry, Reject):
             ctx.step(f"{sent}/refused", lambda: True)
             if refusals + 1 >= _MAX_REFUSALS:
-                return Answer(f"The server refused this call {_MAX_REFUSALS} times. Go on without it.", True)
+                return ToolAnswer(
+                    f"The server refused this call {_MAX_REFUSALS} times. Go on without it.", True
+                )
             raise
         if answer.is_error:
             with contextlib.suppress(Retry, Reject):

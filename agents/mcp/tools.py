@@ -14,17 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 from bulkheads import CallFailed, CallTimeout, Context, Reject, Retry
 
-from ..conversation import Block, Message, notes_in, text_block
-from ..schemas import accepted
+from ..conversation.messages import Block, Message, notes_in, text_block
 from ..text import digest, map_text, shorten
-from ..tools import ToolError, ToolOptions, definition
+from ..tools.definition import ToolError, ToolOptions, definition
+from ..tools.schemas import accepted
 from .access import Access, accesses
-from .messages import Call, Known, News, Offer, Resource
-from .server import UNKNOWN_OUTCOME, McpServer
+from .messages import Call, Resource, SeenListing, ToolListing, Updates
+from .options import UNKNOWN_OUTCOME
+from .server import McpServer
 
 if TYPE_CHECKING:
     from ..agent import Agent
-    from ..workspace import Desk
+    from ..tools.workspace import Workspace
 
 log = logging.getLogger("bulkheads.agents")
 
@@ -54,7 +55,7 @@ class _Unchecked:
 
 
 class McpTool:
-    def __init__(self, ctx: Context, access: Access, offer: Offer) -> None:
+    def __init__(self, ctx: Context, access: Access, offer: ToolListing) -> None:
         self._ctx = ctx
         self._server, self._name = access.server, offer.name
         self.options = ToolOptions(
@@ -89,9 +90,9 @@ class _View:
 
 
 class Servers:
-    def __init__(self, agent: Agent, desk: Desk) -> None:
+    def __init__(self, agent: Agent, desk: Workspace) -> None:
         self._agent = agent
-        self._desk = desk
+        self._workspace = desk
         self._views = [_View(access, "", {}) for access in accesses(agent.mcp)]
 
     @property
@@ -114,9 +115,9 @@ class Servers:
             notices += [_notice(server, resource) for resource in news.resources]
         return [text_block(notice) for notice in notices]
 
-    def _ask(self, view: _View, history: list[Message] | None) -> News:
+    def _ask(self, view: _View, history: list[Message] | None) -> Updates:
         server, scrub = view.access.server, self._agent._scrub
-        known = Known(view.version, None if history is None else _told(server, history))
+        known = SeenListing(view.version, None if history is None else _told(server, history))
         try:
             news = self._agent.ctx.ref(server).call(McpServer.news, known)
         except CallTimeout:
@@ -134,15 +135,15 @@ class Servers:
             for offer in news.tools:
                 offer.description, offer.schema = scrub(offer.description), map_text(scrub, offer.schema)
         for resource in news.resources:
-            resource.text = self._desk.put_away(scrub(resource.text))
+            resource.text = self._workspace.put_away(scrub(resource.text))
         return news
 
 
-def _allowed(access: Access, offers: list[Offer]) -> list[Offer]:
+def _allowed(access: Access, offers: list[ToolListing]) -> list[ToolListing]:
     return [offer for offer in offers if access.tools is None or offer.name in access.tools]
 
 
-def _check_names(access: Access, offers: list[Offer]) -> None:
+def _check_names(access: Access, offers: list[ToolListing]) -> None:
     names = [offer.name for offer in offers]
     has = f"Its tools are: {shorten(', '.join(names), 1000) or 'none'}."
     if access.tools is None and (unknown := access.named_for_approval.difference(names)):

@@ -25,7 +25,7 @@ from .excerpts import report
 from .guard import AccessCheck
 from .link import NodeLink
 from .shared import Shared, encode
-from .spending import Spending
+from .spending import SpendingTables
 from .tree import TreeView
 
 _STATIC = Path(__file__).with_name("static")
@@ -54,7 +54,7 @@ def serve(listener: socket.socket, token: str, state_dir: Path, stuck_s: float) 
 
 
 def _application(token: str, history: History, link: NodeLink, tree: TreeView) -> ASGIApp:
-    shared, spending = Shared(), Spending(history)
+    shared, spending = Shared(), SpendingTables(history)
 
     def live() -> bytes:
         return shared.get("tree", tree.read)

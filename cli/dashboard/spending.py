@@ -19,7 +19,7 @@ _MAX_PARTS = 12
 _OTHERS = "(others)"
 
 
-class Spending:
+class SpendingTables:
     def __init__(self, history: History) -> None:
         self._history = history
         self._lock = threading.Lock()

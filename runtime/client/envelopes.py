@@ -13,7 +13,7 @@ from ...protocols.codec import encode
 from ...protocols.envelope import PRIORITIES, UNSTATED, Envelope, Headers, Priority, derived_id, for_kind
 from ...protocols.errors import InvalidMessage, suggest
 from ...protocols.tracecontext import is_traceparent
-from ..actor import UPGRADES, place_of
+from ..usercode.handlers import UPGRADES, place_of
 from .caller_span import TRACE_MODULE, current_traceparent
 
 MAX_NAME = 255
@@ -112,7 +112,7 @@ def build_envelope(recipient: str, kind: Any, payload: Any, options: SendOptions
     return envelope
 
 
-def draft_publication(topic: str, kind: Any, payload: Any, options: CallOptions) -> Envelope:
+def build_publication(topic: str, kind: Any, payload: Any, options: CallOptions) -> Envelope:
     if not (isinstance(topic, str) and topics.is_topic(topic)):
         raise InvalidMessage(f"{topic!r:.80} is not a topic. Join words with dots, with no spaces or *.")
     if topic.startswith(topics.SYSTEM_PREFIX):

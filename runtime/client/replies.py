@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from ...protocols import codec
 from ...protocols.envelope import NO_REPLY, Failure, Outcome
-from ..worker.schema import signature_of
-from ..worker.validator import SchemaError
+from ..usercode.signatures import signature_of
+from ..usercode.validator import SchemaError
 
 R = TypeVar("R")
 

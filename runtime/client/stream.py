@@ -12,8 +12,8 @@ from ...protocols.envelope import Envelope, Failure, Outcome
 from ...protocols.errors import BulkheadsError, NodeDown
 from ...protocols.records import Retried
 from ..system import sockets
-from ..worker.schema import signature_of
-from ..worker.validator import SchemaError
+from ..usercode.signatures import signature_of
+from ..usercode.validator import SchemaError
 from .replies import read_outcome
 from .stream_buffer import Arrival, StreamBuffer
 

@@ -13,9 +13,9 @@ import socket
 import traceback
 
 from ...protocols.control_frames import Preload, ToForkServer
-from ..logs import capture
 from ..system import launch, processes
 from ..system.channel import Channel
+from ..worker import log_capture
 from . import orphans
 from .child import ForkTemplate
 from .preloading import preload
@@ -55,7 +55,7 @@ def _serve(channel: Channel[ToForkServer]) -> None:
     first, *rest = notes
     assert isinstance(first, Preload)
     origin = ForkTemplate.here(first)
-    capture.adopt(first.logs)
+    log_capture.adopt(first.logs)
     preload(first)
 
     processes.die_with_parent(signal.SIGCONT)  # If we are stopped then, we must wake to clean up.

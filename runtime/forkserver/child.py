@@ -21,10 +21,10 @@ from ...protocols.control_frames import Code, Fork, Imports, Preload
 from ...protocols.spec_codec import decode_child
 from ...protocols.specs import Child, Sandbox
 from .. import sandbox
-from ..logs import capture
 from ..system import launch, processes
 from ..system.statedir import workspace_of
-from ..worker import loading, worker
+from ..usercode import loading
+from ..worker import log_capture, worker
 from . import orphans, signals, stack_thread
 from .descriptors import ActorDescriptors, scratch_file
 
@@ -108,7 +108,7 @@ def resume(process: str, preload_fd: int, log_fd: int, cursor_fd: int, stack_fd:
         for fd in (log_fd, cursor_fd, stack_fd):
             os.set_inheritable(fd, False)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        capture.adopt(preload.logs)
+        log_capture.adopt(preload.logs)
         prepare(preload.imports)
         loading.pin(pinned)
         loading.find_in(pinned.files)
@@ -213,7 +213,7 @@ def _work(
     for number in (signals.DUMP_STACK, signal.SIGPROF):
         signal.signal(number, signal.SIG_DFL)
         faulthandler.register(number, stack_fd, chain=True)
-    capture.begin(log_fd, name)
+    log_capture.begin(log_fd, name)
     stack_thread.start(log_fd)  # The first thread, so whatever confines the process must come before it.
     signals.release()
     return worker.run(process, endpoint, cursor_fd, rules)

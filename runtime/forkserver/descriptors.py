@@ -11,8 +11,8 @@ import tempfile
 from typing import NamedTuple
 
 from ...protocols.control_frames import wire_text
-from ..logs.capture import MAX_PACKET_BYTES
 from ..system.processes import LINUX
+from ..worker.log_capture import MAX_PACKET_BYTES
 
 _STACK_BYTES = 32_000
 _ROOM_BELOW = 64

@@ -9,9 +9,10 @@ import dataclasses
 from typing import Any
 
 from ...protocols import codec
-from ..actor import Actor, handler
-from ..worker.schema import blueprint_of
-from ..worker.validator import shape_of
+from ..actor import Actor
+from ..usercode.handlers import handler
+from ..usercode.schema import schema_of
+from ..usercode.validator import validator_for
 
 _ROUNDS = 10
 
@@ -20,8 +21,8 @@ def rehearse() -> None:
     import pydantic
 
     for usual in (type(None), bool, int, float, str, bytes, dict, list):
-        shape_of(usual, "payload")
-        shape_of(usual, "reply")
+        validator_for(usual, "payload")
+        validator_for(usual, "reply")
     for _ in range(_ROUNDS):
         fields: dict[str, Any] = {"number": (int, ...), "words": (list[str], []), "text": (str | None, None)}
         model = pydantic.create_model("Model", **fields)
@@ -30,5 +31,5 @@ def rehearse() -> None:
         def take(self: Actor, payload: object) -> None: ...
 
         take.__annotations__ = {"payload": model, "return": tuple[int, model]}  # type: ignore[valid-type]
-        blueprint_of(type("Sample", (Actor,), {"take": handler(take), "__annotations__": {"state": model}}))
-        codec.encode(shape_of(model, "payload").load(codec.encode({"number": 1}), 0))
+        schema_of(type("Sample", (Actor,), {"take": handler(take), "__annotations__": {"state": model}}))
+        codec.encode(validator_for(model, "payload").load(codec.encode({"number": 1}), 0))

@@ -26,9 +26,9 @@ from types import CodeType
 from typing import Any
 
 from ...protocols.class_paths import MAIN_ALIAS
-from ..logs import capture
 from ..system import processes
-from ..worker import loading
+from ..usercode import loading
+from ..worker import log_capture
 from .sharing import ImportReport, Library
 from .snapshots import Snapshot, globals_of
 
@@ -313,7 +313,7 @@ def _children() -> list[int]:
 def _settings() -> dict[str, object]:
     """By the module through which a library's import would meet them."""
     # `dictConfig` disables the loggers that exist, and so would disable a shared library's too early.
-    disables = any(logger.disabled for logger in capture.loggers())
+    disables = any(logger.disabled for logger in log_capture.loggers())
     return {
         "os": os.stat(".").st_ino,
         "sys": (sys.stdout, sys.stderr),

@@ -23,7 +23,8 @@ import msgspec
 from ...protocols.control_frames import Preload
 from ...protocols.specs import Child
 from ..system import launch, processes
-from ..worker import exiting, loading
+from ..usercode import loading
+from ..worker import exiting
 from . import child, orphans, preloading, signals
 from .descriptors import ActorDescriptors
 from .sharing import Catalog, ImportReport

@@ -1,1 +1,1 @@
-"""Actors' output and log records: captured in the actor, collected by the fork server, written and read."""
+"""Actors' output and log records: collected by the fork server, written to files, and read."""

@@ -19,7 +19,7 @@ import msgspec
 from ...protocols.control_frames import OUTPUT_LOGGER, LogRecord, LogRecords, LogSetup, ToForkServer
 from ...protocols.records import LogEntry
 from ..system.channel import Channel
-from .capture import MAX_PACKET_BYTES, RECORD
+from ..worker.log_capture import MAX_PACKET_BYTES, RECORD
 from .lines import LineSplitter
 from .terminal import NonBlockingWriter
 from .writer import LogWriter, RateLimiter

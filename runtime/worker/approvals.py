@@ -60,7 +60,7 @@ def _decision(ctx: Context, approval_id: str, asked: dict[str, Any]) -> Decision
         """From the node, which may have had an answer since this run began, and lets the first one stand."""
         left_s = asked["expires_at"] - ctx.now()
         offer = b"" if left_s > 0 else codec.encode(vars(Decision(False, timed_out=True)))
-        if answer := ctx._line.ask(frames.Decide(ctx.message.id, approval_id, offer)).value:
+        if answer := ctx._connection.ask(frames.Decide(ctx.message.id, approval_id, offer)).value:
             return codec.decode(answer)
         why = f"it waits for `bulkheads approve {approval_id}`: {asked['question']:.200}"
         raise Park(why, until=signal(ctx.message.id), after_s=min(max(left_s, 0.001), 1e8))

@@ -20,9 +20,9 @@ from ..client.envelopes import (
     SAME,
     CallOptions,
     build_envelope,
+    build_publication,
     check_address,
     check_name,
-    draft_publication,
     kind_of,
     seconds,
 )
@@ -106,9 +106,9 @@ class Context(Steps):
             duration_s = min(duration_s, self.step(step, self.now) - self.now())
         until = self._monotonic() + duration_s
         while (rest_s := until - self._monotonic()) > 0:
-            with self._line.lock:
-                self._line.read()
-            if self._line.stopping or not work.open or (left_s is not None and duration_s >= left_s):
+            with self._connection.lock:
+                self._connection.read()
+            if self._connection.stopping or not work.open or (left_s is not None and duration_s >= left_s):
                 self.step(step, lambda: self.now() + rest_s)
                 raise Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
             yield rest_s
@@ -123,11 +123,11 @@ class Context(Steps):
         if spec.sandbox:  # the node does not take its word
             yield
             return
-        self._line.ask_ahead(frames.AwaitReply(False))
+        self._connection.ask_ahead(frames.AwaitReply(False))
         try:
             yield
         finally:
-            self._line.ask_ahead(frames.AwaitReply(True))
+            self._connection.ask_ahead(frames.AwaitReply(True))
             if spec.handler_timeout_s == DEFAULT_HANDLER_TIMEOUT_S:
                 work.began_at = max(work.began_at, perf_counter() - DEFAULT_HANDLER_TIMEOUT_S / 2)
 
@@ -152,32 +152,32 @@ class Context(Steps):
         self._ask(frames.SaveState(self._state.draft(self._single_work("ask").envelope.id, name, data)))
 
     def _own_mail(self, message_id: str, *, cancel: bool = False) -> bool:
-        return bool(self._line.ask(frames.OwnMail(message_id, cancel)).value)
+        return bool(self._connection.ask(frames.OwnMail(message_id, cancel)).value)
 
     def _spec_of(self, name: str) -> Child | None:
         """None if this node lists no such child."""
-        sealed = self._line.ask(frames.GetSpec(addresses.child_of(name))).value
+        sealed = self._connection.ask(frames.GetSpec(addresses.child_of(name))).value
         return decode_child(sealed) if sealed else None
 
     def cancel(self, message_id: str) -> bool:
         """Cancel a call that this message made. False if there is none that has not ended."""
         self._single_work("cancel")
         self._port.flush()
-        return bool(self._line.ask(frames.Cancel(check_name(message_id, "a message's id"))).value)
+        return bool(self._connection.ask(frames.Cancel(check_name(message_id, "a message's id"))).value)
 
     def retry_dead_letter(self, message_id: str) -> bool:
         """Queue again a call that this message made and that is a dead letter. False if there is none."""
         request = frames.RetryDeadLetter(check_name(message_id, "a message's id"))
         self._single_work("retry_dead_letter")
-        return self._line.ask(request).error is None
+        return self._connection.ask(request).error is None
 
     def is_parked(self, message_id: str) -> bool:
         """Whether that message is parked. If so, `Park(until=message_id)` waits for its end."""
-        return bool(self._line.ask(frames.IsParked(check_name(message_id, "a message's id"))).value)
+        return bool(self._connection.ask(frames.IsParked(check_name(message_id, "a message's id"))).value)
 
     def status(self, name: str) -> Status | None:
         """A child or a supervisor as `node.status` shows it, or None if none has this name."""
-        found = self._line.ask(frames.GetStatus(check_address(name))).value
+        found = self._connection.ask(frames.GetStatus(check_address(name))).value
         return Status(**found[0]) if found else None
 
     async def astatus(self, name: str) -> Status | None:
@@ -196,7 +196,7 @@ class Context(Steps):
         self, topic: str, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[CallOptions]
     ) -> str:
         """Send a copy to every child that subscribes to the topic."""
-        return self._port.send(draft_publication(topic, kind, payload, options))
+        return self._port.send(build_publication(topic, kind, payload, options))
 
     @property
     def streaming(self) -> bool:
@@ -216,10 +216,10 @@ class Context(Steps):
     def _emit(self, data: bytes) -> None:
         work = self._single_work("emit")
         if self.streaming:
-            with self._line.lock:
-                if self._line.inbox:  # nothing can give it back while this waits
-                    self._line.flush(give_back=True)
-                answer = self._line.ask(frames.Emit(work.envelope.id, data))
+            with self._connection.lock:
+                if self._connection.inbox:  # nothing can give it back while this waits
+                    self._connection.flush(give_back=True)
+                answer = self._connection.ask(frames.Emit(work.envelope.id, data))
             # A step that may not be repeated is not unwound, but goes on unheard.
             if answer.error and not (work.past and None in work.past.steps.values()):
                 raise DeadLetterNow(answer.error)
@@ -300,7 +300,7 @@ class Context(Steps):
             raise InvalidMessage(f"A record's details may take {MAX_DETAILS_BYTES:,} bytes. Keep a summary.")
         kind, name = check_name(kind, "a record's kind"), check_name(name, "a record's name")
         message_id = self._work("record").envelope.id
-        self._line.tell(
+        self._connection.tell(
             frames.RecordActivity(message_id, kind, name, self.now(), seconds(duration_s, "duration_s"), data)
         )
 
@@ -310,7 +310,7 @@ class Context(Steps):
             work.stops = work.has_effects = True
         else:
             self._stops = True
-            self._line.wakeup.set()
+            self._connection.wakeup.set()
 
 
 def _scoped(name: str) -> str:

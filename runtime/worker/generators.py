@@ -9,8 +9,8 @@ from typing import Any
 from ...protocols.codec import MAX_PAYLOAD_BYTES, encode
 from ...protocols.envelope import Envelope
 from ...protocols.errors import InvalidMessage
+from ..usercode.validator import SchemaError, Validator
 from .context import Context
-from .validator import SchemaError, Validator
 
 
 class GeneratorRunner:

@@ -24,15 +24,16 @@ from ...protocols.errors import InvalidMessage, Park, Reject, Retry, first_raise
 from ...protocols.frames import AttemptFailure
 from ...protocols.instances import FLAT
 from ...protocols.specs import Child
+from ..usercode.schema import ActorSchema
+from ..usercode.signatures import Signature
+from ..usercode.validator import SchemaError, Validator
 from .connection import ActorConnection
 from .context import Context
 from .edits.owners import report_switches
 from .generators import GeneratorRunner
-from .schema import ActorSchema, Signature
 from .sender import ActorSender, Invocation, carry_context_to_pools, current_invocation
 from .state import ActorState, refuse_undeclared
 from .steps import DeadLetterNow
-from .validator import SchemaError, Validator
 
 _GATHER_S = 0.006
 _QUICK_S = 0.002
@@ -95,7 +96,7 @@ class Runner:
         loop: Callable[[], asyncio.AbstractEventLoop],
     ) -> None:
         self._ctx = ctx
-        self._line = line
+        self._connection = line
         self._port = port
         self._state = state
         self._cursor_fd = cursor_fd
@@ -113,7 +114,7 @@ class Runner:
 
     def work(self) -> None:
         """Handle all the mail in the inbox, and send the results."""
-        line, ctx, inbox, handlers = self._line, self._ctx, self._line.inbox, self._handlers
+        line, ctx, inbox, handlers = self._connection, self._ctx, self._connection.inbox, self._handlers
         began_at = flushed_at = perf_counter()
         with line.lock:
             line.begin_work()
@@ -156,7 +157,7 @@ class Runner:
             line.flush()
 
     def _take_rest(self, work: Invocation, handler: Handler) -> None:
-        line = self._line
+        line = self._connection
         work.past = line.past.pop(work.envelope.id, None)
         if handler.is_batch:
             # The node delivers a batch whole, and with nothing behind it.
@@ -283,7 +284,7 @@ class Runner:
             self._state.restore()
 
     def _record_ends(self, end: End | list[End], duration_s: float) -> None:
-        line = self._line
+        line = self._connection
         results, give_back = line.results, False
         if type(end) is bytes:
             results.replies[len(results.durations_s)] = end
@@ -303,7 +304,7 @@ class Runner:
             line.flush(give_back=True)
 
     def _record_effects(self, work: Invocation) -> None:
-        line, results = self._line, self._line.results
+        line, results = self._connection, self._connection.results
         if work.output:
             results.output += work.output
             for envelope in work.output:

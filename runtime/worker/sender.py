@@ -105,7 +105,7 @@ class ActorSender:
         """A sandboxed actor is given the `origins` of its client and of its output."""
         self.name = name
         self.spec = spec
-        self._line = line
+        self._connection = line
         self._endpoint = endpoint
         self._spool_in = Path(os.fsdecode(state_dir)) if state_dir and not origins else None
         self._client_origin, origin = origins or ("", new_origin())
@@ -196,9 +196,13 @@ class ActorSender:
 
     def _connect(self) -> Client:
         """The client, once nothing that it sends can overtake the output of finished handlers."""
-        with self._line.lock:
-            if self._line.unsynced or self._line.results.output or self._line.results.effects:
-                self._line.ask(frames.Sync())
+        with self._connection.lock:
+            if (
+                self._connection.unsynced
+                or self._connection.results.output
+                or self._connection.results.effects
+            ):
+                self._connection.ask(frames.Sync())
             if self.client is None:
                 self.client = Client(
                     lambda: self._endpoint, self.name, origin=self._client_origin, spool_in=self._spool_in

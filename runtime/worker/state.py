@@ -19,6 +19,7 @@ from ...protocols import codec
 from ...protocols.envelope import DAMAGED
 from ...protocols.errors import InvalidMessage, StartFailed
 from ...protocols.paths import is_model
+from ..usercode.validator import SchemaError, Validator
 from .edits import format2
 from .edits.format import is_container, refill
 from .edits.owners import Owners
@@ -26,7 +27,6 @@ from .edits.replay import EditReplay
 from .edits.source import captures_of
 from .sender import current_invocation
 from .step_effects import StepEffects, active_steps
-from .validator import SchemaError, Validator
 
 log = logging.getLogger("bulkheads")
 

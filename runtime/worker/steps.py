@@ -14,7 +14,8 @@ from ...protocols.envelope import Failure
 from ...protocols.errors import BulkheadsError, ChildError, InvalidMessage, Park, first_raised, parks_made
 from ...protocols.paths import NotRoundTrippable
 from ..client.envelopes import check_name
-from . import loading, step_effects
+from ..usercode import loading
+from . import step_effects
 from .connection import ActorConnection
 from .edits.replay import StateConflict
 from .sender import ActorSender, Invocation, current_invocation
@@ -36,7 +37,7 @@ class DeadLetterNow(BaseException):
 
 class Steps:
     def __init__(self, line: ActorConnection, port: ActorSender) -> None:
-        self._line = line
+        self._connection = line
         self._port = port
         self._running: Invocation | None = None
         self._state: ActorState | None = None
@@ -74,7 +75,7 @@ class Steps:
 
     def _begin_step(self, name: str, function: Any, repeat: bool) -> tuple[Invocation, bytes | None]:
         work = self._single_work("step")
-        with self._line.lock:
+        with self._connection.lock:
             work.past = work.past or frames.PriorAttempts(None, {})
         steps = work.past.steps
         if check_name(name, "a step's name") in steps:
@@ -136,9 +137,9 @@ class Steps:
         own.is_binding = bool(own) and (not repeat or own.yields)
         if own.is_binding and frames.BINDING_STEP not in steps:
             steps[frames.BINDING_STEP] = name.encode()
-            self._line.ask_ahead(frames.SaveStep(work.envelope.id, frames.BINDING_STEP, name.encode()))
+            self._connection.ask_ahead(frames.SaveStep(work.envelope.id, frames.BINDING_STEP, name.encode()))
         if own or name + step_effects.SUFFIX in steps:
-            self._line.ask_ahead(
+            self._connection.ask_ahead(
                 frames.SaveStep(work.envelope.id, name + step_effects.SUFFIX, frames.pack(own))
             )
             steps.pop(name + step_effects.SUFFIX, None)
@@ -190,7 +191,7 @@ class Steps:
 
     def _save(self, work: Invocation, name: str, value: bytes | None) -> None:
         assert work.past
-        if refusal := self._line.ask(frames.SaveStep(work.envelope.id, name, value)).error:
+        if refusal := self._connection.ask(frames.SaveStep(work.envelope.id, name, value)).error:
             raise (
                 DeadLetterNow(refusal)
                 if refusal.reason == "cancelled"
@@ -199,7 +200,7 @@ class Steps:
         work.past.steps[name] = value
 
     def _ask(self, request: frames.Request) -> None:
-        if error := self._line.ask(request).error:
+        if error := self._connection.ask(request).error:
             raise ChildError(error.text, error.reason)
 
     def _work(self, what: str) -> Invocation:

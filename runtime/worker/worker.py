@@ -15,16 +15,16 @@ from ...protocols.spec_codec import decode_child
 from ...protocols.specs import Child, Sandbox
 from .. import sandbox
 from ..actor import Actor
-from ..logs import capture
 from ..system import processes, sockets
-from . import exiting, loading
+from ..usercode import loading
+from ..usercode.schema import ActorSchema, check_arguments, check_class, schema_of, take_settings
+from ..usercode.validator import Validator
+from . import exiting, log_capture
 from .connection import ActorConnection
 from .context import Context
 from .runner import Runner, failure_of
-from .schema import ActorSchema, blueprint_of, check_arguments, check_class, take_settings
 from .sender import ActorSender, carry_context_to_pools, current_invocation
 from .state import ActorState
-from .validator import Validator
 
 _TASKS_END_S = 1.0
 _QUIT = Failure("normal", "it called ctx.stop()")
@@ -40,7 +40,7 @@ def preload() -> None:
 
 
 def preload_class(path: str) -> None:
-    blueprint_of(cls := loading.resolve(path))
+    schema_of(cls := loading.resolve(path))
     getattr(cls, "__preload__", lambda: None)()
 
 
@@ -82,7 +82,7 @@ class Worker:
     def __init__(self, spec: Child, line: ActorConnection, port: ActorSender, state_dir: bytes) -> None:
         self.started = self._was_told = False
         self._spec = spec
-        self._line = line
+        self._connection = line
         self._port = port
         self._ctx = Context(line, port, state_dir)
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -94,7 +94,7 @@ class Worker:
     def start(self, stored_state: bytes | None, cursor_fd: int) -> None:
         spec = self._spec
         cls = loading.resolve(spec._actor_path)
-        capture.lower_levels()
+        log_capture.lower_levels()
         blueprint = check_class(spec, cls)
         if any(signature.is_async for signature in blueprint.handlers.values()):
             self._get_loop()  # so that __init__ can make tasks on it
@@ -113,7 +113,7 @@ class Worker:
         if state:
             state.settle()
         self._runner = Runner(
-            actor, blueprint, spec, self._line, self._port, state, cursor_fd, self._ctx, self._get_loop
+            actor, blueprint, spec, self._connection, self._port, state, cursor_fd, self._ctx, self._get_loop
         )
         self._report_ready(cls, blueprint)
 
@@ -145,12 +145,12 @@ class Worker:
             cls.on_stop is not Actor.on_stop,
         )
         self._port.flush()
-        with self._line.lock:
-            self._line.send(ready)
+        with self._connection.lock:
+            self._connection.send(ready)
         self.started = True
 
     def serve(self) -> None:
-        line, beat_s = self._line, min(self._spec.heartbeat_timeout_s / 4, 3600)
+        line, beat_s = self._connection, min(self._spec.heartbeat_timeout_s / 4, 3600)
         self._port.serving = True
         while True:
             with line.lock:
@@ -171,8 +171,10 @@ class Worker:
 
     def _idle(self, timeout_s: float) -> None:
         if self._loop is None:
-            if any(fd == self._line.wakeup.fd for fd, _ in self._poller.poll(max(timeout_s, 0) * 1000 + 1)):
-                self._line.wakeup.clear()
+            if any(
+                fd == self._connection.wakeup.fd for fd, _ in self._poller.poll(max(timeout_s, 0) * 1000 + 1)
+            ):
+                self._connection.wakeup.clear()
             return
         loop = self._loop
         if timeout_s <= 0:
@@ -188,7 +190,7 @@ class Worker:
             timer.cancel()
             for fd in self._watched:
                 loop.remove_reader(fd)
-            self._line.wakeup.clear()
+            self._connection.wakeup.clear()
 
     def _get_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
@@ -199,9 +201,9 @@ class Worker:
     def _stop(self) -> None:
         current_invocation.set(None)
         self._was_told = not self._ctx._stops
-        with self._line.lock:
-            if self._line.inbox:
-                self._line.flush(give_back=True)
+        with self._connection.lock:
+            if self._connection.inbox:
+                self._connection.flush(give_back=True)
         self._port.serving = False
         result: Any = self._actor.on_stop()
         if inspect.isawaitable(result):
@@ -217,7 +219,7 @@ class Worker:
             closing = self._loop.create_task(self._loop.shutdown_asyncgens())
             self._loop.run_until_complete(asyncio.wait([closing], timeout=_TASKS_END_S))
         self._port.flush()
-        self._line.lock.acquire()  # or the line's own thread would report on a handler that crashed
-        self._line.ask(
+        self._connection.lock.acquire()  # or the line's own thread would report on a handler that crashed
+        self._connection.ask(
             frames.Exiting(failure or (_QUIT if self._ctx._stops and not self._was_told else None))
         )

@@ -14,8 +14,8 @@ from ...protocols.cluster import Cluster
 from ...protocols.errors import InvalidSpec, suggest
 from ...protocols.specs import Child, Supervisor
 from ...runtime.system.extras import install_command
-from ...runtime.worker import loading
-from ...runtime.worker.schema import check_arguments, check_class
+from ...runtime.usercode import loading
+from ...runtime.usercode.schema import check_arguments, check_class
 from .configfile import read_config
 from .host import log
 

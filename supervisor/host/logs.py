@@ -18,9 +18,10 @@ import msgspec
 from ...protocols import control_frames
 from ...protocols.control_frames import OUTPUT_LOGGER, wire_text
 from ...protocols.records import LogEntry
-from ...runtime.logs import capture, filters
+from ...runtime.logs import filters
 from ...runtime.logs.lines import LineSplitter
 from ...runtime.logs.writer import LogWriter
+from ...runtime.worker import log_capture
 from ..server.logs import entry_of
 
 _Note = control_frames.Log | control_frames.LogRecords
@@ -34,7 +35,7 @@ _STUCK_S = 1.0
 
 
 def _current_setup(state_dir: Path, variables: set[str]) -> control_frames.LogSetup:
-    loggers = capture.loggers()
+    loggers = log_capture.loggers()
     floor = logging.root.manager.disable + 1
     levels = {
         wire_text(logger.name): max(logger.level, floor)
@@ -58,7 +59,7 @@ class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if threading.current_thread().name == HostLog.THREAD_NAME:
             return  # it came from the node, which has kept it
-        parts = [capture.message_of(record), capture.traceback_of(record)]
+        parts = [log_capture.message_of(record), log_capture.traceback_of(record)]
         text, name = wire_text("\n".join(filter(None, parts))), wire_text(record.name)
         self._logbook.keep([LogEntry(record.created, "", os.getpid(), "node", text, record.levelno, name)])
 
@@ -206,7 +207,7 @@ def _unpack(note: _Note) -> Iterator[tuple[control_frames.LogRecord, dict[str, A
         yield fields, {"actor": note.actor, "trace_id": note.trace_id, "message_id": note.message_id}
         return
     for fields in msgspec.json.decode(note.body, type=list[control_frames.LogRecord]):
-        extra = {key: value for key, value in fields.extra.items() if key not in capture.OWN_FIELDS}
+        extra = {key: value for key, value in fields.extra.items() if key not in log_capture.OWN_FIELDS}
         extra.update(actor=note.actor, trace_id=fields.trace_id, message_id=fields.message_id)
         extra.update(
             (key, fields.relabelled[key]) for key in control_frames.RELABELLED if key in fields.relabelled

@@ -13,7 +13,7 @@ from ...runtime.client.envelopes import SAME, check_address, version_of
 from ..journal.spans import plain
 
 
-def draft_replay(old: Envelope, to: str | None, payload: Any, tree: dict[str, Status]) -> Envelope:
+def build_replay(old: Envelope, to: str | None, payload: Any, tree: dict[str, Status]) -> Envelope:
     """It keeps the kind, priority and schema version, and none of the old caller, key or time limits."""
     recipient = old.recipient if to is None else check_address(to)
     new = Envelope("", "", recipient, old.kind, old.payload, "", "", time.time(), old.priority, old.version)

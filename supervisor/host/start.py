@@ -24,7 +24,7 @@ from ...runtime.client.client import Client
 from ...runtime.client.condition import in_own_thread
 from ...runtime.client.connection import NodeLocator
 from ...runtime.system import statedir
-from ...runtime.worker import loading
+from ...runtime.usercode import loading
 from ..journal import schema
 from ..journal.writer import Journal
 from .check import StrPath, actors_of, check_actor, check_cluster

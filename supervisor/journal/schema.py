@@ -44,7 +44,9 @@ CREATE TABLE counts (name TEXT PRIMARY KEY, handled INTEGER, dead INTEGER) WITHO
 CREATE TABLE marks (origin TEXT PRIMARY KEY, number INTEGER, at REAL) WITHOUT ROWID;
 
 CREATE TABLE progress (serial INTEGER PRIMARY KEY, body BLOB);
-CREATE TABLE attempts (serial INTEGER, number INTEGER, at REAL, reason TEXT, error TEXT);
+CREATE TABLE attempts (
+    serial INTEGER, number INTEGER, at REAL, reason TEXT, error TEXT, free INTEGER DEFAULT 0
+);
 CREATE INDEX attempts_by_serial ON attempts (serial);
 CREATE TABLE steps (id TEXT, name TEXT, value BLOB, PRIMARY KEY (id, name));
 CREATE TABLE outcomes (id TEXT PRIMARY KEY, at REAL, body BLOB);
@@ -66,19 +68,16 @@ CREATE TABLE timers (id TEXT PRIMARY KEY, next_at REAL, envelope BLOB);
 CREATE TABLE events (
     id INTEGER PRIMARY KEY, at REAL, kind TEXT, name TEXT, text TEXT, message_id TEXT, details BLOB
 );
+CREATE TABLE activities (
+    id INTEGER PRIMARY KEY, at REAL, actor TEXT, message_id TEXT, trace_id TEXT, kind TEXT, name TEXT,
+    duration_s REAL, details BLOB
+);
+CREATE INDEX activities_by_trace ON activities (trace_id);
+CREATE TABLE arrivals (bucket TEXT PRIMARY KEY, at REAL, bits BLOB) WITHOUT ROWID;
+CREATE INDEX arrivals_by_age ON arrivals (at);
 """
 
 UPGRADES = (
-    """
-    ALTER TABLE attempts ADD COLUMN free INTEGER DEFAULT 0;
-    CREATE TABLE activities (
-        id INTEGER PRIMARY KEY, at REAL, actor TEXT, message_id TEXT, trace_id TEXT, kind TEXT, name TEXT,
-        duration_s REAL, details BLOB
-    );
-    CREATE INDEX activities_by_trace ON activities (trace_id);
-    CREATE TABLE arrivals (bucket TEXT PRIMARY KEY, at REAL, bits BLOB) WITHOUT ROWID;
-    CREATE INDEX arrivals_by_age ON arrivals (at);
-    """,
     # From format 3, values and steps also have encodings that earlier releases cannot read.
     """
     CREATE TABLE former_keys (id TEXT UNIQUE, kind TEXT);
@@ -94,8 +93,9 @@ UPGRADES = (
     BEGIN UPDATE totals SET dead_bytes = dead_bytes - length(old.failure) - length(old.envelope); END;
     """,
 )
-"""`TABLES` is format 1, and each of these makes the next. A reader must also cope with the older ones."""
-FORMAT = len(UPGRADES) + 1
+"""`TABLES` is `_FIRST_FORMAT`, and each of these makes the next. A reader copes with the older ones too."""
+_FIRST_FORMAT = 2
+FORMAT = _FIRST_FORMAT + len(UPGRADES)
 
 SAVE_MARK = (
     "INSERT INTO marks VALUES (?, ?, ?) "
@@ -247,7 +247,7 @@ def format_of(db: sqlite3.Connection) -> int:
 
 def _upgrade(db: sqlite3.Connection, former_keys: Sequence[tuple[str, str]]) -> None:
     """In one transaction, so a kill leaves the old format or the new."""
-    if steps := UPGRADES[format_of(db) - 1 :]:
+    if steps := UPGRADES[format_of(db) - _FIRST_FORMAT :]:
         db.create_function("with_checksum", 1, checksums.add)
         db.executescript(f"BEGIN IMMEDIATE; {''.join(steps)} PRAGMA user_version = {FORMAT};")
         db.executemany("INSERT INTO former_keys VALUES (?, ?)", former_keys)
@@ -280,5 +280,5 @@ def _check_format(db: sqlite3.Connection, path: Path) -> None:
             f"The journal {path} has format {found}, which is newer than this bulkheads reads ({FORMAT}). "
             "It was left as it is. Upgrade bulkheads."
         )
-    if found < 1 or db.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+    if found < _FIRST_FORMAT or db.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
         raise damaged(path, "it is not a bulkheads journal")

@@ -10,7 +10,7 @@ from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.records import Activity, Attempt, Span, TraceSummary
 from .index import JournalIndex
 from .lookup import MessageLookup
-from .schema import format_of, unpack_envelope, unpack_failure
+from .schema import unpack_envelope, unpack_failure
 
 
 def plain(data: bytes) -> Any:
@@ -22,8 +22,6 @@ def plain(data: bytes) -> Any:
 
 
 def read_activities(db: sqlite3.Connection, condition: str, *values: Any) -> list[Activity]:
-    if format_of(db) < 2:
-        return []
     rows = db.execute(f"SELECT * FROM activities WHERE {condition}", values)
     return [Activity(*row[:-1], details=plain(row[-1])) for row in rows]  # type: ignore[misc]
 

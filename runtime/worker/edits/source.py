@@ -214,8 +214,8 @@ def _terms(value: ast.expr, aliases: Aliases) -> list[Chain]:
     """Those of a sum that count once, and positively."""
     match value:
         case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as op, right=right):
-            headers = [left, right] if isinstance(op, ast.Add) else [left]
-            return [chain for term in headers for chain in _terms(term, aliases) or [_chain(term, aliases)]]
+            terms = [left, right] if isinstance(op, ast.Add) else [left]
+            return [chain for term in terms for chain in _terms(term, aliases) or [_chain(term, aliases)]]
         case ast.Call(func=ast.Name(id="round"), args=[first, *_]):
             return _terms(first, aliases)
     return []

@@ -1,0 +1,1 @@
+"""Tasks that an agent or any other actor gives to other actors."""

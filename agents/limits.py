@@ -1,0 +1,80 @@
+"""What one run of a handler has used of its deadline and of its message's steps."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+import weakref
+from collections import Counter
+from typing import Any
+
+from bulkheads import Context, Reject, Retry
+
+from . import cancelling
+from .text import digest, steady
+
+MAX_STEPS = 9_000
+"""Of a message's 10,000. The rest are for the handler's own steps, and for waits."""
+_SHARE = 0.5
+_SHARE_ONCE = 0.9
+"""A tool that must not repeat gets more of the deadline, since a kill inside it is a dead letter."""
+
+within: contextvars.ContextVar[str] = contextvars.ContextVar("within", default="")
+"""The step of the tool or the check that is running, which may itself `ask`."""
+
+only_once: contextvars.ContextVar[bool] = contextvars.ContextVar("only_once", default=False)
+"""A tool that must not repeat is running, and to leave the handler would begin it again."""
+
+_paces: weakref.WeakKeyDictionary[Context, RunLimits] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+class RunLimits:
+    def __init__(self, ctx: Context) -> None:
+        self.message = ctx.message
+        self.is_fresh = True
+        """It has only replayed so far. To leave now would gain no time, and might never get further."""
+        self.looked_at = ctx.now()
+        self._whole_s = ctx.time_left_s or 0.0
+        self._names: Counter[str] = Counter()
+        self._steps = 0
+
+    def name(self, kind: str, about: Any) -> str:
+        """By content and not by place, so that an `ask` that a later run skips leaves the others theirs."""
+        name = f"{kind}:{digest(within.get(), steady(about))}"
+        with _lock:
+            self._names[name] += 1
+            return f"{name}:{self._names[name]}"
+
+    def take_steps(self, count: int, what: str) -> None:
+        """Before the work is paid for, since a step that cannot be stored loses its result."""
+        with _lock:
+            if self._steps + count > MAX_STEPS:
+                raise Reject(
+                    f"{what} would take its message past {MAX_STEPS:,} steps. "
+                    "Split the work into more messages.",
+                    reason="step_limit",
+                )
+            self._steps += count
+
+    def is_short(self, left_s: float | None, share: float) -> bool:
+        return not self.is_fresh and left_s is not None and left_s < self._whole_s * share
+
+
+def limits_of(ctx: Context) -> RunLimits:
+    with _lock:
+        if (pace := _paces.get(ctx)) is None or pace.message is not ctx.message:
+            pace = _paces[ctx] = RunLimits(ctx)
+        return pace
+
+
+def need_time(ctx: Context, *, repeat: bool = True) -> None:
+    """Before a request or a tool. Here a handler can leave for nothing, while a kill inside one loses it."""
+    cancelling.check()
+    if only_once.get():
+        return
+    if (pace := limits_of(ctx)).is_short(ctx.time_left_s, _SHARE if repeat else _SHARE_ONCE):
+        raise Retry("its deadline is too near to go on", after_s=0, charge=False, reason="waiting")
+    if ctx.now() != pace.looked_at:  # a harness's clock stands still, and this must not wait for it
+        ctx.sleep(0.001, "it was told to stop")  # notices a stop
+        pace.looked_at = ctx.now()

@@ -1,0 +1,1 @@
+"""One request to a model. All that knows a vendor's API is here."""
