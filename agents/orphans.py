@@ -10,10 +10,11 @@ import ctypes
 import os
 import resource
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from ..runtime.system.processes import LINUX
 
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _PATIENCE_S = 2.0
@@ -30,7 +31,7 @@ class ProgramRun:
 
     def mark(self) -> None:
         """In the program's process, before it execs."""
-        if sys.platform == "linux":
+        if LINUX:
             with contextlib.suppress(OSError, ValueError):
                 resource.setrlimit(
                     resource.RLIMIT_RTTIME, (self._mark, resource.getrlimit(resource.RLIMIT_RTTIME)[1])
@@ -68,7 +69,7 @@ class ProgramRun:
 @contextlib.contextmanager
 def adopting() -> Iterator[ProgramRun]:
     """On leaving, kill what the program has left running, and nothing else. Only Linux can."""
-    if sys.platform != "linux":
+    if not LINUX:
         yield ProgramRun()
         return
     run, was_reaper = ProgramRun(), ctypes.c_int()

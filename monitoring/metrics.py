@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from bulkheads import BulkheadsError, History, Stats, Status
 
+from ..runtime.system.processes import LINUX
 from ..runtime.system.statedir import shares_pids
 from .probe import Target, check_seconds, look, run, state_dir_of
 from .spending import SpendingCounters
@@ -23,7 +23,7 @@ from .spending import SpendingCounters
 
 def _resident_bytes(pid: int) -> int:
     with contextlib.suppress(OSError, psutil.Error):  # it may have just ended
-        if sys.platform != "linux":
+        if not LINUX:
             return int(psutil.Process(pid).memory_info().rss)
         with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:  # a fifth of the time that psutil takes
             return int(file.read(256).split()[1]) * mmap.PAGESIZE

@@ -268,3 +268,8 @@ def wire_text(text: str, limit: int = 16_000) -> str:
         gap = f"\n[... {len(text) - limit:,} characters left out ...]\n"
         text = text[: limit // 2] + gap + text[-limit // 2 :]
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+RECORD = b"\x01"
+"""Begins the packet of a `LogRecord`, on an actor's socket to its fork server."""
+MAX_PACKET_BYTES = 65_536

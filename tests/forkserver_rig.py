@@ -43,7 +43,7 @@ STAND_IN_WORKER = """
 import os, socket, subprocess, sys, time, types
 
 def preload_class(path):
-    from bulkheads.runtime import loading
+    from bulkheads.runtime.usercode import loading
     loading.resolve(path)
 
 def run(process, endpoint, cursor_fd, rules=None):

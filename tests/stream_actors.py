@@ -76,8 +76,8 @@ class Source(Actor):
         wait_for_file(f"{job.log}.gate")
 
     @handler
-    def endless(self, headers: tuple[str, int]) -> Iterator[bytes]:
-        log, size = headers
+    def endless(self, terms: tuple[str, int]) -> Iterator[bytes]:
+        log, size = terms
         for number in itertools.count():
             note(log, number)
             yield bytes(size)
@@ -102,10 +102,10 @@ class Source(Actor):
         yield from self.ctx.ref("plain").stream("endless", (log, 1))
 
     @handler
-    def pass_on(self, headers: tuple[int, bool]) -> None:
-        if headers[1]:
+    def pass_on(self, terms: tuple[int, bool]) -> None:
+        if terms[1]:
             self.ctx.emit("mine")
-        self.ctx.forward("plain", "emits", headers[0])
+        self.ctx.forward("plain", "emits", terms[0])
 
     @handler
     def echo(self, value: int) -> int:

@@ -10,7 +10,7 @@ import pytest
 from agents_cast import Chat, Plain, Redeployed, Worker
 from agents_rig import blocks, failure_of, tasks_in
 
-from bulkheads.agents.budget import usage
+from bulkheads.agents import usage
 from bulkheads.agents.conversation.messages import REPAIR, Conversation, Transcript
 from bulkheads.agents.testing import fail, refuse, too_long, use
 from bulkheads.agents.tools import workspace

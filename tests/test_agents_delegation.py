@@ -12,8 +12,7 @@ from agents_rig import blocks, failure_of, is_append_only, tasks_in
 from support import is_alive, kill, notes, pid_of, until
 
 from bulkheads import Child, InvalidSpec, UnknownActor
-from bulkheads.agents import Task
-from bulkheads.agents.budget import usage
+from bulkheads.agents import Task, usage
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, use
 from bulkheads.protocols.specs import DEFAULT_SHUTDOWN_S
 

@@ -21,9 +21,8 @@ from agents_rig import failure_of
 from support import is_alive, kill, notes, pid_of, until
 
 from bulkheads import Child, ChildError, Retried, StartFailed
-from bulkheads.agents import Budget, Price
+from bulkheads.agents import Budget, Price, usage
 from bulkheads.agents.backoff import backoff_s
-from bulkheads.agents.budget import usage
 from bulkheads.agents.budget.policy import Receipt, ReserveRequest
 from bulkheads.agents.budget.prices import Tokens
 from bulkheads.agents.providers.anthropic_api import Provider

@@ -256,7 +256,7 @@ class Boss(Agent):
 
 
 @pytest.fixture
-def messages(harness):
+def office(harness):
     """The model makes these calls, and then repeats the last result."""
     with ModelServer([]) as server, server.sealed():
 
@@ -276,8 +276,8 @@ def told(server):
 @pytest.mark.parametrize(
     ("answer", "text"), [("approve", "paid"), ("reject", "refused this call. why"), (None, "nobody answered")]
 )
-def test_a_tool_runs_only_once_it_is_approved(messages, answer, text):
-    h, reply, bank, server = messages(Clerk, use("pay", cents=5), say("done"))
+def test_a_tool_runs_only_once_it_is_approved(office, answer, text):
+    h, reply, bank, server = office(Clerk, use("pay", cents=5), say("done"))
     h.drain()
     one = asked(h)
     assert one.question == "May agent call pay?\nTool: Pay.\nTask: go"
@@ -289,9 +289,9 @@ def test_a_tool_runs_only_once_it_is_approved(messages, answer, text):
     assert text in told(server)
 
 
-def test_a_function_decides_which_calls_wait_and_waiting_is_no_interruption(messages):
+def test_a_function_decides_which_calls_wait_and_waiting_is_no_interruption(office):
     script = use("tip", cents=5), use("tip", cents="many"), use("tip", cents=500), say("done")
-    h, reply, bank, _ = messages(Clerk, *script)
+    h, reply, bank, _ = office(Clerk, *script)
     h.drain()
     assert (asked(h).details, bank.payloads()) == ({"cents": 500}, [5])
     h.restart("agent")
@@ -299,8 +299,8 @@ def test_a_function_decides_which_calls_wait_and_waiting_is_no_interruption(mess
     assert (reply.result(), bank.payloads()) == ("done", [5, 500])
 
 
-def test_a_sub_agent_s_question_parks_its_parent(messages):
-    h, reply, bank, server = messages(
+def test_a_sub_agent_s_question_parks_its_parent(office):
+    h, reply, bank, server = office(
         Boss, use("clerk", task="pay"), use("pay", cents=5), say("ok"), say("done")
     )
     until(lambda: h.advance(0.1) or h.status()["agent"].parked)

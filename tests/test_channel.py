@@ -94,8 +94,8 @@ def test_a_closed_channel_is_inert(pair: Pair) -> None:
 def test_a_dead_peer_raises_no_sigpipe() -> None:
     program = """if True:
         import signal, socket
-        from bulkheads.protocols.pipes import ToHost, Up
-        from bulkheads.runtime.channel import Channel
+        from bulkheads.protocols.control_frames import ToHost, Up
+        from bulkheads.runtime.system.channel import Channel
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         left, right = socket.socketpair()
         channel = Channel(left, ToHost)

@@ -9,8 +9,7 @@ import pytest
 from test_cli_rig import Project
 
 from bulkheads import Actor, Child, History, Park, Retry, Supervisor, handler, start
-from bulkheads.agents import Agent, Budget, tool
-from bulkheads.agents.budget import usage
+from bulkheads.agents import Agent, Budget, tool, usage
 from bulkheads.agents.testing import ModelServer, fail, refuse, say, use
 
 pytestmark = pytest.mark.sdk

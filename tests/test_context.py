@@ -93,7 +93,7 @@ class Clerk(Actor):
     @handler
     def record_wrongly(self) -> list[str]:
         complaints = []
-        for headers in (
+        for terms in (
             {"kind": ""},
             {"name": "a\n"},
             {"duration_s": -1},
@@ -101,7 +101,7 @@ class Clerk(Actor):
             {"a": object()},
         ):
             with pytest.raises(InvalidMessage) as raised:
-                self.ctx.record(**{"kind": "kind", "name": "name"} | headers)
+                self.ctx.record(**{"kind": "kind", "name": "name"} | terms)
             complaints.append(str(raised.value))
         return complaints
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from bulkheads import History
-from bulkheads.agents.budget import usage
+from bulkheads.agents import usage
 
 pytestmark = pytest.mark.sdk
 

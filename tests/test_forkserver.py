@@ -1,4 +1,4 @@
-"""The fork server, `launch` and `procs`, with real processes and a worker that runs what a test sends it."""
+"""The fork server, `launch` and `processes`, with real processes and a worker that runs what a test sends it."""
 
 from __future__ import annotations
 
@@ -256,8 +256,8 @@ def test_polite_signals_end_actors_but_not_the_fork_server(rig: Rig, number: int
 
 PARENT = """
     import os, signal
-    from bulkheads.protocols.pipes import *
-    from bulkheads.runtime.channel import Channel
+    from bulkheads.protocols.control_frames import *
+    from bulkheads.runtime.system.channel import Channel
     from bulkheads.runtime.system.launch import launch
     output = os.dup(1)
     os.dup2(2, 1)

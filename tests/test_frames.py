@@ -137,7 +137,7 @@ class BusyNode:
         mail = [Envelope(f"m{n}", HANDLE, to, "k", b"\xc0", "t", "", WALL) for n, to in enumerate("aab", 1)]
         self.turn((HANDLE, frames.SendBatch(1, mail)))
         self.actors = {process.box.name: process for process in self.core.process_table.all()}
-        assert all(self.actors[name].held for name in "ab")
+        assert all(self.actors[name].in_flight for name in "ab")
 
     def _open(self, *, recovering):
         self.journal, saved = Journal.open(self.path, Settings())

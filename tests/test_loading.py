@@ -15,8 +15,8 @@ from bulkheads.runtime.usercode import loading
 
 ADOPTER = """
 import sys, msgspec
-from bulkheads.protocols.naming import class_path
-from bulkheads.protocols.pipes import Imports
+from bulkheads.protocols.class_paths import class_path
+from bulkheads.protocols.control_frames import Imports
 from bulkheads.runtime.usercode.loading import adopt, is_importing, resolve
 adopt(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Imports))
 try:
@@ -28,7 +28,7 @@ except ImportError as error:
 DESCRIBE = """
 if __name__ == "__main__":
     import sys, msgspec
-    from bulkheads.runtime import loading
+    from bulkheads.runtime.usercode import loading
     sys.stdout.buffer.write(msgspec.msgpack.encode(loading.current_imports({modules!r})))
 """
 

@@ -163,7 +163,7 @@ def test_awkward_records_harm_nobody(node, caplog):
 
 def test_an_actor_cannot_pass_for_another_whatever_it_writes_to_its_socket(node, caplog):
     code = """
-        from bulkheads.runtime.logsender import _sender
+        from bulkheads.runtime.worker.log_capture import _sender
         for packet in [b"junk", b"\\1junk", b"\\1" + b"[" * 60000, b'\\1[0,30,"\\xff",""]', b"\\2a stack"]:
             os.write(_sender.fd, packet)
         forged = b'\\1[1e300,30,"bulkheads","forged","","",null,null,"",0,"",1,"",'

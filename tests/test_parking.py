@@ -214,6 +214,6 @@ def test_it_stays_parked_through_kills_and_a_restart(run, door):
 @pytest.mark.parametrize(
     "terms", [{"until": ""}, {"until": "a\nb"}, {"until": 1}, {"until": "a", "after_s": -1}]
 )
-def test_wrong_terms_are_refused(headers):
-    with pytest.raises(ValueError, match=list(headers)[-1]):
-        Park(**headers)
+def test_wrong_terms_are_refused(terms):
+    with pytest.raises(ValueError, match=list(terms)[-1]):
+        Park(**terms)

@@ -29,7 +29,7 @@ PROBE = """
 import os, signal, sys
 def main(sock):
     import msgspec
-    from bulkheads.runtime import launch
+    from bulkheads.runtime.system import launch
     print("into the void", flush=True)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     inheritable = [os.get_inheritable(fd) for fd in (sock.fileno(), *launch.kept_fds())]
@@ -63,16 +63,16 @@ def test_launch_owes_nothing_to_an_odd_host(idle_rig: Rig) -> None:
 def test_kill_descendants_spares_whom_it_is_told_to(idle_rig: Rig) -> None:
     output = idle_rig.python("""
         import os, subprocess
-        from bulkheads.runtime import procs
-        procs.become_subreaper()
+        from bulkheads.runtime.system import processes
+        processes.become_subreaper()
         def family():
             shell = subprocess.Popen("setsid sleep 600 & echo $!; wait", shell=True, stdout=subprocess.PIPE)
             return [shell.pid, int(shell.stdout.readline())]
         spared, doomed = family(), family()
-        procs.kill_descendants(spare=spared[:1])
-        print(procs.descendants_of(os.getpid()) == spared)
-        procs.kill_descendants()
-        print(procs.children_of(os.getpid()))
+        processes.kill_descendants(spare=spared[:1])
+        print(processes.descendants_of(os.getpid()) == spared)
+        processes.kill_descendants()
+        print(processes.children_of(os.getpid()))
     """)
     assert output.split() == ["True", "[]"]
 
@@ -83,7 +83,9 @@ def test_kill_marked_takes_exact_matches_but_not_its_caller(idle_rig: Rig) -> No
     sleepers = [subprocess.Popen([shutil.which("sleep"), "600"], env=env) for env in environments]
     try:
         until(lambda: processes.variable_of(sleepers[0].pid, "MARK"))
-        code = f"from bulkheads.runtime import procs; print(procs.kill_marked('MARK', '{token}'))"
+        code = (
+            f"from bulkheads.runtime.system import processes; print(processes.kill_marked('MARK', '{token}'))"
+        )
         parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {code!r}])"
         assert idle_rig.python(parent, MARK=token) == "1\n"
         assert [sleeper.poll() for sleeper in sleepers] == [-signal.SIGKILL, None, None]

@@ -117,7 +117,7 @@ def test_priorities_keys_cancels_and_results(build):
     [
         ("before_step", False, (1, 2), ["charged", "finally"]),
         ("in_step", True, (2, 2), ["charged", "charged", "finally"]),
-        ("in_step", False, "interrupted", ["charged", "caught Abandon", "finally"]),
+        ("in_step", False, "interrupted", ["charged", "caught DeadLetterNow", "finally"]),
         ("after_step", False, (1, 1), ["charged", "finally"]),
         ("before_commit", True, (1, 1), ["charged", "finally", "finally"]),
     ],

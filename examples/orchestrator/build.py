@@ -9,8 +9,7 @@ import offline
 from team import Orchestrator
 
 from bulkheads import BulkheadsError, Child, Supervisor, start
-from bulkheads.agents import Budget
-from bulkheads.agents.budget import usage
+from bulkheads.agents import Budget, usage
 
 GOAL = "Text helpers: turn a title into a URL slug, and count the words in a text."
 

@@ -16,10 +16,17 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ...protocols.control_frames import OUTPUT_LOGGER, LogRecord, LogRecords, LogSetup, ToForkServer
+from ...protocols.control_frames import (
+    MAX_PACKET_BYTES,
+    OUTPUT_LOGGER,
+    RECORD,
+    LogRecord,
+    LogRecords,
+    LogSetup,
+    ToForkServer,
+)
 from ...protocols.records import LogEntry
 from ..system.channel import Channel
-from ..worker.log_capture import MAX_PACKET_BYTES, RECORD
 from .lines import LineSplitter
 from .terminal import NonBlockingWriter
 from .writer import LogWriter, RateLimiter

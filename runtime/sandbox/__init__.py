@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...protocols.specs import Sandbox
+from ..system.processes import LINUX
 from . import landlock, paths, seccomp
 from .kernel import CannotConfine, drop_privileges
 
@@ -47,7 +48,7 @@ def keep_no_files() -> None:
 
 def confine(sandbox: Sandbox, state_dir: Path, workspace: Path, code_files: list[str]) -> None:
     """Raises `CannotConfine` unless all of it is in force."""
-    if sys.platform != "linux":
+    if not LINUX:
         raise CannotConfine("a sandbox needs Linux. Run it there, or remove the child's sandbox.")
     if len(os.listdir("/proc/self/task")) > 1:
         raise CannotConfine("a thread was started with the interpreter, by a .pth file or sitecustomize.")

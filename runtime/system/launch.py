@@ -15,6 +15,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from .processes import LINUX
+
 if TYPE_CHECKING:
     from ...protocols.specs import Child
 
@@ -94,7 +96,7 @@ def needs_exec(child: Child) -> bool:
 
     Variables and the working directory must be in place before the actor's module is imported.
     """
-    method = child.start_method or (None if sys.platform == "linux" else "exec")
+    method = child.start_method or (None if LINUX else "exec")
     return method == "exec" or bool(child.env) or child.cwd is not None or child.sandbox is not None
 
 

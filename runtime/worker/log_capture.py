@@ -23,13 +23,10 @@ from uuid import UUID
 import msgspec
 
 from ...protocols.class_paths import MAIN_ALIAS
-from ...protocols.control_frames import RELABELLED, LogRecord, LogSetup, wire_text
+from ...protocols.control_frames import MAX_PACKET_BYTES, RECORD, RELABELLED, LogRecord, LogSetup, wire_text
 from ..logs import filters
 from .sender import open_work
 
-RECORD = b"\x01"
-"""Begins the packet of a record."""
-MAX_PACKET_BYTES = 65_536
 OWN_FIELDS = frozenset(
     [
         *dir(logging.LogRecord("", 0, "", 0, "", (), None)),

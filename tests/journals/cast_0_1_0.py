@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from bulkheads import Actor, Child, Down, Reject, Result, Retry, Supervisor, handler
 from bulkheads.agents import Agent, Budget, Conversation, Observer, Workflow, tool
-from bulkheads.agents.mcp.messages import Answer, News, Offer, Resource
+from bulkheads.agents.mcp.messages import Resource, ToolAnswer, ToolListing, Updates
 
 CENTURIES_S = 9e9
 PRICES = {"scripted": {"input": 0, "output": 1e6}}  # a dollar for each token of output
@@ -27,7 +27,10 @@ VALUES = {
     "numbers": [-(2**70), Decimal("1.10"), Fraction(1, 3), 1 + 2j],
     "names": [UUID(int=1), Path("a/b"), PurePosixPath("c/d")],
 }
-FROM_MCP = [News("1", [Offer("add", "Adds.", {"type": "object"})], [Resource("a:b", "2", "c")]), Answer("3")]
+FROM_MCP = [
+    Updates("1", [ToolListing("add", "Adds.", {"type": "object"})], [Resource("a:b", "2", "c")]),
+    ToolAnswer("3"),
+]
 
 
 class Pages(BaseModel):

@@ -16,8 +16,7 @@ from pydantic import BaseModel
 from support import kill, note, notes, pid_of, until, wait_for_file
 
 from bulkheads import CallFailed, Child, handler
-from bulkheads.agents import Agent, Budget, tool
-from bulkheads.agents.budget import usage
+from bulkheads.agents import Agent, Budget, tool, usage
 
 LIVE = Path(__file__).parents[2] / ".venv" / "live"
 CONTEXT_TOKENS = 2048
