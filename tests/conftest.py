@@ -7,10 +7,10 @@ import sys
 import tempfile
 import types
 
-import leftovers
 import pytest
 import warm
-from cluster_rig import site  # noqa: F401
+from support import leftovers
+from support.cluster import site  # noqa: F401
 
 import bulkheads
 

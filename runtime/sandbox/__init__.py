@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import os
-import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,0 +1,1 @@
+"""The actors that several test files share."""
