@@ -54,13 +54,15 @@ class ModelCaller:
         self, step: str, transcript: Transcript, extras: dict[str, Any], stream: bool
     ) -> ModelReply:
         stream, is_replay = stream and self._ctx.streaming, self._ctx.has_step(step)
-        turn = self._ctx.step(step, lambda: self._insist(step, transcript, extras, stream))
+        turn = self._ctx.step(step, lambda: self._send_with_retries(step, transcript, extras, stream))
         if stream and is_replay and turn.text:
             self._ctx.emit(turn.text)
         self._ctx.step(f"{step}/paid", lambda: self._settle(step, turn.tokens))
         return turn
 
-    def _insist(self, step: str, transcript: Transcript, extras: dict[str, Any], stream: bool) -> ModelReply:
+    def _send_with_retries(
+        self, step: str, transcript: Transcript, extras: dict[str, Any], stream: bool
+    ) -> ModelReply:
         agent, ctx = self._agent, self._ctx
         request = transcript.request(cache=agent.cache) | extras
         has_spoken = False

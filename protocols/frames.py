@@ -224,11 +224,11 @@ class Hello(Frame):
 
     protocol: int
     settled: Count = 0
-    """The handle will never send this post again, nor an earlier one."""
+    """The handle will never send this batch again, nor an earlier one."""
 
 
 class SendBatch(Frame):
-    """Messages from one handle. The node takes posts in order of `number`, and each only once."""
+    """Messages from one handle. The node takes batches in order of `number`, and each only once."""
 
     number: Count
     mail: list[Envelope]
@@ -280,11 +280,11 @@ class Welcome(Frame):
 class Stored(Frame):
     number: int
     room: dict[str, tuple[int, int] | None]
-    """How many messages and bytes it may send to each name, after post `number`. None recalls its credit."""
+    """How many messages and bytes it may send to each name, after batch `number`. None recalls its credit."""
 
 
 class Refused(Frame):
-    """Every post after `stored` was dropped, because the journal cannot be written."""
+    """Every batch after `stored` was dropped, because the journal cannot be written."""
 
     stored: int
     why: str

@@ -1,6 +1,6 @@
 """Specs as bytes, for other processes and the journal.
 
-In an unsealed `Child` the actor is a "module:Class" string and each argument is still encoded,
+In an decoded `Child` the actor is a "module:Class" string and each argument is still encoded,
 so the supervisor process can hold it without importing or decoding anything of the user's.
 """
 
@@ -19,7 +19,7 @@ def encode_spec(spec: Spec) -> bytes:
 
 
 def reencode_spec(spec: Spec) -> bytes:
-    """Seal a spec that came from `decode_spec`."""
+    """Encode a spec that came from `decode_spec`."""
     return codec.encode(_flatten(spec, encode_args=False))
 
 

@@ -145,7 +145,7 @@ class Child(Checked):
         if not self.keyed and (self.max_live, self.idle_s) != (Child.max_live, Child.idle_s):
             raise self._refusal("max_live and idle_s are for a child with keyed = True.")
         rules = self.args.get("rules")
-        if self._actor_path in ROUTER_PATHS and not isinstance(rules, bytes):  # bytes: sealed, so checked
+        if self._actor_path in ROUTER_PATHS and not isinstance(rules, bytes):  # bytes: encoded, so checked
             try:
                 parse_rules(rules)
             except InvalidSpec as error:

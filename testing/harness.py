@@ -88,17 +88,17 @@ class Harness(Node):
     def state(self, name: str, key: str | None = None) -> Any:
         """A copy of the actor's committed state: what its next instance would start with."""
         box = self._box(name := check_address(name, key))
-        blueprint = schema_of(cls := loading.resolve(box.spec._actor_path))
-        if blueprint.state is None or box.spec.name in self._engine.stubs:
+        actor_schema = schema_of(cls := loading.resolve(box.spec._actor_path))
+        if actor_schema.state is None or box.spec.name in self._engine.stubs:
             raise BulkheadsError(f"{name!r} declares no state. For its attributes, use actor({name!r}).")
         if box.spec.keyed and name == box.spec.name:
             raise BulkheadsError(f"Each key of {name!r} has its own state. Give the key too.")
         with self._scheduler.lock:
             stored = (box.state if box.name == name else None) or self._engine.journal.state(name)
-        keeper = ActorState(cls, blueprint.state)
+        keeper = ActorState(cls, actor_schema.state)
         if stored is None and (live := self._instances(name)):
             return vars(live[0])[KEEPER].committed()  # `__init__` may have given the first state
-        keeper.load(name, stored, blueprint.new_state)
+        keeper.load(name, stored, actor_schema.new_state)
         keeper.adopt_drafts()
         return keeper.use()
 

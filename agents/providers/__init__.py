@@ -1,1 +1,1 @@
-"""One request to a model. All that knows a vendor's API is here."""
+"""Sending one request to a model. Only Anthropic's API is supported."""

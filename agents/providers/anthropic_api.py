@@ -113,7 +113,7 @@ class Provider:
         on_text: Callable[[str], None] | None,
         tokens: Tokens | None = None,
     ) -> ModelReply:
-        """Raises `ProviderUnavailable` or `ProviderRefused`, unless the conversation can mend the failure.
+        """Raises `ProviderUnavailable` or `ProviderRefused`. What the loop can mend is a stop reason.
 
         It fills `tokens` as it goes, for a caller that it leaves with some other exception.
         """

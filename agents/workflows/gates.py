@@ -37,7 +37,7 @@ class Author(BaseModel):
 
     address: str
     spec: bytes | None
-    """Sealed, unless it is a listed child."""
+    """Encoded, unless it is a listed child."""
     is_checked: bool
     """The gate checks its result, or sends the work back to it."""
 

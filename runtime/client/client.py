@@ -59,7 +59,7 @@ class Client(PendingRequests):
         super().__init__(locate, locator, rejoins=rejoins)
 
     def _open(self) -> ClientTransport:
-        self._open_books()
+        self._reset_requests()
         self._origin = self._given_origin or new_origin()
         has_spool = self._spool_in and self._owner != os.getpid()
         self._spool = Spool(self._spool_in, self._origin) if self._spool_in and has_spool else None
@@ -79,7 +79,7 @@ class Client(PendingRequests):
         with self._lock:
             if not self._take(envelope, wait, is_send=True):
                 return ""
-            self._post_if_due()
+            self._send_batch_if_due()
         if wait and self.unspooled() and threading.current_thread() is not self._link.thread:
             self.flush(patient=True)
         return envelope.id
@@ -95,7 +95,7 @@ class Client(PendingRequests):
             self._waiters.add(envelope.id, done)
             if timeout_s is not None and self._waiters.expire_after(timeout_s, envelope, done):
                 self._link.wake()
-            self._post_if_due()
+            self._send_batch_if_due()
         return envelope.id
 
     def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome:
@@ -108,7 +108,7 @@ class Client(PendingRequests):
             with self._lock:
                 self._take(envelope, True, timeout_s)
                 self._waiters.add(envelope.id, heard.put)
-                number = self._post_call(envelope, is_direct)
+                number = self._send_call(envelope, is_direct)
             outcome = self._wait_direct(number, heard, deadline) if number else wait_for(heard, deadline)
         finally:
             if is_direct:
@@ -297,7 +297,7 @@ class Client(PendingRequests):
             if threading.current_thread() is self._link.thread:
                 return account  # a callback: only this thread could hear of room
             if is_first and self._connected and self._outbox.want(name, size):
-                self._post()
+                self._send_batch()
             now = monotonic()
             if not (self._connected and account.starved):
                 account.hopeful_at = now
@@ -310,35 +310,35 @@ class Client(PendingRequests):
 
         return look
 
-    def _post_if_due(self) -> None:
+    def _send_batch_if_due(self) -> None:
         outbox = self._outbox
         if (
             outbox.awaited <= outbox.settled
             or len(outbox.buffer) >= BATCH_MESSAGES
             or outbox.buffer_size >= BATCH_BYTES
         ):
-            self._post()
+            self._send_batch()
 
-    def _post(self, *, direct: bool = False) -> None:
+    def _send_batch(self, *, direct: bool = False) -> None:
         try:
-            post = self._outbox.make_batch(confirm=not direct)
+            batch = self._outbox.make_batch(confirm=not direct)
             if self._connected:
-                (self._link.send_direct if direct else self._link.send)(post)
+                (self._link.send_direct if direct else self._link.send)(batch)
         except BaseException:
-            # Ctrl-C can land between numbering a post and sending it, and the node waits for every number.
+            # Ctrl-C can land between numbering a batch and sending it, and the node waits for every number.
             self._resend_at = 0.0
             self._link.wake()
             raise
 
-    def _post_call(self, envelope: Envelope, is_direct: bool) -> int:
-        """Post on the caller's own socket if it can, and return the number that its reply will confirm."""
+    def _send_call(self, envelope: Envelope, is_direct: bool) -> int:
+        """Send on the caller's own socket if it can, and return the number that its reply will confirm."""
         outbox = self._outbox
         if not (is_direct and self._connected) or outbox.unconfirmed or len(outbox.buffer) > 1:
             envelope.reply_to = self._origin
-            self._post_if_due()
+            self._send_batch_if_due()
             return 0
         envelope.reply_to = self._origin + frames.DIRECT
-        self._post(direct=True)
+        self._send_batch(direct=True)
         return outbox.number
 
     def _wait_direct(self, number: int, heard: Heard, deadline: float | None) -> Outcome | Exception | None:
@@ -368,13 +368,13 @@ class Client(PendingRequests):
                     self._outbox.confirm(frame.number)
                     self._outbox.grant(frame.room)
                     if self._outbox.returned:
-                        self._post()
+                        self._send_batch()
                     if self._spool:
                         self._spool.confirm(self._outbox.spooled_confirmed)
                     if self._outbox.idle:
                         self._refusal = None
                         if self._outbox.buffer:
-                            self._post()
+                            self._send_batch()
                     self._changed.notify_all()
             case frames.Answer():
                 with self._lock:
@@ -428,8 +428,8 @@ class Client(PendingRequests):
     def _send_again(self) -> None:
         self._resend_at = None
         self._link.send(frames.Hello(frames.PROTOCOL, self._outbox.settled))
-        for post, _ in self._outbox.unconfirmed:
-            self._link.send(post)
+        for batch, _ in self._outbox.unconfirmed:
+            self._link.send(batch)
 
     def _refuse(self, refused: frames.Refused) -> None:
         with self._lock:

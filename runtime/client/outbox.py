@@ -1,6 +1,6 @@
 """What a handle has sent and the node has not confirmed, and how much more it may send. No I/O.
 
-Posts are numbered, and kept until confirmed, so they can be sent again to a new supervisor process.
+Batches are numbered, and kept until confirmed, so they can be sent again to a new supervisor process.
 """
 
 from __future__ import annotations
@@ -52,14 +52,14 @@ class Outbox:
         self.spooled = self.spooled_confirmed = 0
         """Numbers in the handle's spool."""
         self.number = 0
-        """Of the last post made."""
+        """Of the last batch made."""
         self.settled = 0
-        """Every post up to this one is confirmed or replaced."""
+        """Every batch up to this one is confirmed or replaced."""
         self.awaited = 0
-        """Of the last post that asked to be confirmed. While it is out, messages gather for the next."""
+        """Of the last batch that asked to be confirmed. While it is out, messages gather for the next."""
         self.unconfirmed: deque[tuple[SendBatch, dict[str, tuple[int, int]]]] = deque()
         self.taken = self.confirmed = 0
-        """Counts of messages, which unlike the numbers of posts stay true through a refusal."""
+        """Counts of messages, which unlike the numbers of batches stay true through a refusal."""
         self.dropped = 0
         """Calls that were taken back, and are not yet counted as confirmed."""
         self._dropped_until = 0
@@ -79,25 +79,25 @@ class Outbox:
 
     def make_batch(self, confirm: bool = True) -> SendBatch:
         mail, accounts = self.buffer, self.accounts
-        post, taken = (
+        batch, taken = (
             SendBatch(self.number + 1, mail, confirm, self.wants, self.spooled, self.returned),
             self.taken + len(mail),
         )
         names = {room_name(e) if e.headers else e.recipient for e in mail}
-        entry = post, {name: (accounts[name].messages, accounts[name].size) for name in names}
+        entry = batch, {name: (accounts[name].messages, accounts[name].size) for name in names}
         # No call comes between these, so no KeyboardInterrupt does.
-        self.number, self.taken = post.number, taken
-        self.awaited = post.number if confirm else self.awaited
+        self.number, self.taken = batch.number, taken
+        self.awaited = batch.number if confirm else self.awaited
         self.buffer, self.buffer_size, self.wants, self.returned = [], 0, {}, []
         self.unconfirmed.append(entry)
-        return post
+        return batch
 
     def confirm(self, number: int) -> None:
         while self.unconfirmed and self.unconfirmed[0][0].number <= number:
-            post, totals = self.unconfirmed.popleft()
-            self.settled, self.spooled_confirmed = post.number, post.spooled
-            self.confirmed += len(post.mail)
-            if self.dropped and post.number >= self._dropped_until:
+            batch, totals = self.unconfirmed.popleft()
+            self.settled, self.spooled_confirmed = batch.number, batch.spooled
+            self.confirmed += len(batch.mail)
+            if self.dropped and batch.number >= self._dropped_until:
                 self.confirmed, self.dropped = self.confirmed + self.dropped, 0
             for name, total in totals.items():
                 if account := self.accounts.get(name):
@@ -131,21 +131,21 @@ class Outbox:
     def withdraw_calls(self) -> list[Envelope]:
         """After a refusal: drop the unconfirmed calls, and give the sends numbers that were never used.
 
-        The node may still hold a later post from before. Skipping the old numbers makes it drop that.
+        The node may still hold a later batch from before. Skipping the old numbers makes it drop that.
         """
         calls: list[Envelope] = []
         old, self.unconfirmed, self.settled = self.unconfirmed, deque(), self.number
-        for post, totals in old:
-            calls += [envelope for envelope in post.mail if envelope.reply_to]
+        for batch, totals in old:
+            calls += [envelope for envelope in batch.mail if envelope.reply_to]
             self.number += 1
-            sends = [envelope for envelope in post.mail if not envelope.reply_to]
+            sends = [envelope for envelope in batch.mail if not envelope.reply_to]
             if sends or not self.unconfirmed:
                 self.unconfirmed.append(
-                    (SendBatch(self.number, sends, True, post.wants, post.spooled), totals)
+                    (SendBatch(self.number, sends, True, batch.wants, batch.spooled), totals)
                 )
             else:
                 self.number -= 1
-                self.unconfirmed[-1][0].wants |= post.wants
+                self.unconfirmed[-1][0].wants |= batch.wants
                 self.unconfirmed[-1][1].update(totals)
         self._write_off(len(calls))
         self.awaited = self.number
@@ -154,7 +154,7 @@ class Outbox:
     def _write_off(self, calls: int) -> None:
         """Count these only with the sends around them, or a flush could take a later call for its send."""
         self.dropped, self._dropped_until = self.dropped + calls, self.number
-        if not any(post.mail for post, _ in self.unconfirmed):
+        if not any(batch.mail for batch, _ in self.unconfirmed):
             self.confirmed, self.dropped = self.confirmed + self.dropped, 0
 
     def suspend(self) -> None:
@@ -162,9 +162,9 @@ class Outbox:
         if self.buffer:
             self.make_batch()
         calls = 0
-        for post, _ in self.unconfirmed:
-            sends = [envelope for envelope in post.mail if not envelope.reply_to]
-            calls, post.mail = calls + len(post.mail) - len(sends), sends
+        for batch, _ in self.unconfirmed:
+            sends = [envelope for envelope in batch.mail if not envelope.reply_to]
+            calls, batch.mail = calls + len(batch.mail) - len(sends), sends
         self._write_off(calls)
         self.drop_credit()
 
@@ -172,7 +172,7 @@ class Outbox:
     def has_calls(self) -> bool:
         """Among what is not confirmed."""
         return any(
-            e.reply_to for mail in (self.buffer, *(post.mail for post, _ in self.unconfirmed)) for e in mail
+            e.reply_to for mail in (self.buffer, *(batch.mail for batch, _ in self.unconfirmed)) for e in mail
         )
 
     def abandon(self) -> None:

@@ -24,7 +24,7 @@ from .waiters import SHORTEST_WAIT_S, Heard, Listener, Waiters, wait_for
 class PendingRequests(ConnectionState):
     _spool: Spool | None
 
-    def _open_books(self) -> None:
+    def _reset_requests(self) -> None:
         self._outbox = Outbox()
         self._waiters = Waiters()
         self._asks: dict[int, tuple[frames.Ask, Future[frames.Answer]]] = {}
@@ -35,7 +35,7 @@ class PendingRequests(ConnectionState):
         """Ids that can be sent again, while an item for their last reader may be on its way."""
 
     @abstractmethod
-    def _post(self) -> None: ...
+    def _send_batch(self) -> None: ...
 
     # That mail is stored
 
@@ -74,7 +74,7 @@ class PendingRequests(ConnectionState):
     def _begin_flush(self, patient: bool) -> Callable[[], bool]:
         outbox, refusals = self._outbox, self._refusals
         if outbox.buffer or (outbox.unconfirmed and outbox.awaited < outbox.number):
-            self._post()
+            self._send_batch()
         target = outbox.taken
 
         def is_stored() -> bool:
@@ -148,7 +148,7 @@ class PendingRequests(ConnectionState):
             self._forgotten[message_id] = self._outbox.number
 
     def _age_forgotten(self) -> None:
-        """Once a later post is confirmed, all that the node sent before it forgot has arrived."""
+        """Once a later batch is confirmed, all that the node sent before it forgot has arrived."""
         forgotten = self._forgotten
         while forgotten and forgotten[oldest := next(iter(forgotten))] < self._outbox.settled:
             del forgotten[oldest]
@@ -188,7 +188,7 @@ class PendingRequests(ConnectionState):
         if self.down:
             self.check_up()
         if self._outbox.buffer:
-            self._post()
+            self._send_batch()
         if self._connected:
             self._link.send(frame)
 

@@ -10,9 +10,8 @@ import socket
 import tempfile
 from typing import NamedTuple
 
-from ...protocols.control_frames import wire_text
+from ...protocols.control_frames import MAX_PACKET_BYTES, wire_text
 from ..system.processes import LINUX
-from ..worker.log_capture import MAX_PACKET_BYTES
 
 _STACK_BYTES = 32_000
 _ROOM_BELOW = 64

@@ -34,8 +34,8 @@ class _Watched:
 
 
 class MemoryWatch:
-    def __init__(self, strays: OrphanReaper) -> None:
-        self._strays = strays
+    def __init__(self, orphan_pids: OrphanReaper) -> None:
+        self._orphans = orphan_pids
         self._watched: dict[int, _Watched] = {}
         self._check_at = 0.0
         self._search_at = 0.0
@@ -64,7 +64,7 @@ class MemoryWatch:
             if not changed and not search:
                 continue
             if owners is None:
-                owners = self._strays.owners()
+                owners = self._orphans.owners()
             watched.family = _family([pid, *(stray for stray, owner in owners.items() if owner == pid)])
             # Newcomers count from the next check. Between vfork and exec, one has all its parent's memory.
             watched.readings = {member: readings[member] for member in watched.family if member in readings}

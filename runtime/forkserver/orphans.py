@@ -1,13 +1,13 @@
 """Whose subprocess is this? The fork server inherits every orphan under it, and must kill the right ones.
 
-A stray is a child of the fork server that is not an actor. Its owner is told by the first of these:
+A orphan is a child of the fork server that is not an actor. Its owner is told by the first of these:
 
 1. Its session, which is its actor's unless it called `setsid`.
 2. Its brand: the actor's pid, kept in a resource limit that Linux no longer enforces. Unlike a variable,
    that survives `env -i`, and can be read from a process that forked and never exec'd.
 3. The marker variable, for systems on which that limit cannot be set.
 
-Strays are our own unreaped children, so their pids cannot be reused while we signal them.
+Orphans are our own unreaped children, so their pids cannot be reused while we signal them.
 """
 
 from __future__ import annotations
@@ -63,16 +63,16 @@ class OrphanReaper:
         return bool(self._killed_at)
 
     def owners(self, ended: Collection[int] = ()) -> dict[int, int | None]:
-        """Each stray's owner: an actor's pid, ours if an import started it, or None if nothing tells."""
+        """Each orphan's owner: an actor's pid, ours if an import started it, or None if nothing tells."""
         if not processes.LINUX:
             return {}
         children = processes.children_of(self._server)
         return {pid: self._owner(pid, ended) for pid in children if pid not in self._living}
 
     def sweep(self, ended: Collection[int], now: float) -> set[int]:
-        """Kill the strays that no living actor owns. Returns those of `ended` that may have some left.
+        """Kill the orphans that no living actor owns. Returns those of `ended` that may have some left.
 
-        A stray's children become strays as it dies, so call this again after each reaping.
+        A orphan's children become orphans as it dies, so call this again after each reaping.
         """
         waiting: set[int] = set()
         killed_at = {}
@@ -88,7 +88,7 @@ class OrphanReaper:
         return waiting
 
     def _trackers_to_spare(self, doomed: Collection[int], now: float) -> dict[int, int]:
-        """The group of each resource tracker, at or under these strays, whose grace has not run out."""
+        """The group of each resource tracker, at or under these orphans, whose grace has not run out."""
         family = (pid for stray in doomed for pid in (stray, *processes.descendants_of(stray)))
         self._spared_until = {
             pid: self._spared_until.get(pid, now + processes.TRACKER_GRACE_S)

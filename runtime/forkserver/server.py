@@ -91,8 +91,8 @@ class Server:
         self._living: dict[int, _Actor] = {}
         self._ended: list[_Actor] = []
         self._kill_by: dict[_Actor, float] = {}
-        self._strays = OrphanReaper(self._living, self._pids)
-        self._memory = MemoryWatch(self._strays)
+        self._orphans = OrphanReaper(self._living, self._pids)
+        self._memory = MemoryWatch(self._orphans)
         self._surveys = Surveys(origin.preload)
         self._deferred: dict[str, list[Fork | Signal]] = {}
         self._is_loaded = False
@@ -140,7 +140,7 @@ class Server:
         if self._channel.closed:
             return
         now = time.monotonic()
-        if self._ended or (reaped and self._strays.dying) or now >= self._strays.due_at:
+        if self._ended or (reaped and self._orphans.dying) or now >= self._orphans.due_at:
             self._report_ended(now)
         for _ in range(min(len(self._inbox), _NOTES_PER_TURN)):
             self._obey(self._inbox.popleft())
@@ -162,7 +162,7 @@ class Server:
         if self._kill_by:
             return _DUMP_RECHECK_S
         report_by = self._ended[0].report_by if self._ended else math.inf
-        timed = (self._memory, self._output, self._dumps, self._strays, self._surveys)
+        timed = (self._memory, self._output, self._dumps, self._orphans, self._surveys)
         due_at = min(report_by, *(each.due_at for each in timed))
         return None if due_at == math.inf else due_at - time.monotonic()
 
@@ -319,7 +319,7 @@ class Server:
                 os.killpg(child.pid, signal.SIGKILL)
 
     def _report_ended(self, now: float) -> None:
-        waiting = self._strays.sweep({ended.pid for ended in self._ended}, now)
+        waiting = self._orphans.sweep({ended.pid for ended in self._ended}, now)
         candidates, self._ended = self._ended, []
         for ended in candidates:
             if ended.pid in waiting and now < ended.report_by:

@@ -1,4 +1,4 @@
-"""Asking living actors for their stacks. `witness` is the other end. Each question gets one answer."""
+"""Asking living actors for their stacks. `stack_thread` is the other end. Each question gets one answer."""
 
 from __future__ import annotations
 

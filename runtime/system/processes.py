@@ -18,7 +18,8 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-LINUX = sys.platform == "linux"
+LINUX = sys.platform == "linux" and not os.environ.get("_BULKHEADS_PORTABLE")
+"""The variable lets a test on Linux take the paths that other systems do."""
 TRACKER_GRACE_S = 1.0
 """How long a resource tracker may outlive the processes that it tidies up after."""
 

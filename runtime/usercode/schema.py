@@ -44,15 +44,15 @@ def schema_of(cls: Any) -> ActorSchema:
 def check_class(child: Child, cls: Any) -> ActorSchema:
     """Raise `InvalidSpec` unless `cls` can be this child's actor."""
     try:
-        blueprint = schema_of(cls)
+        actor_schema = schema_of(cls)
     except InvalidSpec as error:
         raise InvalidSpec(f"child {child.name!r}: {error}") from None
-    if blueprint.state and child.replicas > 1:
+    if actor_schema.state and child.replicas > 1:
         raise InvalidSpec(
             f"child {child.name!r}: replicas = {child.replicas} cannot share the state that "
             f"{cls.__name__} declares. Use replicas = 1, or keep the state in another actor."
         )
-    return blueprint
+    return actor_schema
 
 
 def _init_parameters(cls: Any) -> list[inspect.Parameter]:

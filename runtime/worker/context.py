@@ -46,12 +46,12 @@ class Context(Steps):
     _monotonic = staticmethod(monotonic)
     _ref_class = Ref
 
-    def __init__(self, line: ActorConnection, port: ActorSender, state_dir: bytes) -> None:
+    def __init__(self, connection: ActorConnection, port: ActorSender, state_dir: bytes) -> None:
         self.name = port.name
         """Its address: the child's name, and for one key of a keyed child, a slash and the escaped key."""
         self.key = addresses.key_of(port.name)
         self._state_dir = state_dir
-        super().__init__(line, port)
+        super().__init__(connection, port)
         self._refs: dict[str, Ref] = {}
         self._stops = False
 

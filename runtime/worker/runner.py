@@ -54,7 +54,7 @@ class Handler:
     signature: Any = None
     is_batch: bool = False
     quick: bool = False
-    """Its last run was. Before any other, results are sent, in case it holds the GIL."""
+    """Its last run was quick. Before any other, results are sent, in case it holds the GIL."""
 
 
 def _within(max_cpu_s: float, run: Run) -> Run:
@@ -86,9 +86,9 @@ class Runner:
     def __init__(
         self,
         actor: Any,
-        blueprint: ActorSchema,
+        actor_schema: ActorSchema,
         spec: Child,
-        line: ActorConnection,
+        connection: ActorConnection,
         port: ActorSender,
         state: ActorState | None,
         cursor_fd: int,
@@ -96,7 +96,7 @@ class Runner:
         loop: Callable[[], asyncio.AbstractEventLoop],
     ) -> None:
         self._ctx = ctx
-        self._connection = line
+        self._connection = connection
         self._port = port
         self._state = state
         self._cursor_fd = cursor_fd
@@ -107,33 +107,33 @@ class Runner:
             refuse_undeclared(actor)
         self._handlers = {
             kind: self._bind(actor, kind, signature, spec.max_cpu_s)
-            for kind, signature in blueprint.handlers.items()
+            for kind, signature in actor_schema.handlers.items()
         }
         takers = (handler for handler in self._handlers.values() if handler.signature.options.any_kind)
         self._fallback = next(takers, Handler(self._refuse))
 
     def work(self) -> None:
         """Handle all the mail in the inbox, and send the results."""
-        line, ctx, inbox, handlers = self._connection, self._ctx, self._connection.inbox, self._handlers
+        connection, ctx, inbox, handlers = self._connection, self._ctx, self._connection.inbox, self._handlers
         began_at = flushed_at = perf_counter()
-        with line.lock:
-            line.begin_work()
-            while inbox and not (line.stopping or ctx._stops):
+        with connection.lock:
+            connection.begin_work()
+            while inbox and not (connection.stopping or ctx._stops):
                 handler = handlers.get(inbox[0].kind, self._fallback)
                 if (
                     not handler.quick
                     or began_at - flushed_at > _GATHER_S
-                    or line.results_size > _GATHER_BYTES
+                    or connection.results_size > _GATHER_BYTES
                 ):
-                    line.flush()
+                    connection.flush()
                     flushed_at = began_at
                 # The fork server reads this offset after a death, and so names the culprit however it died.
-                lseek(self._cursor_fd, line.ordinal * 2 + 1, 0)
+                lseek(self._cursor_fd, connection.ordinal * 2 + 1, 0)
                 work = ctx._running = Invocation(inbox.popleft(), began_at)
-                line.ordinal += 1
-                if line.past or handler.is_batch:
+                connection.ordinal += 1
+                if connection.past or handler.is_batch:
                     self._take_rest(work, handler)
-                line.lock.release()
+                connection.lock.release()
                 try:
                     # Each message starts from the context variables that the import and `__init__` left.
                     end = copy_context().run(handler.run, work, handler)
@@ -142,29 +142,29 @@ class Runner:
                         self._port.flush()
                 finally:
                     work.open = False
-                    line.lock.acquire()
+                    connection.lock.acquire()
                 duration_s = perf_counter() - began_at
                 if work.has_effects:
                     self._record_effects(work)
                 if end is NO_REPLY:
-                    line.results.durations_s.append(duration_s)
+                    connection.results.durations_s.append(duration_s)
                 else:
                     self._record_ends(end, duration_s)
                 handler.quick = duration_s < _QUICK_S
                 began_at += duration_s
-            lseek(self._cursor_fd, line.ordinal * 2 - 2, 0)
-            line.busy = False
-            line.flush()
+            lseek(self._cursor_fd, connection.ordinal * 2 - 2, 0)
+            connection.busy = False
+            connection.flush()
 
     def _take_rest(self, work: Invocation, handler: Handler) -> None:
-        line = self._connection
-        work.past = line.past.pop(work.envelope.id, None)
+        connection = self._connection
+        work.past = connection.past.pop(work.envelope.id, None)
         if handler.is_batch:
             # The node delivers a batch whole, and with nothing behind it.
-            work.batch = [work.envelope, *line.inbox]
-            line.ordinal += len(line.inbox)
-            line.inbox.clear()
-            line.past.clear()
+            work.batch = [work.envelope, *connection.inbox]
+            connection.ordinal += len(connection.inbox)
+            connection.inbox.clear()
+            connection.past.clear()
 
     def _bind(self, actor: Any, kind: str, signature: Signature, max_cpu_s: float | None) -> Handler:
         is_batch = bool(signature.options.batch_size)
@@ -216,12 +216,12 @@ class Runner:
                 work.state, work.has_effects = self._state.capture(), True
         except (SchemaError, Reject, Retry, DeadLetterNow) as error:
             self._undo(work)
-            return _setback(error)
+            return _attempt_failure_for(error)
         except Exception:
             if (wrapped := first_raised(parks)) is None:
                 raise
             self._undo(work)
-            return _setback(wrapped)
+            return _attempt_failure_for(wrapped)
         return reply
 
     def _conclude(self, work: Invocation) -> AttemptFailure:
@@ -256,7 +256,7 @@ class Runner:
             try:
                 items[place] = handler.signature.payload.load(envelope.payload, envelope.version)
             except SchemaError as mismatch:
-                ends[place] = _setback(mismatch)
+                ends[place] = _attempt_failure_for(mismatch)
         try:
             if items:
                 if self._state:
@@ -270,11 +270,11 @@ class Runner:
                 elif self._state:
                     work.state, work.has_effects = self._state.capture(), True
         except (SchemaError, Reject, Retry, DeadLetterNow) as error:
-            setback = _setback(error)
+            failed = _attempt_failure_for(error)
             if len(items) > 1 and not isinstance(error, Retry):
-                setback.verdict = "alone"  # nobody knows which item is at fault until each has run alone
+                failed.verdict = "alone"  # nobody knows which item is at fault until each has run alone
             self._undo(work)
-            ends.update(dict.fromkeys(items, setback))
+            ends.update(dict.fromkeys(items, failed))
         return [ends[place] for place in range(len(mail))]
 
     def _undo(self, work: Invocation) -> None:
@@ -284,12 +284,12 @@ class Runner:
             self._state.restore()
 
     def _record_ends(self, end: End | list[End], duration_s: float) -> None:
-        line = self._connection
-        results, give_back = line.results, False
+        connection = self._connection
+        results, give_back = connection.results, False
         if type(end) is bytes:
             results.replies[len(results.durations_s)] = end
             results.durations_s.append(duration_s)
-            line.results_size += len(end)
+            connection.results_size += len(end)
             return
         ends = end if isinstance(end, list) else (end,)
         for end in ends:
@@ -298,17 +298,17 @@ class Runner:
                 give_back = give_back or end.verdict != "dead"  # what is behind it must not overtake it
             elif end is not NO_REPLY:
                 results.replies[len(results.durations_s)] = end
-                line.results_size += len(end)
+                connection.results_size += len(end)
             results.durations_s.append(duration_s / len(ends))
         if give_back:
-            line.flush(give_back=True)
+            connection.flush(give_back=True)
 
     def _record_effects(self, work: Invocation) -> None:
-        line, results = self._connection, self._connection.results
+        connection, results = self._connection, self._connection.results
         if work.output:
             results.output += work.output
             for envelope in work.output:
-                line.results_size += len(envelope.payload)
+                connection.results_size += len(envelope.payload)
         if work.effects:
             results.effects += work.effects
         if work.state is not None:
@@ -334,13 +334,17 @@ def _batch_ends(signature: Signature, values: Any, count: int) -> list[End]:
     ends: list[End] = []
     for value in values:
         try:
-            ends.append(_setback(value) if isinstance(value, Exception) else _encode_reply(signature, value))
+            ends.append(
+                _attempt_failure_for(value)
+                if isinstance(value, Exception)
+                else _encode_reply(signature, value)
+            )
         except SchemaError as mismatch:
-            ends.append(_setback(mismatch))
+            ends.append(_attempt_failure_for(mismatch))
     return ends
 
 
-def _setback(error: BaseException) -> AttemptFailure:
+def _attempt_failure_for(error: BaseException) -> AttemptFailure:
     match error:
         case SchemaError():
             return AttemptFailure(Failure(error.reason, wire_text(str(error))))

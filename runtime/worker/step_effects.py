@@ -30,7 +30,7 @@ class StepEffects(Struct, omit_defaults=True):
     """Only steps that were stored in journal format 2 have this."""
     stops: bool = False
     inner: list[str] = []
-    """The steps inside it, whose deeds are among its own."""
+    """The steps inside it, whose effects are among its own."""
     edits: list[Edits] = []
     is_binding: bool = False
     """They count even if the message is cancelled, since the rest of the step cannot be undone."""

@@ -36,8 +36,8 @@ class DeadLetterNow(BaseException):
 
 
 class Steps:
-    def __init__(self, line: ActorConnection, port: ActorSender) -> None:
-        self._connection = line
+    def __init__(self, connection: ActorConnection, port: ActorSender) -> None:
+        self._connection = connection
         self._port = port
         self._running: Invocation | None = None
         self._state: ActorState | None = None
@@ -51,7 +51,7 @@ class Steps:
         work, stored = self._begin_step(name, fn, repeat)
         if stored is not None:
             return _result(name, stored)  # type: ignore[no-any-return]
-        with self._attending(work, name, repeat, fn if keep_state is not False else None, blocks=True):
+        with self._recording(work, name, repeat, fn if keep_state is not False else None, blocks=True):
             if inspect.iscoroutine(value := fn()):
                 value.close()
                 raise TypeError(f"The step {name!r} is async. Use `await self.ctx.astep(...)`.")
@@ -64,7 +64,7 @@ class Steps:
         work, stored = self._begin_step(name, fn, repeat)
         if stored is not None:
             return _result(name, stored)  # type: ignore[no-any-return]
-        with self._attending(work, name, repeat, fn if keep_state is not False else None, blocks=False):
+        with self._recording(work, name, repeat, fn if keep_state is not False else None, blocks=False):
             value = await fn()
         return self._end_step(work, name, value)  # type: ignore[no-any-return]
 
@@ -94,7 +94,7 @@ class Steps:
         return work, steps.get(name)
 
     @contextlib.contextmanager
-    def _attending(
+    def _recording(
         self, work: Invocation, name: str, repeat: bool, recorded: Any, *, blocks: bool
     ) -> Iterator[None]:
         """Store what is asked for meanwhile. It counts only if the step's result is stored after it.

@@ -95,14 +95,14 @@ class Worker:
         spec = self._spec
         cls = loading.resolve(spec._actor_path)
         log_capture.lower_levels()
-        blueprint = check_class(spec, cls)
-        if any(signature.is_async for signature in blueprint.handlers.values()):
+        actor_schema = check_class(spec, cls)
+        if any(signature.is_async for signature in actor_schema.handlers.values()):
             self._get_loop()  # so that __init__ can make tasks on it
         self._actor = actor = cls.__new__(cls)
         actor.ctx = self._ctx
-        self._ctx._state = state = ActorState(actor, blueprint.state) if blueprint.state else None
+        self._ctx._state = state = ActorState(actor, actor_schema.state) if actor_schema.state else None
         if state:
-            state.load(self._ctx.name, stored_state, blueprint.new_state)
+            state.load(self._ctx.name, stored_state, actor_schema.new_state)
         args = self._configure(actor)
         try:
             actor.__init__(**args)
@@ -113,28 +113,36 @@ class Worker:
         if state:
             state.settle()
         self._runner = Runner(
-            actor, blueprint, spec, self._connection, self._port, state, cursor_fd, self._ctx, self._get_loop
+            actor,
+            actor_schema,
+            spec,
+            self._connection,
+            self._port,
+            state,
+            cursor_fd,
+            self._ctx,
+            self._get_loop,
         )
-        self._report_ready(cls, blueprint)
+        self._report_ready(cls, actor_schema)
 
     def probe(self) -> None:
         """Check what can be checked of a keyed child without a key, and so without its `__init__`."""
         cls = loading.resolve(self._spec._actor_path)
-        blueprint = check_class(self._spec, cls)
+        actor_schema = check_class(self._spec, cls)
         check_arguments(self._spec, cls)
         if hasattr(cls, "__ready__") and cls.__init__ is object.__init__:
             actor = cls.__new__(cls)
             actor.ctx = self._ctx
             self._configure(actor)
             actor.__ready__()
-        self._report_ready(cls, blueprint)
+        self._report_ready(cls, actor_schema)
 
     def _configure(self, actor: Actor) -> dict[str, Any]:
         args = {key: codec.decode_classes(data, loading.resolve) for key, data in self._spec.args.items()}
         return take_settings(actor, args)
 
-    def _report_ready(self, cls: type[Actor], blueprint: ActorSchema) -> None:
-        signatures = blueprint.handlers.items()
+    def _report_ready(self, cls: type[Actor], actor_schema: ActorSchema) -> None:
+        signatures = actor_schema.handlers.items()
         ready = frames.Ready(
             {kind: s.payload.version for kind, s in signatures if s.payload and not s.options.any_kind},
             {

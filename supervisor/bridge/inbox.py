@@ -1,4 +1,4 @@
-"""A node's inbox: parcels in the order they were sent, each cut into pieces that the server will carry."""
+"""A node's inbox: batches in the order they were sent, each cut into pieces that the server will carry."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ async def ship(streams: NatsStreams, node: str, body: bytes) -> bool:
     """False if that node has no inbox now."""
     size = min(streams.client.max_payload, _MAX_PIECE_BYTES) - cluster_frames.HEADER_BYTES
     stream, subject = streams.names("inbox", node)
-    parcel, count = os.urandom(6).hex(), -(-len(body) // size)
+    batch, count = os.urandom(6).hex(), -(-len(body) // size)
     try:
         for place in range(count):
-            piece, headers = body[place * size : (place + 1) * size], {_PIECE: f"{parcel} {place} {count}"}
+            piece, headers = body[place * size : (place + 1) * size], {_PIECE: f"{batch} {place} {count}"}
             await streams.publish(f"{subject}.{streams.cluster.node}", piece, headers)
             await streams.ring(stream)
     except errors.NoStreamResponseError:
@@ -39,7 +39,7 @@ async def ship(streams: NatsStreams, node: str, body: bytes) -> bool:
 
 @dataclass
 class _Assembly:
-    parcel: str
+    batch: str
     pieces: list[bytes] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
     """Where the stream still has them."""
@@ -72,13 +72,13 @@ class Inbox:
 
     async def _add(self, sender: str, message: api.RawStreamMsg) -> None:
         assert message.seq
-        parcel, number, count = [*(message.headers or {}).get(_PIECE, "").split(), "", "0", "1"][:3]
+        batch, number, count = [*(message.headers or {}).get(_PIECE, "").split(), "", "0", "1"][:3]
         if number == "0":
             if broken := self._assemblies.get(sender):  # its sender broke off, and sends the mail again
                 await self._delete(broken.places)
-            self._assemblies[sender] = _Assembly(parcel)
+            self._assemblies[sender] = _Assembly(batch)
         assembly = self._assemblies.get(sender)
-        if assembly is None or (assembly.parcel, str(len(assembly.pieces))) != (parcel, number):
+        if assembly is None or (assembly.batch, str(len(assembly.pieces))) != (batch, number):
             await self._delete([message.seq])
             return
         assembly.pieces.append(message.data or b"")

@@ -102,7 +102,7 @@ class Claims:
         ]
         self._unasked = []
         if claims:
-            self._messages.tick.after_commit.append((BRIDGE, cluster_frames.MakeClaims(session, claims)))
+            self._messages.tick.held_frames.append((BRIDGE, cluster_frames.MakeClaims(session, claims)))
 
     def settle(self, verdicts: dict[str, bool]) -> None:
         for message_id, has_won in verdicts.items():

@@ -171,7 +171,7 @@ class ClusterMember(ClusterLink):
                 case cluster_frames.Disconnected():
                     self._part(note)
         if stored and self.session:
-            self._tick.after_commit.append((BRIDGE, cluster_frames.InboxStored(self.session, stored)))
+            self._tick.held_frames.append((BRIDGE, cluster_frames.InboxStored(self.session, stored)))
 
     def dispatch(self) -> None:
         if self.session:
@@ -289,7 +289,7 @@ class ClusterMember(ClusterLink):
         if not self.session:
             return Failure("not_found", f"This node is cut off, so it cannot tell the others. {self.trouble}")
         self._erase(node)
-        self._tick.after_commit.append((BRIDGE, cluster_frames.Erase(node)))
+        self._tick.held_frames.append((BRIDGE, cluster_frames.Erase(node)))
         return None
 
     def _erase(self, node: str) -> None:

@@ -83,13 +83,13 @@ class Outbound:
                 self._tickets.note_told(outcomes)
             else:
                 self.next_batch(node).outcomes += outcomes
-        if any(isinstance(frame, Item) for _, frame in tick.after_commit):
-            held, tick.after_commit = tick.after_commit, []
+        if any(isinstance(frame, Item) for _, frame in tick.held_frames):
+            held, tick.held_frames = tick.held_frames, []
             for identity, frame in held:
                 if isinstance(frame, Item) and identity.startswith(BRIDGE):
                     self.next_batch(identity.removeprefix(BRIDGE)).items.append(frame)
                 else:
-                    tick.after_commit.append((identity, frame))
+                    tick.held_frames.append((identity, frame))
 
     def ship(self, session: str) -> None:
         for box in self._mailboxes.remote.values():
@@ -101,7 +101,7 @@ class Outbound:
                 if queue.next != self._empty:
                     batch = queue.on_its_way = queue.next
                     queue.next = PeerBatch(self._cluster.node, outcomes=_cut_rest(batch.outcomes))
-                    self._tick.after_commit.append(
+                    self._tick.held_frames.append(
                         (BRIDGE, cluster_frames.SendToPeer(session, node, pack(batch)))
                     )
 
@@ -169,7 +169,7 @@ class Outbound:
             box, envelope = found
             box.withdraw(envelope)
             if failure := outcome.failure:
-                messages.finish(
+                messages.end_unhandled(
                     envelope, "cancelled" if failure.reason in _NO_DEAD_LETTER else "dead", failure
                 )
                 continue

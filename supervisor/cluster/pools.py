@@ -86,7 +86,7 @@ class Pools:
             box.rewind([e for e in box.away.values() if self._pending.progress(e).queued_in != self._epoch])
             places = ((e, self._pending.progress(e).queued_at) for e in box.away.values())
             if jobs := {e.id: (self._key_of(e), place) for e, place in places if place}:
-                self._tick.after_commit.append(
+                self._tick.held_frames.append(
                     (BRIDGE, cluster_frames.Verify(joined.session, box.remote_name, jobs))
                 )
 
@@ -118,7 +118,7 @@ class Pools:
                     sent.append(envelope)
             if jobs:
                 self._on_their_way[pool] = sent
-                self._tick.after_commit.append((BRIDGE, cluster_frames.Enqueue(session, pool, jobs)))
+                self._tick.held_frames.append((BRIDGE, cluster_frames.Enqueue(session, pool, jobs)))
 
     def _key_of(self, envelope: Envelope) -> str:
         """The server drops repeats by this. A retried dead letter is none, nor is what left the queue."""
@@ -167,10 +167,10 @@ class Pools:
             room = self._room(box) if box and is_open else 0
             if room != self._asked.get(pool, 0):
                 self._asked[pool] = room
-                self._tick.after_commit.append((BRIDGE, cluster_frames.Take(session, pool, room)))
+                self._tick.held_frames.append((BRIDGE, cluster_frames.Take(session, pool, room)))
         for done, tickets in self._tickets.ended.items():
             if tickets:
-                self._tick.after_commit.append((BRIDGE, cluster_frames.Settle(tickets, done)))
+                self._tick.held_frames.append((BRIDGE, cluster_frames.Settle(tickets, done)))
                 self._tickets.ended[done] = []
 
     def borrow(self, lent: cluster_frames.JobsBorrowed) -> None:
@@ -277,7 +277,7 @@ class Pools:
         state = self._pending.state(envelope.id)
         state.waiters = [waiter for waiter in state.waiters if not waiter[0].startswith(BRIDGE)]
         state.steps = {}
-        messages.finish(envelope, "cancelled", _RETURNED)
+        messages.end_unhandled(envelope, "cancelled", _RETURNED)
         if envelope.headers and envelope.headers.keyed:
             messages.journal.keep_outcome(envelope.id, None, self._tick.wall)
 

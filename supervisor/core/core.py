@@ -1,8 +1,9 @@
 """One tick of a node: what has been heard comes in, and what is to be said goes out.
 
-A tick commits twice at most. The first commit holds the mail from outside, which can be refused. The
-second holds all that followed from it. Nothing that assumes a change is stored is said before it is synced.
-No tick waits for the disk: later ones say what has been synced meanwhile.
+A tick usually commits twice. The first commit holds the mail from outside, which can be refused, and the
+second all that followed from it. It also commits before it answers a client from the journal. No frame that
+assumes a stored change is sent before that is synced. No tick waits for the disk: later ones send what is
+safe.
 """
 
 from __future__ import annotations
@@ -124,7 +125,7 @@ class Core:
         heard: Iterable[tuple[str, frames.ToNode | None]] = (),
         notes: Iterable[control_frames.FromForkServer] = (),
     ) -> None:
-        """Afterwards, the loop takes `frames`, `to_forkserver` and `notes` from `tick`."""
+        """Afterwards, the loop takes `frames`, `to_forkserver` and `to_host` from `tick`."""
         tick, messages = self.tick, self.messages
         self._allow_for_disk(now)
         tick.now, tick.wall = now, wall
@@ -308,24 +309,27 @@ class Core:
         return True
 
     def _hold_until_synced(self, *, is_stored: bool) -> None:
-        """Say what the disk has caught up with. `is_stored` says that all that has happened is committed."""
+        """Queue this tick's replies behind the last commit, and release those whose commit is synced.
+
+        `is_stored` says that all that has happened is committed.
+        """
         tick, unsynced = self.tick, self._unsynced
         if self.journal.is_put_off:
-            self._say_synced()
+            self._release_synced()
             return
         said, tick.confirmations = tick.confirmations, []
-        if is_stored and (tick.after_commit or tick.outcomes):
+        if is_stored and (tick.held_frames or tick.outcomes):
             said[:0] = [
                 *((identity, frames.Replies(found)) for identity, found in tick.outcomes.items()),
-                *tick.after_commit,
+                *tick.held_frames,
             ]
-            tick.after_commit, tick.outcomes = [], {}
+            tick.held_frames, tick.outcomes = [], {}
         if said or tick.once_synced:
             unsynced.append(_Unsynced(self.journal.position, tick.now, said, tick.once_synced))
             tick.once_synced = []
-        self._say_synced()
+        self._release_synced()
 
-    def _say_synced(self) -> None:
+    def _release_synced(self) -> None:
         tick, unsynced = self.tick, self._unsynced
         synced, ready = self.journal.synced, list[tuple[str, frames.Frame]]()
         while unsynced and unsynced[0].position <= synced:
@@ -339,7 +343,7 @@ class Core:
         """The time that a process spends waiting for a slow disk counts against none of its limits."""
         since = min(self._unsynced[0].since, self._committed_at) if self._unsynced else self._committed_at
         if (self._unsynced or self.journal.is_busy) and now - since >= _SLOW_DISK_S:
-            waiting = itertools.chain(self.tick.after_commit, *(each.frames for each in self._unsynced))
+            waiting = itertools.chain(self.tick.held_frames, *(each.frames for each in self._unsynced))
             for process in filter(None, map(self.process_table.get, {identity for identity, _ in waiting})):
                 process.put_off(now - self.tick.now)
 

@@ -65,7 +65,7 @@ class RequestHandler:
     ) -> None:
         if error and ask.repeat and error.reason in _DONE_ALREADY:
             error = None
-        queue = self._tick.frames if error or isinstance(ask.request, QUESTIONS) else self._tick.after_commit
+        queue = self._tick.frames if error or isinstance(ask.request, QUESTIONS) else self._tick.held_frames
         queue.append((identity, frames.Answer(ask.number, value, error)))
 
     def serve_actor(self, process: Process, ask: frames.Ask) -> bool:
@@ -93,7 +93,7 @@ class RequestHandler:
                 return True
             case frames.GetSpec():
                 box = self._mailboxes.get(request.name)
-                respond(None, box and box.sealed)
+                respond(None, box and box.encoded_spec)
                 return True
             case frames.AwaitReply():
                 process.note_request(self._tick.now, has_ended=request.has_ended)

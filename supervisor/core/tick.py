@@ -53,7 +53,7 @@ class Tick:
         self.steady_timers = TimerQueue()
         self.wall_timers = TimerQueue()
         """By the wall clock, for the times that senders choose."""
-        self.after_commit: list[tuple[str, Frame]] = []
+        self.held_frames: list[tuple[str, Frame]] = []
         """Frames that say or assume that something is stored. They go once that is committed and synced."""
         self.outcomes: dict[str, list[Outcome]] = {}
         """Held likewise, and gathered into one frame for each socket."""

@@ -32,7 +32,7 @@ class JournalSnapshot:
     progress: dict[int, RetryState]
     steps: dict[str, dict[str, bytes | None]]
     children: list[tuple[str, str, bytes, str]]
-    """Each added child's name, parent and sealed spec, and the message that it ends with."""
+    """Each added child's name, parent and encoded spec, and the message that it ends with."""
     standings: dict[str, str]
     paused: set[str]
     watches: list[tuple[str, str, str]]

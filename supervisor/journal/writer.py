@@ -69,7 +69,7 @@ class Journal:
         self.is_put_off = False
         """A commit waits for its files to be synced. Mail that was accepted may be in it."""
         self.marks: dict[str, int] = {}
-        """The last post taken from each handle, to be stored with whatever is stored next."""
+        """The last batch taken from each handle, to be stored with whatever is stored next."""
         self._needs_marks = False
         self._mail: list[Envelope] = []
         self._endings: list[Completion] = []
@@ -336,7 +336,7 @@ class Journal:
         self._endings.append(ending)
 
     def save_marks(self) -> None:
-        """See that no post taken so far is taken again, even if it had nothing to store."""
+        """See that no batch taken so far is taken again, even if it had nothing to store."""
         self._needs_marks = bool(self.marks)
 
     def keep_outcome(self, message_id: str, outcome: Outcome | None, now: float) -> None:

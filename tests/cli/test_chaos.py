@@ -60,7 +60,7 @@ def sabotage(tmp_path):
 
 
 MISHANDLE_MAIL = """
-from bulkheads.supervisor.core.mailbox import Mailbox
+from bulkheads.supervisor.core.mail.mailbox import Mailbox
 put_back = Mailbox.put_back
 
 def put_back_badly(self, mail):
@@ -73,24 +73,25 @@ Mailbox.put_back = put_back_badly
 
 REPEAT_OUTPUT_AND_SPARE_STRAYS = """
 import copy
-from bulkheads.runtime.forkserver.strays import Strays
-from bulkheads.supervisor.core.dispatch import Dispatch
-post = Dispatch._post_output
+from bulkheads.runtime.forkserver.orphans import OrphanReaper
+from bulkheads.supervisor.core.mail.dispatch import Dispatch
+take_results = Dispatch.take_results
 
-def post_twice(self, producer, output):
-    again = copy.copy(output[0])
-    again.id += "again"
-    post(self, producer, [*output, again])
+def post_twice(self, process, results):
+    if results.output:
+        results.output.append(again := copy.copy(results.output[0]))
+        again.id += "again"
+    return take_results(self, process, results)
 
-Dispatch._post_output = post_twice
-Strays._kill = lambda *_: False
+Dispatch.take_results = post_twice
+OrphanReaper._kill = lambda *_: False
 """
 
 SWALLOW_A_REPLY = """
 from bulkheads.protocols import codec
-from bulkheads.supervisor.core.turn import Turn
-reply = Turn.reply
-Turn.reply = lambda self, to, outcome: outcome.reply == codec.encode(25) or reply(self, to, outcome)
+from bulkheads.supervisor.core.tick import Tick
+reply = Tick.reply
+Tick.reply = lambda self, to, outcome: outcome.reply == codec.encode(25) or reply(self, to, outcome)
 """
 
 

@@ -137,7 +137,7 @@ class Handle:
     def _call(self, job, envelope, done):
         self.client._take(envelope, True)
         self.client._waiters.add(envelope.id, done)
-        if number := self.client._post_call(envelope, True):
+        if number := self.client._send_call(envelope, True):
             self._direct_post = job, number
 
     def _end_call(self, job, outcome):

@@ -117,7 +117,7 @@ class Referee:
         left = {
             "pending": messages.pending._by_id,
             "cases": messages.pending._states,
-            "held frames": core.tick.after_commit or core.tick.outcomes or core._later,
+            "held frames": core.tick.held_frames or core.tick.outcomes or core._later,
             "calendar": core.tick.wall_timers._live,
             "early posts": [sender.early for sender in core.ingress.senders.values() if sender.early],
             "helpers": children._owners or children._leaving,

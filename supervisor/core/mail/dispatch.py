@@ -92,7 +92,7 @@ class Dispatch:
         if self._messages.streams.open_streams:
             self._messages.streams.begin(mail)
         past = self._past(mail) if self._pending.has_states else {}
-        self._tick.after_commit.append(
+        self._tick.held_frames.append(
             (process.id, frames.Deliver(process.epoch, process.first + len(process.in_flight), mail, past))
         )
         if not process.in_flight:
@@ -109,7 +109,7 @@ class Dispatch:
             if size >= DELIVERY_BYTES:
                 box.put_back(mail[place:])
                 break
-            if self._messages.reload(envelope):
+            if self._messages.load_payload(envelope):
                 loaded.append(envelope)
                 size += len(envelope.payload)
             else:
@@ -205,7 +205,7 @@ class Dispatch:
             return
         else:
             box.unstored[0] += len(done)
-        messages.complete(done, replies)
+        messages.end_handled(done, replies)
 
     def _end_each(
         self,

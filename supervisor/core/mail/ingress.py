@@ -15,12 +15,12 @@ from .credits import Credits
 from .mailbox import Mailbox
 from .messages import MessageTable
 
-_MAX_EARLY_POSTS = 10_000
+_MAX_EARLY_BATCHES = 10_000
 _FORGOTTEN = Failure("interrupted", "the journal no longer has its outcome")
 _SPOOLED = "+"
 """After an origin, names the mark of how many of its handle's spooled sends are stored."""
 _GONE = 2**61
-"""As a post's number, it makes a repeat of any post of that handle that is still on its way."""
+"""As a batch's number, it makes a repeat of any batch of that handle that is still on its way."""
 _LOOK_FOR_SPOOLS_S = 0.25
 
 
@@ -39,7 +39,7 @@ class Spools(Protocol):
 @dataclass(slots=True)
 class ClientState:
     taken: int
-    """The last post that is stored."""
+    """The last batch that is stored."""
     staged: int
     spooled_taken: int
     spooled: int
@@ -56,14 +56,14 @@ class Ingress:
         self._credits = Credits(messages.tick, self._boxes_of)
         self.senders: dict[str, ClientState] = {}
         self._mail: list[Envelope] = []
-        self._posting: dict[str, ClientState] = {}
+        self._staged_from: dict[str, ClientState] = {}
         self._confirm: dict[str, None] = {}
         """The handles that are owed a confirmation."""
         self._look_at = 0.0
         self._has_new_handle = False
 
     def _sender(self, origin: str) -> ClientState:
-        if (sender := self.senders.get(origin) or self._posting.get(origin)) is None:
+        if (sender := self.senders.get(origin) or self._staged_from.get(origin)) is None:
             mark, spooled = map(self._messages.journal.mark, (origin, origin + _SPOOLED))
             sender = self.senders[origin] = ClientState(mark, mark, spooled, spooled)
         return sender
@@ -72,9 +72,9 @@ class Ingress:
         self._has_new_handle |= origin not in self.senders  # it may be the successor of one that died
         sender = self._sender(origin)
         sender.taken, sender.staged = max(sender.taken, settled), max(sender.staged, settled)
-        sender.early = {number: post for number, post in sender.early.items() if number > sender.staged}
-        if post := sender.early.pop(sender.staged + 1, None):
-            self.stage(origin, post)
+        sender.early = {number: batch for number, batch in sender.early.items() if number > sender.staged}
+        if batch := sender.early.pop(sender.staged + 1, None):
+            self.stage(origin, batch)
 
     def forget(self, origin: str) -> None:
         self.senders.pop(origin, None)
@@ -83,29 +83,29 @@ class Ingress:
     def stage(self, origin: str, first: frames.SendBatch) -> None:
         sender = self._sender(origin)
         if first.number > sender.staged + 1:
-            if len(sender.early) < _MAX_EARLY_POSTS:
+            if len(sender.early) < _MAX_EARLY_BATCHES:
                 sender.early[first.number] = first
             return
-        post: frames.SendBatch | None = first
-        while post:
-            if post.number > sender.staged:
-                sender.staged, sender.spooled = post.number, max(sender.spooled, post.spooled)
-                self._mail += post.mail
-                self._posting[origin] = sender
-            if post.confirm:
+        batch: frames.SendBatch | None = first
+        while batch:
+            if batch.number > sender.staged:
+                sender.staged, sender.spooled = batch.number, max(sender.spooled, batch.spooled)
+                self._mail += batch.mail
+                self._staged_from[origin] = sender
+            if batch.confirm:
                 self._confirm[origin] = None
-                self._note_use(origin, post)
-            post = sender.early.pop(sender.staged + 1, None) if sender.early else None
+                self._note_use(origin, batch)
+            batch = sender.early.pop(sender.staged + 1, None) if sender.early else None
 
-    def _note_use(self, origin: str, post: frames.SendBatch) -> None:
-        has_headers = any(map(headers_of, post.mail))
-        for name, group in itertools.groupby(post.mail, frames.room_name if has_headers else recipient_of):
+    def _note_use(self, origin: str, batch: frames.SendBatch) -> None:
+        has_headers = any(map(headers_of, batch.mail))
+        for name, group in itertools.groupby(batch.mail, frames.room_name if has_headers else recipient_of):
             run = list(group)
             size = sum(map(frames.room_bytes, run)) if has_headers else payload_bytes(run)
             self._credits.note_use(origin, name, len(run), size)
-        for name in post.returned:
+        for name in batch.returned:
             self._credits.note_return(origin, name)
-        for name, need in post.wants.items():
+        for name, need in batch.wants.items():
             self._credits.note_use(origin, name, 0, 0, need)
 
     # Spools
@@ -126,12 +126,12 @@ class Ingress:
         self._has_new_handle, adopted, afterwards = False, list[Envelope](), []
         if is_due:
             self._look_at = self._tick.now + _LOOK_FOR_SPOOLS_S
-        last_posted = {envelope.sender: place for place, envelope in enumerate(self._mail)}
+        last_sent = {envelope.sender: place for place, envelope in enumerate(self._mail)}
         for origin, sends, tell in self._spools.abandoned(self.senders, but_live=not is_due):
-            sender = self._posting[origin] = self._sender(origin)
+            sender = self._staged_from[origin] = self._sender(origin)
             fresh = [envelope for number, envelope in sends if number > sender.spooled]
             # Behind its own batches of this tick, if it has any.
-            (self._mail if fresh and fresh[0].sender in last_posted else adopted).extend(fresh)
+            (self._mail if fresh and fresh[0].sender in last_sent else adopted).extend(fresh)
             sender.staged, sender.early = _GONE, {}
             sender.spooled = max(sender.spooled, sends[-1][0] if sends else 0)
             afterwards.append(tell)
@@ -142,20 +142,22 @@ class Ingress:
 
     @property
     def has_staged(self) -> bool:
-        return bool(self._posting)
+        return bool(self._staged_from)
 
     def store(self) -> None:
         """Commit the staged batches and route their mail, or refuse them all."""
         afterwards = self._adopt_spools()
-        if not self._posting:
+        if not self._staged_from:
             return
-        messages, posting, repeats = self._messages, self._posting, list[Envelope]()
+        messages, staged_from, repeats = self._messages, self._staged_from, list[Envelope]()
         mail, stored = messages.prepare(self._mail, repeats)
-        self._mail, self._posting = [], {}
-        marks = {origin: sender.staged for origin, sender in posting.items()}
-        marks |= {origin + _SPOOLED: sender.spooled for origin, sender in posting.items() if sender.spooled}
+        self._mail, self._staged_from = [], {}
+        marks = {origin: sender.staged for origin, sender in staged_from.items()}
+        marks |= {
+            origin + _SPOOLED: sender.spooled for origin, sender in staged_from.items() if sender.spooled
+        }
         if not messages.journal.accept(stored, marks, self._tick.wall, frees_room=bool(afterwards)):
-            for origin, sender in posting.items():
+            for origin, sender in staged_from.items():
                 sender.staged, sender.spooled, sender.early = sender.taken, sender.spooled_taken, {}
                 self._confirm.pop(origin, None)
                 refused = frames.Refused(sender.taken, messages.journal.trouble or "")
@@ -163,7 +165,7 @@ class Ingress:
             for tell in afterwards:
                 tell(False)
             return
-        for sender in posting.values():
+        for sender in staged_from.values():
             sender.taken, sender.spooled_taken = sender.staged, sender.spooled
         self._tick.once_synced += afterwards
         messages.route(mail)
@@ -183,7 +185,7 @@ class Ingress:
     def confirm(self) -> None:
         """Not while batches are staged, since credit counts from the last one that is confirmed."""
         credits = self._credits
-        if self._posting:
+        if self._staged_from:
             return
         credits.renew()
         for origin in self._confirm | credits.news if credits.news else self._confirm:

@@ -68,7 +68,7 @@ class KeyMailbox(Mailbox):
     def __init__(
         self, keyed_box: KeyedMailbox, name: str, fetch: Callable[[SpilledRun], list[Envelope]]
     ) -> None:
-        super().__init__(keyed_box.spec, fetch, keyed_box.sealed)
+        super().__init__(keyed_box.spec, fetch, keyed_box.encoded_spec)
         self.name = name
         self.child = self.keyed_box = keyed_box
         self.halted, self.paused, self.versions = keyed_box.halted, keyed_box.paused, keyed_box.versions

@@ -27,7 +27,7 @@ Used = tuple[int, int, int, int]
 
 class Mailbox:
     def __init__(
-        self, spec: Child, fetch: Callable[[SpilledRun], list[Envelope]], sealed: bytes = b""
+        self, spec: Child, fetch: Callable[[SpilledRun], list[Envelope]], encoded_spec: bytes = b""
     ) -> None:
         self._fetch = fetch
         self.name = spec.name
@@ -35,7 +35,7 @@ class Mailbox:
         """The one that stands in the tree, which for a key is its keyed child."""
         self.was_durable = False
         """The journal may hold its state, even if a reload has since made it not durable."""
-        self.take_spec(spec, sealed or reencode_spec(spec))
+        self.take_spec(spec, encoded_spec or reencode_spec(spec))
         self.lanes: list[deque[Envelope]] = [deque() for _ in range(4)]
         self._overflow: list[deque[Envelope | SpilledRun]] = [deque() for _ in range(4)]
         """What waits behind a lane that is too long to keep in memory."""
@@ -81,8 +81,8 @@ class Mailbox:
         """The full mailboxes that its output went to."""
         self.producers: dict[Mailbox, None] = {}
 
-    def take_spec(self, spec: Child, sealed: bytes) -> None:
-        self.spec, self.sealed, self.durable = spec, sealed, spec.durable
+    def take_spec(self, spec: Child, encoded_spec: bytes) -> None:
+        self.spec, self.encoded_spec, self.durable = spec, encoded_spec, spec.durable
         self.was_durable |= spec.durable
 
     @property

@@ -194,7 +194,7 @@ class MessageTable:
             )
         if headers.every_s:
             self.timers.set(envelope)
-            return self.finish(envelope, "handled", counted=False)
+            return self.end_unhandled(envelope, "handled", counted=False)
         if envelope.reply_to:
             if box.halted:
                 return self.reject(envelope, stopped(box))
@@ -244,7 +244,7 @@ class MessageTable:
             copy.headers.place, copy.headers.born_at = publication.serial, publication.born_at
             tracecontext.inherit(copy, publication)
             copies.append(copy)
-        self.finish(publication, "handled", counted=False)
+        self.end_unhandled(publication, "handled", counted=False)
         return self.post(copies, resolved=True)
 
     def _send_timed(self, request: Envelope) -> str:
@@ -257,9 +257,9 @@ class MessageTable:
     def _cancel_timed(self, envelope: Envelope) -> None:
         if (box := self.mailboxes.home_of(envelope)) and not box.is_out(envelope):
             box.withdraw(envelope)
-            self.finish(envelope, "cancelled", CANCELLED)
+            self.end_unhandled(envelope, "cancelled", CANCELLED)
 
-    def reload(self, envelope: Envelope) -> bool:
+    def load_payload(self, envelope: Envelope) -> bool:
         """Of a message that is in no mailbox. False if its payload is lost."""
         if envelope.payload == UNLOADED:
             envelope.payload = self.journal.fetch([envelope.serial])[0].payload
@@ -269,7 +269,7 @@ class MessageTable:
         if not envelope.reply_to or envelope.asked_id != envelope.id:
             return self.dead_letter(envelope, failure)
         # Its caller hears of it at once and still has the payload, so this needs no dead letter.
-        self.finish(envelope, "cancelled", failure)
+        self.end_unhandled(envelope, "cancelled", failure)
         if envelope.headers and envelope.headers.keyed:
             self.journal.keep_outcome(envelope.id, None, self.tick.wall)
         return None
@@ -281,7 +281,7 @@ class MessageTable:
 
     # Going out
 
-    def finish(
+    def end_unhandled(
         self, envelope: Envelope, end_state: EndState, failure: Failure | None = None, *, counted: bool = True
     ) -> None:
         """End a message that is in no mailbox and no process, and that no handler has succeeded on."""
@@ -295,7 +295,7 @@ class MessageTable:
             self.mailboxes.mark_changed(home)
         self.close(envelope, Outcome(envelope.asked_id, NO_REPLY, failure), keep_steps=end_state == "dead")
 
-    def complete(self, done: list[Envelope], replies: dict[int, bytes]) -> None:
+    def end_handled(self, done: list[Envelope], replies: dict[int, bytes]) -> None:
         """Close a batch that a handler has succeeded on. `replies` is by place in `done`."""
         is_plain = not any(map(headers_of, done)) and self.pending.remove_plain(done)
         for place, envelope in enumerate(done):
@@ -321,7 +321,7 @@ class MessageTable:
                 f"what the step {binding.decode(errors='replace')!r} sent and changed could not be committed"
             )
         else:
-            return self.finish(envelope, "cancelled", CANCELLED)
+            return self.end_unhandled(envelope, "cancelled", CANCELLED)
         return self.dead_letter(
             envelope, Failure("interrupted", f"it was cancelled, and {why}"), envelope.attempt
         )
@@ -366,7 +366,7 @@ class MessageTable:
     def dead_letter(self, envelope: Envelope, failure: Failure, attempts: int | None = None) -> None:
         """Dead-letter a message that is in no mailbox and no process."""
         state = self.pending.find_state(envelope.id)
-        self.reload(envelope)
+        self.load_payload(envelope)
         if attempts is None:
             attempts = envelope.attempt - 1
             if state and state.progress and state.progress.last_error and not failure.traceback:
@@ -374,7 +374,7 @@ class MessageTable:
                     failure, traceback=f"Before that: {state.progress.last_error}"
                 )
         self.journal.add_dead_letter(envelope, failure, attempts, self.tick.wall)
-        self.finish(envelope, "dead", failure)
+        self.end_unhandled(envelope, "dead", failure)
         self.dead_letters += 1
         self.events.emit_dead_letter(envelope, failure, self.dead_letters)
 
@@ -385,7 +385,7 @@ class MessageTable:
             box.withdraw(envelope)
             self.dead_letter(envelope, failure)
 
-    # The `Result` messages that `reply_to` asks for
+    # The `Result` messages that `headers.notify` asks for
 
     def _send_result(self, to: tuple[str, str], outcome: Outcome, cause: Envelope) -> None:
         failure = outcome.failure

@@ -20,7 +20,7 @@ MAX_INTERRUPTIONS = 10
 MAX_BACKOFF_S = 60.0
 MAX_REST_S = 5.0
 FIRST_BACKOFF_S = 0.1
-LAST_BACKOFF_S = 4.0
+MIN_WAIT_BEFORE_LAST_ATTEMPT_S = 4.0
 """By default the last attempt waits this long at least, and so outlasts a short outage of a dependency."""
 
 
@@ -29,11 +29,11 @@ def backoff_s(first_s: float, attempt: int) -> float:
 
 
 def retry_wait_s(spec: Child, attempt: int, *, is_charged: bool) -> float:
-    """After this attempt has failed."""
+    """How long to wait after this attempt has failed."""
     if spec.retry_backoff_s is not None:
         return backoff_s(spec.retry_backoff_s, attempt)
     is_last_next = is_charged and attempt + 1 >= spec.max_attempts
-    return max(backoff_s(FIRST_BACKOFF_S, attempt), LAST_BACKOFF_S * is_last_next)
+    return max(backoff_s(FIRST_BACKOFF_S, attempt), MIN_WAIT_BEFORE_LAST_ATTEMPT_S * is_last_next)
 
 
 class Retries:
@@ -168,6 +168,7 @@ class Retries:
         wait_s: float | None = None,
         parked: str | None = None,
     ) -> bool:
+        """Schedule a retry and return True, or dead-letter the message and return False."""
         messages, tick = self._messages, self._tick
         box.failed_streak += charge
         if envelope.serial:
@@ -211,7 +212,7 @@ class Retries:
             self._rest(box)
 
     def note_delivery(self, box: Mailbox, envelope: Envelope) -> None:
-        """To a child that is failing."""
+        """A failing pool backs off after each last attempt that it is given."""
         if not box.has_order and envelope.attempt >= box.spec.max_attempts:
             self._rest(box)
 

@@ -122,7 +122,7 @@ class StreamTable:
     def _send(self, stream: OpenStream, item: frames.Item) -> None:
         stream.last = item
         if not stream.left:
-            self._tick.after_commit.append((stream.origin, item))
+            self._tick.held_frames.append((stream.origin, item))
 
     def _release(self, stream: OpenStream, error: Failure | None, heard: bool) -> None:
         if answer := stream.answer:

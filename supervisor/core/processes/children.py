@@ -175,13 +175,13 @@ class ChildTable:
 
     def _respec(self, child: Mailbox, spec: Child) -> None:
         self.processes += spec._most_processes - child.spec._most_processes
-        sealed = reencode_spec(spec)
+        encoded_spec = reencode_spec(spec)
         for box in child.members:
             if spec.durable and not box.durable and box.state is not None:
                 self._journal.save_state(box.name, box.state)
             if box.halted:
                 box.versions = {}  # what is sent from now on is for code that has yet to state them
-            box.take_spec(spec, sealed)
+            box.take_spec(spec, encoded_spec)
             box.window = 1
             self._retries.note_success(box)  # the new code may mend what failed
             self._mailboxes.mark_changed(box)

@@ -32,8 +32,8 @@ def _is_busy(process: Process) -> bool:
     return bool(process.in_flight) or not process.serving or process.frozen_at is not None
 
 
-def _sealed(process: Process) -> bytes:
-    return process.box.sealed if process.spec is process.box.spec else reencode_spec(process.spec)
+def _encoded_spec(process: Process) -> bytes:
+    return process.box.encoded_spec if process.spec is process.box.spec else reencode_spec(process.spec)
 
 
 class ProcessTable:
@@ -88,7 +88,7 @@ class ProcessTable:
         if not is_standby:
             box.processes.append(process)
         self._tick.to_forkserver.append(
-            control_frames.Fork(process.id, _sealed(process), box.name, self._state_dir)
+            control_frames.Fork(process.id, _encoded_spec(process), box.name, self._state_dir)
         )
         return process
 
@@ -142,8 +142,8 @@ class ProcessTable:
         elif box.state is None and box.child.was_durable:
             box.state = self._messages.journal.state(box.name)
         process.began_with = box.state
-        self._tick.after_commit.append(
-            (process.id, frames.Init(_sealed(process), box.state, self._state_dir, box.name))
+        self._tick.held_frames.append(
+            (process.id, frames.Init(_encoded_spec(process), box.state, self._state_dir, box.name))
         )
 
     def on_ready(self, process: Process, ready: frames.Ready) -> bool:

@@ -130,12 +130,12 @@ class Reloader:
 
     # Loading and rehearsal
 
-    def _begin(self, sealed: bytes | None, respond: Respond) -> None:
+    def _begin(self, encoded_spec: bytes | None, respond: Respond) -> None:
         if self._tree.ending:
             raise InvalidSpec("the node is stopping.")
         try:
-            sealed = sealed or self._read_tree()
-            root = decode_spec(sealed) if sealed else self._tree.root
+            encoded_spec = encoded_spec or self._read_tree()
+            root = decode_spec(encoded_spec) if encoded_spec else self._tree.root
             assert isinstance(root, Supervisor)
         except InvalidSpec:
             raise
