@@ -8,7 +8,7 @@ import pytest
 SCRIPT = """
 import os, sys, threading
 import pytest
-from bulkheads.agents import warmup
+from bulkheads.agents.providers import warmup
 
 events, read = [], []
 sys.addaudithook(lambda event, _: events.append(event))

@@ -46,9 +46,9 @@ def test_an_awkward_folder_is_indexed_the_same_under_fire(tmp_path):
 def test_a_terminal_shows_the_tree_and_a_wrong_index_fails(tmp_path):
     """Sabotage: a restarted actor is not given its state."""
     (tmp_path / "sitecustomize.py").write_text(
-        "from bulkheads.runtime.state import StateKeeper\n"
-        "load = StateKeeper.load\n"
-        "StateKeeper.load = lambda self, name, stored, new: load(self, name, None, new)\n"
+        "from bulkheads.runtime.worker.state import ActorState\n"
+        "load = ActorState.load\n"
+        "ActorState.load = lambda self, name, stored, new: load(self, name, None, new)\n"
     )
     for number in range(30):
         (tmp_path / f"{number}.txt").write_text("word\n")
