@@ -255,7 +255,7 @@ class Forget(Frame):
     id: str
 
 
-class ItemAck(Frame, tag="Took"):  # the tag crosses between nodes, which may run different releases
+class ItemAck(Frame):
     """The handle has this item of a stream, and room for another."""
 
     id: str

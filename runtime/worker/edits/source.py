@@ -82,8 +82,15 @@ def code_of(function: Any) -> list[CodeType]:
 
 
 def code_with_callees(code: CodeType, module: dict[str, Any]) -> list[CodeType]:
-    named = [module.get(name) for name in code.co_names]
-    named += [vars(each).get(name) for each in named if type(each) is ModuleType for name in code.co_names]
+    named: list[Any] = []
+    seen = {id(module)}
+    for scope in (waiting := [module]):  # it grows, to follow `package.module.function`
+        for each in map(scope.get, code.co_names):
+            if type(each) is not ModuleType:
+                named.append(each)
+            elif id(inner := vars(each)) not in seen:
+                seen.add(id(inner))
+                waiting.append(inner)
     return [code, *(each.__code__ for each in named if type(each) is FunctionType)]
 
 
