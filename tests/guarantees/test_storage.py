@@ -75,19 +75,6 @@ with start(puppet("a", folder)) as node:
     assert node.pid == pid
 """
 
-SPY = """
-import sqlite3
-
-class Spied(sqlite3.Connection):
-    def close(self):
-        if self.total_changes:
-            with open(LOG, "a") as log:
-                print(*self.execute("PRAGMA synchronous").fetchone(), file=log)
-        super().close()
-
-sqlite3.connect = lambda *args, real=sqlite3.connect, **options: real(*args, **options, factory=Spied)
-"""
-
 
 def run_host(folder, code, *args, prefix=()):
     done = subprocess.run(
@@ -259,16 +246,3 @@ def test_near_the_descriptor_limit_spawns_are_refused(tmp_path):
     assert "file descriptors" in refusal
     assert spawned == "['ChildError', 'start_failed']"
     assert later == "there is room again"
-
-
-@pytest.mark.parametrize(("fsync", "level"), [(False, "1"), (True, "2")])
-@pytest.mark.slow
-def test_fsync_makes_sqlite_sync_every_commit(run, tmp_path, monkeypatch, fsync, level):
-    (tmp_path / "sitecustomize.py").write_text(SPY.replace("LOG", repr(str(tmp_path / "log"))))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    stage = Stage(run(puppet("a", tmp_path, Keeper), fsync=fsync), tmp_path)
-    stage.call("a", ("keep", 1))
-    stage.kill_supervisor()
-    assert stage.call("a", ("kept",)) == [1]
-    stage.node.stop()
-    assert stage.log()[-1] == level

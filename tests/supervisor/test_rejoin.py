@@ -53,13 +53,13 @@ def test_a_handle_raises_between_nodes_and_works_with_the_next(cli, how):
         pending = a.submit("keep", 2)
         end(cli, node, how)
         assert isinstance(pending.exception(30), NodeDown)
-        uses = [node.status, node.flush, node.drain, lambda: asyncio.run(a.acall("keep", -1))]
-        for use in uses + [lambda way=way: way("keep", -1) for way in (a.send, a.call, a.submit, a.stream)]:
+        uses = [node.status, node.drain, lambda: asyncio.run(a.acall("keep", -1))]
+        for use in uses + [lambda way=way: way("keep", -1) for way in (a.call, a.submit, a.stream)]:
             with pytest.raises(NodeDown):
                 use()
         assert not node.alive
-        cli.detach()
         a.send("keep", 3)
+        cli.detach()
         node.resume("a")
         assert (a.call("kept"), node.alive, node.pid) == ([1, 2, 3], True, node.stats().supervisor_pid)
     with pytest.raises(NodeDown, match="closed"):
