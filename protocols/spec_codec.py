@@ -1,6 +1,6 @@
 """Specs as bytes, for other processes and the journal.
 
-In an decoded `Child` the actor is a "module:Class" string and each argument is still encoded,
+In a decoded `Child` the actor is a "module:Class" string and each argument is still encoded,
 so the supervisor process can hold it without importing or decoding anything of the user's.
 """
 

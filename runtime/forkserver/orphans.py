@@ -1,6 +1,6 @@
 """Whose subprocess is this? The fork server inherits every orphan under it, and must kill the right ones.
 
-A orphan is a child of the fork server that is not an actor. Its owner is told by the first of these:
+An orphan is a child of the fork server that is not an actor. Its owner is told by the first of these:
 
 1. Its session, which is its actor's unless it called `setsid`.
 2. Its brand: the actor's pid, kept in a resource limit that Linux no longer enforces. Unlike a variable,
@@ -72,7 +72,7 @@ class OrphanReaper:
     def sweep(self, ended: Collection[int], now: float) -> set[int]:
         """Kill the orphans that no living actor owns. Returns those of `ended` that may have some left.
 
-        A orphan's children become orphans as it dies, so call this again after each reaping.
+        An orphan's children become orphans as it dies, so call this again after each reaping.
         """
         waiting: set[int] = set()
         killed_at = {}
