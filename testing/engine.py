@@ -12,7 +12,6 @@ import signal
 import sqlite3
 import tempfile
 import time
-from collections import deque
 from pathlib import Path
 
 from ..protocols import control_frames, frames
@@ -25,8 +24,8 @@ from ..supervisor.journal.blobs import BlobStore
 from ..supervisor.journal.snapshot import JournalSnapshot, load
 from ..supervisor.journal.writer import Journal
 from .crashes import Crash
-from .handle import NO_PID, Handle
-from .process import FakeProcess
+from .network import NO_PID, Network
+from .process import FakeProcess, Surroundings
 from .scheduler import Scheduler
 from .stubs import Stub
 
@@ -61,17 +60,19 @@ class FakeNode:
         self.scheduler = Scheduler(self, patience_s)
         self.stubs = stubs
         self.crashes: list[Crash] = []
-        self.handles: dict[str, Handle] = {}
+        self.network = Network()
         self.processes: dict[str, FakeProcess] = {}
         self.output: list[Envelope] = []
         self.up = False
         self._dead: list[FakeProcess] = []
-        self._heard: deque[tuple[str, bytes]] = deque()
         self._notes: list[control_frames.FromForkServer] = [control_frames.Loaded()]
         self._loaded = 0
         self._pids = itertools.count(NO_PID + 1)
         self._is_due = True
         self.state_dir = Path(tempfile.mkdtemp(prefix="bulkheads-harness-"))
+        self._around = Surroundings(
+            self.scheduler, self.network, self.state_dir, stubs, self.crashes, self._on_exit
+        )
         self.journal, saved = _open_journal(self.state_dir / schema.FILE_NAME, settings)
         self.core = Core(
             root,
@@ -91,16 +92,18 @@ class FakeNode:
             max_supervisor_restarts=settings.max_supervisor_restarts,
         )
 
-    def tell(self, identity: str, frame: frames.Frame) -> None:
-        self._heard.append((identity, frames.pack(frame)))
-
-    def bury(self, process: FakeProcess, exited: control_frames.Exited) -> None:
-        del self.processes[process.id], self.handles[process.handle.origin]
+    def _on_exit(self, process: FakeProcess, code: int, cursor: int) -> None:
+        del self.processes[process.id]
         self.scheduler.lives.remove(process)
         self._dead = [*(old for old in self._dead if old.thread and old.thread.is_alive()), process]
-        self.tell(process.handle.origin, frames.Bye())
-        self._notes.append(exited)
+        for transport in [each for each in self.network.clients.values() if each.life is process]:
+            transport.close()
+        self._notes.append(control_frames.Exited(process.id, code, cursor))
         self.scheduler.lock.notify_all()
+
+    def _end_clients(self, why: str) -> None:
+        for transport in list(self.network.clients.values()):
+            transport.listener.on_down(why)
 
     # The scheduler's machine
 
@@ -108,9 +111,10 @@ class FakeNode:
         core, scheduler = self.core, self.scheduler
         if core.children.ended:
             return False
-        if not (self._heard or self._notes or self._is_due or core.messages.mailboxes.has_changed):
-            return any([handle.expire() for handle in list(self.handles.values())])  # noqa: C419
-        told = [self._heard.popleft() for _ in range(len(self._heard))]
+        queued = self.network.to_node
+        if not (queued or self._notes or self._is_due or core.messages.mailboxes.has_changed):
+            return any([each.run_if_due() for each in list(self.network.clients.values())])  # noqa: C419
+        told = [queued.popleft() for _ in range(len(queued))]
         heard = [(identity, frames.unpack_for_node(data)) for identity, data in told]
         notes, self._notes, self._is_due = self._notes, [], False
         for _, frame in heard:
@@ -124,7 +128,7 @@ class FakeNode:
         if core.children.ended:
             return math.inf
         times = [core.tick.steady_timers.next_at, core.tick.wall_timers.next_at - self.scheduler.epoch]
-        times += [handle.next_at for handle in self.handles.values()]
+        times += [transport.due_at for transport in self.network.clients.values()]
         if core.tree.deadline is not None:
             times.append(core.tree.deadline)
         # The node finds these by looking often, which a clock that jumps cannot do.
@@ -140,7 +144,7 @@ class FakeNode:
     def on_time(self) -> None:
         self._is_due = True
         for process in self.processes.values():
-            self.tell(process.id, frames.Heartbeat())
+            self.network.tell(process.id, frames.Heartbeat())
 
     def describe(self) -> str:
         lines = []
@@ -157,7 +161,7 @@ class FakeNode:
         if isinstance(frame, frames.Results):
             self.output += frame.output
         elif isinstance(frame, frames.SendBatch):
-            self.output += [e for e in frame.mail if not (e.reply_to or e.sender in self.handles)]
+            self.output += [e for e in frame.mail if not (e.reply_to or e.sender in self.network.clients)]
 
     def _flush(self) -> None:
         core, turn = self.core, self.core.tick
@@ -168,8 +172,8 @@ class FakeNode:
         for identity, frame in said:
             if process := self.processes.get(identity):
                 process.arrived.append(frames.pack(frame))
-            elif handle := self.handles.get(identity):
-                handle.hear(frames.unpack_for_handle(frames.pack(frame)))
+            elif transport := self.network.clients.get(identity):
+                transport.hear(frame)
         for note in notes:
             self.up = self.up or isinstance(note, control_frames.Up)
             if isinstance(note, control_frames.Log):
@@ -179,12 +183,11 @@ class FakeNode:
             self._loaded = reload.generation
             self._notes.append(control_frames.Loaded(reload.generation))
         if ended := core.children.ended:
-            for handle in list(self.handles.values()):
-                handle.close(f"The node has stopped: {ended.why}." if ended.clean else ended.why)
+            self._end_clients(f"The node has stopped: {ended.why}." if ended.clean else ended.why)
 
     def _apply(self, order: control_frames.ToForkServer) -> None:
         if isinstance(order, control_frames.Fork) and (known := self.core.process_table.get(order.process)):
-            process = self.processes[known.id] = FakeProcess(self, known.id, known.box.name)
+            process = self.processes[known.id] = FakeProcess(self._around, known.id, known.box.name)
             self.scheduler.lives.append(process)
             self._notes.append(control_frames.Forked(known.id, next(self._pids)))
             assert process.thread
@@ -205,8 +208,7 @@ class FakeNode:
         with self.scheduler.lock:
             for process in list(self.processes.values()):
                 process.exit(-signal.SIGKILL)
-            for handle in list(self.handles.values()):
-                handle.close("The harness is closed.")
+            self._end_clients("The harness is closed.")
         give_up_at = time.monotonic() + _UNWIND_S
         for process in self._dead:
             self.scheduler.unwind(process)

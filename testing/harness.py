@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Unpack
 
@@ -23,9 +24,9 @@ from ..supervisor.host.check import StrPath, examine
 from ..supervisor.host.configfile import read_config
 from ..supervisor.host.node import TEMPORARY_DRAIN_S, Node
 from ..supervisor.host.start import SettingsOptions
+from .clock import FakeClock
 from .crashes import Crash, CrashNotReached, Point
 from .engine import FakeNode
-from .handle import Handle
 from .logs import stamp_records
 from .refs import HarnessRef
 from .stubs import Sent, Stub, stand_in_for
@@ -59,12 +60,14 @@ class Harness(Node):
             root, dataclasses.replace(defaults, **settings), by_name, seconds(patience_s, "patience_s")
         )
         self._scheduler = self._engine.scheduler
-        self._handle = Handle(self._engine)
         self._stubs = list(by_name.values())
         self._closed = False
-        super().__init__(self._handle, self._engine.state_dir)  # type: ignore[arg-type]
+        super().__init__(self._engine.network.new_client(FakeClock(self._scheduler)), self._engine.state_dir)
         try:
-            self._handle.wait(lambda: self._engine.up, None, "the tree to start")
+            self._scheduler.wait(lambda: self._engine.up or not self.alive, math.inf, "the tree to start")
+            self._scheduler.settle()
+            if not self._engine.up:
+                self._client.connection.check_up()
         except BaseException as error:
             self._leave(hurried=True)
             raise (StartFailed(str(error)) if isinstance(error, NodeDown) else error) from None
@@ -135,6 +138,15 @@ class Harness(Node):
     def _settle(self) -> None:
         self._check_open()
         self._scheduler.settle()
+
+    def _ask(self, request: frames.Request, timeout_s: float | None = None) -> Any:
+        if isinstance(request, frames.InjectFault) and request.fault not in ("kill", "segfault"):
+            raise BulkheadsError(f"The fault {request.fault!r} needs real processes. Use bulkheads.start.")
+        self._scheduler.settle()  # so that the answer takes in what has been sent
+        return super()._ask(request, timeout_s)
+
+    async def _aask(self, request: frames.Request, timeout_s: float | None = None) -> Any:
+        return self._ask(request, timeout_s)
 
     def _is_behind(self) -> bool:
         self._settle()
@@ -220,8 +232,7 @@ class Harness(Node):
         self._leave()
 
     async def await_(self, timeout_s: float | None = None) -> bool:
-        await self._handle.await_(lambda: self._handle.down, check_timeout(timeout_s), "the node to end")
-        return not self.alive
+        return await self._client.connection.await_until_ended(check_timeout(timeout_s))
 
     def _leave(self, *, hurried: bool = False) -> None:
         """`hurried` means that the test has failed already, and that nothing should hide why."""
@@ -235,7 +246,7 @@ class Harness(Node):
                         self.drain(TEMPORARY_DRAIN_S)
                 if not any(life.runs for life in self._scheduler.lives):
                     self._ask(frames.Shutdown())
-                    self._handle.wait_until_ended(None)
+                    self.wait()
         finally:
             self._closed = True
             self._engine.close()
@@ -251,7 +262,7 @@ class Harness(Node):
                 stub._failed_assertions = []
                 raise failed[0]
         if missed := [crash for crash in self._engine.crashes if crash.count < crash.times]:
-            self._engine.crashes = []
+            self._engine.crashes.clear()
             raise CrashNotReached("\n".join(crash._complaint() for crash in missed))
 
 

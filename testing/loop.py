@@ -38,7 +38,7 @@ class _Selector(selectors.DefaultSelector):
 class FakeEventLoop(asyncio.SelectorEventLoop):
     def __init__(self, scheduler: Scheduler, life: Life) -> None:
         self._scheduler = scheduler
-        self._jobs = 0
+        self._jobs, self._is_idle = 0, False
         self._watch = _Selector(scheduler, life)
         super().__init__(self._watch)
         self._watch.stop = self.stop
@@ -58,16 +58,17 @@ class FakeEventLoop(asyncio.SelectorEventLoop):
         self._jobs -= 1
 
     def awaits_outside(self, parked_threads: int) -> bool:
+        """Whether a handler waits for more than this many parked threads."""
         has_files = len(self._watch.get_map()) > self._own_files
-        return self._watch.waits and (self._jobs > parked_threads or has_files)
+        return self._watch.waits and not self._is_idle and (self._jobs > parked_threads or has_files)
 
     def idle(self, until: Any) -> None:
         """Run background tasks until that is true."""
-        self._watch.interrupted = until
+        self._watch.interrupted, self._is_idle = until, True
         try:
             self.run_forever()
         finally:
-            self._watch.interrupted = lambda: False
+            self._watch.interrupted, self._is_idle = lambda: False, False
 
     def dispose(self) -> None:
         """End its tasks in silence, as the end of a process would."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator
 from typing import Any, cast
 
 from ..runtime.client.ref import Ref
 from ..runtime.client.replies import Reply
-from .handle import Handle
+from .clock import FakeClock
 
 
 class _Reply(Reply[Any]):
-    handle: Handle
+    clock: FakeClock
     what: str
 
     def result(self, timeout: float | None = None) -> Any:
@@ -24,35 +25,34 @@ class _Reply(Reply[Any]):
 
     def _wait(self, timeout_s: float | None) -> None:
         if not self.done():
-            self.handle.wait(self.done, timeout_s, self.what)
+            self.clock.wait(self.done, self.clock.scheduler.after(timeout_s), self.what)
+            if not self.clock.life:
+                self.clock.give_way()
 
     async def _await(self) -> Any:
-        await self.handle.await_(self.done, None, self.what)
+        await self.clock.scheduler.await_(self.done, math.inf, self.what)
         return self.result()
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return super().__await__() if self.handle.life else self._await().__await__()
+        return super().__await__() if self.clock.life else self._await().__await__()
 
 
 class HarnessRef(Ref):
     __slots__ = ()
 
-    @property
-    def _handle(self) -> Handle:
-        """The test's port is its handle, and an actor's has one."""
-        port: Any = self._port
-        return cast(Handle, getattr(port, "client", port))
-
     def submit(self, kind: Any, payload: Any = None, **options: Any) -> Any:
         reply: Any = super().submit(kind, payload, **options)
-        reply.handle, reply.what = self._handle, f"a reply from {self.name!r}"
-        reply.__class__ = _Reply
+        reply.clock, reply.what, reply.__class__ = self._sender.clock, f"a reply from {self.name!r}", _Reply
+        reply.clock.give_way()
         return reply
 
     async def asubmit(self, kind: Any, payload: Any = None, **options: Any) -> Any:
         return self.submit(kind, payload, **options)
 
+    async def asend(self, kind: Any, payload: Any = None, **options: Any) -> str:
+        return self.send(kind, payload, **options)
+
     async def acall(self, kind: Any, payload: Any = None, **options: Any) -> Any:
-        if self._handle.life:
+        if cast(FakeClock, self._sender.clock).life:
             return await super().acall(kind, payload, **options)
         return await self.submit(kind, payload, **options)

@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..protocols.errors import BulkheadsError
 
@@ -63,8 +63,7 @@ class Life:
         self.dead = False
         self.unwinding = False
         self.has_calls: Ready = lambda: False
-        self.awaits_outside: Callable[[int], object] = lambda _: False
-        """Whether its event loop waits for more than this many parked threads."""
+        self.loop: Any = None
 
     @property
     def helpers(self) -> int:
@@ -76,7 +75,7 @@ class Life:
 
     @property
     def out_of_sight(self) -> bool:
-        return self.runs or bool(self.awaits_outside(self.helpers))
+        return self.runs or bool(self.loop and self.loop.awaits_outside(self.helpers))
 
     @property
     def has_the_floor(self) -> bool:

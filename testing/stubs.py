@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 import inspect
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,9 +103,12 @@ def _is_error_class(answer: object) -> bool:
     return isinstance(answer, type) and issubclass(answer, BaseException)
 
 
+current_stub: ContextVar[Stub] = ContextVar("bulkheads_stub")
+
+
 class StandIn(Actor):
     def __init__(self) -> None:
-        self.stub: Stub = self.ctx.stub  # type: ignore[attr-defined]
+        self.stub = current_stub.get()
 
     @handler(any_kind=True)
     def answer(self, _: Any) -> Any:

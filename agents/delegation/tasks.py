@@ -306,7 +306,7 @@ class TaskGroup:
         is_default = child.shutdown_s == DEFAULT_SHUTDOWN_S
         child = dataclasses.replace(
             child,
-            shutdown_s=self._ctx._port.spec.shutdown_s if is_default else child.shutdown_s,
+            shutdown_s=self._ctx._sender.spec.shutdown_s if is_default else child.shutdown_s,
             name=name,
             args=args,
             replicas=1,

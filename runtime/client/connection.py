@@ -4,26 +4,26 @@
 - `down`: calls raise `NodeDown`. It comes with `ended`, or for a patient handle `wait_s` later.
 
 For a handle that `rejoins`, both are cleared when a node runs in its directory again. Each use looks for
-one first, so nobody waits for the link's thread to notice.
+one first, so nobody waits for the transport's thread to notice.
 """
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
 from ...protocols import frames
 from ...protocols.errors import BulkheadsError, NodeDown
-from ..system import sockets, statedir
+from ..system import statedir
 from ..system.files import Lock
-from .condition import AsyncCondition
-from .transport import ClientTransport, Locate, NodeClosed
+from .transport import NodeClosed, Transport
+from .waiting import Clock
 
-_CLOSED = "This handle is closed."
+Locate = Callable[[], bytes | None]
+"""The endpoint as it is now, or None while there is none. It raises `NodeDown` to give up."""
 
 
 class NodeLocator:
@@ -76,163 +76,116 @@ class NodeLocator:
         return None
 
 
-class ConnectionState(ABC):
-    _link: ClientTransport
+class Connection:
+    """`lock` guards all the parts of one client, and `changed` tells of a change in any of them."""
 
-    def __init__(self, locate: Locate, locator: NodeLocator | None, *, rejoins: bool = False) -> None:
-        """With a `locator`, a fork of this process makes a connection of its own when it needs one."""
-        self._locate = locate
-        self._locator = locator
-        self._fork_locks: dict[int, threading.Lock] = {}
-        self.rejoins = rejoins
+    def __init__(
+        self,
+        transport: Transport,
+        clock: Clock,
+        lock: threading.RLock,
+        locate: Locate,
+        locator: NodeLocator | None,
+        rejoins: bool,
+    ) -> None:
+        self.transport, self.clock, self.lock = transport, clock, lock
+        self.changed = clock.condition("the node", lock)
+        self.locator, self.rejoins = locator, rejoins
+        self.connected = False
         self.node_pid = 0
         self.down: str | None = locator.absence if rejoins and locator and not locator.find() else None
         self.ended = self.down
-        self._begin()
+        self._locate = locate
 
-    @abstractmethod
-    def _open(self) -> ClientTransport:
-        """Make all that belongs to one process."""
-
-    @abstractmethod
-    def _fail_waits(self, why: str, *, for_good: bool) -> None: ...
-
-    def _begin(self) -> None:
-        self._lock = threading.RLock()
-        self._changed = AsyncCondition(self._lock)
-        self._connected = False
-        self._link = self._open()
-        self._generation = sockets.generation  # last, since it tells other threads that all is ready
-        self._link.thread.start()
-
-    def check_process(self) -> None:
-        if self._generation == sockets.generation:
-            return
-        # Any lock from before the fork may be held by a thread that did not come along.
-        with self._fork_locks.setdefault(sockets.generation, threading.Lock()):
-            if self._generation == sockets.generation:
-                return
-            if not (locator := self._locator):
-                raise NodeDown(
-                    self.down
-                    or "This handle was made before a fork. In the new process, call connect(state_dir)."
-                )
-            self._inherited = self._link  # never collected, since its sockets are the parent's
-            self._locate, self.rejoins, locator.missing_since = locator.locate, True, None
-            self.down = self.ended = None if locator.find() else locator.absence
-            self._begin()
+    def send(self, frame: frames.Frame) -> None:
+        """Only if it is connected."""
+        with self.lock:
+            if self.connected:
+                self.transport.send(frame)
 
     def check_may_wait(self) -> None:
-        self.check_process()
-        if threading.get_ident() == self._link.thread.ident and (self.rejoins or not self.down):
+        if self.transport.in_callback and (self.rejoins or not self.down):
             raise BulkheadsError("A future's callback cannot wait for the node. Use send or submit there.")
 
     def check_up(self) -> None:
-        """Raise `NodeDown`, unless there is a node or this handle is to wait for one."""
-        self.check_process()
-        with self._lock:
+        """Raise `NodeDown`, unless there is a node or this client is to wait for one."""
+        with self.lock:
             if self.down and not self._find_next():
-                if not (self.rejoins and self._locator and self._locator.patient):
+                if not self.is_patient:
                     raise NodeDown(self.down)
-                self._seek_again(self._locator)
+                self._seek_again()
+
+    @property
+    def is_patient(self) -> bool:
+        return bool(self.rejoins and self.locator and self.locator.patient)
 
     @property
     def alive(self) -> bool:
-        if self._generation != sockets.generation and not self._locator:
-            return False
-        self.check_process()
-        with self._lock:
+        with self.lock:
             return not self.ended or self._find_next()
 
     @property
     def is_offline(self) -> bool:
-        """No node runs, and this handle will have the next."""
-        self.check_process()
-        with self._lock:
-            return bool(self.rejoins and self._locator and not self._connected and not self._locator.find())
+        """No node runs, and this client will have the next."""
+        with self.lock:
+            return bool(self.rejoins and self.locator and not self.connected and not self.locator.find())
 
     def _find_next(self) -> bool:
-        if not (self.rejoins and self._locator and self._locator.find()):
+        if not (self.rejoins and self.locator and self.locator.find()):
             return False
         self.ended = None
-        self._seek_again(self._locator)
+        self._seek_again()
         return True
 
-    def _seek_again(self, locator: NodeLocator) -> None:
-        self.down = locator.missing_since = None
-        self._link.wake()
-
-    def stay_with_this_node(self) -> None:
-        """From now on, the end of this node is the end of the handle."""
-        self.check_process()
-        with self._lock:
-            why = None if self.alive else self.ended
-            self.rejoins = False
-        if why:
-            self.on_down(why)
+    def _seek_again(self) -> None:
+        assert self.locator
+        self.down = self.locator.missing_since = None
+        self.transport.wake()
 
     def wait_until_connected(self, timeout_s: float) -> bool:
-        with self._lock:
-            self._changed.wait_for(lambda: self._connected or self.down, timeout_s)
-            if self.down:
-                raise NodeDown(self.down)
-            return self._connected
+        self.changed.until(lambda: self.connected or self.down, timeout_s)
+        if why := self.down:
+            raise NodeDown(why)
+        return self.connected
 
     def wait_until_ended(self, timeout_s: float | None) -> bool:
-        has_ended = self._watch_for_end()
-        with self._lock:
-            return self._changed.wait_for(has_ended, timeout_s)
+        return not self.alive or self.changed.until(lambda: self.ended, timeout_s)
 
     async def await_until_ended(self, timeout_s: float | None) -> bool:
-        has_ended = self._watch_for_end()
-        return await self._changed.until(has_ended, timeout_s)
+        return not self.alive or await self.changed.auntil(lambda: self.ended, timeout_s)
 
-    def _watch_for_end(self) -> Callable[[], bool]:
-        was_alive = self.alive
-        return lambda: not was_alive or bool(self.ended)
-
-    @property
-    def is_inherited(self) -> bool:
-        """It was made before a fork, and has not been used since."""
-        return self._generation != sockets.generation
-
-    def close(self, why: str = _CLOSED) -> None:
-        if self.is_inherited:
-            self._locator, self.down = None, why
-            return
-        with self._lock:
-            if self._connected and not self.down:
-                self._link.send(frames.Bye())
-            if self.rejoins:
-                self.down = why
-        self.on_down(why)
-        self._link.close()
-
-    # On the link's thread
+    # On the transport's thread
 
     def locate(self) -> bytes | None:
-        with self._lock:
+        with self.lock:
             if self.down and not self._find_next():
                 return None
         return self._locate()
 
+    def on_welcome(self, welcome: frames.Welcome) -> bool:
+        """For the holder of the lock. False if the client was closed a moment ago."""
+        if welcome.protocol != frames.PROTOCOL:
+            raise NodeClosed("The node runs another version of bulkheads. Restart it with this one.")
+        if not self.down:
+            self.connected, self.node_pid, self.ended = True, welcome.pid, None
+            self.changed.notify_all()
+        return not self.down
+
     def on_absent(self, error: NodeDown) -> bool:
-        with self._lock:
-            if not (self.rejoins and (locator := self._locator)):
-                return False
-            self._connected, self.ended = False, str(error)
-            self._changed.notify_all()
-            if isinstance(error, NodeClosed):
-                locator.spent, locator.missing_since = self._link.endpoint, None
-                if locator.patient:
-                    return True
-        self._fail_waits(str(error), for_good=False)
+        """For the holder of the lock. True if it is to look for the next node."""
+        if not (self.rejoins and self.locator):
+            return False
+        self.connected, self.ended = False, str(error)
+        self.changed.notify_all()
+        if isinstance(error, NodeClosed):
+            self.locator.spent, self.locator.missing_since = self.transport.endpoint, None
         return True
 
-    def on_down(self, why: str) -> None:
-        with self._lock:
-            if self._locator:
-                self._locator.leave()
-            self.rejoins, self._locator = False, None
+    def end(self, why: str) -> str:
+        """For good. Returns the first reason that was given."""
+        with self.lock:
+            if self.locator:
+                self.locator.leave()
+            self.rejoins, self.locator = False, None
             self.down = self.ended = why = self.down or why
-        self._fail_waits(why, for_good=True)
+            return why

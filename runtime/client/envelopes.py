@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from sys import modules
-from time import time
 from typing import Any, Protocol, TypedDict
 
 from ...protocols import addresses, topics
@@ -98,42 +97,42 @@ def _version_of_class(cls: type) -> int:
     return UNSTATED
 
 
-def build_envelope(recipient: str, kind: Any, payload: Any, options: SendOptions | CallOptions) -> Envelope:
+def build_envelope(
+    recipient: str, kind: Any, payload: Any, options: SendOptions | CallOptions, now: float
+) -> Envelope:
     if not (type(kind) is str and kind in _good_kinds):
         kind = kind_of(kind)
     version = UNSTATED if type(payload) in _PLAIN else version_of(payload)
-    envelope = Envelope("", "", recipient, kind, encode(payload), "", "", time(), 1, version)
+    envelope = Envelope("", "", recipient, kind, encode(payload), "", "", now, 1, version)
     if "/" in recipient:
         envelope.headers = Headers()  # a handle looks closer at these, and so finds the room that keys share
     if TRACE_MODULE in modules and (traceparent := current_traceparent()):
-        _terms(envelope).traceparent = traceparent
+        _headers(envelope).traceparent = traceparent
     if options:
         apply_options(envelope, **options)
     return envelope
 
 
-def build_publication(topic: str, kind: Any, payload: Any, options: CallOptions) -> Envelope:
+def build_publication(topic: str, kind: Any, payload: Any, options: CallOptions, now: float) -> Envelope:
     if not (isinstance(topic, str) and topics.is_topic(topic)):
         raise InvalidMessage(f"{topic!r:.80} is not a topic. Join words with dots, with no spaces or *.")
     if topic.startswith(topics.SYSTEM_PREFIX):
         raise InvalidMessage(f"Only the node publishes under {topics.SYSTEM_PREFIX!r}. Choose another topic.")
-    envelope = build_envelope(topic, kind, payload, options)
-    headers = _terms(envelope)
+    envelope = build_envelope(topic, kind, payload, options, now)
+    headers = _headers(envelope)
     headers.published = True
     if headers.keyed:  # a topic may share its name with an actor
         envelope.id = for_kind(derived_id("topic", for_kind(envelope.id, envelope.kind)), envelope.kind)
     return envelope
 
 
-def draft_timer(
-    recipient: str, every_s: float, kind: Any, payload: Any, name: str, priority: Priority
+def build_timer(
+    recipient: str, every_s: float, kind: Any, payload: Any, name: str, priority: Priority, now: float
 ) -> Envelope:
-    envelope = build_envelope(recipient, kind, payload, {"priority": priority})
+    envelope = build_envelope(recipient, kind, payload, {"priority": priority}, now)
     if seconds(every_s, "every_s") < 0.001:
         raise InvalidMessage(f"every_s={every_s!r} must be 0.001 or more.")
-    envelope.headers = Headers(
-        every_s=float(every_s)
-    )  # with no caller's span, since each tick is a new trace
+    envelope.headers = Headers(every_s=float(every_s))  # no caller's span: each tick is a new trace
     envelope.id = derived_id("timer", recipient, envelope.kind, str(name))
     return envelope
 
@@ -145,21 +144,19 @@ def check_timeout(timeout_s: Any) -> float | None:
     return None if timeout_s is None or timeout_s > 1e8 else float(timeout_s)
 
 
-def draft_call(recipient: str, kind: Any, payload: Any, options: Any, timeout_s: Any) -> Envelope:
+def build_call(recipient: str, kind: Any, payload: Any, options: Any, now: float) -> Envelope:
     if options and "reply_to" in options:
         raise TypeError("reply_to is an option of send. A call's reply comes to its caller.")
-    if timeout_s is not None:
-        check_timeout(timeout_s)
-    return build_envelope(recipient, kind, payload, options)
+    return build_envelope(recipient, kind, payload, options, now)
 
 
-def draft_stream(
-    recipient: str, kind: Any, payload: Any, options: CallOptions, timeout_s: Any, detach: bool
+def build_stream(
+    recipient: str, kind: Any, payload: Any, options: CallOptions, detach: bool, now: float
 ) -> Envelope:
     if not isinstance(detach, bool):
         raise InvalidMessage(f"detach={detach!r:.80} must be True or False.")
-    envelope = draft_call(recipient, kind, payload, options, timeout_s)
-    _terms(envelope).stream = "detached" if detach else "attached"
+    envelope = build_call(recipient, kind, payload, options, now)
+    _headers(envelope).stream = "detached" if detach else "attached"
     return envelope
 
 
@@ -183,28 +180,28 @@ def apply_options(
         if not (isinstance(idempotency_key, str) and idempotency_key):
             raise InvalidMessage(f"idempotency_key={idempotency_key!r:.80} must be text, and not empty.")
         envelope.id = for_kind(derived_id(envelope.recipient, str.__str__(idempotency_key)), envelope.kind)
-        _terms(envelope).keyed = True
+        _headers(envelope).keyed = True
     if delay_s := seconds(delay_s, "delay_s"):
-        _terms(envelope).due_at = envelope.sent_at + delay_s
+        _headers(envelope).due_at = envelope.sent_at + delay_s
     if ttl_s is not None:
-        _terms(envelope).expires_at = envelope.sent_at + seconds(ttl_s, "ttl_s")
+        _headers(envelope).expires_at = envelope.sent_at + seconds(ttl_s, "ttl_s")
     if version is not None:
         if type(version) is not int or not 1 <= version < 2**31:
             raise InvalidMessage(f"version={version!r:.80} must be a whole number, 1 or more.")
         envelope.version = version
     if reply_to is not None:
         actor, kind = reply_to if isinstance(reply_to, tuple) else (reply_to, "result")
-        _terms(envelope).notify = check_address(actor), kind_of(kind)
+        _headers(envelope).notify = check_address(actor), kind_of(kind)
     if traceparent is not None:
         if not is_traceparent(traceparent):
             raise InvalidMessage(
                 f"traceparent={traceparent!r:.80} must be 00-TRACE-SPAN-FLAGS, "
                 "with 32, 16 and 2 hex digits in lower case."
             )
-        _terms(envelope).traceparent = str.__str__(traceparent)
+        _headers(envelope).traceparent = str.__str__(traceparent)
 
 
-def _terms(envelope: Envelope) -> Headers:
+def _headers(envelope: Envelope) -> Headers:
     envelope.headers = envelope.headers or Headers()
     return envelope.headers
 

@@ -13,7 +13,7 @@ from ...protocols.frames import SendBatch, room_name
 
 BATCH_MESSAGES = 1024
 BATCH_BYTES = 256 * 1024
-MAX_ACCOUNTS = 10_000
+MAX_ALLOWANCES = 10_000
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ class Allowance:
 
 class Outbox:
     def __init__(self) -> None:
-        self.accounts: dict[str, Allowance] = {}
+        self.allowances: dict[str, Allowance] = {}
         self.buffer: list[Envelope] = []
         self.buffer_size = 0
         self.wants: dict[str, int] = {}
@@ -68,23 +68,23 @@ class Outbox:
     def idle(self) -> bool:
         return self.awaited <= self.settled
 
-    def account(self, name: str) -> Allowance:
-        if len(self.accounts) >= MAX_ACCOUNTS and name not in self.accounts:
-            self.accounts = {
+    def allowance(self, name: str) -> Allowance:
+        if len(self.allowances) >= MAX_ALLOWANCES and name not in self.allowances:
+            self.allowances = {
                 key: kept
-                for key, kept in self.accounts.items()
+                for key, kept in self.allowances.items()
                 if kept.need is not None or kept.line or kept.messages > kept.confirmed[0]
             }
-        return self.accounts.setdefault(name, Allowance())
+        return self.allowances.setdefault(name, Allowance())
 
     def make_batch(self, confirm: bool = True) -> SendBatch:
-        mail, accounts = self.buffer, self.accounts
+        mail, allowances = self.buffer, self.allowances
         batch, taken = (
             SendBatch(self.number + 1, mail, confirm, self.wants, self.spooled, self.returned),
             self.taken + len(mail),
         )
         names = {room_name(e) if e.headers else e.recipient for e in mail}
-        entry = batch, {name: (accounts[name].messages, accounts[name].size) for name in names}
+        entry = batch, {name: (allowances[name].messages, allowances[name].size) for name in names}
         # No call comes between these, so no KeyboardInterrupt does.
         self.number, self.taken = batch.number, taken
         self.awaited = batch.number if confirm else self.awaited
@@ -100,32 +100,32 @@ class Outbox:
             if self.dropped and batch.number >= self._dropped_until:
                 self.confirmed, self.dropped = self.confirmed + self.dropped, 0
             for name, total in totals.items():
-                if account := self.accounts.get(name):
-                    account.confirmed = total
+                if allowance := self.allowances.get(name):
+                    allowance.confirmed = total
 
     def want(self, name: str, size: int) -> bool:
         """True if the node is yet to be asked for that much."""
-        account = self.account(name)
-        if account.need is not None and account.need >= size:
+        allowance = self.allowance(name)
+        if allowance.need is not None and allowance.need >= size:
             return False
-        account.need = self.wants[name] = size
+        allowance.need = self.wants[name] = size
         return True
 
     def grant(self, room: dict[str, tuple[int, int] | None]) -> None:
         for name, credit in room.items():
             if credit is None:
                 self.returned.append(name)
-            if account := self.accounts.get(name):
+            if allowance := self.allowances.get(name):
                 messages, size = credit or (0, 0)
-                account.message_limit = account.confirmed[0] + messages
-                account.size_limit = account.confirmed[1] + size
-                if credit is None or (messages and size >= (account.need or 0)):
-                    account.need = None
-                account.starved = account.need is not None
+                allowance.message_limit = allowance.confirmed[0] + messages
+                allowance.size_limit = allowance.confirmed[1] + size
+                if credit is None or (messages and size >= (allowance.need or 0)):
+                    allowance.need = None
+                allowance.starved = allowance.need is not None
 
     def drop_credit(self) -> None:
         """It was another supervisor process's to give. Whoever waits asks again."""
-        self.grant(dict.fromkeys(self.accounts))
+        self.grant(dict.fromkeys(self.allowances))
         self.returned = []
 
     def withdraw_calls(self) -> list[Envelope]:
@@ -178,5 +178,5 @@ class Outbox:
     def abandon(self) -> None:
         """Let go of all mail, while still counting it as unconfirmed."""
         self.taken += len(self.buffer)
-        self.accounts, self.buffer = {}, []
+        self.allowances, self.buffer = {}, []
         self.unconfirmed.clear()

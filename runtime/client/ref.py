@@ -5,27 +5,26 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, Unpack, overload
+from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from ...protocols.envelope import Envelope, Outcome, Priority
-from .condition import call_on
+from .client import Client
 from .envelopes import (
     SendOptions,
     StreamOptions,
     TimerOptions,
     WaitOptions,
+    build_call,
     build_envelope,
+    build_stream,
+    build_timer,
     check_address,
-    draft_call,
-    draft_stream,
-    draft_timer,
+    check_timeout,
 )
 from .replies import Reply, read_outcome, settle
+from .requests import Listener, timed_out
 from .stream import Stream
-from .waiters import Listener, timed_out
-
-if TYPE_CHECKING:
-    from .client import Client
+from .waiting import Clock, call_on
 
 P = TypeVar("P")
 R = TypeVar("R")
@@ -39,6 +38,8 @@ Bare = Callable[[Any], R]
 
 class Sender(Protocol):
     """Where a `Ref` hands its envelopes. Each method gives the envelope its id and sender."""
+
+    clock: Clock
 
     def send(self, envelope: Envelope, wait: bool = True) -> str:
         """Without `wait`, return "" rather than block."""
@@ -69,10 +70,10 @@ class Ref:
     validated. Options are `priority`, `idempotency_key`, `delay_s`, `ttl_s` and `version`.
     """
 
-    __slots__ = ("_port", "name")
+    __slots__ = ("_now", "_sender", "name")
 
-    def __init__(self, port: Sender, name: str, key: str | None = None) -> None:
-        self._port = port
+    def __init__(self, sender: Sender, name: str, key: str | None = None) -> None:
+        self._sender, self._now = sender, sender.clock.time
         self.name = check_address(name, key)
 
     def __repr__(self) -> str:
@@ -88,7 +89,7 @@ class Ref:
     def send(self, kind: str, payload: Any = None, **options: Unpack[SendOptions]) -> str: ...
     def send(self, kind: Any, payload: Any = None, **options: Unpack[SendOptions]) -> str:
         """Send a message and return its id. With `reply_to`, that actor gets one `Result` for it."""
-        return self._port.send(build_envelope(self.name, kind, payload, options))
+        return self._sender.send(build_envelope(self.name, kind, payload, options, self._now()))
 
     @overload
     async def asend(self, kind: Takes[list[P], Any], payload: P, **options: Unpack[SendOptions]) -> str: ...
@@ -99,7 +100,7 @@ class Ref:
     @overload
     async def asend(self, kind: str, payload: Any = None, **options: Unpack[SendOptions]) -> str: ...
     async def asend(self, kind: Any, payload: Any = None, **options: Unpack[SendOptions]) -> str:
-        return await send_async(self._port, build_envelope(self.name, kind, payload, options))
+        return await send_async(self._sender, build_envelope(self.name, kind, payload, options, self._now()))
 
     @overload
     def call(self, kind: Takes[P, Items[R]], payload: P, **options: Unpack[WaitOptions]) -> list[R]: ...
@@ -117,8 +118,8 @@ class Ref:
     def call(self, kind: str, payload: Any = None, **options: Unpack[WaitOptions]) -> Any: ...
     def call(self, kind: Any, payload: Any = None, *, timeout_s: float | None = None, **options: Any) -> Any:
         """Send a message and wait for its reply. Raises `CallFailed` if it ends without one."""
-        envelope = draft_call(self.name, kind, payload, options, timeout_s)
-        return read_outcome(self._port.call(envelope, self._port.limit(timeout_s)), kind)
+        envelope = build_call(self.name, kind, payload, options, self._now())
+        return read_outcome(self._sender.call(envelope, self._limit(timeout_s)), kind)
 
     @overload
     async def acall(
@@ -139,15 +140,16 @@ class Ref:
     async def acall(
         self, kind: Any, payload: Any = None, *, timeout_s: float | None = None, **options: Any
     ) -> Any:
-        envelope = draft_call(self.name, kind, payload, options, timeout_s)
-        loop, port = asyncio.get_running_loop(), self._port
+        envelope = build_call(self.name, kind, payload, options, self._now())
+        loop, sender = asyncio.get_running_loop(), self._sender
         reply = loop.create_future()
         done = partial(call_on, loop, settle, reply, kind)
-        timeout_s = port.limit(timeout_s)
+        timeout_s = self._limit(timeout_s)
         deadline = None if timeout_s is None else loop.time() + timeout_s
         try:
-            if not port.submit(envelope, done, False):
-                await _offer(port, envelope, partial(port.submit, envelope, done, False), timeout_s)
+            if not sender.submit(envelope, done, False):
+                attempt = partial(sender.submit, envelope, done, False)
+                await sender.client_for(envelope).offer(envelope, attempt, timeout_s)
             try:
                 async with asyncio.timeout_at(deadline):
                     return await reply
@@ -156,7 +158,7 @@ class Ref:
         finally:
             if not reply.done() or reply.cancelled():
                 reply.cancel()
-                port.forget(envelope.id, done)
+                sender.forget(envelope.id, done)
 
     @overload
     def submit(
@@ -178,10 +180,10 @@ class Ref:
         self, kind: Any, payload: Any = None, *, timeout_s: float | None = None, **options: Any
     ) -> Any:
         """Like `call`, but return a future as soon as the mailbox has room."""
-        envelope = draft_call(self.name, kind, payload, options, timeout_s)
+        envelope = build_call(self.name, kind, payload, options, self._now())
         reply: Reply[Any] = Reply()
         done = partial(settle, reply, kind)
-        reply.message_id = self._port.submit(envelope, done, True, self._port.limit(timeout_s))
+        reply.message_id = self._sender.submit(envelope, done, True, self._limit(timeout_s))
         return reply
 
     @overload
@@ -205,11 +207,13 @@ class Ref:
     async def asubmit(
         self, kind: Any, payload: Any = None, *, timeout_s: float | None = None, **options: Any
     ) -> Any:
-        envelope = draft_call(self.name, kind, payload, options, timeout_s)
+        envelope = build_call(self.name, kind, payload, options, self._now())
         reply: Reply[Any] = Reply()
-        timeout_s = self._port.limit(timeout_s)
-        attempt = partial(self._port.submit, envelope, partial(settle, reply, kind), False, timeout_s)
-        reply.message_id = attempt() or await _offer(self._port, envelope, attempt, timeout_s)
+        timeout_s = self._limit(timeout_s)
+        attempt = partial(self._sender.submit, envelope, partial(settle, reply, kind), False, timeout_s)
+        reply.message_id = attempt() or await self._sender.client_for(envelope).offer(
+            envelope, attempt, timeout_s
+        )
         return reply
 
     @overload
@@ -280,7 +284,7 @@ class Ref:
         The timer is journalled. It replaces one with the same recipient, kind and `name`, so it is safe to
         set at every start. A tick is skipped while the one before it is unfinished.
         """
-        return self._port.send(draft_timer(self.name, every_s, kind, payload, name, priority))
+        return self._sender.send(build_timer(self.name, every_s, kind, payload, name, priority, self._now()))
 
     @overload
     async def aevery(
@@ -299,24 +303,23 @@ class Ref:
     async def aevery(
         self, every_s: float, kind: Any, payload: Any = None, *, name: str = "", priority: Priority = "normal"
     ) -> str:
-        return await send_async(self._port, draft_timer(self.name, every_s, kind, payload, name, priority))
+        return await send_async(
+            self._sender, build_timer(self.name, every_s, kind, payload, name, priority, self._now())
+        )
+
+    def _limit(self, timeout_s: float | None) -> float | None:
+        return self._sender.limit(None if timeout_s is None else check_timeout(timeout_s))
 
     def _stream(
         self, kind: Any, payload: Any, options: Any, timeout_s: float | None, detach: bool
     ) -> Stream[Any]:
-        envelope = draft_stream(self.name, kind, payload, options, timeout_s, detach)
-        return Stream(self._port.client_for(envelope), envelope, kind, self._port.limit(timeout_s))
+        envelope = build_stream(self.name, kind, payload, options, detach, self._now())
+        return Stream(self._sender.client_for(envelope), envelope, kind, self._limit(timeout_s))
 
 
-async def send_async(port: Sender, envelope: Envelope) -> str:
-    attempt = partial(port.send, envelope, False)
-    message_id = attempt() or await port.client_for(envelope).offer(envelope, attempt, is_send=True)
-    if unspooled := port.unspooled():
-        await unspooled.aflush()
+async def send_async(sender: Sender, envelope: Envelope) -> str:
+    attempt = partial(sender.send, envelope, False)
+    message_id = attempt() or await sender.client_for(envelope).offer(envelope, attempt, None, is_send=True)
+    if unspooled := sender.unspooled():
+        await unspooled.outgoing.aflush()
     return message_id
-
-
-async def _offer(
-    port: Sender, envelope: Envelope, attempt: Callable[[], str], timeout_s: float | None = None
-) -> str:
-    return await port.client_for(envelope).offer(envelope, attempt, timeout_s)

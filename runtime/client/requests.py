@@ -1,226 +1,223 @@
-"""What a handle waits for besides replies: confirmations, outcomes and answers. Each has an async twin."""
+"""Who in this process waits for what from the node: outcomes, the items of streams, and answers."""
 
 from __future__ import annotations
 
-import asyncio
+import contextlib
 import itertools
-from abc import abstractmethod
-from collections.abc import Callable
-from concurrent.futures import Future
-from pathlib import Path
-from queue import SimpleQueue
-from time import monotonic
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...protocols import frames
-from ...protocols.envelope import Outcome, is_derived_id
-from ...protocols.errors import CallTimeout, NodeDown, StorageFull
-from .connection import ConnectionState
-from .outbox import Outbox
-from .spool import Spool, sync
-from .waiters import SHORTEST_WAIT_S, Heard, Listener, Waiters, wait_for
+from ...protocols.envelope import Envelope, Outcome, is_derived_id
+from ...protocols.errors import CallTimeout
+from ...protocols.timers import TimerQueue
+from .connection import Connection
+from .outgoing import Outgoing
+from .stream_buffer import StreamBuffer
+from .waiting import SHORTEST_WAIT_S, Awaited
+
+Listener = Callable[[Outcome | Exception], None]
 
 
-class PendingRequests(ConnectionState):
-    _spool: Spool | None
+def timed_out(envelope: Envelope, timeout_s: float | None) -> CallTimeout:
+    is_attached = envelope.headers and envelope.headers.stream == "attached"
+    fate = "is cancelled with its stream" if is_attached else "was not cancelled, and may yet be handled"
+    return CallTimeout(
+        f"{envelope.recipient!r} gave no reply to {envelope.kind!r} within {timeout_s:.3g} s. "
+        f"The message{f' ({envelope.id})' if envelope.id else ''} {fate}."
+    )
 
-    def _reset_requests(self) -> None:
-        self._outbox = Outbox()
-        self._waiters = Waiters()
-        self._asks: dict[int, tuple[frames.Ask, Future[frames.Answer]]] = {}
+
+class PendingRequests:
+    """Listeners are called without the connection's lock, since they may be the user's."""
+
+    def __init__(self, connection: Connection, outgoing: Outgoing) -> None:
+        self.deadlines: TimerQueue[tuple[Envelope, float, Listener]] = TimerQueue()
+        self._connection = connection
+        self._outgoing = outgoing
+        self._lock = connection.lock
+        self._listeners: dict[str, list[Listener]] = {}
+        """An idempotency key can give one message several."""
+        self._streams: dict[str, StreamBuffer] = {}
+        self._has_dropped_stream = False
+        self._asks: dict[int, tuple[frames.Ask, Awaited[frames.Answer]]] = {}
         self._numbers = itertools.count(1)
-        self._refusal: str | None = None
-        self._refusals = 0
         self._forgotten: dict[str, int] = {}
         """Ids that can be sent again, while an item for their last reader may be on its way."""
 
-    @abstractmethod
-    def _send_batch(self) -> None: ...
+    def __bool__(self) -> bool:
+        return bool(self._listeners)
 
-    # That mail is stored
+    # Outcomes
 
-    def flush(self, timeout_s: float | None = None, *, patient: bool = False) -> None:
-        """Return once all that was sent before is stored: in the journal, or with no node, in the spool.
-
-        If `patient`, wait out a full disk too.
-        """
-        self.check_may_wait()
-        with self._lock:
-            if not self._changed.wait_for(self._begin_flush(patient), timeout_s):
-                raise _unstored(timeout_s)
-            unsynced = self._unsynced()
-        sync(unsynced)
-
-    async def aflush(self, timeout_s: float | None = None) -> None:
-        self.check_process()
-        with self._lock:
-            is_stored = self._begin_flush(False)
-        if not await self._changed.until(is_stored, timeout_s):
-            raise _unstored(timeout_s)
-        with self._lock:
-            unsynced = self._unsynced()
-        if unsynced:
-            await asyncio.to_thread(sync, unsynced)
-
-    def _unsynced(self) -> list[Path]:
-        return self._spool.paths() if self._spool and not self._connected else []
-
-    @property
-    def is_spooled(self) -> bool:
-        """All that is not confirmed would outlive this handle."""
-        with self._lock:
-            return self._spool is not None and not self._outbox.has_calls
-
-    def _begin_flush(self, patient: bool) -> Callable[[], bool]:
-        outbox, refusals = self._outbox, self._refusals
-        if outbox.buffer or (outbox.unconfirmed and outbox.awaited < outbox.number):
-            self._send_batch()
-        target = outbox.taken
-
-        def is_stored() -> bool:
-            if outbox.confirmed >= target or (not self._connected and self.is_offline and self.is_spooled):
-                return True
-            if self.down:
-                raise NodeDown(self.down)
-            if self._refusals != refusals and not patient:
-                raise self._storage_full()
-            return False
-
-        return is_stored
-
-    @property
-    def unconfirmed(self) -> int:
-        with self._lock:
-            outbox = self._outbox
-            return outbox.taken - outbox.confirmed - outbox.dropped + len(outbox.buffer)
-
-    def _storage_full(self) -> StorageFull:
-        return StorageFull(
-            f"The node cannot write its journal ({self._refusal}), so it accepts nothing for now. "
-            "Make room on its disk. Sends that did not raise are kept, and stored once there is."
-        )
-
-    # How a message ended
+    def listen(self, envelope: Envelope, done: Listener, timeout_s: float | None = None) -> None:
+        """For the holder of the lock."""
+        self._listeners.setdefault(envelope.id, []).append(done)
+        if timeout_s is not None:
+            if (at := self._connection.clock.monotonic() + timeout_s) < self.deadlines.next_at:
+                self._connection.transport.wake()
+            self.deadlines.set(done, at, (envelope, timeout_s, done))
 
     def outcome(self, message_id: str, timeout_s: float | None) -> Outcome:
-        self.check_may_wait()
-        heard: Heard = SimpleQueue()
-        self._listen_for(message_id, heard.put)
-        try:
-            found = wait_for(
-                heard, None if timeout_s is None else monotonic() + max(timeout_s, SHORTEST_WAIT_S)
-            )
-        finally:
-            self.forget(message_id, heard.put)
-        return _outcome(found, message_id, timeout_s)
+        self._connection.check_may_wait()
+        with self._awaiting_outcome(message_id, timeout_s) as outcome:
+            return outcome.get()
 
     async def aoutcome(self, message_id: str, timeout_s: float | None) -> Outcome:
-        self.check_process()
-        heard: Future[Outcome | Exception] = _uncancellable()
-        self._listen_for(message_id, heard.set_result)
-        found = None
-        try:
-            async with asyncio.timeout(None if timeout_s is None else max(timeout_s, SHORTEST_WAIT_S)):
-                found = await asyncio.wrap_future(heard)
-        except TimeoutError:
-            pass
-        finally:
-            self.forget(message_id, heard.set_result)
-        return _outcome(found, message_id, timeout_s)
+        with self._awaiting_outcome(message_id, timeout_s) as outcome:
+            return await outcome.aget()
 
-    def _listen_for(self, message_id: str, done: Listener) -> None:
+    @contextlib.contextmanager
+    def _awaiting_outcome(self, message_id: str, timeout_s: float | None) -> Iterator[Awaited[Outcome]]:
+        outcome = Awaited[Outcome](
+            self._connection.clock.condition(f"the message {message_id} to end"),
+            None if timeout_s is None else max(timeout_s, SHORTEST_WAIT_S),
+            lambda: CallTimeout(f"The message {message_id} did not end within {timeout_s:.3g} s."),
+        )
         with self._lock:
-            self._tell(frames.Await([message_id]))
-            self._waiters.add(message_id, done)
+            self._outgoing.tell(frames.Await([message_id]))
+            self._listeners.setdefault(message_id, []).append(outcome.set)
+        try:
+            yield outcome
+        finally:
+            self.forget(message_id, outcome.set)
 
     def forget(self, message_id: str, done: Listener) -> bool:
+        """False if it was not waiting."""
         with self._lock:
-            was_waiting = self._waiters.remove(message_id, done)
-            if was_waiting and self._connected and message_id not in self._waiters.by_id:
-                self._say_forget(message_id)
-            return was_waiting
+            if done not in (listeners := self._listeners.get(message_id, [])):
+                return False
+            listeners.remove(done)
+            self.deadlines.drop(done)
+            if not listeners:
+                del self._listeners[message_id]
+                if self._connection.connected:
+                    self._say_forget(message_id)
+            return True
 
     def _say_forget(self, message_id: str) -> None:
-        self._tell(frames.Forget(message_id))
+        self._outgoing.tell(frames.Forget(message_id))
         if is_derived_id(message_id):
             self._age_forgotten()
             self._forgotten.pop(message_id, None)
-            self._forgotten[message_id] = self._outbox.number
+            self._forgotten[message_id] = self._outgoing.outbox.number
 
     def _age_forgotten(self) -> None:
         """Once a later batch is confirmed, all that the node sent before it forgot has arrived."""
         forgotten = self._forgotten
-        while forgotten and forgotten[oldest := next(iter(forgotten))] < self._outbox.settled:
+        while forgotten and forgotten[oldest := next(iter(forgotten))] < self._outgoing.outbox.settled:
             del forgotten[oldest]
+
+    def take_listeners(self, message_id: str) -> list[Listener]:
+        """For the holder of the lock."""
+        listeners = self._listeners.pop(message_id, [])
+        for done in listeners:
+            self.deadlines.drop(done)
+        return listeners
+
+    def on_outcomes(self, outcomes: list[Outcome]) -> None:
+        with self._lock:
+            found = [(self.take_listeners(outcome.id), outcome) for outcome in outcomes]
+        for listeners, outcome in found:
+            for done in listeners:
+                done(outcome)
+
+    def on_time(self, now: float) -> None:
+        with self._lock:
+            if self._has_dropped_stream:
+                self._has_dropped_stream = False
+                # A copy, since a finalizer that runs meanwhile may close a stream.
+                for message_id, buffer in self._streams.copy().items():
+                    if buffer.dropped:
+                        self.close_stream(message_id, buffer)
+            late = [entry for entry in self.deadlines.pop_due(now) if self.forget(entry[0].id, entry[2])]
+        for envelope, timeout_s, done in late:
+            done(timed_out(envelope, timeout_s))
+
+    # Streams
+
+    def open_stream(self, message_id: str, buffer: StreamBuffer) -> None:
+        """For the holder of the lock. A message has one reader: one that repeats its key gets no items."""
+        self._age_forgotten()
+        first = self._streams.get(message_id)
+        if (first is None or first.has_ended) and message_id not in self._forgotten:
+            self._streams[message_id] = buffer
+
+    def close_stream(self, message_id: str, buffer: StreamBuffer) -> None:
+        with self._lock:
+            if is_reader := self._streams.get(message_id) is buffer:
+                del self._streams[message_id]
+            self.forget(message_id, buffer.end)
+            if is_reader and message_id in self._listeners:
+                self._leave_stream(message_id)
+
+    def drop_stream(self, buffer: StreamBuffer) -> None:
+        """For a finalizer, which may run in the middle of any other method."""
+        buffer.dropped = self._has_dropped_stream = True
+        with self._lock:
+            self._connection.transport.wake()
+
+    def _leave_stream(self, message_id: str) -> None:
+        """Say that nobody reads it, though others here may still wait for its outcome."""
+        if self._connection.connected:
+            self._say_forget(message_id)
+            if message_id in self._listeners:
+                self._outgoing.tell(frames.Await([message_id], resumed=True))
+
+    def on_item(self, item: frames.Item) -> None:
+        with self._lock:
+            if not self._connection.connected:
+                return  # it comes again after the greeting, when it can be acknowledged
+            if (buffer := self._streams.get(item.id)) is None or buffer.has_ended:
+                self._leave_stream(item.id)  # it ended while no supervisor process could be told
+                return
+        buffer.hear(item)
 
     # Answers
 
     def ask(self, request: frames.Request, timeout_s: float | None = None) -> frames.Answer:
-        self.check_may_wait()
-        number, answer = self._begin_ask(request)
-        try:
-            return answer.result(timeout_s)
-        finally:
-            with self._lock:
-                self._asks.pop(number, None)
+        self._connection.check_may_wait()
+        with self.asking(request, timeout_s) as answer:
+            return answer.get()
 
     async def aask(self, request: frames.Request, timeout_s: float | None = None) -> frames.Answer:
-        self.check_process()
-        number, answer = self._begin_ask(request)
+        with self.asking(request, timeout_s) as answer:
+            return await answer.aget()
+
+    @contextlib.contextmanager
+    def asking(self, request: frames.Request, timeout_s: float | None) -> Iterator[Awaited[frames.Answer]]:
+        what = f"the node's answer to {type(request).__name__}"
+        answer = Awaited[frames.Answer](self._connection.clock.condition(what), timeout_s, TimeoutError)
+        with self._lock:
+            self._outgoing.tell(ask := frames.Ask(next(self._numbers), request))
+            ask.repeat = self._connection.connected
+            self._asks[ask.number] = ask, answer
         try:
-            async with asyncio.timeout(timeout_s):
-                return await asyncio.wrap_future(answer)
+            yield answer
         finally:
             with self._lock:
-                self._asks.pop(number, None)
+                self._asks.pop(ask.number, None)
 
-    def _begin_ask(self, request: frames.Request) -> tuple[int, Future[frames.Answer]]:
-        answer: Future[frames.Answer] = _uncancellable()
+    def on_answer(self, answer: frames.Answer) -> None:
         with self._lock:
-            ask = frames.Ask(next(self._numbers), request)
-            self._tell(ask)
-            ask.repeat = self._connected
-            self._asks[ask.number] = ask, answer
-        return ask.number, answer
+            asked = self._asks.pop(answer.number, None)
+        if asked:
+            asked[1].set(answer)
 
-    def _tell(self, frame: frames.Frame) -> None:
-        """Send a frame after all the mail that came before it."""
-        if self.down:
-            self.check_up()
-        if self._outbox.buffer:
-            self._send_batch()
-        if self._connected:
-            self._link.send(frame)
+    # For the holder of the lock, as the connection comes and goes
 
-    def _fail_waits(self, why: str, *, for_good: bool) -> None:
-        with self._lock:
-            self.down, self._connected, self._refusal = why, False, None
-            waiting: list[Callable[[Any], None]] = [*self._waiters.take_all()]
-            waiting += [answer.set_exception for _, answer in self._asks.values()]
-            self._asks = {}
-            # Either leaves no credit, so the next send takes the slow path and looks at `down`.
-            (self._outbox.abandon if for_good else self._outbox.suspend)()
-            if for_good and self._spool:
-                self._spool.close(self._outbox.spooled_confirmed)
-            self._changed.notify_all()
-        for done in waiting:
-            done(NodeDown(why))
+    def on_welcome(self) -> None:
+        if self._listeners:
+            self._connection.send(frames.Await(list(self._listeners), resumed=True))
+        for ask, _ in self._asks.values():
+            self._connection.send(ask)
+            ask.repeat = True
 
+    def on_lost(self) -> None:
+        for buffer in self._streams.copy().values():
+            buffer.cut_off()
 
-def _uncancellable() -> Future[Any]:
-    """The link's thread sets it, and must not find that a task has cancelled it meanwhile."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future
-
-
-def _unstored(timeout_s: float | None) -> CallTimeout:
-    return CallTimeout(f"The node did not store what was sent within {timeout_s:.3g} s.")
-
-
-def _outcome(found: Outcome | Exception | None, message_id: str, timeout_s: float | None) -> Outcome:
-    if found is None:
-        raise CallTimeout(f"The message {message_id} did not end within {timeout_s:.3g} s.")
-    if isinstance(found, Exception):
-        raise found
-    return found
+    def take_all(self) -> list[Callable[[Any], None]]:
+        asks, self._asks = self._asks, {}
+        listeners = [done for message_id in list(self._listeners) for done in self.take_listeners(message_id)]
+        return [*listeners, *(answer.set for _, answer in asks.values())]

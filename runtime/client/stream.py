@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from ...protocols import codec
 from ...protocols.envelope import Envelope, Failure, Outcome
@@ -14,11 +14,9 @@ from ...protocols.records import Retried
 from ..system import sockets
 from ..usercode.signatures import signature_of
 from ..usercode.validator import SchemaError
+from .client import Client
 from .replies import read_outcome
 from .stream_buffer import Arrival, StreamBuffer
-
-if TYPE_CHECKING:
-    from .client import Client
 
 T = TypeVar("T")
 
@@ -38,9 +36,11 @@ class Stream(Generic[T]):
         self._client = client
         self._envelope = envelope
         self._kind = kind
-        self._shape = signature_of(getattr(kind, "__func__", kind)).item if callable(kind) else None
+        self._item_type = signature_of(getattr(kind, "__func__", kind)).item if callable(kind) else None
         self._timeout_s = timeout_s
-        self._tap = StreamBuffer()
+        self._buffer = StreamBuffer(
+            client.clock.condition(f"an item of {envelope.kind!r} from {envelope.recipient!r}")
+        )
         self._generation = sockets.generation
         self._rest: deque[T | Retried] = deque()
         """What makes up for missed items, once the message has ended."""
@@ -55,15 +55,15 @@ class Stream(Generic[T]):
         self._rest.clear()
         if not self._is_over and self._generation == sockets.generation:
             self._is_over = True
-            self._client.untap(self._envelope.id, self._tap)
-            self._tap.end(Outcome(""))  # for a reader in another thread
+            self._client.requests.close_stream(self._envelope.id, self._buffer)
+            self._buffer.end(Outcome(""))  # for a reader in another thread
 
     async def aclose(self) -> None:
         self.close()
 
     def __del__(self) -> None:
         if self._is_sent and not self._is_over and self._generation == sockets.generation:
-            self._client.drop_tap(self._tap)
+            self._client.requests.drop_stream(self._buffer)
 
     def _send(self, wait: bool = True) -> bool:
         if self._generation != sockets.generation:
@@ -74,9 +74,9 @@ class Stream(Generic[T]):
                 "To read on after a timeout, open it with `async with`."
             )
         if not (self._is_sent or self._is_over):
-            self._is_sent = self._client.tap(self._envelope, self._tap, wait, self._timeout_s)
+            self._is_sent = self._client.stream(self._envelope, self._buffer, wait, self._timeout_s)
             if self._is_over:  # it was closed while this waited for room
-                self._client.untap(self._envelope.id, self._tap)
+                self._client.requests.close_stream(self._envelope.id, self._buffer)
         return self._is_sent or self._is_over
 
     async def _asend(self) -> Self:
@@ -101,21 +101,23 @@ class Stream(Generic[T]):
 
     def _make_up_for_missed(self) -> None:
         """Work that goes on with no reader can end unheard: it is detached, or another has its key."""
-        tap, headers = self._tap, self._envelope.headers
+        buffer, headers = self._buffer, self._envelope.headers
         assert headers
         is_detached = headers.stream == "detached"
-        if not ((is_detached and tap.was_cut_off) or ((is_detached or headers.keyed) and not tap.attempt)):
+        if not (
+            (is_detached and buffer.was_cut_off) or ((is_detached or headers.keyed) and not buffer.attempt)
+        ):
             return
-        if tap.has_given:
-            self._rest.append(Retried(tap.attempt))
-        if self._shape and self.result is not None:
+        if buffer.has_given:
+            self._rest.append(Retried(buffer.attempt))
+        if self._item_type and self.result is not None:
             self._rest += self.result
         else:
             self.missed = True
 
     def _item(self, data: bytes) -> T:
         try:
-            return self._shape.load(data, 0) if self._shape else codec.decode(data)  # type: ignore[no-any-return]
+            return self._item_type.load(data, 0) if self._item_type else codec.decode(data)  # type: ignore[no-any-return]
         except SchemaError as mismatch:
             self.close()
             raise Failure(mismatch.reason, str(mismatch)).as_error(self.message_id) from None
@@ -132,8 +134,8 @@ class Stream(Generic[T]):
 
     def __next__(self) -> T | Retried:
         self._send()
-        self._client.check_may_wait()
-        return self._read(None if self._is_over else self._tap.take(), StopIteration)
+        self._client.connection.check_may_wait()
+        return self._read(None if self._is_over else self._buffer.take(), StopIteration)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self._asend().__await__()
@@ -151,7 +153,7 @@ class Stream(Generic[T]):
     async def __anext__(self) -> T | Retried:
         await self._asend()
         try:
-            arrival = None if self._is_over else await self._tap.atake()
+            arrival = None if self._is_over else await self._buffer.atake()
         except asyncio.CancelledError:
             # The traceback would keep this from being collected, and so keep the work going.
             if not self._has_owner:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ...protocols import frames
 from ...protocols.envelope import Outcome
 from ...protocols.records import Retried
-from .condition import AsyncCondition
+from .waiting import AsyncCondition
 
 WINDOW_ITEMS = 16
 WINDOW_BYTES = 2**20
@@ -19,7 +19,7 @@ Arrival = bytes | Retried | Outcome | Exception
 class StreamBuffer:
     """Filled by the handle's thread, and emptied by the caller's."""
 
-    def __init__(self) -> None:
+    def __init__(self, changed: AsyncCondition) -> None:
         self.tell: Callable[[frames.Frame], None] = lambda _: None
         self.dropped = False
         """Its `Stream` was collected without being closed."""
@@ -30,7 +30,7 @@ class StreamBuffer:
         self.was_cut_off = False
         """The connection broke after the last item, so a whole run may have gone by unheard."""
         self.has_ended = False
-        self._changed = AsyncCondition()
+        self._changed = changed
         self._arrived: deque[Arrival] = deque()
         self._bytes = 0
         self._last = "", 0
@@ -67,18 +67,23 @@ class StreamBuffer:
                 self._changed.notify_all()
 
     def take(self) -> Arrival:
+        while (arrival := self._pop()) is None:
+            self._changed.until(lambda: self._arrived)
+        return arrival
+
+    async def atake(self) -> Arrival:
+        while (arrival := self._pop()) is None:
+            await self._changed.auntil(lambda: self._arrived)
+        return arrival
+
+    def _pop(self) -> Arrival | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._arrived)
-            arrival = self._arrived[0]
+            arrival = self._arrived[0] if self._arrived else None
             if isinstance(arrival, bytes | Retried):  # the end stays, for readers in other threads
                 self._arrived.popleft()
                 self._bytes -= len(arrival) if isinstance(arrival, bytes) else 0
         self._acknowledge()
         return arrival
-
-    async def atake(self) -> Arrival:
-        await self._changed.until(lambda: self._arrived)
-        return self.take()
 
     def _acknowledge(self) -> None:
         with self._changed:

@@ -14,10 +14,9 @@ from ...protocols import frames
 from ...protocols.errors import NodeDown
 from ..system import sockets
 from ..system.sockets import READ, Socket, Wakeup
+from .outbox import BATCH_MESSAGES
 
-Locate = Callable[[], bytes | None]
-"""The endpoint as it is now, or None while there is none. It raises `NodeDown` to give up."""
-
+CLOSED = "This handle is closed."
 _SEARCH_MS = 10
 _SEARCH_WHILE_DOWN_MS = 250
 
@@ -27,29 +26,48 @@ class NodeClosed(NodeDown):
 
 
 class TransportListener(Protocol):
-    down: str | None
-
+    @property
+    def is_down(self) -> bool: ...
+    def locate(self) -> bytes | None: ...
     def on_frame(self, frame: frames.ToHandle) -> None: ...
     def on_lost(self) -> None: ...
     def on_down(self, why: str) -> None: ...
     def on_absent(self, error: NodeDown) -> bool:
         """There is no node. True to go on looking for one."""
 
-    def on_time(self) -> float | None:
-        """Do what is due, and return the seconds until more is."""
+    def on_time(self) -> float:
+        """Do what is due, and return the time at which more is."""
 
 
-class ClientTransport:
+class Transport(Protocol):
+    """`send` and `wake` are for the holder of the client's lock. `direct` needs `direct_lock` too."""
+
+    endpoint: bytes
+    batch_messages: int
+    direct_lock: threading.Lock
+
+    @property
+    def in_callback(self) -> bool: ...
+    def start(self) -> None: ...
+    def send(self, frame: frames.Frame, direct: bool = False) -> None: ...
+    def receive_direct(self, timeout_s: float) -> frames.ToHandle | None: ...
+    def wake(self) -> None: ...
+    def close(self) -> None: ...
+
+
+NewTransport = Callable[[str, TransportListener, "threading.RLock"], Transport]
+
+
+class SocketTransport:
     """Three sockets, as none may be shared: one to listen on, one to send on, and one for blocking calls.
 
-    `send` is for the holder of `lock`. The third socket spares a lone caller two thread switches.
+    The third spares a lone caller two thread switches.
     """
 
-    def __init__(
-        self, origin: str, locate: Locate, listener: TransportListener, lock: threading.RLock
-    ) -> None:
+    batch_messages = BATCH_MESSAGES
+
+    def __init__(self, origin: str, listener: TransportListener, lock: threading.RLock) -> None:
         self._origin = origin
-        self._locate = locate
         self._listener = listener
         self._lock = lock
         self._context: zmq.Context[Any] = zmq.Context()
@@ -61,31 +79,31 @@ class ClientTransport:
         self._direct: Socket | None = None
         self._next_direct: Socket | None = None
         """Made with each connection, and taken up by the next caller: the last may still be on the old."""
-        self.thread = threading.Thread(target=self._run, name="bulkheads-handle", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="bulkheads-handle", daemon=True)
 
-    def send(self, frame: frames.Frame) -> None:
-        if self._sending:
-            data = frames.pack(frame)
-            sockets.send(self._sending, data, 0, len(data) < sockets.COPY_BELOW)
+    @property
+    def in_callback(self) -> bool:
+        return threading.get_ident() == self._thread.ident
 
-    def send_direct(self, frame: frames.Frame) -> None:
-        """For the holder of both locks."""
-        if self._next_direct:
+    def start(self) -> None:
+        self._thread.start()
+
+    def send(self, frame: frames.Frame, direct: bool = False) -> None:
+        if direct and self._next_direct:
             if self._direct:
                 self._direct.close()
             self._direct, self._next_direct = self._next_direct, None
-        data = frames.pack(frame)
-        sockets.send(self._direct, data, 0, len(data) < sockets.COPY_BELOW)
+        if (socket := self._direct if direct else self._sending) is not None:
+            data = frames.pack(frame)
+            sockets.send(socket, data, 0, len(data) < sockets.COPY_BELOW)
 
     def receive_direct(self, timeout_s: float) -> frames.ToHandle | None:
-        """For the holder of `direct_lock`."""
         assert self._direct
         if sockets.poll([(self._direct, READ)], int(timeout_s * 1000) + 1):
             return frames.unpack_for_handle(sockets.recv(self._direct, 0, False))
         return None
 
     def wake(self) -> None:
-        """For the holder of `lock`."""
         if not self._closing:
             self._wakeup.set()
 
@@ -94,8 +112,8 @@ class ClientTransport:
             was_open, self._closing = not self._closing, True
             if was_open:
                 self._wakeup.set()
-        if threading.current_thread() is not self.thread:
-            self.thread.join(5)
+        if not self.in_callback:
+            self._thread.join(5)
 
     def _connect(self, suffix: str) -> Socket:
         socket = sockets.dealer(self._context, self._origin + suffix)
@@ -103,7 +121,7 @@ class ClientTransport:
         return socket
 
     def _run(self) -> None:
-        why = "This handle is closed."
+        why = CLOSED
         try:
             while not self._closing:
                 try:
@@ -122,7 +140,7 @@ class ClientTransport:
             self._wakeup.close()
 
     def _follow(self) -> None:
-        if endpoint := self._locate():
+        if endpoint := self._listener.locate():
             try:
                 self._listen(endpoint)
             finally:
@@ -130,7 +148,7 @@ class ClientTransport:
         else:
             self._listener.on_time()
             sockets.poll(
-                [(self._wakeup.fd, READ)], _SEARCH_WHILE_DOWN_MS if self._listener.down else _SEARCH_MS
+                [(self._wakeup.fd, READ)], _SEARCH_WHILE_DOWN_MS if self._listener.is_down else _SEARCH_MS
             )
             self._wakeup.clear()
 
@@ -161,8 +179,7 @@ class ClientTransport:
         watched = [(listening, READ), (monitor, READ), (self._wakeup.fd, READ)]
         welcomed, looked_at = False, monotonic()
         while not self._closing:
-            wait_s = self._listener.on_time()
-            wait_ms = -1 if wait_s is None else int(min(wait_s, 3600) * 1000) + 1
+            wait_ms = int(min(max(self._listener.on_time() - monotonic(), 0), 3600) * 1000) + 1
             ready = [source for source, _ in sockets.poll(watched, wait_ms if welcomed else _SEARCH_MS)]
             while sockets.readable(listening):
                 welcomed = True
@@ -174,5 +191,5 @@ class ClientTransport:
             # A socket that never connected reports no disconnection.
             if not welcomed and monotonic() - looked_at > _SEARCH_MS / 1000:
                 looked_at = monotonic()
-                if self._locate() != endpoint:
+                if self._listener.locate() != endpoint:
                     return

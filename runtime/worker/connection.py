@@ -1,4 +1,4 @@
-"""An actor process's line to the node: the mail it holds, and the results it has yet to send.
+"""An actor process's connection to the node: the mail it holds, and the results it has yet to send.
 
 Results gather while handlers are quick. When one is slow, a second thread sends what has gathered and
 gives back the mail behind it, so that neither waits on it.
@@ -6,17 +6,15 @@ gives back the mail behind it, so that neither waits on it.
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
-from time import perf_counter, sleep, time
-from typing import Any
-
-import zmq
+from time import sleep
 
 from ...protocols import frames
 from ...protocols.envelope import Envelope
-from ..system import sockets
+from ...protocols.errors import ChildError
+from ..client.waiting import Clock
+from .transport import ActorTransport
 
 _WATCH_S = 0.02
 _WATCH_IDLE_ROUNDS = 10
@@ -26,12 +24,10 @@ _TOLD_UNHEARD = 256
 class ActorConnection:
     """All of it is guarded by `lock`, which nobody holds while a handler runs or the actor idles."""
 
-    def __init__(self, process: str, endpoint: bytes) -> None:
+    def __init__(self, transport: ActorTransport, clock: Clock, *, watches: bool = True) -> None:
+        """Unless it `watches`, it has no second thread."""
         self.lock = threading.RLock()
-        self._context: zmq.Context[Any] = zmq.Context()
-        self.socket = sockets.dealer(self._context, process)
-        self.socket.connect(os.fsdecode(endpoint))
-        self.wakeup = sockets.Wakeup()
+        self.transport, self.clock = transport, clock
         self.inbox: deque[Envelope] = deque()
         self.past: dict[str, frames.PriorAttempts] = {}
         self.ordinal = 1
@@ -46,22 +42,23 @@ class ActorConnection:
         self.sent_at = 0.0
         self._epoch = 0
         self._asked = self._told = 0
-        self._generation = sockets.generation
-        self._watching = False
+        self._watching = not watches
         self._watcher: threading.Thread | None = None
         self._watch_again = threading.Semaphore(0)
 
+    def greet(self, origins: tuple[str, ...] = ()) -> frames.Init:
+        self.send(frames.Connected(origins))
+        while not isinstance(frame := self.receive(), frames.Init):
+            pass
+        return frame
+
     def send(self, frame: frames.Frame) -> None:
-        if self._generation != sockets.generation:
-            os._exit(0)  # a handler forked, and the copy has returned into our loop
-        data = frames.pack(frame)
-        sockets.send(self.socket, data, 0, len(data) < sockets.COPY_BELOW)
-        self.sent_at = perf_counter()
+        self.transport.send(frame)
+        self.sent_at = self.clock.monotonic()
 
     def receive(self) -> frames.ToActor:
         """Wait for the next frame, and take in what it says."""
-        frame: frames.ToActor = frames.unpack_for_actor(sockets.recv(self.socket, 0, False))
-        match frame:
+        match frame := self.transport.receive():
             case frames.Deliver() if frame.epoch == self._epoch:
                 self.inbox += frame.mail
                 self.past.update(frame.past)
@@ -72,7 +69,7 @@ class ActorConnection:
         return frame
 
     def read(self) -> None:
-        while sockets.readable(self.socket):
+        while self.transport.readable():
             self.receive()
 
     def flush(self, *, give_back: bool = False) -> None:
@@ -85,7 +82,7 @@ class ActorConnection:
         elif not results.durations_s:
             return
         self.unsynced = self.unsynced or bool(results.output or results.effects)
-        results.started_at = time() - sum(results.durations_s)
+        results.started_at = self.clock.time() - sum(results.durations_s)
         self.send(results)
         self.results, self.results_size = _no_results(), 0
 
@@ -99,8 +96,12 @@ class ActorConnection:
                 pass
             self.unsynced = False
             if not self.busy:
-                self.wakeup.set()  # this may have read frames that the idle loop is waiting for
+                self.transport.wake()  # this may have read frames that the idle loop is waiting for
             return frame
+
+    def demand(self, request: frames.Request) -> None:
+        if error := self.ask(request).error:
+            raise ChildError(error.text, error.reason)
 
     def ask_ahead(self, request: frames.Request) -> None:
         """The node takes requests in order, so the wait for the next one does for this one too."""

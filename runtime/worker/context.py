@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from time import monotonic, perf_counter, sleep, time
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from ...protocols import addresses, codec, frames
 from ...protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Headers, derived_id
@@ -30,30 +29,70 @@ from ..client.ref import Ref
 from ..system.statedir import workspace_of
 from . import approvals, step_effects
 from .connection import ActorConnection
-from .sender import ActorSender, Invocation, open_work
+from .sender import ActorSender, Invocation, current_invocation, open_work
 from .steps import DeadLetterNow, Steps
+
+T = TypeVar("T")
 
 MAX_DETAILS_BYTES = 16_384
 _STOP_CHECK_S = 0.05
 
 
-class Context(Steps):
+class Context:
     """What a handler sends, publishes, spawns and watches takes effect only if it succeeds, and then once.
 
     Outside a handler (in `__init__`, `on_stop` or a thread of the actor's own) it takes effect at once.
     """
 
-    _monotonic = staticmethod(monotonic)
-    _ref_class = Ref
-
-    def __init__(self, connection: ActorConnection, port: ActorSender, state_dir: bytes) -> None:
-        self.name = port.name
+    def __init__(
+        self,
+        connection: ActorConnection,
+        sender: ActorSender,
+        steps: Steps,
+        state_dir: bytes,
+        ref_class: type[Ref] = Ref,
+    ) -> None:
+        self.name = sender.name
         """Its address: the child's name, and for one key of a keyed child, a slash and the escaped key."""
-        self.key = addresses.key_of(port.name)
+        self.key = addresses.key_of(sender.name)
         self._state_dir = state_dir
-        super().__init__(connection, port)
+        self._connection, self._sender, self._steps = connection, sender, steps
+        self._ref_class = ref_class
+        self._running: Invocation | None = None
         self._refs: dict[str, Ref] = {}
         self._stops = False
+
+    def _work(self, what: str) -> Invocation:
+        # A task that outlives its handler must not take the next message for its own.
+        work = current_invocation.get() or self._running
+        if work is None or not work.open:
+            raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.")
+        return work
+
+    def _single_work(self, what: str) -> Invocation:
+        work = self._work(what)
+        if work.batch is not None:
+            raise BulkheadsError(f"ctx.{what} belongs to one message, so a batch handler cannot use it.")
+        return work
+
+    def step(self, name: str, fn: Callable[[], T], *, repeat: bool = True, keep_state: bool = True) -> T:
+        """Run `fn` and store its result for this message. A later attempt gets that, and does not run `fn`.
+
+        A kill inside `fn` runs it again. With `repeat=False` the message is dead-lettered instead.
+        What `fn` sends is stored too, and unless `keep_state` is False, so is how it changes `state`.
+        """
+        return self._steps.run(self._single_work("step"), name, fn, repeat, keep_state)
+
+    async def astep(
+        self, name: str, fn: Callable[[], Awaitable[T]], *, repeat: bool = True, keep_state: bool = True
+    ) -> T:
+        """`step`, for a coroutine."""
+        return await self._steps.arun(self._single_work("step"), name, fn, repeat, keep_state)
+
+    def has_step(self, name: str) -> bool:
+        """Whether this message has a stored result for that step."""
+        past = self._single_work("has_step").past
+        return past is not None and past.steps.get(name) is not None
 
     @property
     def message(self) -> Message:
@@ -78,11 +117,11 @@ class Context(Steps):
     @property
     def time_left_s(self) -> float | None:
         """Until just before this handler's deadline, or None if it has none."""
-        return self._port.limit(None)
+        return self._sender.limit(None)
 
     def now(self) -> float:
         """Seconds since the epoch, by the node's clock: `time.time()`, except that a `Harness` fakes it."""
-        return time()
+        return self._sender.clock.time()
 
     def sleep(self, duration_s: float, why: str = "it is waiting") -> None:
         """Wait inside a handler. If a stop or the deadline comes first, the rest is a free `Retry`.
@@ -90,7 +129,7 @@ class Context(Steps):
         The handler's next run then takes this sleep for done.
         """
         for rest_s in self._naps(duration_s, why):
-            self._nap(rest_s)
+            self._connection.transport.pause(rest_s)
 
     async def asleep(self, duration_s: float, why: str = "it is waiting") -> None:
         for rest_s in self._naps(duration_s, why):
@@ -104,8 +143,8 @@ class Context(Steps):
         step = _numbered(work, f"sleep:{duration_s}")
         if self.has_step(step):
             duration_s = min(duration_s, self.step(step, self.now) - self.now())
-        until = self._monotonic() + duration_s
-        while (rest_s := until - self._monotonic()) > 0:
+        until = self._sender.clock.monotonic() + duration_s
+        while (rest_s := until - self._sender.clock.monotonic()) > 0:
             with self._connection.lock:
                 self._connection.read()
             if self._connection.stopping or not work.open or (left_s is not None and duration_s >= left_s):
@@ -113,13 +152,10 @@ class Context(Steps):
                 raise Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
             yield rest_s
 
-    def _nap(self, rest_s: float) -> None:
-        sleep(min(rest_s, _STOP_CHECK_S))
-
     @contextlib.contextmanager
     def _awaiting_reply(self) -> Iterator[None]:
         """Of a model. The default limits wait for it, and it leaves at least half of the default deadline."""
-        work, spec = self._work("ask"), self._port.spec
+        work, spec = self._work("ask"), self._sender.spec
         if spec.sandbox:  # the node does not take its word
             yield
             return
@@ -129,7 +165,9 @@ class Context(Steps):
         finally:
             self._connection.ask_ahead(frames.AwaitReply(True))
             if spec.handler_timeout_s == DEFAULT_HANDLER_TIMEOUT_S:
-                work.began_at = max(work.began_at, perf_counter() - DEFAULT_HANDLER_TIMEOUT_S / 2)
+                work.began_at = max(
+                    work.began_at, self._sender.clock.monotonic() - DEFAULT_HANDLER_TIMEOUT_S / 2
+                )
 
     def approval(
         self, question: str, details: Any = None, *, name: str | None = None, timeout_s: float = 7 * 86_400
@@ -144,12 +182,15 @@ class Context(Steps):
             raise InvalidMessage(f"An approval needs a question, as text, not {question!r:.80}.")
         if name is None:
             name = _numbered(work, repr((question, approvals.encode_details(details))))
-        return approvals.ask(self, _scoped(name), question, details, seconds(timeout_s, "timeout_s"))
+        asking = approvals.Approvals(self.name, work, self._steps, self._connection)
+        return asking.ask(_scoped(name), question, details, seconds(timeout_s, "timeout_s"))
 
     def _draft(self, name: str, data: bytes) -> None:
         """Store what the state is to take in if this message does not succeed before another runs."""
-        assert self._state
-        self._ask(frames.SaveState(self._state.draft(self._single_work("ask").envelope.id, name, data)))
+        assert self._steps.state
+        self._connection.demand(
+            frames.SaveState(self._steps.state.draft(self._single_work("ask").envelope.id, name, data))
+        )
 
     def _own_mail(self, message_id: str, *, cancel: bool = False) -> bool:
         return bool(self._connection.ask(frames.OwnMail(message_id, cancel)).value)
@@ -162,7 +203,7 @@ class Context(Steps):
     def cancel(self, message_id: str) -> bool:
         """Cancel a call that this message made. False if there is none that has not ended."""
         self._single_work("cancel")
-        self._port.flush()
+        self._sender.flush()
         return bool(self._connection.ask(frames.Cancel(check_name(message_id, "a message's id"))).value)
 
     def retry_dead_letter(self, message_id: str) -> bool:
@@ -185,18 +226,18 @@ class Context(Steps):
 
     def ref(self, name: str, key: str | None = None) -> Ref:
         if key is not None:
-            return self._ref_class(self._port, name, key)
+            return self._ref_class(self._sender, name, key)
         if (ref := self._refs.get(name)) is None:
             if len(self._refs) > 1024:
                 self._refs.clear()
-            ref = self._refs[name] = self._ref_class(self._port, name)
+            ref = self._refs[name] = self._ref_class(self._sender, name)
         return ref
 
     def publish(
         self, topic: str, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[CallOptions]
     ) -> str:
         """Send a copy to every child that subscribes to the topic."""
-        return self._port.send(build_publication(topic, kind, payload, options))
+        return self._sender.send(build_publication(topic, kind, payload, options, self.now()))
 
     @property
     def streaming(self) -> bool:
@@ -240,16 +281,16 @@ class Context(Steps):
             raise DeadLetterNow(Failure("hop_limit", f"it was forwarded {MAX_HOPS} times: {chain}"))
         kind = old.kind if kind is None else kind_of(kind)
         if payload is SAME:
-            new = Envelope("", "", name, kind, old.payload, "", "", time(), version=old.version)
+            new = Envelope("", "", name, kind, old.payload, "", "", self.now(), version=old.version)
         else:
-            new = build_envelope(name, kind, payload, {})
+            new = build_envelope(name, kind, payload, {}, self.now())
         new.priority, new.reply_to = old.priority, old.reply_to
         new.headers = Headers(
             expires_at=headers.expires_at, answers=old.asked_id, route=route, notify=headers.notify
         )
         new.headers.stream = headers.stream
         new.headers.born_at = old.born_at if payload is SAME else 0.0
-        self._port.send(new)
+        self._sender.send(new)
         work.forwarded = True
 
     def spawn(self, child: Spec, *, supervisor: str | None = None, now: bool = False) -> Ref:
@@ -262,12 +303,12 @@ class Context(Steps):
         request = frames.Spawn(encode_spec(child), supervisor or "")
         if now:
             request.mode, request.owner_id = "helper", self._work("spawn(now=True)").envelope.id
-            self._ask(request)
+            self._connection.demand(request)
         elif work := open_work():
-            self._ask(frames.Spawn(request.spec, request.supervisor, "check"))
+            self._connection.demand(frames.Spawn(request.spec, request.supervisor, "check"))
             work.defer(request)
         else:
-            self._ask(request)
+            self._connection.demand(request)
         return self.ref(child.name)
 
     async def aspawn(self, child: Spec, *, supervisor: str | None = None, now: bool = False) -> Ref:
@@ -291,7 +332,7 @@ class Context(Steps):
         if work := open_work():
             work.defer(request)
         else:
-            self._ask(request)
+            self._connection.demand(request)
 
     def record(self, kind: str, name: str, *, duration_s: float = 0, **details: Any) -> None:
         """Put something that has just happened in this message's trace, even if the handler then fails."""
@@ -310,7 +351,7 @@ class Context(Steps):
             work.stops = work.has_effects = True
         else:
             self._stops = True
-            self._connection.wakeup.set()
+            self._connection.transport.wake()
 
 
 def _scoped(name: str) -> str:

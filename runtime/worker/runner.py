@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextvars import copy_context
 from dataclasses import dataclass
 from os import lseek
-from time import perf_counter
 from typing import Any
 
 from msgspec import Raw
@@ -27,12 +26,11 @@ from ...protocols.specs import Child
 from ..usercode.schema import ActorSchema
 from ..usercode.signatures import Signature
 from ..usercode.validator import SchemaError, Validator
-from .connection import ActorConnection
 from .context import Context
 from .edits.owners import report_switches
 from .generators import GeneratorRunner
-from .sender import ActorSender, Invocation, carry_context_to_pools, current_invocation
-from .state import ActorState, refuse_undeclared
+from .sender import Invocation, carry_context_to_pools, current_invocation
+from .state import refuse_undeclared
 from .steps import DeadLetterNow
 
 _GATHER_S = 0.006
@@ -88,17 +86,12 @@ class Runner:
         actor: Any,
         actor_schema: ActorSchema,
         spec: Child,
-        connection: ActorConnection,
-        port: ActorSender,
-        state: ActorState | None,
         cursor_fd: int,
         ctx: Context,
         loop: Callable[[], asyncio.AbstractEventLoop],
     ) -> None:
-        self._ctx = ctx
-        self._connection = connection
-        self._port = port
-        self._state = state
+        self._ctx, self._connection, self._sender = ctx, ctx._connection, ctx._sender
+        self._state = state = ctx._steps.state
         self._cursor_fd = cursor_fd
         self._get_loop = loop
         self._watched_loop: asyncio.AbstractEventLoop | None = None
@@ -115,7 +108,8 @@ class Runner:
     def work(self) -> None:
         """Handle all the mail in the inbox, and send the results."""
         connection, ctx, inbox, handlers = self._connection, self._ctx, self._connection.inbox, self._handlers
-        began_at = flushed_at = perf_counter()
+        now = connection.clock.monotonic
+        began_at = flushed_at = now()
         with connection.lock:
             connection.begin_work()
             while inbox and not (connection.stopping or ctx._stops):
@@ -138,12 +132,12 @@ class Runner:
                     # Each message starts from the context variables that the import and `__init__` left.
                     end = copy_context().run(handler.run, work, handler)
                     work.open = False
-                    if self._port.client:
-                        self._port.flush()
+                    if self._sender.client:
+                        self._sender.flush()
                 finally:
                     work.open = False
                     connection.lock.acquire()
-                duration_s = perf_counter() - began_at
+                duration_s = now() - began_at
                 if work.has_effects:
                     self._record_effects(work)
                 if end is NO_REPLY:
@@ -227,7 +221,7 @@ class Runner:
     def _conclude(self, work: Invocation) -> AttemptFailure:
         if self._state:
             self._state.adopt_drafts(concluding=work.envelope.id)
-        self._ctx._conclude(work)
+        self._ctx._steps.conclude(work)
         if self._state:
             work.state, work.has_effects = self._state.capture(), True
         return AttemptFailure(Failure("cancelled", "it was cancelled"), "concluded")

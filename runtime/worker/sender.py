@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar, copy_context
-from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 from msgspec import Struct
@@ -21,7 +18,7 @@ from ...protocols.records import Message
 from ...protocols.specs import Child
 from ...protocols.tracecontext import inherit
 from ..client.client import Client
-from ..client.waiters import Listener
+from ..client.requests import Listener
 from .connection import ActorConnection
 from .step_effects import StepEffects, active_steps
 
@@ -97,17 +94,14 @@ class ActorSender:
         self,
         spec: Child,
         name: str,
-        line: ActorConnection,
-        endpoint: bytes,
+        connection: ActorConnection,
+        new_client: Callable[[], Client],
         origins: tuple[str, ...] = (),
-        state_dir: bytes = b"",
     ) -> None:
         """A sandboxed actor is given the `origins` of its client and of its output."""
-        self.name = name
-        self.spec = spec
-        self._connection = line
-        self._endpoint = endpoint
-        self._spool_in = Path(os.fsdecode(state_dir)) if state_dir and not origins else None
+        self.name, self.spec, self.clock = name, spec, connection.clock
+        self._connection = connection
+        self._new_client = new_client
         self._client_origin, origin = origins or ("", new_origin())
         self._ids = count_ids(origin)
         self.serving = False
@@ -155,15 +149,15 @@ class ActorSender:
         """A nested call ends just before the handler's deadline, so the handler can still act on that."""
         allowed_s = self.spec.handler_timeout_s
         if (work := open_work()) is None or allowed_s is None:
-            return None if timeout_s is None or timeout_s > 1e8 else timeout_s
+            return timeout_s
         margin_s = min(max(allowed_s * 0.1, 0.1), allowed_s * 0.5, 1.0)
-        left_s = max(0.0, min(allowed_s, 1e8) - margin_s - (perf_counter() - work.began_at))
+        left_s = max(0.0, min(allowed_s, 1e8) - margin_s - (self.clock.monotonic() - work.began_at))
         return left_s if timeout_s is None else min(timeout_s, left_s)
 
     def flush(self) -> None:
         """Wait until what was sent outside handlers is stored, so that later output cannot overtake it."""
-        if self.client and self.client.unconfirmed:
-            self.client.flush(patient=True)
+        if self.client and self.client.outgoing.unconfirmed:
+            self.client.outgoing.flush(patient=True)
 
     def unspooled(self) -> Client | None:
         return self.client if self._client_origin and not open_work() else None
@@ -191,22 +185,15 @@ class ActorSender:
 
     def connect_now(self) -> None:
         """Return once each of the client's sockets is connected, for a process that can then make no more."""
-        client = self._connect()
-        client.wait_until_connected(self.spec.start_timeout_s)
+        self._connect().connection.wait_until_connected(self.spec.start_timeout_s)
 
     def _connect(self) -> Client:
         """The client, once nothing that it sends can overtake the output of finished handlers."""
-        with self._connection.lock:
-            if (
-                self._connection.unsynced
-                or self._connection.results.output
-                or self._connection.results.effects
-            ):
-                self._connection.ask(frames.Sync())
-            if self.client is None:
-                self.client = Client(
-                    lambda: self._endpoint, self.name, origin=self._client_origin, spool_in=self._spool_in
-                )
+        connection = self._connection
+        with connection.lock:
+            if connection.unsynced or connection.results.output or connection.results.effects:
+                connection.ask(frames.Sync())
+            self.client = self.client or self._new_client()
             # While it starts or stops, the room that it would wait for may be room that only it can make.
             self.client.overfills = not self.serving
             return self.client

@@ -1,4 +1,4 @@
-"""The part of `Context` that runs steps: work that is done once for a message, however often it is tried."""
+"""Steps: work that is done once for a message, however often it is tried."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 from ...protocols import codec, frames, models
 from ...protocols.decoding import Decoder
 from ...protocols.envelope import Failure
-from ...protocols.errors import BulkheadsError, ChildError, InvalidMessage, Park, first_raised, parks_made
+from ...protocols.errors import ChildError, InvalidMessage, Park, first_raised, parks_made
 from ...protocols.paths import NotRoundTrippable
 from ..client.envelopes import check_name
 from ..usercode import loading
 from . import step_effects
 from .connection import ActorConnection
 from .edits.replay import StateConflict
-from .sender import ActorSender, Invocation, current_invocation
+from .sender import ActorSender, Invocation
 from .state import ActorState
 
 T = TypeVar("T")
@@ -36,45 +36,32 @@ class DeadLetterNow(BaseException):
 
 
 class Steps:
-    def __init__(self, connection: ActorConnection, port: ActorSender) -> None:
+    def __init__(self, connection: ActorConnection, sender: ActorSender) -> None:
         self._connection = connection
-        self._port = port
-        self._running: Invocation | None = None
-        self._state: ActorState | None = None
+        self._sender = sender
+        self.state: ActorState | None = None
 
-    def step(self, name: str, fn: Callable[[], T], *, repeat: bool = True, keep_state: bool = True) -> T:
-        """Run `fn` and store its result for this message. A later attempt gets that, and does not run `fn`.
-
-        A kill inside `fn` runs it again. With `repeat=False` the message is dead-lettered instead.
-        What `fn` sends is stored too, and unless `keep_state` is False, so is how it changes `state`.
-        """
-        work, stored = self._begin_step(name, fn, repeat)
-        if stored is not None:
+    def run(
+        self, work: Invocation, name: str, fn: Callable[[], T], repeat: bool = True, keep_state: bool = True
+    ) -> T:
+        if (stored := self._begin(work, name, fn, repeat)) is not None:
             return _result(name, stored)  # type: ignore[no-any-return]
         with self._recording(work, name, repeat, fn if keep_state is not False else None, blocks=True):
             if inspect.iscoroutine(value := fn()):
                 value.close()
                 raise TypeError(f"The step {name!r} is async. Use `await self.ctx.astep(...)`.")
-        return self._end_step(work, name, value)  # type: ignore[no-any-return]
+        return self._end(work, name, value)  # type: ignore[no-any-return]
 
-    async def astep(
-        self, name: str, fn: Callable[[], Awaitable[T]], *, repeat: bool = True, keep_state: bool = True
+    async def arun(
+        self, work: Invocation, name: str, fn: Callable[[], Awaitable[T]], repeat: bool, keep_state: bool
     ) -> T:
-        """`step`, for a coroutine."""
-        work, stored = self._begin_step(name, fn, repeat)
-        if stored is not None:
+        if (stored := self._begin(work, name, fn, repeat)) is not None:
             return _result(name, stored)  # type: ignore[no-any-return]
         with self._recording(work, name, repeat, fn if keep_state is not False else None, blocks=False):
             value = await fn()
-        return self._end_step(work, name, value)  # type: ignore[no-any-return]
+        return self._end(work, name, value)  # type: ignore[no-any-return]
 
-    def has_step(self, name: str) -> bool:
-        """Whether this message has a stored result for that step."""
-        past = self._single_work("has_step").past
-        return past is not None and past.steps.get(name) is not None
-
-    def _begin_step(self, name: str, function: Any, repeat: bool) -> tuple[Invocation, bytes | None]:
-        work = self._single_work("step")
+    def _begin(self, work: Invocation, name: str, function: Any, repeat: bool) -> bytes | None:
         with self._connection.lock:
             work.past = work.past or frames.PriorAttempts(None, {})
         steps = work.past.steps
@@ -91,7 +78,7 @@ class Steps:
         # Taken out, so that they are asked for once in each run.
         if steps.get(name) is not None and (stored := steps.pop(name + step_effects.SUFFIX, None)):
             self._ask_again(work, name, step_effects.unpack(stored), function)
-        return work, steps.get(name)
+        return steps.get(name)
 
     @contextlib.contextmanager
     def _recording(
@@ -109,7 +96,7 @@ class Steps:
             work.failed.pop(name, None) or step_effects.StepEffects(),
             work.stops,
         )
-        owners = self._state.begin_steps() if self._state and recorded is not None else None
+        owners = self.state.begin_steps() if self.state and recorded is not None else None
         token = step_effects.active_steps.set((*step_effects.active_steps.get(), own))
         outer = step_effects.scope.get()
         scoped = step_effects.scope.set(((*(outer[0] if outer else ()), name), Counter()))
@@ -124,7 +111,7 @@ class Steps:
             if own:
                 work.failed[name] = own
             if not repeat:  # its outcome is known, so it may be run again
-                self._ask(frames.DropStep(work.envelope.id, name))
+                self._connection.demand(frames.DropStep(work.envelope.id, name))
                 steps.pop(name, None)
             raise
         finally:
@@ -145,7 +132,7 @@ class Steps:
             steps.pop(name + step_effects.SUFFIX, None)
             _note_inner([name], own)
 
-    def _conclude(self, work: Invocation) -> None:
+    def conclude(self, work: Invocation) -> None:
         """In place of a cancelled message's handler, ask for what its finished binding steps did."""
         assert work.past
         steps = work.past.steps
@@ -167,15 +154,15 @@ class Steps:
             if envelope.id in work.resent:  # an inner step was reached before this one
                 continue
             work.resent.add(envelope.id)
-            self._port.send_again(envelope)
+            self._sender.send_again(envelope)
             work.forwarded = work.forwarded or bool(envelope.headers and envelope.headers.answers)
         for effect in done.effects:
             work.defer(effect)
         if done.stops:
             work.stops = work.has_effects = True
         try:
-            if self._state and (done.edits or done.state):
-                self._state.replay(done, function)
+            if self.state and (done.edits or done.state):
+                self.state.replay(done, function)
         except StateConflict as conflict:
             text = (
                 f"the step {name!r} changed {conflict}, and the two changes cannot both count. "
@@ -183,7 +170,7 @@ class Steps:
             )
             raise DeadLetterNow(Failure("state_conflict", text)) from None
 
-    def _end_step(self, work: Invocation, name: str, value: Any) -> Any:
+    def _end(self, work: Invocation, name: str, value: Any) -> Any:
         # The caller gets this decoded, so the first attempt sees just what later ones will.
         result = _result(name, stored := codec.encode(value, _label(name)))
         self._save(work, name, stored)
@@ -198,23 +185,6 @@ class Steps:
                 else ChildError(refusal.text, refusal.reason)
             )
         work.past.steps[name] = value
-
-    def _ask(self, request: frames.Request) -> None:
-        if error := self._connection.ask(request).error:
-            raise ChildError(error.text, error.reason)
-
-    def _work(self, what: str) -> Invocation:
-        # A task that outlives its handler must not take the next message for its own.
-        work = current_invocation.get() or self._running
-        if work is None or not work.open:
-            raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.")
-        return work
-
-    def _single_work(self, what: str) -> Invocation:
-        work = self._work(what)
-        if work.batch is not None:
-            raise BulkheadsError(f"ctx.{what} belongs to one message, so a batch handler cannot use it.")
-        return work
 
 
 def _label(name: str) -> str:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
-import select
-from time import perf_counter
+import os
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ...protocols import codec, frames
@@ -15,7 +17,9 @@ from ...protocols.spec_codec import decode_child
 from ...protocols.specs import Child, Sandbox
 from .. import sandbox
 from ..actor import Actor
-from ..system import processes, sockets
+from ..client.client import Client
+from ..client.waiting import REAL_CLOCK
+from ..system import processes
 from ..usercode import loading
 from ..usercode.schema import ActorSchema, check_arguments, check_class, schema_of, take_settings
 from ..usercode.validator import Validator
@@ -25,6 +29,8 @@ from .context import Context
 from .runner import Runner, failure_of
 from .sender import ActorSender, carry_context_to_pools, current_invocation
 from .state import ActorState
+from .steps import Steps
+from .transport import ActorSocket
 
 _TASKS_END_S = 1.0
 _QUIT = Failure("normal", "it called ctx.stop()")
@@ -45,62 +51,62 @@ def preload_class(path: str) -> None:
 
 
 def run(process: str, endpoint: bytes, cursor_fd: int, rules: Sandbox | None = None) -> int:
-    line = ActorConnection(process, endpoint)
+    connection = ActorConnection(ActorSocket(process, endpoint), REAL_CLOCK)
     origins = (new_sandbox_origin(), new_sandbox_origin()) if rules else ()
-    line.send(frames.Connected(origins))
-    while not isinstance(begin := line.receive(), frames.Init):
-        pass
-    spec = decode_child(begin.spec)
+    init = connection.greet(origins)
+    spec = decode_child(init.spec)
     processes.set_name(spec.name)
-    port = ActorSender(spec, begin.name, line, endpoint, origins, begin.state_dir)
+    origin, spool_in = (origins[0], None) if origins else ("", Path(os.fsdecode(init.state_dir)))
+    new_client = partial(Client, lambda: endpoint, init.name, origin=origin, spool_in=spool_in)
+    sender = ActorSender(spec, init.name, connection, new_client, origins)
     if rules:
-        port.connect_now()
+        sender.connect_now()
         sandbox.seal_sockets(rules)
-    worker = Worker(spec, line, port, begin.state_dir)
-    is_probe, failure = spec.keyed and begin.name == spec.name, None
-    try:
-        if is_probe:
-            with exiting.removing_temporary_files():
-                worker.probe()
-        else:
-            worker.start(begin.state, cursor_fd)
-            worker.serve()
-    except BaseException as error:
-        failure = failure_of(error, "crashed")
-        if isinstance(error, StartFailed) and not worker.started:
-            failure.type = failure.traceback = ""  # it names the cause and the mend itself
+    ctx = Context(connection, sender, Steps(connection, sender), init.state_dir)
+    worker = Worker(spec, connection, sender, ctx)
+    with exiting.removing_temporary_files() if worker.is_probe else contextlib.nullcontext():
+        failure = worker.live(init, cursor_fd)
     worker.end(failure)
     if not failure:
-        line.lock.release()  # the threads that are about to be joined may still send
-    if not is_probe:
-        exiting.finish(joins_threads=not failure, in_use=(line, port))
-        port.flush()
+        connection.lock.release()  # the threads that are about to be joined may still send
+    if not worker.is_probe:
+        exiting.finish(joins_threads=not failure, in_use=(connection, sender))
+        sender.flush()
     return 1 if failure else 0
 
 
 class Worker:
-    def __init__(self, spec: Child, line: ActorConnection, port: ActorSender, state_dir: bytes) -> None:
+    def __init__(self, spec: Child, connection: ActorConnection, sender: ActorSender, ctx: Context) -> None:
         self.started = self._was_told = False
-        self._spec = spec
-        self._connection = line
-        self._port = port
-        self._ctx = Context(line, port, state_dir)
+        self.is_probe = spec.keyed and ctx.name == spec.name
+        self._spec, self._connection, self._sender, self._ctx = spec, connection, sender, ctx
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._watched = (sockets.descriptor(line.socket), line.wakeup.fd)
-        self._poller = select.poll()
-        for fd in self._watched:
-            self._poller.register(fd, select.POLLIN)
 
-    def start(self, stored_state: bytes | None, cursor_fd: int) -> None:
+    def live(self, init: frames.Init, cursor_fd: int) -> Failure | None:
+        """Start and serve. Returns how it crashed, if it did."""
+        try:
+            if self.is_probe:
+                self._probe()
+            else:
+                self._start(init.state, cursor_fd)
+                self._serve()
+        except BaseException as error:
+            failure = failure_of(error, "crashed")
+            if isinstance(error, StartFailed) and not self.started:
+                failure.type = failure.traceback = ""  # it names the cause and the mend itself
+            return failure
+        return None
+
+    def _start(self, stored_state: bytes | None, cursor_fd: int) -> None:
         spec = self._spec
         cls = loading.resolve(spec._actor_path)
         log_capture.lower_levels()
         actor_schema = check_class(spec, cls)
         if any(signature.is_async for signature in actor_schema.handlers.values()):
             self._get_loop()  # so that __init__ can make tasks on it
-        self._actor = actor = cls.__new__(cls)
+        self.actor = actor = cls.__new__(cls)
         actor.ctx = self._ctx
-        self._ctx._state = state = ActorState(actor, actor_schema.state) if actor_schema.state else None
+        self._ctx._steps.state = state = ActorState(actor, actor_schema.state) if actor_schema.state else None
         if state:
             state.load(self._ctx.name, stored_state, actor_schema.new_state)
         args = self._configure(actor)
@@ -112,20 +118,10 @@ class Worker:
         getattr(actor, "__ready__", lambda: None)()
         if state:
             state.settle()
-        self._runner = Runner(
-            actor,
-            actor_schema,
-            spec,
-            self._connection,
-            self._port,
-            state,
-            cursor_fd,
-            self._ctx,
-            self._get_loop,
-        )
+        self._runner = Runner(actor, actor_schema, spec, cursor_fd, self._ctx, self._get_loop)
         self._report_ready(cls, actor_schema)
 
-    def probe(self) -> None:
+    def _probe(self) -> None:
         """Check what can be checked of a keyed child without a key, and so without its `__init__`."""
         cls = loading.resolve(self._spec._actor_path)
         actor_schema = check_class(self._spec, cls)
@@ -152,57 +148,35 @@ class Worker:
             },
             cls.on_stop is not Actor.on_stop,
         )
-        self._port.flush()
+        self._sender.flush()
         with self._connection.lock:
             self._connection.send(ready)
         self.started = True
 
-    def serve(self) -> None:
-        line, beat_s = self._connection, min(self._spec.heartbeat_timeout_s / 4, 3600)
-        self._port.serving = True
+    def _serve(self) -> None:
+        connection, beat_s = self._connection, min(self._spec.heartbeat_timeout_s / 4, 3600)
+        self._sender.serving, now = True, connection.clock.monotonic
         while True:
-            with line.lock:
-                if line.pinged or perf_counter() - line.sent_at >= beat_s:
-                    line.send(frames.Heartbeat(line.pinged))
-                    line.pinged = False
-                line.read()  # last, since a send can swallow the edge that the descriptor would show
-            if line.stopping:
+            with connection.lock:
+                if connection.pinged or now() - connection.sent_at >= beat_s:
+                    connection.send(frames.Heartbeat(connection.pinged))
+                    connection.pinged = False
+                connection.read()  # last, since a send can swallow the edge that the descriptor would show
+            if connection.stopping:
                 return self._stop()
             if self._ctx._stops:
                 return None
-            if line.inbox:
+            if connection.inbox:
                 self._runner.work()
                 if self._loop:
-                    self._idle(0)  # background tasks get a turn, however much mail there is
-            elif not line.pinged:
-                self._idle(beat_s - (perf_counter() - line.sent_at))
-
-    def _idle(self, timeout_s: float) -> None:
-        if self._loop is None:
-            if any(
-                fd == self._connection.wakeup.fd for fd, _ in self._poller.poll(max(timeout_s, 0) * 1000 + 1)
-            ):
-                self._connection.wakeup.clear()
-            return
-        loop = self._loop
-        if timeout_s <= 0:
-            loop.stop()
-            loop.run_forever()
-            return
-        timer = loop.call_later(timeout_s, loop.stop)
-        for fd in self._watched:
-            loop.add_reader(fd, loop.stop)
-        try:
-            loop.run_forever()
-        finally:
-            timer.cancel()
-            for fd in self._watched:
-                loop.remove_reader(fd)
-            self._connection.wakeup.clear()
+                    self._loop.stop()
+                    self._loop.run_forever()  # background tasks get a turn, however much mail there is
+            elif not connection.pinged:
+                connection.transport.idle(beat_s - (now() - connection.sent_at), self._loop)
 
     def _get_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
-            self._loop = asyncio.new_event_loop()
+            self._loop = self._connection.clock.new_event_loop()
         asyncio.set_event_loop(self._loop)  # a plain handler's asyncio.run may have unset it
         return self._loop
 
@@ -212,8 +186,8 @@ class Worker:
         with self._connection.lock:
             if self._connection.inbox:
                 self._connection.flush(give_back=True)
-        self._port.serving = False
-        result: Any = self._actor.on_stop()
+        self._sender.serving = False
+        result: Any = self.actor.on_stop()
         if inspect.isawaitable(result):
             self._get_loop().run_until_complete(result)
 
@@ -226,8 +200,8 @@ class Worker:
                 self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TASKS_END_S))
             closing = self._loop.create_task(self._loop.shutdown_asyncgens())
             self._loop.run_until_complete(asyncio.wait([closing], timeout=_TASKS_END_S))
-        self._port.flush()
-        self._connection.lock.acquire()  # or the line's own thread would report on a handler that crashed
+        self._sender.flush()
+        self._connection.lock.acquire()  # or its second thread would report on a handler that crashed
         self._connection.ask(
             frames.Exiting(failure or (_QUIT if self._ctx._stops and not self._was_told else None))
         )

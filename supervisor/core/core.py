@@ -12,6 +12,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ...protocols import control_frames, frames
@@ -147,8 +148,8 @@ class Core:
             self.ingress.store()
         if not self.journal.is_busy:
             self.cluster.take_news()
-        tick.steady_timers.run(now)
-        tick.wall_timers.run(wall)
+        for action in chain(tick.steady_timers.pop_due(now), tick.wall_timers.pop_due(wall)):
+            action()
         self.process_table.sweep(disk_is_full=self._stalled)
         if self._later:
             self._serve_handles()

@@ -45,7 +45,6 @@ from ...protocols.records import (
 from ...protocols.spec_codec import encode_spec
 from ...protocols.specs import Child, Spec, Supervisor
 from ...runtime.client.client import Client
-from ...runtime.client.condition import in_own_thread
 from ...runtime.client.envelopes import (
     SAME,
     CallOptions,
@@ -56,7 +55,7 @@ from ...runtime.client.envelopes import (
 )
 from ...runtime.client.ref import Ref, send_async
 from ...runtime.client.replies import read_outcome
-from ...runtime.client.waiters import SHORTEST_WAIT_S
+from ...runtime.client.waiting import SHORTEST_WAIT_S, in_own_thread
 from ...runtime.system import statedir
 from ..journal.history import History
 from .host import Host, log
@@ -113,7 +112,7 @@ class Node:
     @property
     def pid(self) -> int:
         """Of the supervisor process."""
-        return self._host.pid if self._host else self._client.node_pid
+        return self._host.pid if self._host else self._client.connection.node_pid
 
     @property
     def _shares_pids(self) -> bool:
@@ -134,25 +133,27 @@ class Node:
         self, topic: str, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[CallOptions]
     ) -> str:
         """Send a copy to every child that subscribes to the topic. Returns the publication's id."""
-        return self._client.send(build_publication(topic, kind, payload, options))
+        return self._client.send(build_publication(topic, kind, payload, options, self._client.clock.time()))
 
     async def apublish(
         self, topic: str, kind: str | Callable[..., Any], payload: Any = None, **options: Unpack[CallOptions]
     ) -> str:
-        return await send_async(self._client, build_publication(topic, kind, payload, options))
+        return await send_async(
+            self._client, build_publication(topic, kind, payload, options, self._client.clock.time())
+        )
 
     def flush(self, timeout_s: float | None = None) -> None:
         """Return once all that this handle has sent is stored, or if no node runs, is synced for the next."""
         self._check_up_or_offline()
-        self._client.flush(check_timeout(timeout_s))
+        self._client.outgoing.flush(check_timeout(timeout_s))
 
     async def aflush(self, timeout_s: float | None = None) -> None:
         self._check_up_or_offline()
-        await self._client.aflush(check_timeout(timeout_s))
+        await self._client.outgoing.aflush(check_timeout(timeout_s))
 
     def _check_up_or_offline(self) -> None:
-        if not self._client.is_offline:
-            self._client.check_up()
+        if not self._client.connection.is_offline:
+            self._client.connection.check_up()
 
     def drain(self, timeout_s: float | None = None) -> None:
         """Flush, then wait for ready, running and retrying messages and for restarts."""
@@ -167,13 +168,13 @@ class Node:
 
     def result(self, message_id: str, timeout_s: float | None = None) -> Any:
         """Wait for a message to end, as `call` would have. Raises `UnknownMessage` if none has this id."""
-        outcome = self._client.outcome(as_text(message_id), check_timeout(timeout_s))
+        outcome = self._client.requests.outcome(as_text(message_id), check_timeout(timeout_s))
         if _is_unknown(outcome):
             raise self._why_unknown(message_id)
         return read_outcome(outcome)
 
     async def aresult(self, message_id: str, timeout_s: float | None = None) -> Any:
-        outcome = await self._client.aoutcome(as_text(message_id), check_timeout(timeout_s))
+        outcome = await self._client.requests.aoutcome(as_text(message_id), check_timeout(timeout_s))
         if _is_unknown(outcome):
             raise await asyncio.to_thread(self._why_unknown, message_id)
         return read_outcome(outcome)
@@ -188,7 +189,7 @@ class Node:
         """Deliver a stored message again, as a new trace that is linked to the old. Nothing upstream runs."""
         self.flush()
         old = self.history._envelope(message_id)
-        new = build_replay(old, to, payload, self.status())
+        new = build_replay(old, to, payload, self.status(), self._client.clock.time())
         if not dry_run:
             self._client.send(new)
             self.flush()
@@ -199,7 +200,7 @@ class Node:
     ) -> Replay:
         await self.aflush()
         old = await asyncio.to_thread(self.history._envelope, message_id)
-        new = build_replay(old, to, payload, await self.astatus())
+        new = build_replay(old, to, payload, await self.astatus(), self._client.clock.time())
         if not dry_run:
             await send_async(self._client, new)
             await self.aflush()
@@ -291,19 +292,19 @@ class Node:
         """The journal, once it shows what this handle has sent."""
         if self._is_behind():
             with contextlib.suppress(NodeDown, StorageFull):
-                self._client.flush()
+                self._client.outgoing.flush()
         return self.history
 
     async def _acaught_up(self) -> History:
         if self._is_behind():
             with contextlib.suppress(NodeDown, StorageFull):
-                await self._client.aflush()
+                await self._client.outgoing.aflush()
         return self.history
 
     def _is_behind(self) -> bool:
-        if self._client.down and not self.state_dir.exists():
-            raise NodeDown(self._client.down)
-        return self.alive and self._client.unconfirmed > 0
+        if self._client.connection.down and not self.state_dir.exists():
+            raise NodeDown(self._client.connection.down)
+        return self.alive and self._client.outgoing.unconfirmed > 0
 
     # Ending
 
@@ -311,7 +312,7 @@ class Node:
         """Wait for the node to end. False if it has not, and `NodeDown` if it gave up."""
         timeout_s = check_timeout(timeout_s)
         if not (host := self._host):
-            return self._client.wait_until_ended(timeout_s)
+            return self._client.connection.wait_until_ended(timeout_s)
         if host.gone.wait(timeout_s) and host.ending and not host.ending.clean:
             raise NodeDown(host.ending.why)
         return host.gone.is_set()
@@ -320,7 +321,7 @@ class Node:
         """The twin of `wait`. Its name would otherwise be a keyword."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(check_timeout(timeout_s)):
-                await self._client.await_until_ended(None)
+                await self._client.connection.await_until_ended(None)
                 if not (host := self._host):
                     return True
                 while not host.gone.is_set():  # its processes outlast its goodbye by a moment
@@ -338,7 +339,7 @@ class Node:
             self._flush_or_warn()
             while self.alive:  # again and again, in case the supervisor process is replaced meanwhile
                 self._ask(frames.Shutdown())
-                self._client.wait_until_ended(1)
+                self._client.connection.wait_until_ended(1)
         deadline = time.monotonic() + _STOP_FLUSH_S
         while statedir.has_host(self.state_dir) and time.monotonic() < deadline:
             if (now := statedir.read_address(self.state_dir)) and address and now.node_id != address.node_id:
@@ -375,15 +376,15 @@ class Node:
                     shutil.rmtree(self.state_dir, ignore_errors=True)
 
     def _flush_or_warn(self) -> None:
-        if self.alive or self._client.rejoins:
+        if self.alive or self._client.connection.rejoins:
             try:
-                self._client.flush(_STOP_FLUSH_S)
+                self._client.outgoing.flush(_STOP_FLUSH_S)
             except BulkheadsError as error:
-                if self._client.is_spooled:
+                if self._client.outgoing.is_spooled:
                     return  # the node takes them from there
                 log.warning(
                     "Of the messages that this handle sent, %d went unstored. %s",
-                    self._client.unconfirmed,
+                    self._client.outgoing.unconfirmed,
                     error,
                 )
 
@@ -405,10 +406,10 @@ class Node:
     # Requests. An async twin that is cancelled stops waiting, and what it asked for may still be done.
 
     def _ask(self, request: frames.Request, timeout_s: float | None = None) -> Any:
-        return _value(self._client.ask(request, timeout_s))
+        return _value(self._client.requests.ask(request, timeout_s))
 
     async def _aask(self, request: frames.Request, timeout_s: float | None = None) -> Any:
-        return _value(await self._client.aask(request, timeout_s))
+        return _value(await self._client.requests.aask(request, timeout_s))
 
     # Messages
 

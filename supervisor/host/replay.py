@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from ...protocols import addresses, codec
@@ -13,10 +12,12 @@ from ...runtime.client.envelopes import SAME, check_address, version_of
 from ..journal.spans import plain
 
 
-def build_replay(old: Envelope, to: str | None, payload: Any, tree: dict[str, Status]) -> Envelope:
+def build_replay(
+    old: Envelope, to: str | None, payload: Any, tree: dict[str, Status], now: float
+) -> Envelope:
     """It keeps the kind, priority and schema version, and none of the old caller, key or time limits."""
     recipient = old.recipient if to is None else check_address(to)
-    new = Envelope("", "", recipient, old.kind, old.payload, "", "", time.time(), old.priority, old.version)
+    new = Envelope("", "", recipient, old.kind, old.payload, "", "", now, old.priority, old.version)
     new.headers = Headers(
         replay_of=old.id, published=bool(to is None and old.headers and old.headers.published)
     )

@@ -21,8 +21,8 @@ from ...protocols.spec_codec import encode_spec
 from ...protocols.specs import Settings, Supervisor
 from ...runtime.actor import Actor
 from ...runtime.client.client import Client
-from ...runtime.client.condition import in_own_thread
 from ...runtime.client.connection import NodeLocator
+from ...runtime.client.waiting import in_own_thread
 from ...runtime.system import statedir
 from ...runtime.usercode import loading
 from ..journal import schema
@@ -104,7 +104,7 @@ def start(
         owns_directory=host.temporary,
     )
     with contextlib.suppress(NodeDown):  # a tree may end as soon as it is up, and its handle then says so
-        client.wait_until_connected(1)
+        client.connection.wait_until_connected(1)
     return Node(client, host.state_dir, host)
 
 
@@ -129,10 +129,10 @@ def connect(state_dir: StrPath, *, wait_s: float = 10, patient: bool = False, of
     client = Client(locator.locate, locator=locator, spool_in=directory, rejoins=offline)
     if offline:
         with contextlib.suppress(NodeDown):
-            client.wait_until_connected(1)
+            client.connection.wait_until_connected(1)
         return Node(client, directory)
     try:
-        if not client.wait_until_connected(min(wait_s, 1e8) + 10):
+        if not client.connection.wait_until_connected(min(wait_s, 1e8) + 10):
             raise NodeDown(
                 f"The node in {directory} does not answer. It may be paused, or have its socket in a "
                 "folder that this process does not share, as when its state directory's path is very long."
@@ -140,7 +140,7 @@ def connect(state_dir: StrPath, *, wait_s: float = 10, patient: bool = False, of
     except BaseException:
         client.close()
         raise
-    client.rejoins = True
+    client.connection.rejoins = True
     return Node(client, directory)
 
 

@@ -72,7 +72,7 @@ class ChildNode(ABC):
         afresh = self.intent is Intent.AFRESH
         self.intent = Intent.UP
         self.epoch += 1
-        self.retry = None
+        self.cancel_retry()
         self.restarts += afresh
         failure = yield from self._start(afresh)
         if failure is None:
@@ -82,10 +82,23 @@ class ChildNode(ABC):
     def stop(self) -> Steps[None]:
         """Stop it, whatever it is doing, and cancel any restart that it has coming."""
         self.epoch += 1
-        self.retry = None
+        self.cancel_retry()
         self._stop()
         while not self.down:
             yield
+
+    def plan_retry(self, delay_s: float) -> int:
+        """Returns its ticket. One with no delay has no timer, and is the caller's to run."""
+        self.cancel_retry()
+        self.retry = next(self.world.serial)
+        if delay_s:
+            self.retry_at = self.world.now + delay_s
+            self.world.timers.set(self, self.retry_at, (self, self.retry))
+        return self.retry
+
+    def cancel_retry(self) -> None:
+        self.retry = None
+        self.world.timers.drop(self)
 
     def expect_start(self) -> None:
         self.intent = Intent.AFRESH

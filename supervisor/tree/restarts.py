@@ -42,8 +42,7 @@ def restart(branch: SupervisorNode, child: ChildNode, epoch: int, cause: str, co
         child.streak.extended(branch.spec, branch.world.now) if counted else (child.streak, 0)
     )
     if delay_s:
-        child.retry = next(branch.world.serial)
-        branch.world.set_timer(child, child.retry, delay_s)
+        child.plan_retry(delay_s)
     else:
         yield from _attempt(branch, child, chain, cause)
 
@@ -51,7 +50,7 @@ def restart(branch: SupervisorNode, child: ChildNode, epoch: int, cause: str, co
 def retry(branch: SupervisorNode, child: ChildNode, ticket: int) -> Steps[None]:
     """A later attempt, on behalf of the child that failed to start."""
     if child.retry == ticket:
-        child.retry = None
+        child.cancel_retry()
         cause = f"it failed to start: {child.last_error}" if child.chain.failures else child.last_error
         yield from _attempt(branch, child, child.chain, cause or "it ended normally")
 
@@ -125,10 +124,9 @@ def back_off(branch: SupervisorNode, child: ChildNode, chain: Chain, failure: st
     child.chain = chain.extended(child.chain)
     if not _spend(branch, child.chain, failure):
         return
-    child.retry = ticket = next(branch.world.serial)
-    if delay_s := max(backoff_s(branch.spec, child.chain.failures), branch.world.least_backoff_s):
-        branch.world.set_timer(child, ticket, delay_s)
-    else:
+    delay_s = max(backoff_s(branch.spec, child.chain.failures), branch.world.least_backoff_s)
+    ticket = child.plan_retry(delay_s)
+    if not delay_s:
         branch.submit(retry(branch, child, ticket))
 
 

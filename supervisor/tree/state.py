@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ...protocols.specs import Spec, Supervisor
+from ...protocols.timers import TimerQueue
 from .commands import Command, Ended, SaveStanding
 
 if TYPE_CHECKING:
@@ -50,7 +52,7 @@ class TreeState:
         self.working: set[SupervisorNode] = set()
         self.woken: deque[SupervisorNode] = deque()
 
-        self._timers: list[tuple[float, int, ChildNode]] = []
+        self.timers: TimerQueue[tuple[ChildNode, int]] = TimerQueue()
         self._lost: list[tuple[tuple[int, ...], int, WorkerNode]] = []
         self._recovering: WorkerNode | None = None
 
@@ -96,24 +98,9 @@ class TreeState:
                 return name
         return None
 
-    def set_timer(self, node: ChildNode, ticket: int, delay_s: float) -> None:
-        """The timer is cancelled as soon as `node.retry` is no longer `ticket`."""
-        node.retry_at = self.now + delay_s
-        heapq.heappush(self._timers, (node.retry_at, ticket, node))
-
     @property
     def deadline(self) -> float | None:
-        while self._timers:
-            when, ticket, node = self._timers[0]
-            if node.retry == ticket:
-                return when
-            heapq.heappop(self._timers)
-        return None
-
-    def expired(self, now: float) -> Iterator[tuple[ChildNode, int]]:
-        while (deadline := self.deadline) is not None and deadline <= now:
-            _, ticket, node = heapq.heappop(self._timers)
-            yield node, ticket
+        return None if (at := self.timers.next_at) == math.inf else at
 
     def lose(self, worker: WorkerNode) -> None:
         heapq.heappush(self._lost, (worker.path, next(self.serial), worker))

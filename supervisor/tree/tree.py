@@ -139,7 +139,7 @@ class Tree:
             self._world.run(now)
 
     def tick(self, now: float) -> None:
-        for child, ticket in self._world.expired(now):
+        for child, ticket in self._world.timers.pop_due(now):
             if child.parent and child.parent.active:
                 child.parent.submit(restarts.retry(child.parent, child, ticket))
         self._world.run(now)

@@ -100,7 +100,7 @@ def test_its_idempotency_keys_count_for_their_own_handlers_only(tmp_path, is_tol
     tree = Supervisor("shop", [Child("diary", cast.Diary)])
     with start(tree, state_dir=tmp_path / "state", idempotency_s=cast.CENTURIES_S) as node:
         if not is_told:
-            node._client._former_keys = {}
+            node._client.outgoing._former_keys = {}
         diary = node.ref("diary")
         joined = diary.submit("write", "twice", idempotency_key="second")
         node.resume("diary")

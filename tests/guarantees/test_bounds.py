@@ -16,7 +16,7 @@ from support.machine import can_unshare
 from bulkheads import CallFailed, Child, MailboxFull, NodeDown, Supervisor, connect
 from bulkheads.monitoring import check_health
 from bulkheads.protocols import frames
-from bulkheads.runtime.client import client
+from bulkheads.runtime.client import room as room_wait
 from bulkheads.supervisor.core.mail import parking
 from bulkheads.supervisor.server import outflow, router_socket
 from bulkheads.testing import Harness
@@ -26,7 +26,7 @@ MB = 2**20
 
 @pytest.fixture(autouse=True)
 def _short_wait_for_room(monkeypatch):
-    monkeypatch.setattr(client, "MAILBOX_WAIT_S", 1.0)
+    monkeypatch.setattr(room_wait, "MAILBOX_WAIT_S", 1.0)
 
 
 def send_until_full(send):
@@ -58,11 +58,11 @@ def test_credit_that_idle_handles_hold_is_given_to_one_that_needs_it(run):
 
 
 def test_threads_that_share_a_handle_get_room_in_the_order_that_they_asked(run, monkeypatch):
-    monkeypatch.setattr(client, "MAILBOX_WAIT_S", 60.0)
+    monkeypatch.setattr(room_wait, "MAILBOX_WAIT_S", 60.0)
     node = run(Child("a", Keeper, mailbox_size=1))
     node.pause("a")
     node.ref("a").send("take")
-    line = node._client._outbox.account("a").line
+    line = node._client.outgoing.outbox.allowance("a").line
     with ThreadPoolExecutor(20) as threads:
         sends = []
         for count in range(1, 21):

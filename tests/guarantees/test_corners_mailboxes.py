@@ -9,7 +9,7 @@ from support.actors.faults import Keeper, Stage, empty_node, empty_stage, puppet
 
 import bulkheads
 from bulkheads import CallTimeout, MailboxFull, Supervisor, UnknownActor
-from bulkheads.runtime.client import client
+from bulkheads.runtime.client import room as room_wait
 
 node = pytest.fixture(empty_node, scope="module", name="node")
 stage = pytest.fixture(empty_stage, name="stage")
@@ -92,7 +92,7 @@ def test_a_delayed_message_joins_the_tail(stage):
     ids=["count", "bytes"],
 )
 def test_full_mailbox_makes_an_outside_sender_wait_and_then_raises(stage, monkeypatch, bound, filler):
-    monkeypatch.setattr(client, "MAILBOX_WAIT_S", 0.2)
+    monkeypatch.setattr(room_wait, "MAILBOX_WAIT_S", 0.2)
     stage.add("a", **bound)
     stage.node.pause("a")
     sent = 0

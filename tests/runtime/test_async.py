@@ -23,7 +23,7 @@ from bulkheads import (
     Supervisor,
     UnknownMessage,
 )
-from bulkheads.runtime.client import client
+from bulkheads.runtime.client import room as room_wait
 
 TREE = Supervisor("root", [Child("a", Keeper, subscribe=["news"]), Child("small", Keeper, mailbox_size=2)])
 
@@ -184,7 +184,7 @@ def test_twins_wait_on_the_loop_for_room_and_send_nothing_once_cancelled(run, mo
         with pytest.raises(MailboxFull):
             await small.acall("keep", -2, timeout_s=0.05)
         with monkeypatch.context() as patch, pytest.raises(MailboxFull):
-            patch.setattr(client, "MAILBOX_WAIT_S", 0.05)
+            patch.setattr(room_wait, "MAILBOX_WAIT_S", 0.05)
             await small.asend("keep", -3)
         tasks = await all_pending(sends(2))
         await node.aresume("small")
@@ -205,9 +205,9 @@ def test_a_cancelled_wait_leaves_nothing_behind(run):
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            books = node._client
-            assert (books._asks, books._changed._tasks) == ({}, {})
-            assert [len(listeners) for listeners in books._waiters.by_id.values()] == [1]  # the reply's own
+            books = node._client.requests
+            assert (books._asks, node._client.connection.changed._tasks) == ({}, {})
+            assert [len(listeners) for listeners in books._listeners.values()] == [1]  # the reply's own
         await node.aresume("a")
         assert await reply == 1
 

@@ -1,16 +1,16 @@
 """The real `Client`, on simulated sockets. Where it would block, the simulation goes on without it."""
 
 import copy
+import math
 from concurrent.futures import Future
 from functools import partial
-from types import SimpleNamespace
-from unittest import mock
 
 from bulkheads.protocols import frames
 from bulkheads.protocols.envelope import Outcome
 from bulkheads.protocols.errors import BulkheadsError, NodeDown
-from bulkheads.runtime.client import client
-from bulkheads.runtime.client.outbox import Outbox
+from bulkheads.runtime.client.client import Client
+from bulkheads.runtime.client.outbox import BATCH_MESSAGES, Outbox
+from bulkheads.runtime.client.waiting import AsyncCondition, Clock
 
 from .world import Wire
 
@@ -19,12 +19,17 @@ class WouldBlock(Exception):
     pass
 
 
-class NeverWaits:
+class NeverWaits(AsyncCondition):
     def wait(self, _):
         raise WouldBlock
 
-    def notify_all(self):
-        pass
+
+class WorldClock(Clock):
+    def __init__(self, world):
+        self.monotonic = lambda: world.now
+
+    def condition(self, what, lock=None):
+        return NeverWaits(self, what, lock)
 
 
 class WatchedOutbox(Outbox):
@@ -40,17 +45,17 @@ class WatchedOutbox(Outbox):
 
 
 class Handle:
-    """It stands in for the client's `Link`."""
+    """It is the client's transport."""
 
-    thread = SimpleNamespace(start=lambda: None, ident=None)
+    in_callback = False
+    batch_messages = BATCH_MESSAGES
 
     def __init__(self, node, sender="", on_outcome=lambda: None):
         self._node, self._world, self._on_outcome = node, node.world, on_outcome
-        with mock.patch.object(client, "ClientTransport", lambda *_: self):
-            self.client = client.Client(None, sender)
-        self.origin = self.client._origin
-        self.client._changed = NeverWaits()
-        self.client._outbox = WatchedOutbox(node.referee)
+        self.client = Client(None, sender, new_transport=lambda *_: self, clock=WorldClock(node.world))
+        self.origin = self.client.outgoing.origin
+        self.client.outgoing.outbox = WatchedOutbox(node.referee)
+        self._asking = []
         self.calls = []
         self.asks = []
         self._wires = {}
@@ -58,7 +63,10 @@ class Handle:
         self._tick_at = None
         node.attach(self)
 
-    # The link
+    # The transport
+
+    def start(self):
+        pass
 
     def connect(self):
         """Returns the wires that lead here, by identity."""
@@ -70,25 +78,22 @@ class Handle:
             self.origin + frames.DIRECT: Wire(self._world, self._arrive_direct),
         }
 
-    def send(self, frame):
-        self._wires[frames.SENDING].send(frames.pack(frame))
-
-    def send_direct(self, frame):
-        self._world.seen["direct_call"] += 1
-        self._wires[frames.DIRECT].send(frames.pack(frame))
+    def send(self, frame, direct=False):
+        self._world.seen["direct_call"] += direct
+        self._wires[frames.DIRECT if direct else frames.SENDING].send(frames.pack(frame))
 
     def wake(self):
         self._world.after(0, self._tick)
 
     def _tick(self):
-        wait_s = None if self.client.down else self.client.on_time()
         now = self._world.now
-        if wait_s is not None and not (self._tick_at and now < self._tick_at <= now + wait_s + 0.001):
+        wait_s = math.inf if self.client.is_down else self.client.on_time() - now
+        if wait_s < math.inf and not (self._tick_at and now < self._tick_at <= now + wait_s + 0.001):
             self._tick_at = now + wait_s + 0.001
             self._world.after(wait_s + 0.001, self._tick)
 
     def _arrive(self, data):
-        if not self.client.down:
+        if not self.client.is_down:
             frame = frames.unpack_for_handle(data)
             self._world.seen["refused_post"] += isinstance(frame, frames.Refused)
             try:
@@ -100,9 +105,9 @@ class Handle:
     def _arrive_direct(self, data):
         if self._direct_post:
             job, number = self._direct_post
-            self.client._hear(frames.unpack_for_handle(data).outcomes)
+            self.client.requests.on_outcomes(frames.unpack_for_handle(data).outcomes)
             if job not in self.calls:
-                self.client._outbox.confirm(number)
+                self.client.outgoing.outbox.confirm(number)
 
     def die(self):
         self.client.on_down("gone")
@@ -123,7 +128,7 @@ class Handle:
             else:
                 self.client.submit(envelope, done, timeout_s=timeout_s)
         except WouldBlock:
-            self._world.seen["full_mailbox"] += self.client._outbox.account(
+            self._world.seen["full_mailbox"] += self.client.outgoing.outbox.allowance(
                 frames.room_name(envelope)
             ).starved
             return False
@@ -135,9 +140,10 @@ class Handle:
         return True
 
     def _call(self, job, envelope, done):
-        self.client._take(envelope, True)
-        self.client._waiters.add(envelope.id, done)
-        if number := self.client._send_call(envelope, True):
+        if not self.client.outgoing.take(envelope, False, True):
+            self.client._take_with_room(envelope, False, True, None)
+        self.client.requests.listen(envelope, done)
+        if number := self.client.outgoing.send_call(envelope, True):
             self._direct_post = job, number
 
     def _end_call(self, job, outcome):
@@ -149,10 +155,11 @@ class Handle:
         self._on_outcome()
 
     def ask(self, request):
-        answer, ask = Future(), frames.Ask(next(self.client._numbers), request)
-        if not self.client.down:
-            self.client._tell(ask)
-            ask.repeat = self.client._connected
-            self.client._asks[ask.number] = ask, answer
+        answer = Future()
+        if not self.client.is_down:
+            self._asking.append(self.client.requests.asking(request, None))
+            self._asking[-1].__enter__().set = lambda value: (
+                answer.set_exception(value) if isinstance(value, Exception) else answer.set_result(value)
+            )
             self.asks.append((request, answer))
         return answer

@@ -8,7 +8,7 @@ from msgspec.msgpack import decode
 
 from bulkheads.protocols import frames
 from bulkheads.protocols.spec_codec import encode_spec
-from bulkheads.runtime.client import client, waiters
+from bulkheads.runtime.client import client
 from bulkheads.supervisor.core.mail import messages
 from bulkheads.supervisor.journal import schema, spill
 
@@ -45,8 +45,7 @@ def simulate(seed):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(messages, "new_origin", world.new_origin),
-        mock.patch.multiple(client, new_origin=world.new_origin, monotonic=lambda: world.now),
-        mock.patch.object(waiters, "monotonic", lambda: world.now),
+        mock.patch.object(client, "new_origin", world.new_origin),
         mock.patch.multiple(spill, LANE_IN_MEMORY=2 if seed % 2 else spill.LANE_IN_MEMORY, RUN=3),
     ):
         scenario = Scenario(world, Path(folder, schema.FILE_NAME))
@@ -87,7 +86,7 @@ class Scenario:
 
     def _handle(self):
         place = self.world.random.randrange(len(self._handles))
-        if self._handles[place] is None or self._handles[place].client.down:
+        if self._handles[place] is None or self._handles[place].client.is_down:
             self._handles[place] = Handle(self.node)
         return self._handles[place]
 
@@ -255,7 +254,7 @@ class Scenario:
             for wait in (
                 *handle.calls,
                 *(request for request, answer in handle.asks if not answer.done()),
-                *(["unconfirmed mail"] if handle.client.unconfirmed else []),
+                *(["unconfirmed mail"] if handle.client.outgoing.unconfirmed else []),
             )
         ]
 

@@ -9,7 +9,7 @@ from support import is_alive, kill, notes, pid_of, sized, until
 from support.actors.keyed import Chat, Strict
 
 from bulkheads import CallFailed, Child, ChildError, InvalidSpec, MailboxFull, Supervisor, UnknownActor
-from bulkheads.runtime.client import client
+from bulkheads.runtime.client import room as room_wait
 
 
 def chat(**settings):
@@ -201,7 +201,7 @@ def test_keys_share_one_bound_on_their_mail(run, monkeypatch):
         node.ref("chat", str(key)).send("add", key)
         node.flush()
     with monkeypatch.context() as patch:
-        patch.setattr(client, "MAILBOX_WAIT_S", 0.1)
+        patch.setattr(room_wait, "MAILBOX_WAIT_S", 0.1)
         for key in ("0", "new"):
             with pytest.raises(MailboxFull):
                 node.ref("chat", key).send("add", 1)

@@ -131,9 +131,9 @@ def test_patience_ends_but_sends_are_kept_for_the_next_node_and_failed_calls_are
 @pytest.mark.parametrize("drop_calls", [Outbox.suspend, Outbox.withdraw_calls])
 def test_a_dropped_call_does_not_pass_for_an_earlier_send_that_a_flush_waits_for(drop_calls):
     outbox = Outbox()
-    outbox.account("a")
+    outbox.allowance("a")
     for reply_to in ("", "caller"):
-        outbox.buffer.append(build_envelope("a", "keep", 1, {}))
+        outbox.buffer.append(build_envelope("a", "keep", 1, {}, 0))
         outbox.buffer[-1].reply_to = reply_to
         outbox.make_batch()
     drop_calls(outbox)

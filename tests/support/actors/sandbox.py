@@ -68,7 +68,7 @@ class Trier(Actor):
         envelope.headers = headers and Headers(**headers)
 
     def command(self, request, on_line):
-        answer = (self.ctx._connection if on_line else self.ctx._port.client).ask(request)
+        answer = (self.ctx._connection if on_line else self.ctx._sender.client.requests).ask(request)
         return answer.error.reason if answer.error else "allowed"
 
 
