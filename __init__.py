@@ -4,159 +4,112 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .protocols.cluster import Cluster
+    from .protocols.cluster import Cluster as Cluster
     from .protocols.errors import (
-        BulkheadsError,
-        CallFailed,
-        CallTimeout,
-        ChildError,
-        InvalidMessage,
-        InvalidSpec,
-        JournalError,
-        MailboxFull,
-        NodeDown,
-        Park,
-        Reject,
-        ReloadFailed,
-        Retry,
-        StartFailed,
-        StorageFull,
-        UnknownActor,
-        UnknownMessage,
+        BulkheadsError as BulkheadsError,
+        CallFailed as CallFailed,
+        CallTimeout as CallTimeout,
+        ChildError as ChildError,
+        InvalidMessage as InvalidMessage,
+        InvalidSpec as InvalidSpec,
+        JournalError as JournalError,
+        MailboxFull as MailboxFull,
+        NodeDown as NodeDown,
+        Park as Park,
+        Reject as Reject,
+        ReloadFailed as ReloadFailed,
+        Retry as Retry,
+        StartFailed as StartFailed,
+        StorageFull as StorageFull,
+        UnknownActor as UnknownActor,
+        UnknownMessage as UnknownMessage,
     )
-    from .protocols.instances import register_codec
+    from .protocols.instances import register_codec as register_codec
     from .protocols.records import (
-        Activity,
-        Approval,
-        Attempt,
-        DeadLetter,
-        Decision,
-        Down,
-        Event,
-        Handling,
-        LogEntry,
-        Message,
-        NodeStatus,
-        Replay,
-        Result,
-        Retried,
-        Span,
-        Stack,
-        Stats,
-        Status,
-        Timer,
-        TraceSummary,
+        Activity as Activity,
+        Approval as Approval,
+        Attempt as Attempt,
+        DeadLetter as DeadLetter,
+        Decision as Decision,
+        Down as Down,
+        Event as Event,
+        Handling as Handling,
+        LogEntry as LogEntry,
+        Message as Message,
+        NodeStatus as NodeStatus,
+        Replay as Replay,
+        Result as Result,
+        Retried as Retried,
+        Span as Span,
+        Stack as Stack,
+        Stats as Stats,
+        Status as Status,
+        Timer as Timer,
+        TraceSummary as TraceSummary,
     )
-    from .protocols.specs import Child, Sandbox, Supervisor
-    from .runtime.actor import Actor
-    from .runtime.client.ref import Ref
-    from .runtime.client.replies import Reply
-    from .runtime.client.stream import Stream
-    from .runtime.router import Router
-    from .runtime.usercode.handlers import handler, handlers, upgrades
-    from .runtime.worker.context import Context
-    from .supervisor.host.backups import backup
-    from .supervisor.host.check import check
-    from .supervisor.host.logs import LogHandler
-    from .supervisor.host.node import Node
-    from .supervisor.host.start import aconnect, astart, connect, reset_state, start
-    from .supervisor.journal.history import History
-    from .supervisor.journal.tail import Bookmark, Finished, FinishedPage
+    from .protocols.specs import Child as Child, Sandbox as Sandbox, Supervisor as Supervisor
+    from .runtime.actor import Actor as Actor
+    from .runtime.client.ref import Ref as Ref
+    from .runtime.client.replies import Reply as Reply
+    from .runtime.client.stream import Stream as Stream
+    from .runtime.router import Router as Router
+    from .runtime.usercode.handlers import handler as handler, handlers as handlers, upgrades as upgrades
+    from .runtime.worker.context import Context as Context
+    from .supervisor.host.backups import backup as backup
+    from .supervisor.host.check import check as check
+    from .supervisor.host.logs import LogHandler as LogHandler
+    from .supervisor.host.node import Node as Node
+    from .supervisor.host.start import (
+        aconnect as aconnect,
+        astart as astart,
+        connect as connect,
+        reset_state as reset_state,
+        start as start,
+    )
+    from .supervisor.journal.history import History as History
+    from .supervisor.journal.tail import (
+        Bookmark as Bookmark,
+        Finished as Finished,
+        FinishedPage as FinishedPage,
+    )
 
-__all__ = [
-    "Activity",
-    "Actor",
-    "Approval",
-    "Attempt",
-    "Bookmark",
-    "BulkheadsError",
-    "CallFailed",
-    "CallTimeout",
-    "Child",
-    "ChildError",
-    "Cluster",
-    "Context",
-    "DeadLetter",
-    "Decision",
-    "Down",
-    "Event",
-    "Finished",
-    "FinishedPage",
-    "Handling",
-    "History",
-    "InvalidMessage",
-    "InvalidSpec",
-    "JournalError",
-    "LogEntry",
-    "LogHandler",
-    "MailboxFull",
-    "Message",
-    "Node",
-    "NodeDown",
-    "NodeStatus",
-    "Park",
-    "Ref",
-    "Reject",
-    "ReloadFailed",
-    "Replay",
-    "Reply",
-    "Result",
-    "Retried",
-    "Retry",
-    "Router",
-    "Sandbox",
-    "Span",
-    "Stack",
-    "StartFailed",
-    "Stats",
-    "Status",
-    "StorageFull",
-    "Stream",
-    "Supervisor",
-    "Timer",
+_NAMES = {
+    "protocols.cluster": "Cluster",
+    "protocols.errors": "BulkheadsError CallFailed CallTimeout ChildError InvalidMessage InvalidSpec "
+    "JournalError MailboxFull NodeDown Park Reject ReloadFailed Retry StartFailed "
+    "StorageFull UnknownActor UnknownMessage",
+    "protocols.instances": "register_codec",
+    "protocols.records": "Activity Approval Attempt DeadLetter Decision Down Event Handling LogEntry "
+    "Message NodeStatus Replay Result Retried Span Stack Stats Status Timer "
     "TraceSummary",
-    "UnknownActor",
-    "UnknownMessage",
-    "aconnect",
-    "astart",
-    "backup",
-    "check",
-    "connect",
-    "handler",
-    "handlers",
-    "register_codec",
-    "reset_state",
-    "start",
-    "upgrades",
-]
-
-_HOMES = (
-    "protocols.errors",
-    "protocols.records",
-    "protocols.specs",
-    "protocols.instances",
-    "runtime.usercode.handlers",
-    "runtime.actor",
-    "supervisor.journal.history",
-    "supervisor.journal.tail",
-    "runtime.client.ref",
-    "runtime.worker.context",
-    "runtime.router",
-    "supervisor.host.logs",
-    "supervisor.host.check",
-    "supervisor.host.node",
-    "supervisor.host.start",
-    "supervisor.host.backups",
-)
+    "protocols.specs": "Child Sandbox Supervisor",
+    "runtime.actor": "Actor",
+    "runtime.client.ref": "Ref",
+    "runtime.client.replies": "Reply",
+    "runtime.client.stream": "Stream",
+    "runtime.router": "Router",
+    "runtime.usercode.handlers": "handler handlers upgrades",
+    "runtime.worker.context": "Context",
+    "supervisor.host.backups": "backup",
+    "supervisor.host.check": "check",
+    "supervisor.host.logs": "LogHandler",
+    "supervisor.host.node": "Node",
+    "supervisor.host.start": "aconnect astart connect reset_state start",
+    "supervisor.journal.history": "History",
+    "supervisor.journal.tail": "Bookmark Finished FinishedPage",
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
-        """Import on first use, lightest module first, so that the node's own processes start quickly."""
-        for home in _HOMES if name in __all__ else ():
-            if hasattr(module := importlib.import_module(f".{home}", __name__), name):
-                return globals().setdefault(name, getattr(module, name))
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        """Import on first use, so that the node's own processes start quickly."""
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(
+            name, getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        )
 
     def __dir__() -> list[str]:
         return __all__

@@ -67,7 +67,7 @@ class Agent(Actor, settings.AgentSettings):
         if max_depth is not None:
             self.max_depth = min(self.max_depth, max_depth)
         toolbox_of(type(self))
-        self.__model_caller = ModelCaller(self)
+        self.__model_caller = ModelCaller(self, self.ctx)
         self.__talking = threading.Lock()
         self.__threads = ThreadPoolExecutor(self.max_parallel, "bulkheads-ask")
         self.__under_way: set[asyncio.Future[Any]] = set()
@@ -154,7 +154,9 @@ class Agent(Actor, settings.AgentSettings):
         it. After `max_restarts` such rounds this raises `DelegationFailed`.
         """
         try:
-            return run_group(self._sender, list(tasks), strategy, max_restarts, name)
+            return run_group(
+                Delegator(self.ctx, self, self.max_parallel), list(tasks), strategy, max_restarts, name
+            )
         except (Reject, Retry) as error:
             drop_own_frames(error)
             raise
@@ -187,18 +189,6 @@ class Agent(Actor, settings.AgentSettings):
                 await asyncio.wait(self.__under_way)
             raise
 
-    @property
-    def _usage_name(self) -> str:
-        """All the keys of a keyed child count as one agent."""
-        return self.label or self.ctx.name.partition("/")[0]
-
-    @property
-    def _sender(self) -> Delegator:
-        return Delegator(self.ctx, self, self.max_parallel)
-
-    def _scrub(self, text: str) -> str:
-        return self.__model_caller.provider.scrub(text)
-
     def __run_loop(
         self,
         task: Any,
@@ -213,8 +203,8 @@ class Agent(Actor, settings.AgentSettings):
     ) -> Any:
         from .loop import AgentLoop
 
-        text, contract = as_text(task), output_schema_for(output)
-        step = limits_of(self.ctx).name("ask", name or (steady(task), contract.schema))
+        text, output_schema = as_text(task), output_schema_for(output)
+        step = limits_of(self.ctx).name("ask", name or (steady(task), output_schema.schema))
         if not text.strip():
             raise Reject("the task is empty, so there is nothing to ask", reason="invalid_payload")
         state = getattr(self, "state", None)
@@ -224,5 +214,15 @@ class Agent(Actor, settings.AgentSettings):
             raise ValueError(f"max_result_tokens={limit!r:.80} must be a whole number, 1 or more.")
         with self.__talking if kept else contextlib.nullcontext():
             return AgentLoop(
-                self, self.__model_caller, step, text, contract, limit, check, kept, loop, stream
+                self,
+                self.ctx,
+                self.__model_caller,
+                step,
+                text,
+                output_schema,
+                limit,
+                check,
+                kept,
+                loop,
+                stream,
             ).run()

@@ -25,7 +25,7 @@ within: contextvars.ContextVar[str] = contextvars.ContextVar("within", default="
 only_once: contextvars.ContextVar[bool] = contextvars.ContextVar("only_once", default=False)
 """A tool that must not repeat is running, and to leave the handler would begin it again."""
 
-_paces: weakref.WeakKeyDictionary[Context, RunLimits] = weakref.WeakKeyDictionary()
+_limits: weakref.WeakKeyDictionary[Context, RunLimits] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -63,9 +63,9 @@ class RunLimits:
 
 def limits_of(ctx: Context) -> RunLimits:
     with _lock:
-        if (pace := _paces.get(ctx)) is None or pace.message is not ctx.message:
-            pace = _paces[ctx] = RunLimits(ctx)
-        return pace
+        if (limits := _limits.get(ctx)) is None or limits.message is not ctx.message:
+            limits = _limits[ctx] = RunLimits(ctx)
+        return limits
 
 
 def need_time(ctx: Context, *, repeat: bool = True) -> None:
@@ -73,8 +73,8 @@ def need_time(ctx: Context, *, repeat: bool = True) -> None:
     cancelling.check()
     if only_once.get():
         return
-    if (pace := limits_of(ctx)).is_short(ctx.time_left_s, _SHARE if repeat else _SHARE_ONCE):
+    if (limits := limits_of(ctx)).is_short(ctx.time_left_s, _SHARE if repeat else _SHARE_ONCE):
         raise Retry("its deadline is too near to go on", after_s=0, charge=False, reason="waiting")
-    if ctx.now() != pace.looked_at:  # a harness's clock stands still, and this must not wait for it
+    if ctx.now() != limits.looked_at:  # a harness's clock stands still, and this must not wait for it
         ctx.sleep(0.001, "it was told to stop")  # notices a stop
-        pace.looked_at = ctx.now()
+        limits.looked_at = ctx.now()

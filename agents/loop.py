@@ -11,9 +11,9 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from bulkheads import Reject
+from bulkheads import Context, Reject
 
 from ..protocols.frames import BINDING_STEP
 from .conversation.finished import EarlierCalls, FinishedCall
@@ -31,15 +31,13 @@ from .conversation.unfinished import RESUMED, Held, OpenTurn, ended_text, withou
 from .conversation.waiting import WaitingCalls
 from .errors import AgentFailed, ProviderRefused
 from .limits import limits_of, need_time
+from .model_call import ModelCaller
 from .output import InvalidOutput, OutputSchema
 from .providers.anthropic_api import STALE_THINKING, TOO_COMPLEX, TOO_LONG
+from .settings import AgentSettings
 from .text import BYTES_PER_TOKEN, count_tokens, sendable, shorten
 from .tools.runner import ToolRunner
 from .tools.workspace import KEPT, Workspace
-
-if TYPE_CHECKING:
-    from .agent import Agent
-    from .model_call import ModelCaller
 
 Check = Callable[[Any], object]
 
@@ -72,11 +70,12 @@ class FailedConversation:
 
 @dataclass
 class AgentLoop:
-    agent: Agent
+    agent: AgentSettings
+    ctx: Context
     model_caller: ModelCaller
     step: str
     task: str
-    contract: OutputSchema
+    output_schema: OutputSchema
     max_result_tokens: int | None
     check: Check | None
     kept: Conversation | None
@@ -90,7 +89,8 @@ class AgentLoop:
     """The provider has not refused to hold the model to the schema."""
 
     def run(self) -> Any:
-        ctx, kept = self.agent.ctx, self.kept
+        ctx, kept = self.ctx, self.kept
+        self._scrub = self.model_caller.provider.scrub
         self._waiting = WaitingCalls(ctx, self.step, kept.waiting if kept else [])
         self._open_turn = OpenTurn(ctx.message.id, functools.partial(ctx._draft, self.step))
         self._open_turn.others, self._open_turn.first_todo = self._waiting.calls, kept.todo if kept else ""
@@ -108,7 +108,7 @@ class AgentLoop:
             raise
 
     def _attempt(self) -> Any:
-        ctx, failures, earlier = self.agent.ctx, list[FailedConversation](), EarlierCalls(self.agent.ctx)
+        ctx, failures, earlier = self.ctx, list[FailedConversation](), EarlierCalls(self.ctx)
         now = ctx.message.sent_at, ctx.message.attempt
         while ctx.has_step(name := f"{self.step}/{len(failures)}/failed"):
             failures.append(failed := ctx.step(name, FailedConversation))
@@ -123,7 +123,7 @@ class AgentLoop:
                 f"{self.step}/{len(failures)}", [f for f in failures if not f.final], earlier
             )
         except _Ended as ended:
-            why = shorten(self.agent._scrub(ended.why), 2000)
+            why = shorten(self._scrub(ended.why), 2000)
             failed = FailedConversation(
                 ended.reason, why, now, ended.final, self.steps + 1, self.acts, self.finished
             )
@@ -134,7 +134,7 @@ class AgentLoop:
     def _give_up(self, failed: FailedConversation, earlier: EarlierCalls) -> Exception:
         """A kept conversation gets only a summary, which cannot overflow the next turn's context."""
         room = self.agent.max_context_tokens // 8
-        texts = [shorten(self.agent._scrub(self.task), room * BYTES_PER_TOKEN), *earlier.summary(room)]
+        texts = [shorten(self._scrub(self.task), room * BYTES_PER_TOKEN), *earlier.summary(room)]
         self._open_turn.note_failure(failed.reason, [*map(text_block, texts), *self._ended_calls()])
         return failed.error()
 
@@ -142,12 +142,16 @@ class AgentLoop:
         return [text_block(ended_text(call)) for call in self._waiting.ended]
 
     def _converse(self, step: str, failures: list[FailedConversation], earlier: EarlierCalls) -> Any:
-        agent, kept, task, open_turn = self.agent, self.kept, self.agent._scrub(self.task), self._open_turn
-        folder = KEPT if kept else agent.ctx.message.id
-        desk = Workspace(lambda: agent.workspace or agent.ctx.workspace, folder, agent.max_tool_result_tokens)
+        agent, kept, task, open_turn = self.agent, self.kept, self._scrub(self.task), self._open_turn
+        folder = KEPT if kept else self.ctx.message.id
+        workspace = Workspace(
+            lambda: agent.workspace or self.ctx.workspace, folder, agent.max_tool_result_tokens
+        )
         runner = ToolRunner(
             agent,
-            desk,
+            self.ctx,
+            self._scrub,
+            workspace,
             self.loop,
             task,
             earlier,
@@ -162,19 +166,25 @@ class AgentLoop:
         self._make_room(transcript, failures)
         todo, repairs, watch, held = open_turn.todo, 0, LoopWatch(), Held(transcript.messages)
         if kept and any(map(held.has_any, self._stored_turns(step))):
-            said, lessons, summary = RESUMED, [], []
+            said, warnings, summary = RESUMED, [], []
         else:
-            said, lessons, summary = task, _lessons(failures), earlier.summary(agent.max_context_tokens // 8)
+            said, warnings, summary = (
+                task,
+                _earlier_failures(failures),
+                earlier.summary(agent.max_context_tokens // 8),
+            )
         open_turn.opening = [*map(text_block, [said, *summary]), *self._ended_calls()]
-        if kept and not agent.ctx.has_step(f"{step}/1"):
+        if kept and not self.ctx.has_step(f"{step}/1"):
             open_turn.store()
-        opening = [said, *lessons, *summary, *self.contract.instructions(self.max_result_tokens)]
+        opening = [said, *warnings, *summary, *self.output_schema.instructions(self.max_result_tokens)]
         transcript, news = self._catch_up(f"{step}/0", runner, transcript)
-        transcript.add_user([*news, *map(text_block, opening), *self._ended_calls(), *self._recital(todo)])
+        transcript.add_user(
+            [*news, *map(text_block, opening), *self._ended_calls(), *self._todo_blocks(todo)]
+        )
 
         for number in itertools.count(1):
             self._take_steps(_STEPS_PER_TURN, "another turn")
-            is_replay = agent.ctx.has_step(f"{step}/{number}")
+            is_replay = self.ctx.has_step(f"{step}/{number}")
             turn = self._next_turn(f"{step}/{number}", transcript)
             if turn.stop_reason == _OFF_SCHEMA:  # none of its calls may be run, and so none be kept
                 turn = replace(turn, content=[block for block in turn.content if block["type"] == "text"])
@@ -192,12 +202,12 @@ class AgentLoop:
                 transcript, news = self._catch_up(f"{step}/{number}", runner, transcript)
                 pairs = zip(shown, results, strict=True)
                 if answers := [result_block(call, result) for call, result in pairs if call]:
-                    transcript.add_results(answers, [*news, *self._recital(todo)])
+                    transcript.add_results(answers, [*news, *self._todo_blocks(todo)])
             elif turn.stop_reason in ("pause_turn", "compaction") and not turn.calls:
                 self._need_turn(number)
             else:
                 try:
-                    result = self.contract.read(_final_text(turn), self.max_result_tokens)
+                    result = self.output_schema.read(_final_text(turn), self.max_result_tokens)
                     break
                 except InvalidOutput as invalid:
                     if repairs == agent.max_repairs or number == agent.max_turns:
@@ -206,12 +216,12 @@ class AgentLoop:
                     repairs, repair = repairs + 1, text_block(f"{REPAIR}{invalid}\n{mend}")
                 earlier.recall(call for call in self.finished if not call.repeat)
                 transcript, news = self._catch_up(f"{step}/{number}", runner, transcript)
-                transcript.add_user([repair, *news, *self._recital(todo)])
+                transcript.add_user([repair, *news, *self._todo_blocks(todo)])
 
         if self.check:
             self._take_steps(1, "its check")
             self.acts.append(f"{step}/check")
-        complaint = self.check and agent.ctx.step(f"{step}/check", lambda: self._complaint(runner, result))
+        complaint = self.check and self.ctx.step(f"{step}/check", lambda: self._complaint(runner, result))
         if complaint:
             raise _Ended("check_failed", f"its result failed the check: {complaint}")
         if kept:
@@ -221,7 +231,7 @@ class AgentLoop:
         return result
 
     def _stored_turns(self, step: str) -> Iterator[ModelReply]:
-        ctx = self.agent.ctx
+        ctx = self.ctx
         for name in itertools.takewhile(ctx.has_step, (f"{step}/{number}" for number in itertools.count(1))):
             yield ctx.step(name, lambda: ModelReply(""))
 
@@ -253,12 +263,12 @@ class AgentLoop:
                 transcript.strip_thinking()
 
     def _next_turn(self, step: str, transcript: Transcript) -> ModelReply:
-        agent, limit = self.agent, self.agent.max_context_tokens
-        if transcript.tokens > limit and not agent.ctx.has_step(step):
+        limit = self.agent.max_context_tokens
+        if transcript.tokens > limit and not self.ctx.has_step(step):
             why = f"its context grew to about {transcript.tokens:,} tokens, past max_context_tokens={limit:,}"
             _overflow(transcript, why)
         turn = self.model_caller.take_turn(step, transcript, self._extras(), self.stream)
-        if turn.stop_reason == TOO_COMPLEX and self.is_enforced and self.contract.format:
+        if turn.stop_reason == TOO_COMPLEX and self.is_enforced and self.output_schema.format:
             self.is_enforced = False  # the schema is in the prompt too
             turn = self.model_caller.take_turn(f"{step}/unenforced", transcript, self._extras(), self.stream)
         if turn.stop_reason == STALE_THINKING and transcript.strip_thinking():
@@ -272,19 +282,19 @@ class AgentLoop:
         return turn
 
     def _extras(self) -> dict[str, Any]:
-        config = {"format": self.is_enforced and self.contract.format, "effort": self.agent.effort}
+        config = {"format": self.is_enforced and self.output_schema.format, "effort": self.agent.effort}
         config = {key: value for key, value in config.items() if value}
         return {"max_tokens": self.agent.max_tokens} | ({"output_config": config} if config else {})
 
     def _take_steps(self, count: int, what: str) -> None:
-        limits_of(self.agent.ctx).take_steps(count, what)
+        limits_of(self.ctx).take_steps(count, what)
         self.steps += count
 
     def _need_turn(self, number: int) -> None:
         if number >= self.agent.max_turns:
             raise _Ended("turn_limit", f"it used all {self.agent.max_turns} turns without giving a result")
 
-    def _recital(self, todo: str) -> list[Block]:
+    def _todo_blocks(self, todo: str) -> list[Block]:
         if not self.agent.todo:
             return []
         return [
@@ -293,13 +303,13 @@ class AgentLoop:
 
     def _complaint(self, runner: ToolRunner, result: Any) -> str:
         assert self.check
-        need_time(self.agent.ctx)
+        need_time(self.ctx)
         try:
             verdict = runner.run(f"{self.step}/check", functools.partial(self.check, result))
         except (ValueError, AssertionError) as error:
             verdict = str(error) or False
         if isinstance(verdict, str):
-            return self.agent._scrub(verdict)
+            return self._scrub(verdict)
         if verdict not in (None, True, False):  # a list of problems is true, and would pass
             raise TypeError(f"check must return None, a bool or a complaint, not {type(verdict).__name__}.")
         return "" if verdict is None or verdict else "the check said no"
@@ -332,7 +342,7 @@ def _final_text(turn: ModelReply) -> str:
     return turn.text
 
 
-def _lessons(failures: list[FailedConversation]) -> list[str]:
+def _earlier_failures(failures: list[FailedConversation]) -> list[str]:
     told = [f"- {failure.reason}: {failure.why}" for failure in failures[-_FAILURES_TOLD:]]
     return (
         ["\n".join(["Earlier attempts at this task failed. Avoid what went wrong:", *told])] if told else []

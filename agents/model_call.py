@@ -8,9 +8,9 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from bulkheads import CallFailed, CallTimeout, Park, Reject, Retry
+from bulkheads import CallFailed, CallTimeout, Context, Park, Reject, Retry
 
 from . import cancelling
 from .backoff import backoff_s
@@ -21,11 +21,8 @@ from .conversation.messages import ModelReply, Transcript
 from .errors import ProviderRefused
 from .limits import limits_of, need_time
 from .providers.anthropic_api import Provider, ProviderUnavailable
-from .settings import DEFAULT_BUDGET
+from .settings import DEFAULT_BUDGET, AgentSettings, usage_name
 from .text import map_text
-
-if TYPE_CHECKING:
-    from .agent import Agent
 
 log = logging.getLogger("bulkheads.agents")
 
@@ -39,9 +36,9 @@ _FEWEST_FAILURES = 3
 
 
 class ModelCaller:
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: AgentSettings, ctx: Context) -> None:
         self._agent = agent
-        self._ctx = agent.ctx
+        self._ctx = ctx
         self.provider = Provider(agent.base_url, agent.api_key_env)
         self._last_pause = ""
         self._failures = 0
@@ -155,7 +152,7 @@ class ModelCaller:
             "model",
             transcript.model,
             duration_s=time.monotonic() - began,
-            agent=self._agent._usage_name,
+            agent=usage_name(self._agent, self._ctx),
             cost_usd=cost_usd(price, transcript.model, tokens) if price or tokens.prompt_tokens else 0.0,
             shares=transcript.shares(tokens.prompt_tokens) if tokens.prompt_tokens else {},
             **asdict(tokens),

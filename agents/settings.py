@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from bulkheads import Actor, InvalidSpec
+from bulkheads import Actor, Context, InvalidSpec
 
 from .budget.prices import Price
 from .mcp.access import accesses, check_access
@@ -68,6 +68,11 @@ def inheritable(offered: dict[str, Any], own: set[str]) -> dict[str, Any]:
     if own & {"model", "price"}:
         left_out |= {"model", "price"}
     return {name: value for name, value in offered.items() if name not in left_out}
+
+
+def usage_name(agent: AgentSettings, ctx: Context) -> str:
+    """All the keys of a keyed child count as one agent."""
+    return agent.label or ctx.name.partition("/")[0]
 
 
 def named_actors(budget: Any, mcp: Any) -> Iterator[tuple[str, str]]:

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-from prometheus_client.core import CounterMetricFamily as Counter
-from prometheus_client.core import GaugeMetricFamily as Gauge
-from prometheus_client.core import Metric
+from prometheus_client.core import CounterMetricFamily as Counter, GaugeMetricFamily as Gauge, Metric
 from prometheus_client.registry import Collector
 
 from bulkheads import BulkheadsError, History, Stats, Status

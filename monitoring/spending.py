@@ -8,7 +8,8 @@ import threading
 from prometheus_client.core import CounterMetricFamily, Metric
 
 from bulkheads import History, JournalError
-from bulkheads.agents import Usage
+
+from ..agents.budget.usage import RunningUsage
 
 MAX_SERIES = 1000
 """Pairs of agent and model. Any more are added up as one."""
@@ -25,15 +26,12 @@ _COUNTERS = {
 
 class SpendingCounters:
     def __init__(self, history: History, *, past: bool) -> None:
-        self._history = history
-        self._lock = threading.Lock()
-        self._sums: dict[tuple[str, str], Usage] = {}
-        self._unpriced: dict[tuple[str, str], int] = {}
-        self._after = 0
+        self._lock, after = threading.Lock(), 0
         # Retention makes a sum of the past shrink, and Prometheus would take all of that sum for new.
         if not past:
             with contextlib.suppress(JournalError):  # no node has run there yet
-                self._after = history.last_activity_id()
+                after = history.last_activity_id()
+        self._sums = RunningUsage(history, MAX_SERIES, OTHER, after=after)
 
     def collect(self) -> list[Metric]:
         labels = ["agent", "model"]
@@ -41,26 +39,11 @@ class SpendingCounters:
         others = [CounterMetricFamily(f"bulkheads_agent_{n}", t, labels=labels) for n, t in _COUNTERS.items()]
         with self._lock:
             with contextlib.suppress(JournalError):
-                self._read_on()
-            for key, used in self._sums.items():
-                values = used.requests, used.failed_requests, self._unpriced[key], used.known_cost_usd
+                self._sums.read_on(keeps_sums=True)
+            for key, used in self._sums.groups.items():
+                values = used.requests, used.failed_requests, self._sums.unpriced[key], used.known_cost_usd
                 for family, value in zip(others, values, strict=True):
                     family.add_metric(key, value)
                 for name in _TOKEN_TYPES:
                     tokens.add_metric([*key, name], getattr(used, f"{name}_tokens"))
         return [*others, tokens]
-
-    def _read_on(self) -> None:
-        last = self._history.last_activity_id()
-        if last < self._after:  # the journal has been replaced
-            self._after = 0
-        for call in self._history.activities(after=self._after, kind="model"):
-            self._after = call.id
-            if used := Usage.of(call):
-                key = call.details["agent"], call.name
-                if key not in self._sums and len(self._sums) >= MAX_SERIES:
-                    key = OTHER, OTHER
-                used.shares = {}
-                self._sums.setdefault(key, Usage()).add(used)
-                self._unpriced[key] = self._unpriced.get(key, 0) + (used.cost_usd is None)
-        self._after = max(self._after, last)

@@ -69,7 +69,7 @@ def is_overdue(envelope: Envelope, seen_at: float, wait_s: float, now: float) ->
 
 
 _unpack_parcel = msgspec.msgpack.Decoder(PeerBatch).decode
-_unpack_card = msgspec.msgpack.Decoder(NodeInfo).decode
+_unpack_node_info = msgspec.msgpack.Decoder(NodeInfo).decode
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -80,9 +80,9 @@ def unpack_batch(data: bytes) -> PeerBatch | None:
         return None
 
 
-def unpack_card(data: bytes) -> NodeInfo | None:
+def unpack_node_info(data: bytes) -> NodeInfo | None:
     try:
-        return _unpack_card(data)
+        return _unpack_node_info(data)
     except _MALFORMED:
         return None
 
@@ -92,14 +92,14 @@ def unpack_card(data: bytes) -> NodeInfo | None:
 
 class Join(Frame):
     cluster: Cluster
-    card: NodeInfo
+    node_info: NodeInfo
     has_joined: bool
 
 
 class BridgeHeartbeat(Frame):
-    """Renews the card and the loans, so both lapse if the supervisor process hangs."""
+    """Renews the `NodeInfo` and the loans, so both lapse if the supervisor process hangs."""
 
-    card: NodeInfo
+    node_info: NodeInfo
     tickets: list[str]
 
 
@@ -178,7 +178,7 @@ class Joined(Frame):
     epoch: str
     """Differs if the servers have lost what they stored."""
     max_bytes: int
-    cards: list[NodeInfo]
+    node_infos: list[NodeInfo]
 
 
 class Disconnected(Frame):
@@ -192,7 +192,7 @@ class Alive(Frame):
 
 
 class Seen(Frame):
-    card: NodeInfo
+    node_info: NodeInfo
 
 
 class Erased(Frame):

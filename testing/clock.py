@@ -9,14 +9,14 @@ from typing import Any
 
 from ..runtime.client.waiting import AsyncCondition, Clock
 from .loop import FakeEventLoop
-from .scheduler import Life, Ready, Scheduler
+from .scheduler import FakeActor, Ready, Scheduler
 
 
 class FakeClock(Clock):
-    """The test's, or with a `life`, an actor's. The test's runs the actors whenever it waits."""
+    """The test's, or with a `actor`, an actor's. The test's runs the actors whenever it waits."""
 
-    def __init__(self, scheduler: Scheduler, life: Life | None = None) -> None:
-        self.scheduler, self.life = scheduler, life
+    def __init__(self, scheduler: Scheduler, actor: FakeActor | None = None) -> None:
+        self.scheduler, self.actor = scheduler, actor
         self.loop: FakeEventLoop | None = None
 
     def monotonic(self) -> float:
@@ -29,13 +29,13 @@ class FakeClock(Clock):
         return _Condition(self, what, lock)
 
     def new_event_loop(self) -> FakeEventLoop:
-        assert self.life
-        self.loop = self.life.loop = FakeEventLoop(self.scheduler, self.life)
+        assert self.actor
+        self.loop = self.actor.loop = FakeEventLoop(self.scheduler, self.actor)
         return self.loop
 
     def wait(self, ready: Ready, until: float, what: str) -> None:
-        if self.life:
-            self.scheduler.park(self.life, ready, until)
+        if self.actor:
+            self.scheduler.park(self.actor, ready, until)
         else:
             self.scheduler.wait(ready, until, what)
 
@@ -43,8 +43,8 @@ class FakeClock(Clock):
         """Let the others do all that they can at this time, since the caller may next wait out of sight."""
         if self.scheduler.in_callback:
             return
-        if self.life:
-            self.scheduler.park(self.life, None)
+        if self.actor:
+            self.scheduler.park(self.actor, None)
         else:
             self.scheduler.settle()
 
@@ -82,12 +82,12 @@ class _Condition(AsyncCondition):
 
     def until(self, ready: Ready, timeout_s: float | None = None) -> bool:
         is_ready = super().until(ready, timeout_s)
-        if not self.clock.life:
+        if not self.clock.actor:
             self.clock.give_way()
         return is_ready
 
     async def auntil(self, ready: Ready, timeout_s: float | None = None) -> bool:
-        if self.clock.life:  # an actor's event loop waits in sight already
+        if self.clock.actor:  # an actor's event loop waits in sight already
             return await super().auntil(ready, timeout_s)
         scheduler = self.clock.scheduler
         until = scheduler.after(timeout_s)

@@ -26,8 +26,8 @@ from ..supervisor.host.node import TEMPORARY_DRAIN_S, Node
 from ..supervisor.host.start import SettingsOptions
 from .clock import FakeClock
 from .crashes import Crash, CrashNotReached, Point
-from .engine import FakeNode
 from .logs import stamp_records
+from .node import FakeNode
 from .refs import HarnessRef
 from .stubs import Sent, Stub, stand_in_for
 from .trees import tree_of
@@ -56,17 +56,17 @@ class Harness(Node):
         root, _ = examine(_with_stubs(given, by_name))  # a test may leave out actors that others name
         stamp_records()
         self._root = root.name
-        self._engine = FakeNode(
+        self._node = FakeNode(
             root, dataclasses.replace(defaults, **settings), by_name, seconds(patience_s, "patience_s")
         )
-        self._scheduler = self._engine.scheduler
+        self._scheduler = self._node.scheduler
         self._stubs = list(by_name.values())
         self._closed = False
-        super().__init__(self._engine.network.new_client(FakeClock(self._scheduler)), self._engine.state_dir)
+        super().__init__(self._node.network.new_client(FakeClock(self._scheduler)), self._node.state_dir)
         try:
-            self._scheduler.wait(lambda: self._engine.up or not self.alive, math.inf, "the tree to start")
+            self._scheduler.wait(lambda: self._node.up or not self.alive, math.inf, "the tree to start")
             self._scheduler.settle()
-            if not self._engine.up:
+            if not self._node.up:
                 self._client.connection.check_up()
         except BaseException as error:
             self._leave(hurried=True)
@@ -92,21 +92,21 @@ class Harness(Node):
         """A copy of the actor's committed state: what its next instance would start with."""
         box = self._box(name := check_address(name, key))
         actor_schema = schema_of(cls := loading.resolve(box.spec._actor_path))
-        if actor_schema.state is None or box.spec.name in self._engine.stubs:
+        if actor_schema.state is None or box.spec.name in self._node.stubs:
             raise BulkheadsError(f"{name!r} declares no state. For its attributes, use actor({name!r}).")
         if box.spec.keyed and name == box.spec.name:
             raise BulkheadsError(f"Each key of {name!r} has its own state. Give the key too.")
         with self._scheduler.lock:
-            stored = (box.state if box.name == name else None) or self._engine.journal.state(name)
-        keeper = ActorState(cls, actor_schema.state)
+            stored = (box.state if box.name == name else None) or self._node.journal.state(name)
+        kept = ActorState(cls, actor_schema.state)
         if stored is None and (live := self._instances(name)):
             return vars(live[0])[KEEPER].committed()  # `__init__` may have given the first state
-        keeper.load(name, stored, actor_schema.new_state)
-        keeper.adopt_drafts()
-        return keeper.use()
+        kept.load(name, stored, actor_schema.new_state)
+        kept.adopt_drafts()
+        return kept.use()
 
     def _instances(self, name: str) -> list[Any]:
-        return [p.actor for p in self._engine.processes.values() if p.name == name and p.actor is not None]
+        return [p.actor for p in self._node.processes.values() if p.name == name and p.actor is not None]
 
     def actor(self, name: str, key: str | None = None, *, replica: int = 0) -> Any:
         """The live instance. A restart makes a new one."""
@@ -129,7 +129,7 @@ class Harness(Node):
         kind = None if kind is None else kind_of(kind)
         return [
             Sent(e.sender, e.recipient, e.kind, codec.decode(e.payload), e.id)
-            for e in self._engine.output
+            for e in self._node.output
             if sender in (None, e.sender, child_of(e.sender))
             and recipient in (None, e.recipient, child_of(e.recipient))
             and kind in (None, e.kind)
@@ -158,7 +158,7 @@ class Harness(Node):
 
     def _box(self, name: str) -> Mailbox:
         self._settle()
-        boxes = self._engine.core.messages.mailboxes
+        boxes = self._node.core.messages.mailboxes
         box = boxes.get(name) or boxes.get(child_of(name))
         if box is None or (name != child_of(name) and not box.spec.keyed):
             raise BulkheadsError(f"No actor is named {name!r}. {suggest(name, boxes.names)}")
@@ -170,9 +170,9 @@ class Harness(Node):
         """Put a `Stub` in the place of the child of this name, or add it under the root if there is none."""
         self._check_open()
         stub = Stub(name, actor, **answers)
-        self._engine.stubs[stub.name] = stub
+        self._node.stubs[stub.name] = stub
         self._stubs.append(stub)
-        if stub.name in self._engine.core.messages.mailboxes:
+        if stub.name in self._node.core.messages.mailboxes:
             self.restart(stub.name)
         else:
             self.start_child(self._root, stand_in_for(stub.child))
@@ -211,7 +211,7 @@ class Harness(Node):
         crash = Crash(
             check_address(name, key), *points.popitem(), None if kind is None else kind_of(kind), times
         )
-        self._engine.crashes.append(crash)
+        self._node.crashes.append(crash)
         return crash
 
     # Ending
@@ -244,12 +244,12 @@ class Harness(Node):
                 if not hurried:
                     with contextlib.suppress(CallTimeout):
                         self.drain(TEMPORARY_DRAIN_S)
-                if not any(life.runs for life in self._scheduler.lives):
+                if not any(actor.runs for actor in self._scheduler.actors):
                     self._ask(frames.Shutdown())
                     self.wait()
         finally:
             self._closed = True
-            self._engine.close()
+            self._node.close()
         if not hurried:
             self.verify()
 
@@ -261,8 +261,8 @@ class Harness(Node):
             if failed := stub._failed_assertions:
                 stub._failed_assertions = []
                 raise failed[0]
-        if missed := [crash for crash in self._engine.crashes if crash.count < crash.times]:
-            self._engine.crashes.clear()
+        if missed := [crash for crash in self._node.crashes if crash.count < crash.times]:
+            self._node.crashes.clear()
             raise CrashNotReached("\n".join(crash._complaint() for crash in missed))
 
 

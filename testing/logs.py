@@ -6,7 +6,7 @@ import functools
 import logging
 
 from ..runtime.worker.sender import open_work
-from .scheduler import current_life
+from .scheduler import current_actor
 
 
 @functools.cache
@@ -16,9 +16,9 @@ def stamp_records() -> None:
 
     def stamp(self: logging.Logger, record: logging.LogRecord) -> None:
         # The node's own code may run in an actor's thread, and then says itself whom a record is about.
-        if (life := current_life.get()) and not hasattr(record, "actor"):
+        if (actor := current_actor.get()) and not hasattr(record, "actor"):
             work = open_work()
-            record.actor = life.name
+            record.actor = actor.name
             record.trace_id = work.envelope.trace_id if work else None
             record.message_id = work.envelope.id if work else None
         call_handlers(self, record)

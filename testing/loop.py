@@ -7,16 +7,16 @@ import contextlib
 import selectors
 from typing import Any
 
-from .scheduler import Killed, Life, Scheduler
+from .scheduler import FakeActor, Killed, Scheduler
 
 _LAST_ROUNDS = 10
 
 
 class _Selector(selectors.DefaultSelector):
-    def __init__(self, scheduler: Scheduler, life: Life) -> None:
+    def __init__(self, scheduler: Scheduler, actor: FakeActor) -> None:
         super().__init__()
         self._scheduler = scheduler
-        self._life = life
+        self._actor = actor
         self.interrupted: Any = lambda: False
         self.stop: Any = None
         self.waits = False
@@ -27,7 +27,7 @@ class _Selector(selectors.DefaultSelector):
             self.waits = True
             try:
                 until = self._scheduler.after(timeout)
-                self._scheduler.park(self._life, lambda: self.interrupted() or poll(0), until)
+                self._scheduler.park(self._actor, lambda: self.interrupted() or poll(0), until)
             finally:
                 self.waits = False
         if self.interrupted():
@@ -36,10 +36,10 @@ class _Selector(selectors.DefaultSelector):
 
 
 class FakeEventLoop(asyncio.SelectorEventLoop):
-    def __init__(self, scheduler: Scheduler, life: Life) -> None:
+    def __init__(self, scheduler: Scheduler, actor: FakeActor) -> None:
         self._scheduler = scheduler
         self._jobs, self._is_idle = 0, False
-        self._watch = _Selector(scheduler, life)
+        self._watch = _Selector(scheduler, actor)
         super().__init__(self._watch)
         self._watch.stop = self.stop
         self._own_files = len(self._watch.get_map())

@@ -26,7 +26,7 @@ class Network:
         self.to_node.append((identity, frames.pack(frame)))
 
     def new_client(self, clock: FakeClock) -> Client:
-        name = clock.life.name if clock.life else ""
+        name = clock.actor.name if clock.actor else ""
         return Client(lambda: None, name, new_transport=partial(FakeTransport, self, clock), clock=clock)
 
 
@@ -39,7 +39,7 @@ class FakeTransport:
     def __init__(
         self, network: Network, clock: FakeClock, origin: str, listener: TransportListener, _: object
     ) -> None:
-        self.origin, self.listener, self.life = origin, listener, clock.life
+        self.origin, self.listener, self.actor = origin, listener, clock.actor
         self.due_at = math.inf
         self.direct_lock = threading.Lock()
         self.direct_lock.acquire()
@@ -51,15 +51,15 @@ class FakeTransport:
         return self._scheduler.in_callback
 
     def start(self) -> None:
-        if not (self.life and self.life.dead):
+        if not (self.actor and self.actor.dead):
             self._network.clients[self.origin] = self
             self._network.tell(self.origin, frames.Hello(frames.PROTOCOL))
 
     def send(self, frame: frames.Frame, direct: bool = False) -> None:
         if self.origin in self._network.clients:
             self._network.tell(self.origin + frames.SENDING, frame)
-        if self.life:
-            self.life.seen_at = time.monotonic()
+        if self.actor:
+            self.actor.seen_at = time.monotonic()
 
     def receive_direct(self, timeout_s: float) -> None:
         raise AssertionError("nobody can have taken direct_lock")

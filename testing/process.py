@@ -27,7 +27,7 @@ from .clock import FakeClock
 from .crashes import Crash, Point
 from .network import Network
 from .refs import HarnessRef
-from .scheduler import Killed, Life, Scheduler, current_life
+from .scheduler import FakeActor, Killed, Scheduler, current_actor
 from .stubs import Stub, current_stub, stand_in_for
 
 
@@ -43,7 +43,7 @@ class Surroundings:
     on_exit: Callable[[FakeProcess, int, int], None]
 
 
-class FakeProcess(Life):
+class FakeProcess(FakeActor):
     """It is its own worker's transport."""
 
     def __init__(self, around: Surroundings, id: str, name: str) -> None:
@@ -78,7 +78,7 @@ class FakeProcess(Life):
             self._scheduler.park(self, None)
 
     def _live(self) -> None:
-        current_life.set(self)
+        current_actor.set(self)
         try:
             with contextlib.suppress(Killed):
                 self.exit(self._work())

@@ -26,7 +26,7 @@ class _Reply(Reply[Any]):
     def _wait(self, timeout_s: float | None) -> None:
         if not self.done():
             self.clock.wait(self.done, self.clock.scheduler.after(timeout_s), self.what)
-            if not self.clock.life:
+            if not self.clock.actor:
                 self.clock.give_way()
 
     async def _await(self) -> Any:
@@ -34,7 +34,7 @@ class _Reply(Reply[Any]):
         return self.result()
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return super().__await__() if self.clock.life else self._await().__await__()
+        return super().__await__() if self.clock.actor else self._await().__await__()
 
 
 class HarnessRef(Ref):
@@ -53,6 +53,6 @@ class HarnessRef(Ref):
         return self.send(kind, payload, **options)
 
     async def acall(self, kind: Any, payload: Any = None, **options: Any) -> Any:
-        if cast(FakeClock, self._sender.clock).life:
+        if cast(FakeClock, self._sender.clock).actor:
             return await super().acall(kind, payload, **options)
         return await self.submit(kind, payload, **options)

@@ -41,7 +41,7 @@ class Killed(BaseException):
     """Ends the threads of a dead actor, once the harness closes."""
 
 
-class Machine(Protocol):
+class NodeDriver(Protocol):
     """The node, as the scheduler sees it."""
 
     def turn(self) -> bool:
@@ -52,7 +52,7 @@ class Machine(Protocol):
     def describe(self) -> str: ...
 
 
-class Life:
+class FakeActor:
     """The threads of one run of an actor."""
 
     def __init__(self, name: str) -> None:
@@ -92,16 +92,16 @@ class Parked:
     resumed: threading.Event = field(default_factory=threading.Event)
 
 
-current_life: ContextVar[Life | None] = ContextVar("bulkheads_life", default=None)
+current_actor: ContextVar[FakeActor | None] = ContextVar("bulkheads_life", default=None)
 
 
 class Scheduler:
-    def __init__(self, machine: Machine, patience_s: float) -> None:
+    def __init__(self, node: NodeDriver, patience_s: float) -> None:
         self.now = 0.0
         self.epoch = float(int(time.time()))
-        self.lives: list[Life] = []
+        self.actors: list[FakeActor] = []
         self.lock = threading.Condition(threading.RLock())
-        self._machine = machine
+        self._node = node
         self._patience_s = patience_s
         self._owner = threading.current_thread()
         self._in_turn: threading.Thread | None = None
@@ -119,7 +119,7 @@ class Scheduler:
 
     # On an actor's thread
 
-    def park(self, life: Life, ready: Ready | None, until: float = math.inf) -> None:
+    def park(self, actor: FakeActor, ready: Ready | None, until: float = math.inf) -> None:
         """Give way until `ready` or `until`, or with no `ready`, until nobody else can go on.
 
         A dead actor's thread stays here, so that no more of its code runs.
@@ -128,19 +128,19 @@ class Scheduler:
             raise BulkheadsError("A future's callback cannot wait for the node. Use send or submit there.")
         parked = Parked(ready, until)
         with self.lock:
-            if life.unwinding:
+            if actor.unwinding:
                 raise Killed
-            life.parked.append(parked)
+            actor.parked.append(parked)
             self.lock.notify_all()
         parked.resumed.wait()
-        if life.unwinding:
+        if actor.unwinding:
             raise Killed
 
-    def unwind(self, life: Life) -> None:
+    def unwind(self, actor: FakeActor) -> None:
         with self.lock:
-            life.dead = life.unwinding = True
-            while life.parked:
-                life.parked.pop().resumed.set()
+            actor.dead = actor.unwinding = True
+            while actor.parked:
+                actor.parked.pop().resumed.set()
 
     # On the test's thread
 
@@ -170,7 +170,7 @@ class Scheduler:
                 raise self._impatient(what)
             if next_at < math.inf:
                 self.wait(ready, next_at, what)
-            elif len(asyncio.all_tasks()) > 1 or any(life.out_of_sight for life in self.lives):
+            elif len(asyncio.all_tasks()) > 1 or any(actor.out_of_sight for actor in self.actors):
                 await asyncio.sleep(_POLL_S)
             else:
                 raise self._hopeless(what)
@@ -178,9 +178,9 @@ class Scheduler:
     def _run(self, ready: Ready, until: float, what: str, *, may_jump: bool) -> None:
         if self.in_callback:
             raise BulkheadsError("A future's callback cannot wait for the node. Use send or submit there.")
-        if life := current_life.get():
+        if actor := current_actor.get():
             raise BulkheadsError(
-                f"{life.name!r} cannot wait on the harness itself. Use self.ctx in an actor."
+                f"{actor.name!r} cannot wait on the harness itself. Use self.ctx in an actor."
             )
         stepped_at = began = time.monotonic()
         lag_s = 0.0
@@ -192,13 +192,13 @@ class Scheduler:
                 if self._step():
                     stepped_at = real
                     continue
-                unseen = [life for life in self.lives if life.out_of_sight]
-                holders = [life for life in unseen if life.has_the_floor]
+                unseen = [actor for actor in self.actors if actor.out_of_sight]
+                holders = [actor for actor in unseen if actor.has_the_floor]
                 if not holders and (
                     self.now >= until or not (may_jump or (unseen and real - stepped_at < _GRACE_S))
                 ):
                     return
-                if any(life.runs for life in holders):
+                if any(actor.runs for actor in holders):
                     self.lock.wait(_POLL_S)
                     continue
                 next_at = self._next_at()
@@ -206,7 +206,7 @@ class Scheduler:
                 if next_at < math.inf and (not unseen or lag_s >= next_at - self.now > 0):
                     lag_s = max(0.0, lag_s - (next_at - self.now))
                     self.now = max(self.now, next_at)
-                    self._machine.on_time()
+                    self._node.on_time()
                 elif unseen or threading.current_thread() is not self._owner:
                     self.lock.wait(_POLL_S)
                     lag_s += time.monotonic() - real
@@ -214,43 +214,43 @@ class Scheduler:
                     raise self._hopeless(what)
 
     def _step(self) -> bool:
-        holders = [life for life in self.lives if life.has_the_floor]
+        holders = [actor for actor in self.actors if actor.has_the_floor]
         if not holders:
             self._in_turn = threading.current_thread()
             try:
-                if self._machine.turn():
+                if self._node.turn():
                     return True
             finally:
                 self._in_turn = None
-        waiting = [(life, parked) for life in holders or self.lives for parked in life.parked]
-        due = ((life, p) for life, p in waiting if p.until <= self.now or (p.ready and p.ready()))
-        polite = ((life, p) for life, p in reversed(waiting) if p.ready is None)
+        waiting = [(actor, parked) for actor in holders or self.actors for parked in actor.parked]
+        due = ((actor, p) for actor, p in waiting if p.until <= self.now or (p.ready and p.ready()))
+        polite = ((actor, p) for actor, p in reversed(waiting) if p.ready is None)
         if not (chosen := next(due, None) or next(polite, None)):
             return False
-        life, parked = chosen
-        life.parked.remove(parked)
-        life.seen_at = time.monotonic()
-        self.lives.remove(life)
-        self.lives.append(life)  # so that an actor that is always ready starves nobody
+        actor, parked = chosen
+        actor.parked.remove(parked)
+        actor.seen_at = time.monotonic()
+        self.actors.remove(actor)
+        self.actors.append(actor)  # so that an actor that is always ready starves nobody
         parked.resumed.set()
         return True
 
     def _next_at(self) -> float:
-        return min([self._machine.next_at(), *(p.until for life in self.lives for p in life.parked)])
+        return min([self._node.next_at(), *(p.until for actor in self.actors for p in actor.parked)])
 
     def _hopeless(self, what: str) -> Stuck:
         return Stuck(
             f"The test waits for {what}, and nothing is left that could bring it about. "
-            f"To act while a message waits, use submit or send.\n{self._machine.describe()}"
+            f"To act while a message waits, use submit or send.\n{self._node.describe()}"
         )
 
     def _impatient(self, what: str) -> Stuck:
         frames, stacks = sys._current_frames(), ""
-        for life in self.lives:
-            if life.runs and life.thread and (frame := frames.get(life.thread.ident or 0)):
-                stacks += f"\n{life.name!r} is at:\n{''.join(traceback.format_stack(frame, 8))}"
+        for actor in self.actors:
+            if actor.runs and actor.thread and (frame := frames.get(actor.thread.ident or 0)):
+                stacks += f"\n{actor.name!r} is at:\n{''.join(traceback.format_stack(frame, 8))}"
         return Stuck(
             f"The test has waited patience_s={self._patience_s:g} of real time for {what}. An actor blocks, "
             f"or the work never ends. If it is only slow, raise patience_s.\n"
-            f"{self._machine.describe()}{stacks}"
+            f"{self._node.describe()}{stacks}"
         )

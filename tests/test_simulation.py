@@ -99,7 +99,7 @@ def speak_before_the_commit(patch):
 
 
 def forget_which_posts_were_taken(patch):
-    patch(Journal, "mark", lambda journal, origin: 0)
+    patch(Journal, "last_batch", lambda journal, origin: 0)
 
 
 def confirm_what_the_disk_refused(patch):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sqlite3
+import time
 import typing
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -119,6 +122,44 @@ def usage_report(
     except sqlite3.OperationalError as error:
         raise BulkheadsError(f"Adding up usage needs a temporary file ({error}). Check TMPDIR.") from None
     return report
+
+
+class RunningUsage:
+    """Sums by agent and model that follow a journal, and read each of its records once. Not thread-safe."""
+
+    def __init__(self, history: History, most_groups: int, others: str, *, after: int = 0) -> None:
+        """Groups past `most_groups` are added up under the name `others`."""
+        self._history, self._most_groups, self._others = history, most_groups, others
+        self._after = after
+        self._last_at: float | None = None
+        self.since: float | None = None
+        self.groups: dict[tuple[str, str], Usage] = {}
+        self.unpriced: Counter[tuple[str, str]] = Counter()
+
+    def read_on(self, at_most_s: float = math.inf, *, keeps_sums: bool = False) -> bool:
+        """False if there is more to read. A journal that was begun anew is read from its start."""
+        deadline = time.monotonic() + at_most_s
+        if self._is_replaced():
+            self._after, self._last_at = 0, None
+            if not keeps_sums:
+                self.since, self.groups, self.unpriced = None, {}, Counter()
+        for record in self._history.activities(after=self._after):
+            self._after, self._last_at = record.id, record.at
+            if used := Usage.of(record):
+                key, self.since = (record.details["agent"], record.name), self.since or record.at
+                if key not in self.groups and len(self.groups) >= self._most_groups:
+                    key = self._others, self._others
+                self.groups.setdefault(key, Usage()).add(used)
+                self.unpriced[key] += used.cost_usd is None
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _is_replaced(self) -> bool:
+        if self._history.last_activity_id() < self._after:
+            return True
+        again = next(self._history.activities(after=self._after - 1), None) if self._last_at else None
+        return again is not None and again.id == self._after and again.at != self._last_at
 
 
 class _Tally:

@@ -7,7 +7,7 @@ import inspect
 import typing
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from bulkheads import Context, Reject, Retry
 
@@ -20,9 +20,6 @@ from ..limits import limits_of
 from ..settings import AgentSettings
 from ..tools.definition import Arguments, definition
 from .tasks import STEPS_PER_TASK, Kind, Target, Task, TaskGroup, TaskResult
-
-if TYPE_CHECKING:
-    from ..agent import Agent
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
 
@@ -95,7 +92,7 @@ def delegate(
 @dataclass
 class Delegator:
     ctx: Context
-    agent: Agent | None
+    agent: AgentSettings | None
     max_parallel: int
 
     def send_all(self, jobs: dict[str, Task], halts: Collection[str]) -> TaskGroup:
@@ -111,10 +108,10 @@ def run_group(
     """In rounds, each of which ends before the strategy is applied, so that a replay decides the same."""
     if strategy not in typing.get_args(Strategy):
         raise ValueError(f"strategy={strategy!r} must be one of {', '.join(typing.get_args(Strategy))}.")
-    pace = limits_of(sender.ctx)
-    pace.take_steps(len(tasks) * STEPS_PER_TASK, f"a group of {len(tasks):,} tasks")
+    limits = limits_of(sender.ctx)
+    limits.take_steps(len(tasks) * STEPS_PER_TASK, f"a group of {len(tasks):,} tasks")
     work = [(task._name, task._kind_name, callable(task.payload) or task.payload) for task in tasks]
-    step = pace.name("group", name or work)
+    step = limits.name("group", name or work)
     results: dict[int, Any] = {}
     runs, restarts, failure = [0] * len(tasks), 0, None
     while True:
@@ -145,7 +142,7 @@ def run_group(
             raise DelegationFailed(failure, index=first, cause=failed[first].reason)
         for place in to_redo(strategy, sorted(failed), len(tasks)):
             results.pop(place, None)
-        pace.take_steps((len(tasks) - len(results)) * STEPS_PER_TASK, f"another round, after {failure!r},")
+        limits.take_steps((len(tasks) - len(results)) * STEPS_PER_TASK, f"another round, after {failure!r},")
 
 
 def _ready(tasks: Sequence[Task], results: dict[int, Any], failed: dict[int, TaskResult]) -> list[int]:

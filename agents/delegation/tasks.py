@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bulkheads import (
     Actor,
@@ -35,11 +35,8 @@ from ...runtime.usercode.annotations import is_annotated
 from .. import cancelling
 from ..errors import reason_of
 from ..limits import limits_of
-from ..settings import SUB_AGENT_RESULT_TOKENS, AgentSettings, inheritable
+from ..settings import SUB_AGENT_RESULT_TOKENS, AgentSettings, inheritable, usage_name
 from ..text import digest, shorten, steady
-
-if TYPE_CHECKING:
-    from ..agent import Agent
 
 Target = type[Actor] | Child | str
 Kind = Callable[..., Any] | str | None
@@ -162,7 +159,7 @@ class TaskGroup:
     def __init__(
         self,
         ctx: Context,
-        agent: Agent | None = None,
+        agent: AgentSettings | None = None,
         waited: dict[str, float] | None = None,
         max_parallel: int = 1,
     ) -> None:
@@ -329,9 +326,12 @@ class TaskGroup:
         elif not parent.max_depth:
             raise ChildError("sub-agents are nested as deep as max_depth allows", "too_deep")
         else:
-            label, offered = parent._usage_name, {name: getattr(parent, name) for name in _INHERITED}
+            label, offered = (
+                usage_name(parent, self._ctx),
+                {name: getattr(parent, name) for name in _INHERITED},
+            )
             offered["max_result_tokens"] = SUB_AGENT_RESULT_TOKENS
-            offered["workspace"] = str(parent.workspace or parent.ctx.workspace)
+            offered["workspace"] = str(parent.workspace or self._ctx.workspace)
         bases = [base for base in cls.__mro__ if base is not AgentSettings]
         own = {*child.args, *(name for base in bases for name in vars(base))}
         inherited = inheritable(offered | {"label": f"{label}/{child.name}"}, own)

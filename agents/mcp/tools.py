@@ -10,7 +10,7 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bulkheads import CallFailed, CallTimeout, Context, Reject, Retry
 
@@ -18,14 +18,11 @@ from ..conversation.messages import Block, Message, notes_in, text_block
 from ..text import digest, map_text, shorten
 from ..tools.definition import ToolError, ToolOptions, definition
 from ..tools.schemas import accepted
+from ..tools.workspace import Workspace
 from .access import Access, accesses
 from .messages import Call, Resource, SeenListing, ToolListing, Updates
 from .options import UNKNOWN_OUTCOME
 from .server import McpServer
-
-if TYPE_CHECKING:
-    from ..agent import Agent
-    from ..tools.workspace import Workspace
 
 log = logging.getLogger("bulkheads.agents")
 
@@ -90,10 +87,9 @@ class _View:
 
 
 class Servers:
-    def __init__(self, agent: Agent, desk: Workspace) -> None:
-        self._agent = agent
-        self._workspace = desk
-        self._views = [_View(access, "", {}) for access in accesses(agent.mcp)]
+    def __init__(self, ctx: Context, mcp: Any, scrub: Callable[[str], str], workspace: Workspace) -> None:
+        self._ctx, self._scrub, self._workspace = ctx, scrub, workspace
+        self._views = [_View(access, "", {}) for access in accesses(mcp)]
 
     @property
     def tools(self) -> dict[str, McpTool]:
@@ -101,7 +97,7 @@ class Servers:
 
     def catch_up(self, step: str, history: list[Message] | None) -> list[Block]:
         """Bring `tools` up to date, and return what the model is to be told. Resources need a history."""
-        ctx, notices = self._agent.ctx, list[str]()
+        ctx, notices = self._ctx, list[str]()
         for view in self._views:
             server = view.access.server
             news = ctx.step(f"{step}/mcp:{digest(server)}", functools.partial(self._ask, view, history))
@@ -116,10 +112,10 @@ class Servers:
         return [text_block(notice) for notice in notices]
 
     def _ask(self, view: _View, history: list[Message] | None) -> Updates:
-        server, scrub = view.access.server, self._agent._scrub
+        server, scrub = view.access.server, self._scrub
         known = SeenListing(view.version, None if history is None else _told(server, history))
         try:
-            news = self._agent.ctx.ref(server).call(McpServer.news, known)
+            news = self._ctx.ref(server).call(McpServer.news, known)
         except CallTimeout:
             raise _waiting(server) from None
         except CallFailed as error:

@@ -12,9 +12,9 @@ import logging
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from bulkheads import InvalidSpec, Park, Reject, Retry
+from bulkheads import Context, InvalidSpec, Park, Reject, Retry
 
 from ...protocols import codec
 from ...protocols.frames import BINDING_STEP
@@ -24,18 +24,16 @@ from ..conversation.finished import EarlierCalls, FinishedCall, Result, common, 
 from ..conversation.messages import Block, Message, ModelReply
 from ..conversation.unfinished import WITHDRAW, OpenTurn, waiting_text
 from ..conversation.waiting import WaitingCalls
-from ..delegation.subagents import subagent
+from ..delegation.subagents import Delegator, subagent
 from ..delegation.tasks import Task, TaskResult
 from ..errors import HALTS, ProviderRefused
 from ..limits import limits_of, need_time, only_once, within
 from ..mcp.tools import McpTool, Servers
+from ..settings import AgentSettings, usage_name
 from ..text import count_tokens, digest, render, shorten, steady
 from .definition import MARK, MethodTool, ToolError
 from .results import Unreadable, as_text, drain
 from .workspace import Workspace
-
-if TYPE_CHECKING:
-    from ..agent import Agent
 
 log = logging.getLogger("bulkheads.agents")
 
@@ -71,8 +69,8 @@ def _marked_method(cls: type, name: str) -> Any:
     return found if callable(inspect.getattr_static(cls, name)) else None
 
 
-DESK_TOOLS = {name: MethodTool(name, getattr(Workspace, name)) for name in ("read_result", "write_todo")}
-BUILT_IN = DESK_TOOLS | {WITHDRAW: MethodTool(WITHDRAW, WaitingCalls.withdraw_waiting_call)}
+WORKSPACE_TOOLS = {name: MethodTool(name, getattr(Workspace, name)) for name in ("read_result", "write_todo")}
+BUILT_IN = WORKSPACE_TOOLS | {WITHDRAW: MethodTool(WITHDRAW, WaitingCalls.withdraw_waiting_call)}
 toolbox_of: Callable[[type], Toolbox] = functools.cache(Toolbox)
 
 
@@ -84,8 +82,10 @@ class ToolRunner:
 
     def __init__(
         self,
-        agent: Agent,
-        desk: Workspace,
+        agent: AgentSettings,
+        ctx: Context,
+        scrub: Callable[[str], str],
+        workspace: Workspace,
         loop: asyncio.AbstractEventLoop | None,
         task: str,
         earlier: EarlierCalls,
@@ -100,8 +100,8 @@ class ToolRunner:
         self._keeps = keeps
         self._shown: dict[str, Block | None] = {}
         self._agent = agent
-        self._ctx = agent.ctx
-        self._workspace = desk
+        self._ctx, self._scrub = ctx, scrub
+        self._workspace = workspace
         self._loop = loop
         self._task = task
         self._earlier = earlier
@@ -113,7 +113,10 @@ class ToolRunner:
         built_in = {name: tool for name, tool in BUILT_IN.items() if wanted.get(name, waiting.calls)}
         self._methods: dict[str, MethodTool | McpTool] = {**box.methods, **built_in}
         self.definitions = box.definitions + [tool.definition for tool in built_in.values()]
-        self._servers, self._own = Servers(agent, desk), (self._methods, self.definitions)
+        self._servers, self._own = (
+            Servers(ctx, agent.mcp, scrub, workspace),
+            (self._methods, self.definitions),
+        )
 
     def catch_up(self, step: str, history: list[Message] | None) -> list[Block]:
         """Take up the tools that its MCP servers have now, and return the news for the model."""
@@ -161,7 +164,8 @@ class ToolRunner:
                     yield place, (str(error), True)
         began = time.monotonic()
         self._note_begun([calls[place] for place in tasks if not self._ctx.has_step(steps[place])])
-        wave = self._agent._sender.send_all({f"{steps[p]}/task": task for p, task in tasks.items()}, _HALTS)
+        delegator = Delegator(self._ctx, self._agent, self._agent.max_parallel)
+        wave = delegator.send_all({f"{steps[p]}/task": task for p, task in tasks.items()}, _HALTS)
         for place in steps:
             if calls[place]["name"] not in self._box.subagents:
                 yield place, self._use(steps[place], calls[place], turn)
@@ -231,7 +235,7 @@ class ToolRunner:
                 result = ctx.step(step, run, repeat=options.repeat)
         finally:
             only_once.reset(token)
-        if call["name"] not in DESK_TOOLS:
+        if call["name"] not in WORKSPACE_TOOLS:
             self._finished.append(this)
         return result
 
@@ -272,7 +276,7 @@ class ToolRunner:
             return None
         about = {"Tool": tool.definition["description"], "Task": self._task, "Model": turn.said}
         lines = [f"{name}: {shorten(' '.join(text.split()), 2_000)}" for name, text in about.items() if text]
-        question = "\n".join([f"May {self._agent._usage_name} call {call['name']}?", *lines])
+        question = "\n".join([f"May {usage_name(self._agent, ctx)} call {call['name']}?", *lines])
         shown = tool.arguments.shown(arguments)
         details = {key: shown[key] for key in (*call["input"], *shown) if key in shown}
         name = f"{step}/{digest(call['name'], steady(details))}"
@@ -292,7 +296,9 @@ class ToolRunner:
 
     def _call(self, step: str, call: Block, arguments: dict[str, Any]) -> Result:
         name, began = call["name"], time.monotonic()
-        owner = self._workspace if name in DESK_TOOLS else self._waiting if name == WITHDRAW else self._agent
+        owner = (
+            self._workspace if name in WORKSPACE_TOOLS else self._waiting if name == WITHDRAW else self._agent
+        )
         if not (tool := self._methods[name]).options.repeat:
             self._note_begun([call])
         method = tool.caller(step) if isinstance(tool, McpTool) else getattr(owner, name)
@@ -315,12 +321,12 @@ class ToolRunner:
         return self._hand_in(call, (text, bool(ending.reason)), began)
 
     def _hand_in(self, call: Block, result: Result, began: float) -> Result:
-        text, failed = self._agent._scrub(result[0]), result[1]
+        text, failed = self._scrub(result[0]), result[1]
         details: dict[str, Any] = {"input": shorten(render(call["input"]), 300), "tokens": count_tokens(text)}
         if failed:
             text = shorten(text, _ERROR_CHARS)
             details["error"] = shorten(text, 300)
-        elif call["name"] not in DESK_TOOLS:
+        elif call["name"] not in WORKSPACE_TOOLS:
             text = self._workspace.put_away(text)
         name = call["name"] if call["name"] in {*self._methods, *self._box.subagents} else "(unknown)"
         self._ctx.record("tool", name, duration_s=time.monotonic() - began, **details)

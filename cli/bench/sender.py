@@ -16,7 +16,7 @@ from typing import Any
 from bulkheads import BulkheadsError, Child, Node
 
 from .plan import ROOT, TOPIC, WARM_UP, BenchPlan, actor_name
-from .tally import BenchTally, Roll
+from .tally import BenchTally, SequenceCheck
 
 _ECHO = f"{__package__}.actors:Echo"
 _BARE_PROBE_BYTES = 36
@@ -42,7 +42,7 @@ def schedule(plan: BenchPlan, number: int, start_at: float) -> Iterator[tuple[in
 
 @dataclass
 class SenderReport:
-    sent: Roll = field(default_factory=Roll)
+    sent: SequenceCheck = field(default_factory=SequenceCheck)
     replies: BenchTally = field(default_factory=BenchTally)
     error: str | None = None
 

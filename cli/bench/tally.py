@@ -11,7 +11,7 @@ _FLOOR_S = 1e-7
 
 
 @dataclass
-class Roll:
+class SequenceCheck:
     """A set of message numbers. The checksum shows a loss that a duplicate would hide from the count."""
 
     count: int = 0
@@ -21,15 +21,15 @@ class Roll:
         self.count += 1
         self.checksum += hash((seq,))  # mixed, unlike an integer's hash, and the same in every process
 
-    def __add__(self, other: Roll) -> Roll:
-        return Roll(self.count + other.count, self.checksum + other.checksum)
+    def __add__(self, other: SequenceCheck) -> SequenceCheck:
+        return SequenceCheck(self.count + other.count, self.checksum + other.checksum)
 
 
 @dataclass
 class BenchTally:
     """What has arrived, and how long after it was due to be sent."""
 
-    roll: Roll = field(default_factory=Roll)
+    roll: SequenceCheck = field(default_factory=SequenceCheck)
     buckets: dict[int, int] = field(default_factory=dict)
     max_s: float = 0.0
     last_at: float = 0.0
@@ -62,7 +62,7 @@ def merge(tallies: Iterable[BenchTally]) -> BenchTally:
     return whole
 
 
-def discrepancy(sent: Roll, arrived: Roll) -> str | None:
+def discrepancy(sent: SequenceCheck, arrived: SequenceCheck) -> str | None:
     if arrived.count != sent.count:
         return f"{sent.count:,} sent, but {arrived.count:,} arrived"
     if arrived.checksum != sent.checksum:

@@ -13,10 +13,10 @@ from pathlib import Path
 from bulkheads import CallTimeout, DeadLetter, Node, start
 
 from . import actors
-from .crew import run_senders
 from .plan import BenchPlan, is_doomed
 from .sender import SenderReport
-from .tally import BenchTally, Roll, discrepancy, merge
+from .senders import run_senders
+from .tally import BenchTally, SequenceCheck, discrepancy, merge
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 
@@ -40,14 +40,14 @@ class TrialResult:
 def run(plan: BenchPlan, state_dir: Path, progress: Callable[[int], None]) -> TrialResult:
     """`state_dir` is used only for a handler of the user's. A scenario gets a node of its own."""
     if plan.target:
-        return judge(plan, *run_senders(plan, state_dir, progress), [], Roll())
+        return judge(plan, *run_senders(plan, state_dir, progress), [], SequenceCheck())
     with tempfile.TemporaryDirectory(prefix="bulkheads-bench-") as name, _hushed(plan):
         folder = Path(name)
         with start(actors.tree(plan, folder), state_dir=folder / "state", dead_letter_alert=2**31) as node:
             start_at, reports = run_senders(plan, node.state_dir, progress)
             with contextlib.suppress(CallTimeout):  # what is still on its way then counts as missing
                 node.drain(plan.timeout_s)
-            rejected = Roll()
+            rejected = SequenceCheck()
             for letter in _dead_letters(node) if plan.scenario == "dead-letters" else ():
                 if letter.reason == "rejected" and is_doomed(letter.payload["seq"]):
                     rejected.add(letter.payload["seq"])
@@ -81,13 +81,17 @@ def _due(plan: BenchPlan) -> int:
 
 
 def judge(
-    plan: BenchPlan, start_at: float, reports: list[SenderReport], sinks: list[BenchTally], rejected: Roll
+    plan: BenchPlan,
+    start_at: float,
+    reports: list[SenderReport],
+    sinks: list[BenchTally],
+    rejected: SequenceCheck,
 ) -> TrialResult:
     """Compare what the senders sent with what the sinks saw, or with the replies."""
-    sent = sum((report.sent for report in reports), Roll())
+    sent = sum((report.sent for report in reports), SequenceCheck())
     seen = merge([*sinks, *(report.replies for report in reports)])
     if plan.scenario == "fan-out":
-        rolls = [sink.roll for sink in sinks] + [Roll()] * (plan.actors - len(sinks))
+        rolls = [sink.roll for sink in sinks] + [SequenceCheck()] * (plan.actors - len(sinks))
     else:
         rolls = [seen.roll + rejected]
     problems = [*(discrepancy(sent, roll) for roll in rolls), *(report.error for report in reports)]

@@ -12,9 +12,9 @@ from pathlib import Path
 import click
 
 from ..common import attach, inherited_state_dir, json_option, print_json, unwind_on_sigterm
-from . import trial
+from . import own_node
+from .attached_node import AttachedNodeTest
 from .plan import deal, plan
-from .visit import Visit
 
 _COUNT = click.IntRange(0, 1_000_000)
 _USUAL = ((10, 20), (10, 20), (40, 10), (20, 50))
@@ -93,13 +93,13 @@ def command(
     if state_dir:
         kinds = deal(random.Random(seed), *counts[:3])
         with attach(state_dir) as node, _progress(len(kinds), seed) as on_round:
-            report = Visit(node, seed, patience_s).run(kinds, on_round)
+            report = AttachedNodeTest(node, seed, patience_s).run(kinds, on_round)
     else:
         logging.getLogger("bulkheads").disabled = True  # every crash report would be of our own making
         messages = messages or 50_000
         rounds = plan(seed, messages, *counts)
         with _progress(len(rounds), seed) as on_round:
-            report = trial.run(rounds, messages, seed, patience_s, on_round)
+            report = own_node.run(rounds, messages, seed, patience_s, on_round)
     if as_json:
         print_json(report.as_data())
     else:

@@ -29,7 +29,7 @@ class Probed(Actor):
         return Presence(pid=os.getpid(), fork_server_pid=os.getppid(), at=time.monotonic())
 
 
-class Worker(Probed):
+class ChaosWorker(Probed):
     def __init__(self, mark: dict[str, str]) -> None:
         self.sink = self.ctx.ref("sink")
         # Nothing here ever ends these two. The second leaves the process group, as a daemon would.
@@ -46,7 +46,7 @@ class Worker(Probed):
 
     @handler
     def work(self, number: int) -> None:
-        self.sink.send(Sink.record, number)
+        self.sink.send(ChaosSink.record, number)
 
     @handler
     def work_and_reply(self, number: int) -> int:
@@ -54,7 +54,7 @@ class Worker(Probed):
         return number
 
 
-class Sink(Probed):
+class ChaosSink(Probed):
     state: ChaosTally  # stored with each acknowledgement, so the judge outlives its own deaths
 
     @handler
@@ -82,6 +82,6 @@ def tree(mark: dict[str, str]) -> Supervisor:
             retry_backoff_s=0,
             mailbox_size=10_000,  # keeps the load from running far ahead of the faults
         )
-        for name, actor, args in (("sink", Sink, {}), ("worker", Worker, {"mark": mark}))
+        for name, actor, args in (("sink", ChaosSink, {}), ("worker", ChaosWorker, {"mark": mark}))
     ]
     return Supervisor("chaos", [*victims, Child("bystander", Probed)], max_restarts=None)

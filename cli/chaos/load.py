@@ -8,7 +8,7 @@ from concurrent.futures import wait
 
 from bulkheads import BulkheadsError, CallTimeout, Node, Reply
 
-from .actors import Probed, Worker
+from .actors import ChaosWorker, Probed
 
 _CALL_EVERY = 25
 _BYSTANDER_PAUSE_S = 0.005
@@ -28,9 +28,9 @@ class Load:
     def send_until(self, end: int) -> None:
         for number in range(self.sent, end):
             if number % _CALL_EVERY:
-                self._worker.send(Worker.work, number)
+                self._worker.send(ChaosWorker.work, number)
             else:
-                self._open[number] = self._worker.submit(Worker.work_and_reply, number)
+                self._open[number] = self._worker.submit(ChaosWorker.work_and_reply, number)
                 self.calls += 1
             self.sent = number + 1
 
@@ -44,7 +44,7 @@ class Load:
         return len(self._open)
 
 
-class Onlooker:
+class BystanderProbe:
     """Calls the bystander from a thread, and files each round trip under the `phase` in which it ended."""
 
     def __init__(self, node: Node, patience_s: float) -> None:

@@ -10,7 +10,7 @@ import time
 import bulkheads
 
 from ...runtime.system.launch import launch
-from .actors import Sink
+from .actors import ChaosSink
 
 _SENDS = 2000
 
@@ -36,7 +36,7 @@ def main(sock: socket.socket) -> None:
     name, _, state_dir = sock.makefile("rb").read().partition(b"\0")
     sink = bulkheads.connect(os.fsdecode(state_dir)).ref("sink")
     for number in range(_SENDS):
-        sink.send(Sink.record_for, (name.decode(), number))
+        sink.send(ChaosSink.record_for, (name.decode(), number))
         sock.send(b".")
     time.sleep(60)  # for the kill, or if the command has died, for nothing
     sys.exit(1)

@@ -7,11 +7,12 @@ import math
 import select
 import socket
 import struct
-import sys
 import time
 from typing import Any, Generic, TypeVar
 
 import msgspec
+
+from .processes import DARWIN
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ class Channel(Generic[T]):
 
     def __init__(self, sock: socket.socket, incoming_type: Any) -> None:
         sock.setblocking(False)
-        if sys.platform == "darwin":
+        if DARWIN:
             with contextlib.suppress(OSError):
                 sock.setsockopt(socket.SOL_SOCKET, _DARWIN_SO_NOSIGPIPE, 1)
         self._sock = sock

@@ -8,6 +8,7 @@ together with its start time.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -15,11 +16,12 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 LINUX = sys.platform == "linux" and not os.environ.get("_BULKHEADS_PORTABLE")
 """The variable lets a test on Linux take the paths that other systems do."""
+DARWIN = sys.platform == "darwin"
 TRACKER_GRACE_S = 1.0
 """How long a resource tracker may outlive the processes that it tidies up after."""
 
@@ -28,6 +30,7 @@ _M_MMAP_THRESHOLD = -3
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_GET_CHILD_SUBREAPER = 37
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = resource.getpagesize()
 _OPEN_FILE_LIMITS = (2**20, 10_240)  # macOS refuses the first, though its hard limit reads as infinite.
@@ -48,6 +51,22 @@ def become_subreaper() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+@contextlib.contextmanager
+def as_subreaper() -> Iterator[None]:
+    _prctl(_PR_GET_CHILD_SUBREAPER, ctypes.addressof(before := ctypes.c_int()))
+    become_subreaper()
+    try:
+        yield
+    finally:
+        _prctl(_PR_SET_CHILD_SUBREAPER, before.value)
+
+
+def reap(pid: int) -> None:
+    """If it is our child, and has ended."""
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, os.WNOHANG)
+
+
 def die_with_parent(sig: int) -> None:
     """Get this signal when the *thread* that made this process ends. It may have ended already."""
     _prctl(_PR_SET_PDEATHSIG, sig)
@@ -60,12 +79,9 @@ def set_name(name: str) -> None:
 
 def keep_freed_memory() -> None:
     """Have glibc reuse the buffers of large messages. It would give each back, and fault in the next."""
-    if LINUX:
-        import ctypes
-
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
-            mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
+    if LINUX and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
 
 
 def raise_open_file_limit() -> tuple[int, int]:
@@ -207,10 +223,20 @@ def kill_descendants(spare: Collection[int] = (), timeout_s: float = 5) -> None:
             if not _is_tidying(pid, began):
                 _kill(pid, started_s)
         for pid in doomed:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, os.WNOHANG)
+            reap(pid)
         if time.monotonic() >= began + timeout_s:
             return
+        time.sleep(_RECHECK_S)
+
+
+def kill_children(is_doomed: Callable[[int], bool], timeout_s: float) -> None:
+    """For a subreaper, to which their children come as each dies. An unreaped child's pid is its own."""
+    deadline = time.monotonic() + timeout_s
+    while (left := list(filter(is_doomed, children_of(os.getpid())))) and time.monotonic() < deadline:
+        for pid in left:
+            with contextlib.suppress(OSError):  # as under sudo
+                os.kill(pid, signal.SIGKILL)
+            reap(pid)
         time.sleep(_RECHECK_S)
 
 
@@ -263,8 +289,7 @@ def reap_marked(variable: str, value: str) -> None:
     """As PID 1, as in a container, this process inherits the marked ones, and must not leave them zombies."""
     for pid in children_of(os.getpid()):
         if start_time(pid) is None and _is_marked(pid, variable, value):
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, os.WNOHANG)
+            reap(pid)
 
 
 def _is_tidying(pid: int, since: float) -> bool:
@@ -381,8 +406,6 @@ def _prctl(option: int, argument: int | bytes) -> None:
 
 @functools.cache
 def _load_prctl() -> Callable[..., int]:
-    import ctypes
-
     prctl = ctypes.CDLL(None).prctl
     prctl.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong]
     return prctl

@@ -1,4 +1,4 @@
-"""A node's hold on its name: a card in a key-value bucket, which it writes only over its own last one."""
+"""A node's hold on its name: a `NodeInfo` in a key-value bucket, written only over its own last one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import msgspec
 from nats.js import errors
 from nats.js.kv import KeyValue
 
-from ...protocols.cluster_frames import Erased, NodeInfo, Seen, unpack_card
+from ...protocols.cluster_frames import Erased, NodeInfo, Seen, unpack_node_info
 from ...protocols.frames import pack
 from .connect import ConnectError
 from .streams import NatsStreams
@@ -49,11 +49,13 @@ class Lease:
             )
         return cls(streams, bucket, session)
 
-    async def claim(self, card: NodeInfo, *, is_first: bool) -> None:
+    async def claim(self, node_info: NodeInfo, *, is_first: bool) -> None:
         """Take the name, unless its holder shows that it lives. No two clocks are compared."""
         holder, self._revision = await self._read()
         # At our first claim, an earlier node in our own state directory must be dead: we hold its lock.
-        if holder and not (holder.left or holder.run == card.run or (is_first and holder.home == card.home)):
+        if holder and not (
+            holder.left or holder.run == node_info.run or (is_first and holder.home == node_info.home)
+        ):
             deadline = time.monotonic() + holder.timeout_s
             while not holder.left and time.monotonic() < deadline:
                 await asyncio.sleep(_LOOK_S)
@@ -63,12 +65,14 @@ class Lease:
                 self._revision = revision
                 if holder is None:
                     break
-        await self.renew(card)
+        await self.renew(node_info)
 
-    async def renew(self, card: NodeInfo, *, left: bool = False) -> None:
+    async def renew(self, node_info: NodeInfo, *, left: bool = False) -> None:
         async with self._writing:
             self._has_left = left = left or self._has_left  # a last pulse must not bring it back
-            data = pack(msgspec.structs.replace(card, session=self._session, seen_at=time.time(), left=left))
+            data = pack(
+                msgspec.structs.replace(node_info, session=self._session, seen_at=time.time(), left=left)
+            )
             try:
                 if self._revision:
                     self._revision = await self._bucket.update(self._key, data, last=self._revision)
@@ -83,7 +87,7 @@ class Lease:
             entry = await self._bucket.get(self._key)
         except errors.KeyNotFoundError:
             return None, 0
-        return unpack_card(entry.value or b""), entry.revision or 0
+        return unpack_node_info(entry.value or b""), entry.revision or 0
 
     async def erase(self, node: str) -> None:
         await self._bucket.get(_CARDS + node)  # this raises if there is none
@@ -97,12 +101,15 @@ class Lease:
             if message is None:
                 yield None
                 continue
-            node, card = (message.subject or "").removeprefix(prefix), unpack_card(message.data or b"")
+            node, node_info = (
+                (message.subject or "").removeprefix(prefix),
+                unpack_node_info(message.data or b""),
+            )
             if node == self._node:
-                if card and card.session != self._session:
+                if node_info and node_info.session != self._session:
                     raise self._taken  # at once, or two nodes would read one inbox
-            elif card:
-                yield Seen(card)
+            elif node_info:
+                yield Seen(node_info)
             elif not message.data:
                 yield Erased(node)
 

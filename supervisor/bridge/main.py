@@ -66,7 +66,7 @@ class NatsBridge:
                 case cluster_frames.Leave():
                     self._leaving = asyncio.create_task(self._leave(note.for_good))
                 case cluster_frames.BridgeHeartbeat():
-                    self._join.card = note.card
+                    self._join.node_info = note.node_info
                     if not (self._session and self._session.has_joined):  # one that has must show it itself
                         self._tell(cluster_frames.Alive())
             if self._session:

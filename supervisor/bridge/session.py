@@ -66,14 +66,16 @@ class Session:
     async def _enter(self) -> None:
         streams, join = self._streams, self._join
         self._lease = lease = await Lease.open(streams, self._id)
-        await streams.make("inbox", join.cluster.node, resize=True)  # before the card tells others to send
-        await lease.claim(join.card, is_first=not join.has_joined)
+        await streams.make(
+            "inbox", join.cluster.node, resize=True
+        )  # before the `NodeInfo` tells others to send
+        await lease.claim(join.node_info, is_first=not join.has_joined)
         news, known = lease.follow(), list[cluster_frames.Seen | cluster_frames.Erased]()
         while note := await anext(news):
             known.append(note)
-        cards = [note.card for note in known if isinstance(note, cluster_frames.Seen)]
+        node_infos = [note.node_info for note in known if isinstance(note, cluster_frames.Seen)]
         max_bytes = streams.client.max_payload - cluster_frames.HEADER_BYTES
-        self._tell(cluster_frames.Joined(self._id, await lease.epoch(), max_bytes, cards))
+        self._tell(cluster_frames.Joined(self._id, await lease.epoch(), max_bytes, node_infos))
         for note in known:
             if isinstance(note, cluster_frames.Erased):
                 self._tell(note)
@@ -90,7 +92,7 @@ class Session:
     async def _renew(self) -> None:
         while pulse := await self._pulse.get():
             await self._answer(pulse.tickets, Msg.Ack.Progress)
-            await self._lease.renew(pulse.card)
+            await self._lease.renew(pulse.node_info)
             self._tell(cluster_frames.Alive())
 
     def hear(self, note: cluster_frames.ToBridge) -> None:
@@ -149,5 +151,5 @@ class Session:
     async def leave(self, for_good: bool) -> None:
         if self.has_joined and not self._is_over:
             if for_good:
-                await self._lease.renew(self._join.card, left=True)
+                await self._lease.renew(self._join.node_info, left=True)
             await self._streams.client.flush()

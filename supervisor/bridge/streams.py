@@ -23,7 +23,7 @@ _TRIES_FOR_A_LEADER = 3
 _LOOK_S = 0.5
 
 
-class Bell:
+class Notifier:
     """Says that a stream may have something new. A ring can be lost, so a wait also ends by itself."""
 
     def __init__(self) -> None:
@@ -89,8 +89,8 @@ class NatsStreams:
     async def ring(self, stream: str) -> None:
         await self.client.publish(f"{self.cluster.name}.bell.{stream}")
 
-    async def bell(self, stream: str) -> Bell:
-        await self.client.subscribe(f"{self.cluster.name}.bell.{stream}", cb=(bell := Bell()).hear)
+    async def bell(self, stream: str) -> Notifier:
+        await self.client.subscribe(f"{self.cluster.name}.bell.{stream}", cb=(bell := Notifier()).hear)
         return bell
 
     async def follow(self, stream: str, subjects: str) -> AsyncIterator[api.RawStreamMsg | None]:

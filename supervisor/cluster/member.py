@@ -40,7 +40,7 @@ class ClusterMember(ClusterLink):
     def __init__(
         self,
         cluster: Cluster,
-        card: NodeInfo,
+        node_info: NodeInfo,
         messages: MessageTable,
         tree: Tree,
         cancellations: Cancellations,
@@ -50,7 +50,7 @@ class ClusterMember(ClusterLink):
         self._mailboxes = messages.mailboxes
         self._tick = messages.tick
         self._tree = tree
-        self._card = card
+        self._node_info = node_info
         self._cancellations = cancellations
         self._watches = watches
         self.cluster = cluster
@@ -108,7 +108,7 @@ class ClusterMember(ClusterLink):
             return here + self._peers.subscribers(topic, node)
         return [*map(self.resolve, here), *self._peers.subscribers(topic)]
 
-    def why_unknown(self, node: str) -> str | None:
+    def why_no_node(self, node: str) -> str | None:
         return None if node == self.name or node in self._peers.peers else self._peers.no_such(node)
 
     # Messages
@@ -162,7 +162,7 @@ class ClusterMember(ClusterLink):
                 case cluster_frames.Verdicts():
                     self._claims.settle(note.won)
                 case cluster_frames.Seen():
-                    self._peers.see(note.card, is_fresh=True)
+                    self._peers.see(note.node_info, is_fresh=True)
                 case cluster_frames.Erased() if note.node in self._peers.peers:
                     self._erase(note.node)
                 case cluster_frames.Joined():
@@ -216,7 +216,7 @@ class ClusterMember(ClusterLink):
 
     # Joining and parting
 
-    def card(self) -> NodeInfo:
+    def node_info(self) -> NodeInfo:
         cluster, offers = self.cluster, {}
         for name in (*cluster.expose, *cluster.pools):
             if box := self._mailboxes.get(name):
@@ -225,7 +225,7 @@ class ClusterMember(ClusterLink):
                 offers[name] = ExposedChild(
                     spec.mailbox_size, tuple(spec.subscribe), name in cluster.expose, is_pooled
                 )
-        return msgspec.structs.replace(self._card, offers=offers)
+        return msgspec.structs.replace(self._node_info, offers=offers)
 
     def _join(self, joined: cluster_frames.Joined) -> None:
         self.session, self.has_joined, self.trouble = joined.session, True, None
@@ -234,8 +234,8 @@ class ClusterMember(ClusterLink):
         if self._owes_word:
             self._owes_word = False
             self._messages.events.emit("joined", "", f"This node has joined its cluster as {self.name!r}.")
-        for card in joined.cards:
-            self._peers.see(card, is_fresh=False)
+        for node_info in joined.node_infos:
+            self._peers.see(node_info, is_fresh=False)
         self._outbound.start_over()
         self._pools.start_over(joined)
         self._claims.start_over()
@@ -254,7 +254,7 @@ class ClusterMember(ClusterLink):
         tick = self._tick
         tick.steady_timers.set("pulse", tick.now + self.cluster._beat_s, self._pulse)
         tickets = [tickets[-1] for tickets in self._tickets.open.values()]
-        tick.frames.append((BRIDGE, cluster_frames.BridgeHeartbeat(self.card(), tickets)))
+        tick.frames.append((BRIDGE, cluster_frames.BridgeHeartbeat(self.node_info(), tickets)))
         self._remote_boxes.review()
 
     def tell_down(self, down: Down) -> None:
@@ -303,11 +303,11 @@ class ClusterMember(ClusterLink):
             if box.size:
                 waiting[box.node] = waiting.get(box.node, 0) + box.size
         state, seen_at = ("up", self._tick.wall) if self.session else ("down", self._seen_at)
-        found = [_status(self.name, state, seen_at, self.card().offers, waiting.pop(ANY_NODE, 0))]
+        found = [_status(self.name, state, seen_at, self.node_info().offers, waiting.pop(ANY_NODE, 0))]
         found[0]["here"] = True
         for node, peer in sorted(self._peers.peers.items()):
-            state = "up" if peer.is_up else "left" if peer.card.left else "down"
-            found.append(_status(node, state, peer.seen_at, peer.card.offers, waiting.pop(node, 0)))
+            state = "up" if peer.is_up else "left" if peer.node_info.left else "down"
+            found.append(_status(node, state, peer.seen_at, peer.node_info.offers, waiting.pop(node, 0)))
         return found + [_status(node, "unknown", None, {}, count) for node, count in sorted(waiting.items())]
 
 

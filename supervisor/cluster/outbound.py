@@ -65,7 +65,7 @@ class Outbound:
     def recall(self, box: RemoteMailbox, envelope: Envelope) -> None:
         """Ask whoever may have a cancelled message to stop it."""
         if box.node == ANY_NODE:
-            nodes = [peer.card.node for peer in self._peers.members(box.remote_name) if peer.is_up]
+            nodes = [peer.node_info.node for peer in self._peers.members(box.remote_name) if peer.is_up]
         else:
             nodes = [box.node] if box.node in self._peers.peers else []
         for node in nodes:
@@ -110,7 +110,7 @@ class Outbound:
             return
         remote_boxes, size = self._mailboxes.remote, 0
         for box in [box for box in remote_boxes.values() if box.node == node and box.in_lanes]:
-            offer = peer.card.offers.get(box.remote_name)
+            offer = peer.node_info.offers.get(box.remote_name)
             while size < _BATCH_BYTES and len(batch.mail) < _BATCH_MESSAGES:
                 room = _BATCH_MESSAGES - len(batch.mail)
                 if not (mail := box.send_off(offer.mailbox_size if offer else MAX_SENT, room)):

@@ -22,7 +22,7 @@ _STATE = "$nodes"
 
 @dataclass(slots=True)
 class Peer:
-    card: NodeInfo
+    node_info: NodeInfo
     seen_at: float
     """By our own clock, if we saw it happen."""
     is_up: bool = False
@@ -46,13 +46,13 @@ class Peers:
         return node in self.peers and self.peers[node].is_up
 
     def members(self, pool: str) -> list[Peer]:
-        return [p for p in self.peers.values() if (offer := p.card.offers.get(pool)) and offer.pooled]
+        return [p for p in self.peers.values() if (offer := p.node_info.offers.get(pool)) and offer.pooled]
 
     def subscribers(self, topic: str, only_node: str | None = None) -> list[str]:
         return [
             on_node(name, ANY_NODE if offer.pooled and not only_node else node)
             for node, peer in self.peers.items()
-            for name, offer in peer.card.offers.items()
+            for name, offer in peer.node_info.offers.items()
             if only_node in (None, node) and (offer.exposed or not only_node)
             if topics.matches_any(offer.subscribe, topic)
         ]
@@ -61,29 +61,29 @@ class Peers:
         mend = suggest(node, self.peers) if self.peers else "See `bulkheads nodes`."
         return f"no node named {node!r} has joined. {mend}"
 
-    def see(self, card: NodeInfo, *, is_fresh: bool) -> None:
-        """A card that was read, rather than seen being written, is only as fresh as its own time says."""
-        wall, peer = self._tick.wall, self.peers.get(card.node)
-        old = peer.card if peer else None
-        if card == old:
+    def see(self, node_info: NodeInfo, *, is_fresh: bool) -> None:
+        """One that was read, rather than seen being written, is only as fresh as its own time says."""
+        wall, peer = self._tick.wall, self.peers.get(node_info.node)
+        old = peer.node_info if peer else None
+        if node_info == old:
             return
         if peer is None:
-            peer = self.peers[card.node] = Peer(card, 0.0)
-        peer.card, peer.seen_at = card, wall if is_fresh else min(wall, card.seen_at)
-        if card.left:
+            peer = self.peers[node_info.node] = Peer(node_info, 0.0)
+        peer.node_info, peer.seen_at = node_info, wall if is_fresh else min(wall, node_info.seen_at)
+        if node_info.left:
             self._lose(peer, "has stopped", logging.INFO)
-        elif old and old.run != card.run:
+        elif old and old.run != node_info.run:
             self._lose(peer, "has been started again", logging.WARNING)
-        if not card.left and wall - peer.seen_at < card.timeout_s:
+        if not node_info.left and wall - peer.seen_at < node_info.timeout_s:
             self._await_renewal(peer)
             if not peer.is_up:
                 peer.is_up = True
-                self._messages.events.emit("node_up", f"@{card.node}", f"Node {card.node!r} is up.")
+                self._messages.events.emit("node_up", f"@{node_info.node}", f"Node {node_info.node!r} is up.")
                 self.save()
-        if old is None or (old.session, old.offers) != (card.session, card.offers):
+        if old is None or (old.session, old.offers) != (node_info.session, node_info.offers):
             self.save()
-        if old is None or old.session != card.session:
-            self._on_new_session(card.node)
+        if old is None or old.session != node_info.session:
+            self._on_new_session(node_info.node)
 
     def erase(self, node: str) -> None:
         if peer := self.peers.get(node):
@@ -95,13 +95,13 @@ class Peers:
         self._messages.journal.save_state(_STATE, pack(self.peers))
 
     def _await_renewal(self, peer: Peer) -> None:
-        card = peer.card
-        lose = partial(self._lose, peer, f"has not been heard for {card.timeout_s:g} s", logging.WARNING)
-        self._tick.steady_timers.set(("peer", card.node), self._tick.now + card.timeout_s, lose)
+        node_info = peer.node_info
+        lose = partial(self._lose, peer, f"has not been heard for {node_info.timeout_s:g} s", logging.WARNING)
+        self._tick.steady_timers.set(("peer", node_info.node), self._tick.now + node_info.timeout_s, lose)
 
     def _lose(self, peer: Peer, why: str, level: int) -> None:
         if peer.is_up:
-            node, peer.is_up = peer.card.node, False
+            node, peer.is_up = peer.node_info.node, False
             self._messages.events.emit("node_down", f"@{node}", f"Node {node!r} {why}.", level=level)
             self.save()
             self._on_down(node)

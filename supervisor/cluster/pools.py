@@ -150,12 +150,12 @@ class Pools:
     def _room(self, box: Mailbox) -> int:
         """Enough for a few milliseconds' work or a batch, and never less than one for each process."""
         each = max([min(box.window, _MOST_PER_PROCESS), *(batch.size for batch in box.batches.values())])
-        serving = sum(process.serving for process in box.processes)
-        taken = box.in_lanes + sum(len(process.in_flight) for process in box.processes)
+        serving = sum(process.serving for process in self._messages.processes.of(box))
+        taken = box.in_lanes + sum(len(process.in_flight) for process in self._messages.processes.of(box))
         return 0 if box.is_held_up else max(0, min(serving * each - taken, box.room[0]))
 
     def _is_open(self, box: Mailbox) -> bool:
-        return not (box.paused or box.halted or self._tree.ending)
+        return not (box.paused or box.is_stopped or self._tree.ending)
 
     def review(self, session: str) -> None:
         """Ask for what there is room for, give back what cannot run here, and settle what has ended."""

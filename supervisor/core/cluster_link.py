@@ -41,7 +41,7 @@ class ClusterLink:
         """The names of the mailboxes that a publication fills."""
         return subscribers_here(topic)
 
-    def why_unknown(self, node: str) -> str | None:
+    def why_no_node(self, node: str) -> str | None:
         return None
 
     # Each tick

@@ -107,7 +107,7 @@ class Core:
         )
         self.reloader = reloader = Reloader(messages, processes, slots, children, watches, tree, read_tree)
         self._cancellations = cancellations = Cancellations(messages, processes, retries)
-        self._drains = drains = Drains(messages, processes, tree)
+        self._drains = drains = Drains(messages, tree)
         self.control = RequestHandler(
             messages, processes, children, reloader, tree, cancellations, drains, self._describe
         )
@@ -136,7 +136,7 @@ class Core:
             if frame is None or not self._hear(identity, frame):
                 self.malformed_frames += 1
                 origin = identity.rstrip(frames.DIRECT + frames.SENDING)
-                if process := self.process_table.get(identity) or self._sandbox.owner_of(origin):
+                if process := self.messages.processes.get(identity) or self._sandbox.owner_of(origin):
                     self.process_table.kill(process, "garbled")  # we no longer agree on what it holds
         for note in notes:
             self._hear_fork_server(note)
@@ -177,7 +177,7 @@ class Core:
         if isinstance(note, control_frames.Loaded):
             self.process_table.on_loaded(note.generation)
             self.reloader.on_loaded(note.generation)
-        elif process := self.process_table.get(note.process):
+        elif process := self.messages.processes.get(note.process):
             self.process_table.hear(process, note)
             if isinstance(note, control_frames.Exited):
                 self._on_exit(process, note)
@@ -199,7 +199,7 @@ class Core:
 
     def _hear(self, identity: str, frame: frames.ToNode) -> bool:
         """False if the frame makes no sense from this sender."""
-        if process := self.process_table.get(identity):
+        if process := self.messages.processes.get(identity):
             if process.spec.sandbox and not (is_admitted := self._sandbox.admit(process, identity, frame)):
                 return is_admitted is None
             process.heard_at, process.idle_probes = self.tick.now, 0
@@ -345,7 +345,9 @@ class Core:
         since = min(self._unsynced[0].since, self._committed_at) if self._unsynced else self._committed_at
         if (self._unsynced or self.journal.is_busy) and now - since >= _SLOW_DISK_S:
             waiting = itertools.chain(self.tick.held_frames, *(each.frames for each in self._unsynced))
-            for process in filter(None, map(self.process_table.get, {identity for identity, _ in waiting})):
+            for process in filter(
+                None, map(self.messages.processes.get, {identity for identity, _ in waiting})
+            ):
                 process.put_off(now - self.tick.now)
 
     @property
@@ -374,7 +376,9 @@ class Core:
             "queued": sum(
                 bool(envelope.serial)
                 for box in boxes
-                for envelope in itertools.chain(box, *(process.in_flight for process in box.processes))
+                for envelope in itertools.chain(
+                    box, *(process.in_flight for process in self.messages.processes.of(box))
+                )
             )
             + sum(len(run.serials) for box in boxes for run in box.spilled())
             + sum(bool(envelope.serial) for envelope in self.cluster.unclaimed),

@@ -158,7 +158,9 @@ class RequestHandler:
             case frames.GetStacks() | frames.ChangeChild() if elsewhere := self._elsewhere(request.name):
                 respond(elsewhere)
             case frames.GetStacks() if box := self._mailboxes.box_for(request.name):
-                self._process_table.stacks.request([p for p in box.live if p.pid], partial(respond, None))
+                self._process_table.stacks.request(
+                    [p for p in self._messages.processes.under(box) if p.pid], partial(respond, None)
+                )
             case frames.GetStacks():
                 mend = suggest(request.name, self._mailboxes.names)
                 respond(Failure("not_found", f"No actor is named {request.name!r}. {mend}"))
@@ -245,7 +247,7 @@ class RequestHandler:
                 self._journal.save_state(box.name, None)
             respond(None)
 
-        for process in box.processes:
+        for process in self._messages.processes.of(box):
             box.once_asleep.append(finish)
             return self._process_table.stop(process)
         return finish()
@@ -260,7 +262,11 @@ class RequestHandler:
             self.own_faults.append(request.fault)
             return None
         box = self._mailboxes.get(request.name)
-        targets = [p for p in box.live if p.serving and p.frozen_at is None] if box else []
+        targets = (
+            [p for p in self._messages.processes.under(box) if p.serving and p.frozen_at is None]
+            if box
+            else []
+        )
         if not targets:
             return None
         target = targets[request.replica % len(targets)]

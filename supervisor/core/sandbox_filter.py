@@ -27,12 +27,12 @@ class SandboxFilter:
         self._owners: dict[str, Process] = {}
         """Each sandboxed process, by the origin of its handle."""
 
-    def _enrol(self, process: Process, born: frames.Connected) -> bool:
+    def _enrol(self, process: Process, connected: frames.Connected) -> bool:
         """False if it has been born already. Only the first time is it still our own code that speaks."""
-        if process.origins or not born.origins:
+        if process.origins or not connected.origins:
             return False
-        process.origins = born.origins
-        self._owners[born.origins[0]] = process
+        process.origins = connected.origins
+        self._owners[connected.origins[0]] = process
         return True
 
     def forget(self, process: Process) -> None:

@@ -45,10 +45,10 @@ def _actor_fields(messages: MessageTable, box: Mailbox, view: View) -> dict[str,
         "kind": "actor",
         "actor": box.spec._actor_path,
         "heartbeat_timeout_s": box.spec.heartbeat_timeout_s,
-        "pids": [process.pid for process in box.live if process.pid],
+        "pids": [process.pid for process in messages.processes.under(box) if process.pid],
         "queued": sum(member.size for member in box.members),
         "parked": sum(member.parked for member in box.members),
-        "running": sum(len(process.in_flight) for process in box.live),
+        "running": sum(len(process.in_flight) for process in messages.processes.under(box)),
         "handled": handled + box.unstored[0],
         "dead": dead + box.unstored[1],
         "handling": [
@@ -59,13 +59,13 @@ def _actor_fields(messages: MessageTable, box: Mailbox, view: View) -> dict[str,
                 p.in_flight[0].id,
                 messages.tick.now - p.busy_since,
             )
-            for p in box.live
+            for p in messages.processes.under(box)
             if p.in_flight
         ],
     }
     if waits := [since for member in box.members if member.size and (since := member.waiting_since())]:
         fields["oldest_wait_s"] = max(0.0, messages.tick.wall - min(waits))
-    if not view.halted and view.state in ("running", "restarting") and (box.failing or box.paused):
+    if not view.is_stopped and view.state in ("running", "restarting") and (box.failing or box.paused):
         fields["state"] = "failing" if box.failing else "paused"
     if isinstance(box, KeyedMailbox):
         fields |= {"keyed": True, "restarts": view.restarts + box.crashes}

@@ -15,12 +15,12 @@ from .schema import (
     BUCKET_CHARS,
     PAGE,
     PAGE_BITS,
-    SAVE_MARK,
+    SAVE_LAST_BATCH,
     Completion,
     pack,
     unpack_endings,
+    unpack_last_batches,
     unpack_mail,
-    unpack_marks,
 )
 
 
@@ -85,8 +85,8 @@ class JournalIndex:
         self._begin_segment()
 
         newer_mail = "SELECT marks, body FROM mail WHERE serial >= ? ORDER BY serial"
-        for marks, body in db.execute(newer_mail, (self.next_serial,)):
-            self.note_mail(unpack_mail(body), unpack_marks(marks))
+        for last_batches, body in db.execute(newer_mail, (self.next_serial,)):
+            self.note_mail(unpack_mail(body), unpack_last_batches(last_batches))
         for (body,) in db.execute(
             "SELECT body FROM endings WHERE row >= ? ORDER BY row", (self.next_ending,)
         ):
@@ -97,8 +97,8 @@ class JournalIndex:
         self._counted: set[str] = set()
         self.unfinished.changed.clear()
         self.rows = 0
-        """Rows since the checkpoint. `marks` and `lookup` cover the same rows."""
-        self.marks: dict[str, int] = {}
+        """Rows since the checkpoint. `last_batches` and `lookup` cover the same rows."""
+        self.last_batches: dict[str, int] = {}
         self.lookup: defaultdict[str | int, list[int]] = defaultdict(list)
         """The start of an id or a trace id gives rows of mail. A page of serials gives rows of endings."""
 
@@ -111,14 +111,14 @@ class JournalIndex:
         """Counts that are forgotten change it without a row."""
         return bool(self.rows or self._counted)
 
-    def note_mail(self, mail: list[Envelope], marks: dict[str, int]) -> None:
+    def note_mail(self, mail: list[Envelope], last_batches: dict[str, int]) -> None:
         first = self.next_serial
         self.unfinished.add_run(first, len(mail))
         buckets = {envelope.id[:BUCKET_CHARS] for envelope in mail}
         buckets.update([envelope.trace_id[:BUCKET_CHARS] for envelope in mail if envelope.parent_id])
         for bucket in buckets:
             self.lookup[bucket].append(first)
-        self.marks.update(marks)
+        self.last_batches.update(last_batches)
         self.next_serial += len(mail)
         self.rows += 1
 
@@ -158,7 +158,7 @@ class JournalIndex:
             "INSERT INTO counts VALUES (?, ?, ?)",
             [(name, *self.counts[name]) for name in self._counted if name in self.counts],
         )
-        db.executemany(SAVE_MARK, [(*mark, now) for mark in self.marks.items()])
+        db.executemany(SAVE_LAST_BATCH, [(*mark, now) for mark in self.last_batches.items()])
         serials, endings = (self._first_serial, self.next_serial), (self._first_ending, self.next_ending)
         db.execute(
             "INSERT INTO segments VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",

@@ -20,7 +20,7 @@ MAX_EVENTS = 100_000
 ACTIVITY_SHARE = 0.25
 REPLY_SHARE = 0.5
 """Of `retention_mb`, for the replies that repeats of idempotency keys get."""
-MARK_LIFE_S = 30 * 86_400
+LAST_BATCH_LIFE_S = 30 * 86_400
 _SEGMENTS_AT_ONCE = 16
 _ROWS_AT_ONCE = 5000
 _REVISIT_S = 10
@@ -63,7 +63,7 @@ class Retention:
         oldest = now - self._settings.retention_s
         if abs(now - self._revisited_at) > _REVISIT_S:
             self._revisited_at, self._passed = now, 0
-            db.execute("DELETE FROM marks WHERE at < ?", (now - MARK_LIFE_S,))
+            db.execute("DELETE FROM marks WHERE at < ?", (now - LAST_BATCH_LIFE_S,))
             db.execute("DELETE FROM arrivals WHERE at < ?", (now - 2 * MAX_WAIT_S,))
         used, free = page_bytes(db)
         fits = max(used + free + self._blobs.size_bytes - self._volume.lacking_bytes, _LEAST_HISTORY_BYTES)

@@ -97,7 +97,7 @@ UPGRADES = (
 _FIRST_FORMAT = 2
 FORMAT = _FIRST_FORMAT + len(UPGRADES)
 
-SAVE_MARK = (
+SAVE_LAST_BATCH = (
     "INSERT INTO marks VALUES (?, ?, ?) "
     "ON CONFLICT (origin) DO UPDATE SET number = max(number, excluded.number), at = excluded.at"
 )
@@ -165,7 +165,7 @@ unpack_failure = checksums.reader(Failure)
 unpack_outcome = checksums.reader(Outcome)
 unpack_progress = checksums.reader(RetryState)
 unpack_versions = checksums.reader(VersionHistory)
-unpack_marks = checksums.reader(dict[str, int])
+unpack_last_batches = checksums.reader(dict[str, int])
 unpack_rows = checksums.reader(list[int])
 unpack_details = checksums.reader(dict[str, Any])
 

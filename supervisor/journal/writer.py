@@ -23,7 +23,7 @@ from .blobs import BlobStore
 from .index import JournalIndex
 from .lookup import MessageLookup
 from .retention import Retention, page_bytes
-from .schema import SAVE_MARK, Completion, RetryState, pack
+from .schema import SAVE_LAST_BATCH, Completion, RetryState, pack
 from .seen_ids import SeenIds
 from .snapshot import JournalSnapshot, load
 from .syncing import Syncer, check_nothing_is_missing
@@ -68,9 +68,9 @@ class Journal:
         """Why the last commit failed, until one succeeds."""
         self.is_put_off = False
         """A commit waits for its files to be synced. Mail that was accepted may be in it."""
-        self.marks: dict[str, int] = {}
+        self.last_batches: dict[str, int] = {}
         """The last batch taken from each handle, to be stored with whatever is stored next."""
-        self._needs_marks = False
+        self._needs_last_batches = False
         self._mail: list[Envelope] = []
         self._endings: list[Completion] = []
         self._changes: list[tuple[str, Sequence[Any]]] = []
@@ -168,24 +168,24 @@ class Journal:
             or self._mail
             or self._changes
             or self._outcomes
-            or self._needs_marks
+            or self._needs_last_batches
             or self.seen_ids.unsaved
         )
 
     def accept(
-        self, mail: list[Envelope], marks: dict[str, int], now: float, *, frees_room: bool = False
+        self, mail: list[Envelope], last_batches: dict[str, int], now: float, *, frees_room: bool = False
     ) -> bool:
         """Commit with mail from outside, or put that off. If it fails, the journal forgets the offer."""
         if mail and not (frees_room or self._volume.admits(payload_bytes(mail))):
             return False
-        kept_mail, kept_marks = len(self._mail), self.marks
+        kept_mail, kept_batches = len(self._mail), self.last_batches
         self.append(mail)
-        self.marks = kept_marks | marks
+        self.last_batches = kept_batches | last_batches
         if self.commit(now, waits=False) or (self.is_put_off and not self.error):
             return True
         self._blobs.discard(envelope.serial for envelope in mail)
         del self._mail[kept_mail:]
-        self.marks = kept_marks
+        self.last_batches = kept_batches
         return False
 
     def commit(self, now: float, *, waits: bool = True) -> bool:
@@ -212,9 +212,9 @@ class Journal:
             if not waits:
                 return False
             self.wait()
-        marks = pack(self.marks) if mail else b""
+        last_batches = pack(self.last_batches) if mail else b""
         writes: list[tuple[str, Sequence[Any]]] = [
-            ("INSERT INTO mail VALUES (?, ?, ?, ?, ?)", (part[0].serial, len(part), now, marks, body))
+            ("INSERT INTO mail VALUES (?, ?, ?, ?, ?)", (part[0].serial, len(part), now, last_batches, body))
             for part, body in mail
         ]
         for row, (_, body) in enumerate(endings, self.index.next_ending):
@@ -222,8 +222,8 @@ class Journal:
         for key, (at, outcome) in self._outcomes.items():
             kept = pack(outcome) if outcome else None
             writes.append((_KEEP_OUTCOME, (len(kept or b"") + 1, key, at, kept)))
-        if self.marks and not mail:
-            writes += [(SAVE_MARK, (*mark, now)) for mark in self.marks.items()]
+        if self.last_batches and not mail:
+            writes += [(SAVE_LAST_BATCH, (*mark, now)) for mark in self.last_batches.items()]
         if self.seen_ids.unsaved:
             writes += self.seen_ids.writes(now)
         writes += self._changes
@@ -241,12 +241,12 @@ class Journal:
         self.is_put_off = False
         blobs.note_commit()
         for part, body in mail:
-            self.index.note_mail(part, self.marks)
+            self.index.note_mail(part, self.last_batches)
             self._unchecked_bytes += len(body)
         for ended, body in endings:
             self.index.note_endings(ended)
             self._unchecked_bytes += len(body)
-        self.marks, self._needs_marks = {}, False
+        self.last_batches, self._needs_last_batches = {}, False
         self._mail, self._endings, self._changes, self._outcomes = [], [], [], {}
         self._states.clear()
         self.seen_ids.unsaved.clear()
@@ -335,9 +335,9 @@ class Journal:
     def end(self, ending: Completion) -> None:
         self._endings.append(ending)
 
-    def save_marks(self) -> None:
+    def save_last_batches(self) -> None:
         """See that no batch taken so far is taken again, even if it had nothing to store."""
-        self._needs_marks = bool(self.marks)
+        self._needs_last_batches = bool(self.last_batches)
 
     def keep_outcome(self, message_id: str, outcome: Outcome | None, now: float) -> None:
         """Keep an outcome by id, for as long as idempotency keys are kept. None forgets it."""
@@ -457,12 +457,14 @@ class Journal:
             self._mail[serial - first] for serial in serials[newer:]
         ]
 
-    def mark(self, origin: str) -> int:
+    def last_batch(self, origin: str) -> int:
         found = self._reader.execute("SELECT number FROM marks WHERE origin = ?", (origin,)).fetchone()
-        return max(self.marks.get(origin, 0), self.index.marks.get(origin, 0), found[0] if found else 0)
+        return max(
+            self.last_batches.get(origin, 0), self.index.last_batches.get(origin, 0), found[0] if found else 0
+        )
 
     def forget_sender(self, origin: str) -> None:
-        self.marks.pop(origin, None)
+        self.last_batches.pop(origin, None)
 
     def state(self, name: str) -> bytes | None:
         if name in self._states:

@@ -47,7 +47,7 @@ class BridgeProcess:
         member = self._member
         self.process, sock = launch("bulkheads.supervisor.bridge.main")
         self.channel: Channel[cluster_frames.FromBridge] = Channel(sock, cluster_frames.FromBridge)
-        self.channel.send(cluster_frames.Join(member.cluster, member.card(), member.has_joined))
+        self.channel.send(cluster_frames.Join(member.cluster, member.node_info(), member.has_joined))
         self._heard_at, self._start_at = self._core.tick.now, None
         self._core.facts["bridge_pid"] = self.process.pid
 

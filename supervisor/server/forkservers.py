@@ -93,7 +93,7 @@ class ForkServers:
 
     def send(self, order: control_frames.ToForkServer) -> None:
         assert not isinstance(order, control_frames.Preload)
-        process = self._core.process_table.get(order.process)
+        process = self._core.messages.processes.get(order.process)
         if process and (server := self.servers.get(process.generation)):
             if shares_user_code(process.spec):
                 self._send_for_user_code(order, process.generation, process.spec)

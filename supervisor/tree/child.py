@@ -33,9 +33,9 @@ class ChildNode(ABC):
     spec: Spec
 
     def __init__(
-        self, world: TreeState, spec: Spec, parent: SupervisorNode | None, rank: int, added: bool
+        self, shared: TreeState, spec: Spec, parent: SupervisorNode | None, rank: int, added: bool
     ) -> None:
-        self.world = world
+        self.shared = shared
         self.spec = spec
         self.name = spec.name
         self.parent = parent
@@ -90,27 +90,27 @@ class ChildNode(ABC):
     def plan_retry(self, delay_s: float) -> int:
         """Returns its ticket. One with no delay has no timer, and is the caller's to run."""
         self.cancel_retry()
-        self.retry = next(self.world.serial)
+        self.retry = next(self.shared.serial)
         if delay_s:
-            self.retry_at = self.world.now + delay_s
-            self.world.timers.set(self, self.retry_at, (self, self.retry))
+            self.retry_at = self.shared.now + delay_s
+            self.shared.timers.set(self, self.retry_at, (self, self.retry))
         return self.retry
 
     def cancel_retry(self) -> None:
         self.retry = None
-        self.world.timers.drop(self)
+        self.shared.timers.drop(self)
 
     def expect_start(self) -> None:
         self.intent = Intent.AFRESH
         self._first_start = False
-        self.world.set_standing(self.name, None)
+        self.shared.set_standing(self.name, None)
         self.all_changed()
 
     def hold_down(self, *, journal: bool = True) -> None:
         self.intent = Intent.DOWN
         self.chain = Chain()
         if journal:
-            self.world.set_standing(self.name, "stopped")
+            self.shared.set_standing(self.name, "stopped")
         self.refuse_operations()
         self.all_changed()
 
@@ -122,7 +122,7 @@ class ChildNode(ABC):
         yield self
 
     def changed(self) -> None:
-        self.world.emit(Changed(self.name))
+        self.shared.emit(Changed(self.name))
 
     def all_changed(self) -> None:
         for node in self.walk():
@@ -130,32 +130,32 @@ class ChildNode(ABC):
 
     @property
     def listed(self) -> bool:
-        return self.world.nodes.get(self.name) is self
+        return self.shared.nodes.get(self.name) is self
 
     @property
     def temporary(self) -> bool:
         return self.spec.restart == "temporary"
 
     @property
-    def halted(self) -> bool:
+    def is_stopped(self) -> bool:
         """Outer intents overrule inner ones, except that a fresh start brings back nothing added."""
-        halted = added = False
+        is_stopped = added = False
         node: ChildNode | None = self
         while node:
             if node.intent is Intent.DOWN:
-                halted = True
+                is_stopped = True
             elif node.intent is Intent.AFRESH and not added:
-                halted = False
+                is_stopped = False
             added |= node.added
             node = node.parent
-        return halted
+        return is_stopped
 
     def view(self) -> View:
-        halted = self.halted
+        is_stopped = self.is_stopped
         state: State
         if self.running:
             state = "running"
-        elif halted or self.world.ending:
+        elif is_stopped or self.shared.ending:
             state = "stopped" if self.down else "stopping"
         else:
             state = "starting" if self._first_start else "restarting"
@@ -166,6 +166,6 @@ class ChildNode(ABC):
             state,
             self.restarts,
             self.last_error,
-            halted,
+            is_stopped,
             None if self.retry is None else self.retry_at,
         )

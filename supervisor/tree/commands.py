@@ -112,13 +112,13 @@ Command = (
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """A listed child. `halted` means down or going down, with no start pending or expected."""
+    """A listed child. `is_stopped` means down or going down, with no start pending or expected."""
 
     spec: Spec
     parent: str | None
     state: State
     restarts: int
     last_error: str | None
-    halted: bool
+    is_stopped: bool
     next_try_at: float | None = field(default=None, compare=False)
     """No `Changed` announces it."""

@@ -17,63 +17,63 @@ def not_found(name: str) -> Answer:
     return "not_found", f"No child named {name!r} is listed. See status for those that are."
 
 
-def if_listed(action: Action, branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
+def if_listed(action: Action, supervisor: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     """The child may have left the list while the job was queued."""
     if not child.listed:
         return not_found(child.name)
-    return (yield from action(branch, child))
+    return (yield from action(supervisor, child))
 
 
-def start(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
+def start(supervisor: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     child.newcomer = False
     if failure := (yield from child.start()):
-        branch.unlist(child)
+        supervisor.unlist(child)
         return "start_failed", f"{failure}\nIt was not added. Mend that, then call start_child again."
     return OK
 
 
-def terminate(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
+def terminate(supervisor: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     if child.temporary:
-        return (yield from remove(branch, child))
+        return (yield from remove(supervisor, child))
     child.hold_down()
-    yield from _stop(branch, child)
+    yield from _stop(supervisor, child)
     return OK
 
 
-def remove(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
+def remove(supervisor: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     child.hold_down(journal=False)
-    yield from _stop(branch, child)
-    branch.unlist(child)
+    yield from _stop(supervisor, child)
+    supervisor.unlist(child)
     return OK
 
 
-def restart(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
-    return _unless_stopped(child) or (yield from recycle(branch, child))
+def restart(supervisor: SupervisorNode, child: ChildNode) -> Steps[Answer]:
+    return _unless_stopped(child) or (yield from recycle(supervisor, child))
 
 
-def delete(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
-    return _unless_stopped(child) or (yield from remove(branch, child))
+def delete(supervisor: SupervisorNode, child: ChildNode) -> Steps[Answer]:
+    return _unless_stopped(child) or (yield from remove(supervisor, child))
 
 
-def recycle(branch: SupervisorNode, child: ChildNode) -> Steps[Answer]:
+def recycle(supervisor: SupervisorNode, child: ChildNode) -> Steps[Answer]:
     # A limit on restarts is not spent on a child that was well until somebody asked for this.
-    may_retry = child.retry is not None or branch.spec.max_restarts == "auto"
+    may_retry = child.retry is not None or supervisor.spec.max_restarts == "auto"
     retries = may_retry and child.intent is not Intent.DOWN and not child.temporary
     child.expect_start()
-    yield from _stop(branch, child)
+    yield from _stop(supervisor, child)
     if not (failure := (yield from child.start())):
         return OK
     if retries:
         child.expect_start()
-        restarts.back_off(branch, child, Chain(), failure)
+        restarts.back_off(supervisor, child, Chain(), failure)
         return "start_failed", f"{failure}\nIts supervisor goes on trying. Status shows the next try."
     child.hold_down()
     return "start_failed", f"{failure}\nIt stays stopped. Mend that, then restart it."
 
 
-def _stop(branch: SupervisorNode, child: ChildNode) -> Steps[None]:
-    if child.retry is not None and branch.spec.strategy != "one_for_one":
-        branch.submit(restarts.resume(branch, child), first=True)
+def _stop(supervisor: SupervisorNode, child: ChildNode) -> Steps[None]:
+    if child.retry is not None and supervisor.spec.strategy != "one_for_one":
+        supervisor.submit(restarts.resume(supervisor, child), first=True)
     yield from child.stop()
 
 

@@ -46,9 +46,9 @@ class SupervisorNode(ChildNode):
     spec: Supervisor
 
     def __init__(
-        self, world: TreeState, spec: Supervisor, parent: SupervisorNode | None, rank: int, added: bool
+        self, shared: TreeState, spec: Supervisor, parent: SupervisorNode | None, rank: int, added: bool
     ) -> None:
-        super().__init__(world, spec, parent, rank, added)
+        super().__init__(shared, spec, parent, rank, added)
         self.children: dict[str, ChildNode] = {}
         self.budget = RestartIntensity(spec)
         self._phase = SupervisorPhase.DOWN
@@ -68,7 +68,7 @@ class SupervisorNode(ChildNode):
     @property
     def active(self) -> bool:
         """Whether it reacts to its children. Nothing does once the root has begun to end."""
-        return self._phase in (SupervisorPhase.STARTING, SupervisorPhase.RUNNING) and not self.world.ending
+        return self._phase in (SupervisorPhase.STARTING, SupervisorPhase.RUNNING) and not self.shared.ending
 
     def walk(self) -> Iterator[ChildNode]:
         stack: list[ChildNode] = [self]
@@ -82,50 +82,50 @@ class SupervisorNode(ChildNode):
 
     def add(self, spec: Spec, *, restoring: bool = False) -> ChildNode:
         """List an undeclared child, last."""
-        self.world.declare(spec)
-        rank = len(self.spec.children) + next(self.world.serial)
+        self.shared.declare(spec)
+        rank = len(self.spec.children) + next(self.shared.serial)
         return self._enlist(spec, rank, added=True, restoring=restoring)
 
     def list_declared(self, *, restoring: bool = False) -> None:
         """List each declared child that is missing. When `restoring`, the standings apply."""
         for rank, spec in enumerate(self.spec.children):
-            removed = restoring and self.world.standings.get(spec.name) == "removed"
+            removed = restoring and self.shared.standings.get(spec.name) == "removed"
             if spec.name not in self.children and not removed:
                 self._enlist(spec, rank, added=False, restoring=restoring)
 
     def _enlist(self, spec: Spec, rank: int, *, added: bool, restoring: bool) -> ChildNode:
-        world = self.world
+        shared = self.shared
         child: ChildNode
         if isinstance(spec, Supervisor):
-            child = SupervisorNode(world, spec, self, rank, added)
+            child = SupervisorNode(shared, spec, self, rank, added)
         else:
-            child = WorkerNode(world, spec, self, rank, added)
-        self.children[spec.name] = world.nodes[spec.name] = child
-        world.emit(Listed(spec, self.name, added))
-        if restoring and world.standings.get(spec.name) == "stopped":
+            child = WorkerNode(shared, spec, self, rank, added)
+        self.children[spec.name] = shared.nodes[spec.name] = child
+        shared.emit(Listed(spec, self.name, added))
+        if restoring and shared.standings.get(spec.name) == "stopped":
             child.intent = Intent.DOWN
         else:
-            world.set_standing(spec.name, None)
+            shared.set_standing(spec.name, None)
         if isinstance(child, SupervisorNode):
             child.list_declared(restoring=restoring)
         return child
 
     def unlist(self, child: ChildNode) -> None:
         assert child.down
-        world = self.world
+        shared = self.shared
         child.refuse_operations()
         del self.children[child.name]
         for node in reversed(list(child.walk())):
             if node.added or node is child:
                 for name, _ in placements(node.spec):
-                    world.set_standing(name, None)
+                    shared.set_standing(name, None)
             if node.added:
-                world.undeclare(node.spec)
-            world.set_standing(
-                node.name, "removed" if node is child and node.name in world.declared else None
+                shared.undeclare(node.spec)
+            shared.set_standing(
+                node.name, "removed" if node is child and node.name in shared.declared else None
             )
-            del world.nodes[node.name]
-            world.emit(Unlisted(node.name))
+            del shared.nodes[node.name]
+            shared.emit(Unlisted(node.name))
 
     def _reset(self) -> None:
         """Go back to the declared children. Newcomers stay: they were added for this very run."""
@@ -149,7 +149,7 @@ class SupervisorNode(ChildNode):
         self.wake()
 
     def wake(self) -> None:
-        self.world.woken.append(self)
+        self.shared.woken.append(self)
 
     def advance(self) -> None:
         while self.active or self._phase is SupervisorPhase.STOPPING:
@@ -162,15 +162,15 @@ class SupervisorNode(ChildNode):
                 next(job.steps if isinstance(job, Operation) else job)
             except StopIteration as result:
                 if isinstance(job, Operation):
-                    self.world.emit(Done(job.token, *result.value))
+                    self.shared.emit(Done(job.token, *result.value))
                 if self._job is job:  # unless it ended this supervisor, and so has a successor
                     self._job = None
             else:
                 break
         if self._job is None:
-            self.world.working.discard(self)
+            self.shared.working.discard(self)
         else:
-            self.world.working.add(self)
+            self.shared.working.add(self)
 
     def refuse_operations(self) -> None:
         for node in self.walk():
@@ -183,7 +183,7 @@ class SupervisorNode(ChildNode):
         if job.newcomer:
             job.newcomer.newcomer = False
         text = f"Supervisor {self.name!r} stopped before it could do this. Ask again once it is running."
-        self.world.emit(Done(job.token, "supervisor_stopped", text))
+        self.shared.emit(Done(job.token, "supervisor_stopped", text))
         return True
 
     def child_needs_restart(self, child: ChildNode, cause: str, *, counted: bool) -> None:
@@ -213,13 +213,13 @@ class SupervisorNode(ChildNode):
             if child.newcomer or child.intent is Intent.DOWN:
                 continue
             failure = yield from child.start()
-            if failure and self.world.recovering and self.spec.max_restarts == "auto":
+            if failure and self.shared.recovering and self.spec.max_restarts == "auto":
                 if restarts.retry_after_boot(self, child, failure):
                     break
             elif failure and child.added:
                 # It came from the journal, so no edit to the declared tree could mend the boot.
                 child.hold_down(journal=False)
-                self.world.emit(TreeEvent("start_failed", child.name, failure))
+                self.shared.emit(TreeEvent("start_failed", child.name, failure))
             elif failure:
                 self._failure = self.last_error = failure
                 self.refuse_operations()
@@ -228,8 +228,8 @@ class SupervisorNode(ChildNode):
         self._awaited = self._first_start = False
         self._enter(SupervisorPhase.RUNNING)
         if self.parent is None:
-            self.world.recovering = False
-            self.world.emit(Booted())
+            self.shared.recovering = False
+            self.shared.emit(Booted())
 
     def _stop(self) -> None:
         if self._phase in (SupervisorPhase.STARTING, SupervisorPhase.RUNNING):
@@ -238,7 +238,7 @@ class SupervisorNode(ChildNode):
     def end(self, why: str, *, clean: bool) -> None:
         """End of its own accord. If one of its jobs calls this, that job must then return."""
         if self.parent is None:
-            self.world.ending = Ended(why, clean)
+            self.shared.ending = Ended(why, clean)
             self.refuse_operations()
             self.all_changed()
         elif not self._failure and self.intent is Intent.UP:
@@ -252,8 +252,8 @@ class SupervisorNode(ChildNode):
     def _end(self, why: str, epoch: int) -> Steps[None]:
         yield from self._stop_children()
         if self.parent is None:
-            assert self.world.ending
-            self.world.emit(self.world.ending)
+            assert self.shared.ending
+            self.shared.emit(self.shared.ending)
         elif self._failure or self.epoch != epoch or not self.parent.active:
             return  # the parent is starting or stopping it, and knows
         elif self.spec.restart == "permanent":

@@ -39,47 +39,47 @@ class Tree:
     ) -> None:
         self._plant(TreeState(standing), root, added)
 
-    def _plant(self, world: TreeState, root: Supervisor, added: Sequence[tuple[str, Spec]]) -> None:
-        self._world = world
-        self._root = world.nodes[root.name] = SupervisorNode(world, root, None, 0, added=False)
-        world.declare(root)
-        world.emit(Listed(root, None, added=False))
+    def _plant(self, shared: TreeState, root: Supervisor, added: Sequence[tuple[str, Spec]]) -> None:
+        self._shared = shared
+        self._root = shared.nodes[root.name] = SupervisorNode(shared, root, None, 0, added=False)
+        shared.declare(root)
+        shared.emit(Listed(root, None, added=False))
         self._root.list_declared(restoring=True)
         self.dropped = self._restore(added)
 
     def _restore(self, added: Sequence[tuple[str, Spec]]) -> list[str]:
-        world = self._world
+        shared = self._shared
         dropped = []
         for parent, spec in added:
-            branch = world.nodes.get(parent)
-            if isinstance(branch, SupervisorNode) and not (
-                spec.name in world.declared or world.taken_name(spec, parent)
+            supervisor = shared.nodes.get(parent)
+            if isinstance(supervisor, SupervisorNode) and not (
+                spec.name in shared.declared or shared.taken_name(spec, parent)
             ):
-                branch.add(spec, restoring=True)
+                supervisor.add(spec, restoring=True)
             else:
                 dropped.append(spec)
 
         def unknown(name: str) -> bool:
-            return name not in world.nodes and name not in world.declared
+            return name not in shared.nodes and name not in shared.declared
 
-        for name in list(filter(unknown, world.standings)):
-            world.set_standing(name, None)
+        for name in list(filter(unknown, shared.standings)):
+            shared.set_standing(name, None)
         for spec in dropped:
             for name in filter(unknown, [spec.name, *dict(placements(spec))]):
-                world.emit(Unlisted(name))
+                shared.emit(Unlisted(name))
         return [spec.name for spec in dropped]
 
     def take(self) -> list[Command]:
         """The commands since the last call, in order. Processes lost since then count as one lot."""
-        world = self._world
-        world.recover()
-        commands, world.commands = world.commands, []
+        shared = self._shared
+        shared.recover()
+        commands, shared.commands = shared.commands, []
         return [command for command in commands if not self._overtaken(command)]
 
     def _overtaken(self, command: Command) -> bool:
         if isinstance(command, Changed):
-            return command.name not in self._world.nodes
-        return isinstance(command, StopProcess) and command.process not in self._world.processes
+            return command.name not in self._shared.nodes
+        return isinstance(command, StopProcess) and command.process not in self._shared.processes
 
     # Reloading
 
@@ -89,7 +89,7 @@ class Tree:
 
     def slow_retries(self, least_backoff_s: float) -> None:
         """With no backoff, a child that keeps failing to start would never let the tree be `still`."""
-        self._world.least_backoff_s = least_backoff_s
+        self._shared.least_backoff_s = least_backoff_s
 
     def replace(self, root: Supervisor, now: float) -> list[StartProcess]:
         """Become another tree, which is up at once. Returns the processes that it takes to be running.
@@ -97,12 +97,12 @@ class Tree:
         Call it only when `still`. Added children stay, and stopped ones stay stopped. No `Listed` or
         `Unlisted` is given, so compare the views.
         """
-        old, added, world = self._world, self._added(), TreeState(self._standings())
-        world.serial = old.serial
-        self._plant(world, root, added)
-        for name in world.nodes.keys() & old.nodes.keys():
-            world.nodes[name].restarts = old.nodes[name].restarts
-            world.nodes[name].last_error = old.nodes[name].last_error
+        old, added, shared = self._shared, self._added(), TreeState(self._standings())
+        shared.serial = old.serial
+        self._plant(shared, root, added)
+        for name in shared.nodes.keys() & old.nodes.keys():
+            shared.nodes[name].restarts = old.nodes[name].restarts
+            shared.nodes[name].last_error = old.nodes[name].last_error
         self.boot(now)
         starts, kept = [], []
         while commands := self.take():
@@ -110,7 +110,7 @@ class Tree:
             for start in (command for command in commands if isinstance(command, StartProcess)):
                 starts.append(start)
                 self.ready(start.process, now)
-        world.commands += kept
+        shared.commands += kept
         return starts
 
     def _added(self) -> list[tuple[str, Spec]]:
@@ -118,53 +118,53 @@ class Tree:
 
     def _standings(self) -> dict[str, str]:
         held_down = {node.name: "stopped" for node in self._root.walk() if node.intent is Intent.DOWN}
-        return held_down | self._world.standings
+        return held_down | self._shared.standings
 
     # Events
 
     def boot(self, now: float, *, recovering: bool = False) -> None:
         if self._root.down and not self.ending:
-            self._world.recovering = recovering
+            self._shared.recovering = recovering
             self._root.begin()
-            self._world.run(now)
+            self._shared.run(now)
 
     def ready(self, process: str, now: float) -> None:
-        if worker := self._world.processes.get(process):
+        if worker := self._shared.processes.get(process):
             worker.ready(process)
-            self._world.run(now)
+            self._shared.run(now)
 
     def exited(self, process: str, how: Exit, error: str, now: float) -> None:
-        if worker := self._world.processes.get(process):
+        if worker := self._shared.processes.get(process):
             worker.exited(process, how, error)
-            self._world.run(now)
+            self._shared.run(now)
 
     def tick(self, now: float) -> None:
-        for child, ticket in self._world.timers.pop_due(now):
+        for child, ticket in self._shared.timers.pop_due(now):
             if child.parent and child.parent.active:
                 child.parent.submit(restarts.retry(child.parent, child, ticket))
-        self._world.run(now)
+        self._shared.run(now)
 
     def shutdown(self, now: float) -> None:
         """Stop everything, last to first. From here on nothing is started."""
         if not self.ending:
             self._root.end(f"{self._root.name} was stopped", clean=True)
-            self._world.run(now)
+            self._shared.run(now)
 
     # Operations
 
     def start_child(self, token: object, supervisor: str, spec: Spec, now: float) -> None:
         """List the child before returning, so that it can be sent mail, and start it in its turn."""
-        branch = self._world.nodes.get(supervisor)
-        if not isinstance(branch, SupervisorNode):
+        parent = self._shared.nodes.get(supervisor)
+        if not isinstance(parent, SupervisorNode):
             text = f"No supervisor named {supervisor!r} is listed. See status for those that are."
             self._answer(token, ("not_found", text))
-        elif refusal := self._unless_alive(branch) or self._unless_free(spec, supervisor):
+        elif refusal := self._unless_alive(parent) or self._unless_free(spec, parent):
             self._answer(token, refusal)
         else:
-            child = branch.add(spec)
+            child = parent.add(spec)
             child.newcomer = True
-            branch.submit(Operation(operations.start(branch, child), token, child))
-            self._world.run(now)
+            parent.submit(Operation(operations.start(parent, child), token, child))
+            self._shared.run(now)
 
     def terminate_child(self, token: object, name: str, now: float) -> None:
         self._operate(operations.terminate, token, name, now)
@@ -184,7 +184,7 @@ class Tree:
         self._operate(operations.recycle, token, name, now)
 
     def _operate(self, action: Action, token: object, name: str, now: float) -> None:
-        child = self._world.nodes.get(name)
+        child = self._shared.nodes.get(name)
         if child is None:
             self._answer(token, operations.not_found(name))
         elif child.parent is None:
@@ -193,34 +193,34 @@ class Tree:
             self._answer(token, refusal)
         else:
             child.parent.submit(Operation(operations.if_listed(action, child.parent, child), token))
-            self._world.run(now)
+            self._shared.run(now)
 
-    def _unless_alive(self, branch: SupervisorNode) -> Answer | None:
+    def _unless_alive(self, supervisor: SupervisorNode) -> Answer | None:
         if self.ending:
             return "supervisor_stopped", "The whole tree is stopping. Start it again first."
-        if branch.halted:
-            return "supervisor_stopped", f"Supervisor {branch.name!r} is stopped. Restart it first."
+        if supervisor.is_stopped:
+            return "supervisor_stopped", f"Supervisor {supervisor.name!r} is stopped. Restart it first."
         return None
 
     def _unless_free(self, spec: Spec, parent: str) -> Answer | None:
-        name = self._world.taken_name(spec, parent)
+        name = self._shared.taken_name(spec, parent)
         if name is None:
             return None
-        holder = self._world.nodes.get(name)
+        holder = self._shared.nodes.get(name)
         if holder is None:
-            owner = self._world.declared[name].parent
+            owner = self._shared.declared[name].parent
             return "already_present", f"{name!r} is declared under {owner!r}. Choose another name."
-        if holder.halted:
+        if holder.is_stopped:
             return "already_present", f"{name!r} is listed, and stopped. Restart it, or delete it first."
         return "already_started", f"{name!r} is already started. Choose another name."
 
     def _answer(self, token: object, answer: Answer) -> None:
-        self._world.emit(Done(token, *answer))
+        self._shared.emit(Done(token, *answer))
 
     # Questions
 
     def view(self, name: str) -> View | None:
-        node = self._world.nodes.get(name)
+        node = self._shared.nodes.get(name)
         return node.view() if node else None
 
     @property
@@ -234,18 +234,18 @@ class Tree:
     @property
     def deadline(self) -> float | None:
         """When `tick` is next needed."""
-        return self._world.deadline
+        return self._shared.deadline
 
     @property
     def busy(self) -> bool:
         """Whether a start, stop, restart or backoff is pending anywhere."""
-        return self._world.busy
+        return self._shared.busy
 
     @property
     def still(self) -> bool:
         """Whether no start or stop is under way. A backoff may be."""
-        return self._world.still
+        return self._shared.still
 
     @property
     def ending(self) -> bool:
-        return self._world.ending is not None
+        return self._shared.ending is not None

@@ -18,8 +18,10 @@ class WorkerNode(ChildNode):
     spec: Child
     parent: SupervisorNode
 
-    def __init__(self, world: TreeState, spec: Child, parent: SupervisorNode, rank: int, added: bool) -> None:
-        super().__init__(world, spec, parent, rank, added)
+    def __init__(
+        self, shared: TreeState, spec: Child, parent: SupervisorNode, rank: int, added: bool
+    ) -> None:
+        super().__init__(shared, spec, parent, rank, added)
         self.starting: set[str] = set()
         self.owed = 0  # replicas that ended, and wait for the supervisor to restart them
         self._lost = 0  # replicas that wait for their turn in `TreeState.recover`
@@ -61,12 +63,12 @@ class WorkerNode(ChildNode):
 
     def _launch(self, count: int) -> None:
         for _ in range(count):
-            process = f"p{next(self.world.serial)}"
+            process = f"p{next(self.shared.serial)}"
             self._live[process] = None
             self.starting.add(process)
-            self.world.unready.add(process)
-            self.world.processes[process] = self
-            self.world.emit(StartProcess(process, self.spec))
+            self.shared.unready.add(process)
+            self.shared.processes[process] = self
+            self.shared.emit(StartProcess(process, self.spec))
         self.changed()
 
     def _stop(self) -> None:
@@ -75,7 +77,7 @@ class WorkerNode(ChildNode):
         if not self._stopping:
             self._stopping = True
             for process in reversed(self._live):
-                self.world.emit(StopProcess(process))
+                self.shared.emit(StopProcess(process))
             self.changed()
 
     def recover(self) -> bool:
@@ -93,7 +95,7 @@ class WorkerNode(ChildNode):
 
     def exited(self, process: str, how: Exit, error: str) -> None:
         was_starting = process in self.starting
-        del self._live[process], self.world.processes[process]
+        del self._live[process], self.shared.processes[process]
         self._settle(process)
         if self._stopping or not self.parent.active:
             return
@@ -101,7 +103,7 @@ class WorkerNode(ChildNode):
             self._launch(1)
         elif how is Exit.LOST:
             self._lost += 1
-            self.world.lose(self)
+            self.shared.lose(self)
         elif was_starting:
             self._failed_to_start(error or "it exited before it was ready")
         else:
@@ -111,7 +113,7 @@ class WorkerNode(ChildNode):
 
     def _settle(self, process: str) -> None:
         self.starting.discard(process)
-        self.world.unready.discard(process)
+        self.shared.unready.discard(process)
         self.changed()
         self.parent.wake()
 

@@ -1,8 +1,7 @@
 """What an observer decides, as pure functions."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from bulkheads.agents.workflows.messages import RunReport, StageReport
 from bulkheads.agents.workflows.observer_policy import KNOBS, Change, in_force, propose, refusal, trimmed

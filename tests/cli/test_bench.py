@@ -15,7 +15,7 @@ from bulkheads import Actor, Child, Reject, handler
 from bulkheads.cli import main
 from bulkheads.cli.bench import actors, sender, trial
 from bulkheads.cli.bench.plan import BATCH_SIZES, BenchPlan
-from bulkheads.cli.bench.tally import BenchTally, Roll
+from bulkheads.cli.bench.tally import BenchTally, SequenceCheck
 
 
 @pytest.fixture
@@ -136,9 +136,9 @@ def test_an_unknown_actor_is_sent_nothing(bench, shop):
     assert shop.dead_letters() == []
 
 
-class Forgetful(actors.Sink):
+class Forgetful(actors.BenchSink):
     @handler
-    def take(self, probe: actors.Probe) -> None:
+    def take(self, probe: actors.Sample) -> None:
         if probe.seq != 7:
             super().take(probe)
 
@@ -171,7 +171,7 @@ def tally_of(*seqs):
 def test_a_duplicate_does_not_hide_a_loss(scenario, sinks, is_sound):
     report = sender.SenderReport(sent=tally_of(0, 1, 2, 3).roll)
     outcome = trial.judge(
-        BenchPlan(scenario=scenario, actors=2), 0, [report], [tally_of(*s) for s in sinks], Roll()
+        BenchPlan(scenario=scenario, actors=2), 0, [report], [tally_of(*s) for s in sinks], SequenceCheck()
     )
     assert (not outcome.problems) == is_sound
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from bulkheads import Actor, Child, Status, Supervisor, handler
-from bulkheads.cli.chaos import census, pacing
+from bulkheads.cli.chaos import pacing, processes
 from bulkheads.cli.chaos.plan import plan
 from bulkheads.cli.chaos.tally import ChaosTally
 
@@ -220,8 +220,8 @@ def test_a_seed_fixes_the_plan_and_the_faults_span_the_load():
 
 
 def test_only_a_living_descendant_is_signalled():
-    assert not census.strike(psutil.Process(), signal.SIGCONT)
+    assert not processes.strike(psutil.Process(), signal.SIGCONT)
     with subprocess.Popen(["sleep", "100"]) as child:
         process = psutil.Process(child.pid)
-        assert census.strike(process, signal.SIGKILL)
-    assert not census.strike(process, signal.SIGKILL)
+        assert processes.strike(process, signal.SIGKILL)
+    assert not processes.strike(process, signal.SIGKILL)

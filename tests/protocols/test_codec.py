@@ -12,8 +12,7 @@ from typing import Any
 
 import msgpack
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 from pydantic import BaseModel, ConfigDict, Field, SecretBytes, SecretStr
 from support import sized
 

@@ -520,9 +520,7 @@ def test_a_step_stores_what_it_changed_and_no_more(harness):
     node = harness(Crawler)
     message_id = node.ref("crawler").send("crawl", 200)
     node.drain()
-    sizes = [
-        len(data) for name, data in sorted(node._engine.journal.steps(message_id).items()) if "\t" in name
-    ]
+    sizes = [len(data) for name, data in sorted(node._node.journal.steps(message_id).items()) if "\t" in name]
     assert len(sizes) == 200 and max(sizes) < sizes[0] + 20
 
 

@@ -278,7 +278,7 @@ class Node:
         turn = self.core.tick
         for order in turn.to_forkserver:
             if isinstance(order, control_frames.Kill):
-                process = self.core.process_table.get(order.process)
+                process = self.core.messages.processes.get(order.process)
                 reason = self.kill_reasons[order.process] = process.kill_reason if process else "shutdown"
                 self.referee.killing(next((p for p in self.processes if p.id == order.process), None), reason)
             self.forks.send(order)

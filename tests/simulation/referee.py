@@ -97,7 +97,11 @@ class Referee:
         for box in core.messages.mailboxes.local:
             if box.spec.keyed:
                 most = box.spec.max_live if box is box.child else 1
-                require(len(box.live) <= most, "max_live", f"{box.name} has {len(box.live)} processes")
+                require(
+                    len(core.messages.processes.under(box)) <= most,
+                    "max_live",
+                    f"{box.name} has {len(core.messages.processes.under(box))} processes",
+                )
         require(not core.malformed_frames, "protocol", "the core refused a frame that made sense")
 
     def reloaded(self, asked_at, processes):
@@ -123,9 +127,11 @@ class Referee:
             "helpers": children._owners or children._leaving,
             "mailboxes": [b.name for b in messages.mailboxes.local if b.size or b.blocked or b.retrying],
             "room": [b.name for b in messages.mailboxes.local if b._payload_bytes],
-            "strays": [p.box.name for p in core.process_table.all() if not (p.slot or p.box.spec.keyed)],
+            "strays": [p.box.name for p in messages.processes.all() if not (p.slot or p.box.spec.keyed)],
             "keys": [
-                b.name for b in messages.mailboxes.local if b is not b.child and b.durable and not b.processes
+                b.name
+                for b in messages.mailboxes.local
+                if b is not b.child and b.durable and not messages.processes.of(b)
             ],
             "shared room": [b.name for b in messages.mailboxes.local if any(b.used)],
             "unfinished": core.journal.index.unfinished.pages,

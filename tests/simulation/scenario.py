@@ -172,9 +172,9 @@ class Scenario:
             name = world.random.choice(plan.supervisors) if world.chance(0.2) else plan.any_child()
             if operation == "recycle" and world.chance(0.5):
                 name = plan.any_name()
-            halted = [view.spec.name for view in self.node.core.tree.views() if view.halted]
-            if halted and operation in ("restart", "delete"):
-                name = world.random.choice(halted)
+            is_stopped = [view.spec.name for view in self.node.core.tree.views() if view.is_stopped]
+            if is_stopped and operation in ("restart", "delete"):
+                name = world.random.choice(is_stopped)
             request = frames.ChangeChild(operation, name)
         self._ask(request, lambda _: world.seen.update([f"child_{operation}"]))
 
@@ -234,7 +234,7 @@ class Scenario:
                 self._complain()
             if core := self.node.core:
                 for view in core.tree.views():
-                    if view.halted:
+                    if view.is_stopped:
                         self._ask(frames.ChangeChild("restart", view.spec.name))
                 for box in core.messages.mailboxes.local:
                     if box.paused and box is box.child:
@@ -262,7 +262,7 @@ class Scenario:
         core = self.node.core
         if not core or core.tree.busy or self.node.disk_is_full or core.journal.dirty or self._waits():
             return False
-        is_busy = any(process.in_flight for process in core.process_table.all())
+        is_busy = any(process.in_flight for process in core.messages.processes.all())
         is_busy = is_busy or core.reloader.current or core.reloader.waiting
         return not (is_busy or any(box.size for box in core.messages.mailboxes.local))
 

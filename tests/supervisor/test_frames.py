@@ -7,8 +7,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, Phase, example, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, Phase, example, given, settings, strategies as st
 from msgspec import inspect
 from support import sized
 
@@ -136,7 +135,7 @@ class BusyNode:
         self._open(recovering=False)
         mail = [Envelope(f"m{n}", HANDLE, to, "k", b"\xc0", "t", "", WALL) for n, to in enumerate("aab", 1)]
         self.turn((HANDLE, frames.SendBatch(1, mail)))
-        self.actors = {process.box.name: process for process in self.core.process_table.all()}
+        self.actors = {process.box.name: process for process in self.core.messages.processes.all()}
         assert all(self.actors[name].in_flight for name in "ab")
 
     def _open(self, *, recovering):
@@ -147,7 +146,7 @@ class BusyNode:
         )
         self.turn(notes=[control_frames.Loaded()])
         for _ in TREE.children:
-            starting = [process.id for process in self.core.process_table.all() if not process.ready]
+            starting = [process.id for process in self.core.messages.processes.all() if not process.ready]
             self.turn(
                 *((name, frame) for name in starting for frame in (frames.Connected(), frames.Ready({}, {})))
             )

@@ -106,7 +106,7 @@ def test_reopening_gives_the_same_pending_mail_and_counts(open_desk, seed, check
     assert index.next_serial == desk.sent + 1
     assert index.totals == {state: states.count(state) for state in ("handled", "dead", "cancelled")}
     assert index.counts == {n: [ended.count((n, "handled")), ended.count((n, "dead"))] for n in "ab"}
-    assert desk.journal.mark(ORIGIN) == desk.posts
+    assert desk.journal.last_batch(ORIGIN) == desk.posts
 
 
 def test_what_was_not_committed_is_gone_as_a_whole(open_desk):
@@ -125,7 +125,7 @@ def test_a_full_disk_refuses_outside_mail_and_keeps_output_for_later(open_desk):
     desk.journal.append([output := desk.draft("b", bytes(100_000))])
     assert not desk.journal.accept([desk.draft()], {ORIGIN: 1}, desk.now)
     assert "full" in desk.journal.error
-    assert desk.journal.mark(ORIGIN) == 0
+    assert desk.journal.last_batch(ORIGIN) == 0
 
     desk.journal._db.execute("PRAGMA max_page_count = 100000")
     later = desk.send()
@@ -151,7 +151,7 @@ def test_age_prunes_finished_history_and_keeps_its_counts(open_desk):
     assert desk.outcome(young) == Outcome(young.id, pack(young.id))
     assert desk.history.message(young.id).reply == young.id
     assert desk.journal.index.totals["handled"] == 2
-    assert desk.journal.mark(ORIGIN) == 2
+    assert desk.journal.last_batch(ORIGIN) == 2
 
 
 def test_size_prunes_the_oldest_first(open_desk):

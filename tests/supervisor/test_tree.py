@@ -91,7 +91,7 @@ def test_backoff_blocks_nothing_and_terminate_cancels_it() -> None:
     assert rig.end("b") == ["start b"]
     assert rig.do("restart_child", "a") == rig.do("delete_child", "a") == "restarting"
     assert rig.do("terminate_child", "a") == "ok"
-    assert rig.tree.deadline is None and not rig.tree.busy and rig.tree.view("a").halted
+    assert rig.tree.deadline is None and not rig.tree.busy and rig.tree.view("a").is_stopped
 
 
 @pytest.mark.parametrize("strategy", ["one_for_all", "rest_for_one"])
@@ -155,7 +155,7 @@ def test_children_of_a_stopped_supervisor_stay_listed_until_it_starts_afresh() -
     rig.do("start_child", "s", worker("c"))
     rig.do("remove_child", "b")
     rig.do("terminate_child", "s")
-    assert {name for name, view in rig.views.items() if view.halted} == {"s", "a", "c"}
+    assert {name for name, view in rig.views.items() if view.is_stopped} == {"s", "a", "c"}
     assert rig.standing == {"s": "stopped", "b": "removed"}
     assert rig.do("restart_child", "a") == rig.do("start_child", "s", worker("d")) == "supervisor_stopped"
     rig.do("restart_child", "s")

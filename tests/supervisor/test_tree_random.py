@@ -70,10 +70,10 @@ def check_quiet(rig: Rig) -> None:
     if rig.ended:
         return
     for view in rig.tree.views():
-        assert view.state == ("stopped" if view.halted else "running"), view
+        assert view.state == ("stopped" if view.is_stopped else "running"), view
         if isinstance(view.spec, Child):
             count = len(rig.processes(view.spec.name))
-            assert bool(count) != view.halted
+            assert bool(count) != view.is_stopped
             if count and view.spec.restart == "permanent":
                 assert count == view.spec.replicas
 
@@ -83,7 +83,7 @@ def check_journal(rig: Rig, root: Supervisor) -> None:
     twin = Tree(root, list(rig.added.values()), rig.standing)
     if not twin.dropped:
         assert [v.spec for v in twin.views()] == [v.spec for v in rig.tree.views()]
-        assert [v.halted for v in twin.views()] == [v.halted for v in rig.tree.views()]
+        assert [v.is_stopped for v in twin.views()] == [v.is_stopped for v in rig.tree.views()]
 
 
 def simulate(seed: int) -> None:
@@ -104,7 +104,7 @@ def simulate(seed: int) -> None:
             if not rig.ended:
                 check_journal(rig, root)
 
-    halted = {view.spec.name for view in rig.tree.views() if view.halted}
+    is_stopped = {view.spec.name for view in rig.tree.views() if view.is_stopped}
     starts = len(rig.seen(StartProcess))
     rig.tree.shutdown(rig.now)
     rig.pump()
@@ -114,7 +114,7 @@ def simulate(seed: int) -> None:
     check_quiet(rig)
     assert rig.ended and not rig.live
     assert len(rig.seen(StartProcess)) == starts
-    assert {view.spec.name for view in rig.tree.views() if view.halted} == halted
+    assert {view.spec.name for view in rig.tree.views() if view.is_stopped} == is_stopped
 
 
 @pytest.mark.parametrize("seed", range(sized(100, 300)))

@@ -91,7 +91,7 @@ class Rig:
 
     def _look(self, name: str) -> None:
         view = self.views[name] = self.tree.view(name)
-        if view and view.halted:
+        if view and view.is_stopped:
             self.ever_halted.add(name)
 
     def ready(self, process: str) -> None:

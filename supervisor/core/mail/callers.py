@@ -7,7 +7,6 @@ import math
 from ....protocols.envelope import NO_REPLY, Envelope, Failure, Outcome
 from ...journal.checksums import Damage
 from ...journal.lookup import MessageLookup
-from . import deadlock
 from .messages import MessageTable
 
 
@@ -36,9 +35,7 @@ def join_call(messages: MessageTable, repeat: Envelope, unknown: Failure) -> Non
         calls = messages.pending.state(repeat.parent_id).calls
         calls[repeat.id] = None
         messages.mailboxes.note_new_wait()
-        if (box := messages.mailboxes.home_of(first)) and (
-            ring := deadlock.find_ring(messages.pending, messages.mailboxes, box)
-        ):
+        if (box := messages.mailboxes.home_of(first)) and (ring := messages.deadlocks.find_ring(box)):
             del calls[repeat.id]
             return messages.tick.reply(repeat.reply_to, Outcome(repeat.id, NO_REPLY, ring))
     tell_outcomes(messages, repeat.reply_to, [repeat.id], unknown)

@@ -42,7 +42,7 @@ class Cancellations:
         assert box
         if isinstance(box, RemoteMailbox):
             self._mailboxes.cluster.recall(box, envelope)
-        if (process := box.holder_of(envelope)) is None:
+        if (process := messages.processes.holder_of(box, envelope)) is None:
             self._cancel_soon(envelope.id, calls)  # first, so that it comes before the end of their helpers
             self._retries.end_cancelled(box, envelope)
         elif not self._pending.state(envelope.id).cancelled:
@@ -95,7 +95,7 @@ class Cancellations:
 
     def restore_calls(self, cancelled: set[str]) -> None:
         """Tie each stored call to its maker again, or cancel it if its maker is one of `cancelled`."""
-        _messages, lookup = self._messages, self._journal.lookup()
+        lookup = self._journal.lookup()
         for asked_id, envelope in self._pending.items():
             if not envelope.reply_to or asked_id != envelope.asked_id:
                 continue
@@ -109,7 +109,7 @@ class Cancellations:
 
     def _stop_work(self, process: Process, envelope: Envelope, calls: set[str], stop_by: float) -> None:
         """A step that may not be repeated is left to finish first, with the calls that it makes."""
-        if self._process_table.get(process.id) and any(held is envelope for held in process.in_flight):
+        if self._messages.processes.get(process.id) and any(held is envelope for held in process.in_flight):
             if self._pending.state(envelope.id).unfinished_step and self._tick.now < stop_by:
                 again = partial(self._stop_work, process, envelope, calls, stop_by)
                 self._tick.steady_timers.set(("cancel", envelope.id), self._tick.now + _GRACE_S, again)

@@ -37,7 +37,7 @@ class Credit:
     """The size of the message that its handle waits to send."""
     renewed_at: float = 0.0
     is_recalled: bool = False
-    accounts: list[CreditPool] = field(default_factory=list)
+    pools: list[CreditPool] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -68,7 +68,7 @@ class Credits:
         self._tick = tick
         self._boxes_of = boxes_of
         self._credits: defaultdict[str, dict[str, Credit]] = defaultdict(dict)
-        self._accounts: dict[tuple[str, bool], CreditPool] = {}
+        self._pools: dict[tuple[str, bool], CreditPool] = {}
         self._due: dict[Credit, None] = {}
         self._returned: list[Credit] = []
         self.news: defaultdict[str, dict[str, tuple[int, int] | None]] = defaultdict(dict)
@@ -106,9 +106,9 @@ class Credits:
     def review(self, box: Mailbox) -> None:
         """Its room may have changed."""
         for is_later in (False, True):
-            if account := self._accounts.get((box.name, is_later)):
-                account.box = box
-                self._review(account)
+            if pool := self._pools.get((box.name, is_later)):
+                pool.box = box
+                self._review(pool)
 
     def recall_unknown(self, box: Mailbox, origins: list[str]) -> None:
         """Handles may hold credit from before this mailbox had its name, or its size."""
@@ -123,42 +123,42 @@ class Credits:
 
     def forget(self, origin: str) -> None:
         for credit in self._credits.pop(origin, {}).values():
-            accounts = credit.accounts
+            pools = credit.pools
             self._due.pop(credit, None)
             self._tick.steady_timers.drop(("recall", credit))
             credit.need = None
             self._attach(credit, [])
-            for account in accounts:
-                self._review(account)
+            for pool in pools:
+                self._review(pool)
         self.news.pop(origin, None)
 
-    def _review(self, account: CreditPool) -> None:
-        if min(account.room) <= 0:  # handlers' output has taken what was promised
-            for credit in account.holders if account.messages else ():
+    def _review(self, pool: CreditPool) -> None:
+        if min(pool.room) <= 0:  # handlers' output has taken what was promised
+            for credit in pool.holders if pool.messages else ():
                 self._recall(credit)
             return
-        while account.waiting:
-            if min(account.free) <= 0:
-                self._recall_unused(account)
+        while pool.waiting:
+            if min(pool.free) <= 0:
+                self._recall_unused(pool)
                 return
-            if (first := next(iter(account.waiting))) in self._due:
+            if (first := next(iter(pool.waiting))) in self._due:
                 return  # what it has used is yet to be counted
             self._renew(first)
-            account.waiting.pop(first, None)  # a topic's may wait for another mailbox too
+            pool.waiting.pop(first, None)  # a topic's may wait for another mailbox too
 
-    def _recall_unused(self, account: CreditPool) -> None:
+    def _recall_unused(self, pool: CreditPool) -> None:
         now = self._tick.now
-        for credit in account.holders:
+        for credit in pool.holders:
             if now - credit.renewed_at >= _UNUSED_S:
                 self._recall(credit)
-        self._tick.steady_timers.set(("credit", account), now + _UNUSED_S, partial(self._review, account))
+        self._tick.steady_timers.set(("credit", pool), now + _UNUSED_S, partial(self._review, pool))
 
     def _recall(self, credit: Credit) -> None:
         """A handle that has this news asks again if it waits."""
         if (credit.messages or credit.size) and not credit.is_recalled:
             credit.is_recalled, credit.need, self.news[credit.origin][credit.name] = True, None, None
-            for account in credit.accounts:
-                account.waiting.pop(credit, None)
+            for pool in credit.pools:
+                pool.waiting.pop(credit, None)
             self._tick.steady_timers.set(
                 ("recall", credit), self._tick.now + _RETURN_S, partial(self._write_off, credit)
             )
@@ -169,45 +169,43 @@ class Credits:
         credit.is_recalled, credit.used_messages, credit.used_size = False, 0, 0
         if credit.need is not None:
             self._due[credit] = None
-        for account in credit.accounts:
-            self._tick.steady_timers.set(("credit", account), self._tick.now, partial(self._review, account))
+        for pool in credit.pools:
+            self._tick.steady_timers.set(("credit", pool), self._tick.now, partial(self._review, pool))
 
     def _renew(self, credit: Credit) -> None:
         is_later, held = credit.name.startswith(frames.LATER_ROOM), (credit.messages, credit.size)
         boxes = self._boxes_of(credit.name.removeprefix(frames.LATER_ROOM))
-        accounts = [self._account(box, is_later) for box in boxes]
+        pools = [self._pool(box, is_later) for box in boxes]
         self._hold(credit, 0, 0)
-        if accounts != credit.accounts:
-            self._attach(credit, accounts)
+        if pools != credit.pools:
+            self._attach(credit, pools)
         messages, size = (
-            self._share(credit, held) if accounts else (OPEN_ROOM[0], max(OPEN_ROOM[1], credit.need or 0))
+            self._share(credit, held) if pools else (OPEN_ROOM[0], max(OPEN_ROOM[1], credit.need or 0))
         )
         self._hold(credit, messages, size)
         credit.used_messages, credit.used_size, credit.renewed_at = 0, 0, self._tick.now
         if credit.need is not None and messages and size >= credit.need:
             credit.need = None
-        for account in accounts:
+        for pool in pools:
             if credit.need is None:
-                account.waiting.pop(credit, None)
-            elif credit not in account.waiting and (min(account.free) <= 0 or account.waiting):
-                account.waiting[credit] = None
-            if account.waiting and min(account.room) > 0:
-                self._tick.steady_timers.set(
-                    ("credit", account), self._tick.now, partial(self._review, account)
-                )
+                pool.waiting.pop(credit, None)
+            elif credit not in pool.waiting and (min(pool.free) <= 0 or pool.waiting):
+                pool.waiting[credit] = None
+            if pool.waiting and min(pool.room) > 0:
+                self._tick.steady_timers.set(("credit", pool), self._tick.now, partial(self._review, pool))
         self.news[credit.origin][credit.name] = messages, size
-        if not accounts:
+        if not pools:
             self._credits[credit.origin].pop(credit.name, None)
 
     def _share(self, credit: Credit, held: tuple[int, int]) -> tuple[int, int]:
         """Never less than it holds, since its handle may have spent that already."""
-        accounts, shares = credit.accounts, []
-        if any(min(account.room) <= 0 for account in accounts):
+        pools, shares = credit.pools, []
+        if any(min(pool.room) <= 0 for pool in pools):
             return 0, 0
-        if any(account.waiting and next(iter(account.waiting)) is not credit for account in accounts):
+        if any(pool.waiting and next(iter(pool.waiting)) is not credit for pool in pools):
             return held
-        free = [min(parts) for parts in zip(*(account.free for account in accounts), strict=True)]
-        whole = [min(parts) for parts in zip(*(account.box.capacity for account in accounts), strict=True)]
+        free = [min(parts) for parts in zip(*(pool.free for pool in pools), strict=True)]
+        whole = [min(parts) for parts in zip(*(pool.box.capacity for pool in pools), strict=True)]
         for has, left, capacity, used in zip(
             held, free, whole, (credit.used_messages, credit.used_size), strict=True
         ):
@@ -218,25 +216,25 @@ class Credits:
         return (shares[0], max(shares[1], credit.need)) if min(free) > 0 else (0, 0)
 
     def _hold(self, credit: Credit, messages: int, size: int) -> None:
-        for account in credit.accounts:
-            account.messages += messages - credit.messages
-            account.size += size - credit.size
+        for pool in credit.pools:
+            pool.messages += messages - credit.messages
+            pool.size += size - credit.size
         credit.messages, credit.size = messages, size
 
-    def _account(self, box: Mailbox, is_later: bool) -> CreditPool:
-        if (account := self._accounts.get((box.name, is_later))) is None:
-            account = self._accounts[box.name, is_later] = CreditPool(box, is_later)
-        account.box = box
-        return account
+    def _pool(self, box: Mailbox, is_later: bool) -> CreditPool:
+        if (pool := self._pools.get((box.name, is_later))) is None:
+            pool = self._pools[box.name, is_later] = CreditPool(box, is_later)
+        pool.box = box
+        return pool
 
-    def _attach(self, credit: Credit, accounts: list[CreditPool]) -> None:
+    def _attach(self, credit: Credit, pools: list[CreditPool]) -> None:
         self._hold(credit, 0, 0)
-        for account in credit.accounts:
-            if account not in accounts:
-                del account.holders[credit]
-                account.waiting.pop(credit, None)
-                if not account.holders:
-                    del self._accounts[account.box.name, account.is_later]
-        credit.accounts = accounts
-        for account in accounts:
-            account.holders[credit] = None
+        for pool in credit.pools:
+            if pool not in pools:
+                del pool.holders[credit]
+                pool.waiting.pop(credit, None)
+                if not pool.holders:
+                    del self._pools[pool.box.name, pool.is_later]
+        credit.pools = pools
+        for pool in pools:
+            pool.holders[credit] = None

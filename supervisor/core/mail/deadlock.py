@@ -2,92 +2,88 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ....protocols.envelope import Envelope, Failure
 from ..processes.process import Process
+from ..processes.registry import Processes
 from .mailbox import Mailbox
 from .mailboxes import Mailboxes
 from .pending import PendingMessages
 
 
-def _open_calls(pending: PendingMessages, envelope: Envelope) -> list[Envelope]:
-    """The unanswered calls of this message's handler, each as it now is after any forwarding."""
-    if not (state := pending.find_state(envelope.id)):
-        return []
-    calls = {call: found for call in state.calls if (found := pending.get(call))}
-    state.calls = dict.fromkeys(calls)
-    return list(calls.values())
+class Deadlocks:
+    def __init__(self, pending: PendingMessages, mailboxes: Mailboxes, processes: Processes) -> None:
+        self._pending, self._mailboxes, self._processes = pending, mailboxes, processes
 
+    def _open_calls(self, envelope: Envelope) -> list[Envelope]:
+        """The unanswered calls of this message's handler, each as it now is after any forwarding."""
+        if not (state := self._pending.find_state(envelope.id)):
+            return []
+        calls = {call: found for call in state.calls if (found := self._pending.get(call))}
+        state.calls = dict.fromkeys(calls)
+        return list(calls.values())
 
-def _called_by(pending: PendingMessages, mailboxes: Mailboxes, process: Process) -> Iterator[Mailbox]:
-    # Results are sent before a call is made, but on another socket, so the caller may not be first yet.
-    for held in process.in_flight:
-        for call in _open_calls(pending, held):
-            if box := mailboxes.get(call.recipient):
-                yield box
+    def _called_by(self, process: Process) -> Iterator[Mailbox]:
+        # Results are sent before a call is made, but on another socket, so the caller may not be first yet.
+        for held in process.in_flight:
+            for call in self._open_calls(held):
+                if box := self._mailboxes.get(call.recipient):
+                    yield box
 
+    def _able_to_serve(self, box: Mailbox) -> Sequence[Process]:
+        """A key that is asleep can wake only if one of its keyed child's processes ends."""
+        return self._processes.of(box) or self._processes.under(box.child)
 
-def _able_to_serve(box: Mailbox) -> list[Process]:
-    """A key that is asleep can wake only if one of its keyed child's processes ends."""
-    return box.processes or box.child.live
+    def _places(self, box: Mailbox) -> int:
+        return box.spec.replicas if self._processes.of(box) else box.spec._most_processes
 
+    def find_ring(self, box: Mailbox) -> Failure | None:
+        """The ring of waits that a call just made to `box` has closed, if it has.
 
-def _places(box: Mailbox) -> int:
-    return box.spec.replicas if box.processes else box.spec._most_processes
+        A mailbox is stuck if each of its processes waits for a stuck one. Start from all that the call can
+        reach, and strike out whichever has a way on, until none does.
+        """
+        waiting: dict[Mailbox, list[list[Mailbox]]] = {}
+        reached = [box]
+        while reached:
+            if (found := reached.pop()) not in waiting:
+                waiting[found] = [list(self._called_by(p)) for p in self._able_to_serve(found)]
+                reached += [called for calls in waiting[found] for called in calls]
+        stuck = {found for found, calls in waiting.items() if len(calls) >= self._places(found)}
+        while freed := {
+            found for found in stuck if not all(stuck.intersection(calls) for calls in waiting[found])
+        }:
+            stuck -= freed
+        if box not in stuck:
+            return None
+        ring = [box]
+        while ring.count(ring[-1]) == 1:
+            ring.append(next(called for called in waiting[ring[-1]][0] if called in stuck))
+        return Failure(
+            "deadlock", "this call would wait for itself: " + " -> ".join(found.name for found in ring)
+        )
 
+    def held_back(self, producer: Mailbox) -> list[Mailbox]:
+        """The full mailboxes that this one must wait for. It waits for none that waits for it in turn."""
+        producer.waits_for = {box: None for box in producer.waits_for if box.full}
+        return [box for box in producer.waits_for if not self._leads_to(box, producer)]
 
-def find_ring(pending: PendingMessages, mailboxes: Mailboxes, box: Mailbox) -> Failure | None:
-    """The ring of waits that a call just made to `box` has closed, if it has.
+    def _leads_to(self, start: Mailbox, goal: Mailbox) -> bool:
+        seen, reached = set(), [start]
+        while reached:
+            if (box := reached.pop()) is goal:
+                return True
+            if box not in seen:
+                seen.add(box)
+                reached += [*box.members, *(other for other in box.waits_for if other.full)]
+                reached += [
+                    called for process in self._processes.of(box) for called in self._called_by(process)
+                ]
+        return False
 
-    A mailbox is stuck if each of its processes waits for a stuck one. Start from all that the call can
-    reach, and strike out whichever has a way on, until none does.
-    """
-    waiting: dict[Mailbox, list[list[Mailbox]]] = {}
-    reached = [box]
-    while reached:
-        if (found := reached.pop()) not in waiting:
-            waiting[found] = [list(_called_by(pending, mailboxes, p)) for p in _able_to_serve(found)]
-            reached += [called for calls in waiting[found] for called in calls]
-    stuck = {found for found, calls in waiting.items() if len(calls) >= _places(found)}
-    while freed := {
-        found for found in stuck if not all(stuck.intersection(calls) for calls in waiting[found])
-    }:
-        stuck -= freed
-    if box not in stuck:
-        return None
-    ring = [box]
-    while ring.count(ring[-1]) == 1:
-        ring.append(next(called for called in waiting[ring[-1]][0] if called in stuck))
-    return Failure(
-        "deadlock", "this call would wait for itself: " + " -> ".join(found.name for found in ring)
-    )
-
-
-def held_back(pending: PendingMessages, mailboxes: Mailboxes, producer: Mailbox) -> list[Mailbox]:
-    """The full mailboxes that this one must wait for. It waits for none that waits for it in turn."""
-    producer.waits_for = {box: None for box in producer.waits_for if box.full}
-    return [box for box in producer.waits_for if not _leads_to(pending, mailboxes, box, producer)]
-
-
-def _leads_to(pending: PendingMessages, mailboxes: Mailboxes, start: Mailbox, goal: Mailbox) -> bool:
-    seen, reached = set(), [start]
-    while reached:
-        if (box := reached.pop()) is goal:
+    def is_blocked(self, box: Mailbox, depth: int = 0) -> bool:
+        """Whether this mailbox's mail will wait until an operator acts."""
+        if box.is_stopped or box.paused:
             return True
-        if box not in seen:
-            seen.add(box)
-            reached += [*box.members, *(other for other in box.waits_for if other.full)]
-            reached += [
-                called for process in box.processes for called in _called_by(pending, mailboxes, process)
-            ]
-    return False
-
-
-def is_blocked(pending: PendingMessages, mailboxes: Mailboxes, box: Mailbox, depth: int = 0) -> bool:
-    """Whether this mailbox's mail will wait until an operator acts."""
-    if box.halted or box.paused:
-        return True
-    return depth < 100 and any(
-        is_blocked(pending, mailboxes, other, depth + 1) for other in held_back(pending, mailboxes, box)
-    )
+        return depth < 100 and any(self.is_blocked(other, depth + 1) for other in self.held_back(box))

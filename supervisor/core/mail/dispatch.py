@@ -10,7 +10,6 @@ from ....protocols import frames
 from ....protocols.envelope import NO_REPLY, UNLOADED, Envelope, Outcome, payload_of
 from ...journal.schema import Completion, EndState
 from ..processes.process import Process
-from . import deadlock
 from .mailbox import DELIVERY_BYTES, Mailbox
 from .messages import PAYLOAD_LOST, MessageTable
 from .retries import Retries
@@ -40,15 +39,15 @@ class Dispatch:
 
     def deliver(self, box: Mailbox) -> None:
         is_open = box.in_lanes and not (box.paused or box.is_held_up)
-        if is_open and box.waits_for and deadlock.held_back(self._pending, self._mailboxes, box):
+        if is_open and box.waits_for and self._messages.deadlocks.held_back(box):
             self._mailboxes.hold_back(box)
         elif is_open:
             # Idle processes first: the second pass queues a window behind each one's work.
-            for process in box.processes:
+            for process in self._messages.processes.of(box):
                 if process.serving and not process.in_flight:
                     self._give(box, process)
             if box.window > 1:
-                for process in box.processes:
+                for process in self._messages.processes.of(box):
                     is_moving = not process.exclusive and self._tick.now - process.busy_since < _STALL_S
                     if (
                         process.serving

@@ -6,18 +6,14 @@ from collections.abc import Callable
 
 from ....protocols import frames
 from ...tree import Tree
-from ..processes.process_table import ProcessTable
-from . import deadlock
 from .messages import MessageTable
 
 
 class Drains:
-    def __init__(self, messages: MessageTable, process_table: ProcessTable, tree: Tree) -> None:
+    def __init__(self, messages: MessageTable, tree: Tree) -> None:
         self._messages = messages
-        self._pending = messages.pending
         self._mailboxes = messages.mailboxes
         self._tick = messages.tick
-        self._process_table = process_table
         self._tree = tree
         self._draining: list[tuple[float, Callable[[], None]]] = []
         """Each with the time by which its asker has given up."""
@@ -31,7 +27,7 @@ class Drains:
         """Answer drains once all is quiet, and every process has shown that it is alive since."""
         if not (self._draining or self._pinged):
             return
-        processes = self._process_table.all()
+        processes = self._messages.processes.all()
         if not self._is_quiet():
             self._draining, self._pinged = self._pinged + self._draining, []
         elif not self._pinged:
@@ -48,7 +44,7 @@ class Drains:
             self.review()
 
     def _is_quiet(self) -> bool:
-        if self._tree.busy or any(p.in_flight or not p.serving for p in self._process_table.all()):
+        if self._tree.busy or any(p.in_flight or not p.serving for p in self._messages.processes.all()):
             return False
         remote_boxes = self._mailboxes.remote.values()
         if any((box.in_lanes or box.away) and box.is_reachable() for box in remote_boxes):
@@ -56,4 +52,4 @@ class Drains:
         if self._mailboxes.cluster.awaits_claims:
             return False
         waiting = (box for box in self._mailboxes.local if box.in_lanes or box.retrying)
-        return all(deadlock.is_blocked(self._pending, self._mailboxes, box) for box in waiting)
+        return all(self._messages.deadlocks.is_blocked(box) for box in waiting)

@@ -18,7 +18,7 @@ from .messages import MessageTable
 _MAX_EARLY_BATCHES = 10_000
 _FORGOTTEN = Failure("interrupted", "the journal no longer has its outcome")
 _SPOOLED = "+"
-"""After an origin, names the mark of how many of its handle's spooled sends are stored."""
+"""After an origin, names the last_batch of how many of its handle's spooled sends are stored."""
 _GONE = 2**61
 """As a batch's number, it makes a repeat of any batch of that handle that is still on its way."""
 _LOOK_FOR_SPOOLS_S = 0.25
@@ -64,8 +64,8 @@ class Ingress:
 
     def _sender(self, origin: str) -> ClientState:
         if (sender := self.senders.get(origin) or self._staged_from.get(origin)) is None:
-            mark, spooled = map(self._messages.journal.mark, (origin, origin + _SPOOLED))
-            sender = self.senders[origin] = ClientState(mark, mark, spooled, spooled)
+            last_batch, spooled = map(self._messages.journal.last_batch, (origin, origin + _SPOOLED))
+            sender = self.senders[origin] = ClientState(last_batch, last_batch, spooled, spooled)
         return sender
 
     def greet(self, origin: str, settled: int) -> None:
@@ -152,11 +152,11 @@ class Ingress:
         messages, staged_from, repeats = self._messages, self._staged_from, list[Envelope]()
         mail, stored = messages.prepare(self._mail, repeats)
         self._mail, self._staged_from = [], {}
-        marks = {origin: sender.staged for origin, sender in staged_from.items()}
-        marks |= {
+        last_batches = {origin: sender.staged for origin, sender in staged_from.items()}
+        last_batches |= {
             origin + _SPOOLED: sender.spooled for origin, sender in staged_from.items() if sender.spooled
         }
-        if not messages.journal.accept(stored, marks, self._tick.wall, frees_room=bool(afterwards)):
+        if not messages.journal.accept(stored, last_batches, self._tick.wall, frees_room=bool(afterwards)):
             for origin, sender in staged_from.items():
                 sender.staged, sender.spooled, sender.early = sender.taken, sender.spooled_taken, {}
                 self._confirm.pop(origin, None)

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 from ....protocols.envelope import Envelope
 from ....protocols.specs import Child
 from ...journal.spill import SpilledRun
 from .mailbox import Mailbox, Used
-
-if TYPE_CHECKING:
-    from ..processes.process import Process
 
 
 class KeyedMailbox(Mailbox):
@@ -42,10 +38,6 @@ class KeyedMailbox(Mailbox):
     def members(self) -> Iterable[Mailbox]:
         return [self, *self.keys]
 
-    @property
-    def live(self) -> list[Process]:
-        return [process for box in self.awake for process in box.processes]
-
     def add(self, name: str) -> KeyMailbox:
         box = KeyMailbox(self, name, self._fetch)
         self.keys[box] = None
@@ -71,7 +63,11 @@ class KeyMailbox(Mailbox):
         super().__init__(keyed_box.spec, fetch, keyed_box.encoded_spec)
         self.name = name
         self.child = self.keyed_box = keyed_box
-        self.halted, self.paused, self.versions = keyed_box.halted, keyed_box.paused, keyed_box.versions
+        self.is_stopped, self.paused, self.versions = (
+            keyed_box.is_stopped,
+            keyed_box.paused,
+            keyed_box.versions,
+        )
         self.unstored = keyed_box.unstored
         self.counted: Used = 0, 0, 0, 0
         self.failed_starts = 0

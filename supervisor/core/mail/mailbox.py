@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from ....protocols.envelope import ENVELOPE_BYTES, UNLOADED, Envelope, payload_bytes, priority_of
 from ....protocols.frames import Batching
@@ -13,9 +12,6 @@ from ....protocols.spec_codec import reencode_spec
 from ....protocols.specs import Child
 from ...journal import spill
 from ...journal.spill import SpilledRun
-
-if TYPE_CHECKING:
-    from ..processes.process import Process
 
 MAX_WINDOW = 2048
 FAILING_AFTER = 10
@@ -53,10 +49,9 @@ class Mailbox:
         self._withdrawn: set[int] = set()
         """Cancelled or expired mail stays in its lane until reached, since a deque is slow to search."""
 
-        self.processes: list[Process] = []
         self.start_failure = ""
         """Why its last start failed, until one succeeds."""
-        self.halted = False
+        self.is_stopped = False
         self.paused = False
         self.state: bytes | None = None
         self.forgets_state = False
@@ -89,11 +84,6 @@ class Mailbox:
     def members(self) -> Iterable[Mailbox]:
         """This one, and those of its keys."""
         return (self,)
-
-    @property
-    def live(self) -> list[Process]:
-        """Its processes, or those of its keys."""
-        return self.processes
 
     @property
     def used(self) -> Used:
@@ -241,13 +231,6 @@ class Mailbox:
                     deque(e for e in rest if id(e) not in self._withdrawn) for rest in self._overflow
                 ]
                 self._withdrawn.clear()
-
-    def holder_of(self, envelope: Envelope) -> Process | None:
-        return next((p for p in self.processes if any(held is envelope for held in p.in_flight)), None)
-
-    def is_out(self, envelope: Envelope) -> bool:
-        """Whether it is in other hands, and so is not this mailbox's to end."""
-        return self.holder_of(envelope) is not None
 
     def __iter__(self) -> Iterator[Envelope]:
         """All that is not spilled."""

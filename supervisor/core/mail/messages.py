@@ -35,8 +35,9 @@ from ...journal.schema import Completion, EndState
 from ...journal.spill import SpilledRun
 from ...journal.writer import Journal
 from ..events import EventLog
+from ..processes.registry import Processes
 from ..tick import Tick
-from . import deadlock
+from .deadlock import Deadlocks
 from .keyed_mailbox import KeyedMailbox
 from .mailbox import Mailbox
 from .mailboxes import Mailboxes
@@ -61,8 +62,10 @@ class MessageTable:
         self.journal = journal
         self.mailboxes = mailboxes = Mailboxes()
         self.pending = pending = PendingMessages(journal)
+        self.processes = Processes()
+        self.deadlocks = Deadlocks(pending, mailboxes, self.processes)
         self.events = EventLog(tick, journal, mailboxes, partial(self.post, resolved=True), alert_at)
-        self.parking = Parking(tick, pending, mailboxes, self.dead_letter)
+        self.parking = Parking(tick, pending, mailboxes, self.processes, self.dead_letter)
         self.timers = Timers(tick, journal, pending, self._send_timed, self._cancel_timed)
         self.streams = StreamTable(tick)
         self.versions = Versions(journal, tick.wall)
@@ -196,7 +199,7 @@ class MessageTable:
             self.timers.set(envelope)
             return self.end_unhandled(envelope, "handled", counted=False)
         if envelope.reply_to:
-            if box.halted:
+            if box.is_stopped:
                 return self.reject(envelope, stopped(box))
             if not headers.answers and envelope.parent_id in self.pending:
                 caller = self.pending.state(envelope.parent_id)
@@ -204,11 +207,7 @@ class MessageTable:
                 if headers.stream != "detached":
                     caller.made.add(envelope.id)
         self.pending.add(envelope)
-        if (
-            envelope.reply_to
-            and envelope.parent_id
-            and (ring := deadlock.find_ring(self.pending, self.mailboxes, box))
-        ):
+        if envelope.reply_to and envelope.parent_id and (ring := self.deadlocks.find_ring(box)):
             return self.reject(envelope, ring)
         if envelope.reply_to and headers.stream:
             self.streams.open(envelope)
@@ -233,7 +232,7 @@ class MessageTable:
         topic = publication.recipient
         if (cluster := self.mailboxes.cluster).name and AT in topic:
             topic, _, node = topic.partition(AT)
-            if why := cluster.why_unknown(node):
+            if why := cluster.why_no_node(node):
                 return self.dead_letter(publication, Failure("unknown_actor", why))
         copies = []
         for box in self.mailboxes.audience(publication.recipient):
@@ -255,9 +254,15 @@ class MessageTable:
         return message.id
 
     def _cancel_timed(self, envelope: Envelope) -> None:
-        if (box := self.mailboxes.home_of(envelope)) and not box.is_out(envelope):
+        if (box := self.mailboxes.home_of(envelope)) and not self._is_out(box, envelope):
             box.withdraw(envelope)
             self.end_unhandled(envelope, "cancelled", CANCELLED)
+
+    def _is_out(self, box: Mailbox, envelope: Envelope) -> bool:
+        """Whether it is in other hands, and so is not its mailbox's to end."""
+        if isinstance(box, RemoteMailbox):
+            return box.is_out(envelope)
+        return self.processes.holder_of(box, envelope) is not None
 
     def load_payload(self, envelope: Envelope) -> bool:
         """Of a message that is in no mailbox. False if its payload is lost."""
@@ -275,7 +280,7 @@ class MessageTable:
         return None
 
     def expire(self, box: Mailbox, envelope: Envelope) -> None:
-        if not box.is_out(envelope):
+        if not self._is_out(box, envelope):
             box.withdraw(envelope)
             self.dead_letter(envelope, Failure("expired", "its ttl_s ran out before it was handled"))
 
@@ -307,7 +312,7 @@ class MessageTable:
     def must_conclude(self, box: Mailbox, envelope: Envelope) -> bool:
         """Whether a cancelled message goes to its actor once more, to commit what its binding steps did."""
         state = self.pending.find_state(envelope.id)
-        if state is None or BINDING_STEP not in state.steps or state.unfinished_step or box.halted:
+        if state is None or BINDING_STEP not in state.steps or state.unfinished_step or box.is_stopped:
             return False
         return self.pending.progress(envelope).conclusions < _MAX_CONCLUSIONS
 
@@ -417,7 +422,7 @@ class MessageTable:
 
 def _has_risky_call(box: Mailbox, run: list[Envelope]) -> bool:
     """Whether a call is to a stopped child, or comes from a handler and so could close a ring."""
-    return any(box.halted or envelope.parent_id for envelope in filter(reply_to_of, run))
+    return any(box.is_stopped or envelope.parent_id for envelope in filter(reply_to_of, run))
 
 
 def stopped(box: Mailbox) -> Failure:

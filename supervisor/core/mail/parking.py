@@ -8,6 +8,7 @@ from functools import partial
 from ....protocols.envelope import Envelope, Failure
 from ...journal.schema import RetryState
 from ..processes.process import Process
+from ..processes.registry import Processes
 from ..tick import Tick
 from .mailbox import Mailbox
 from .mailboxes import Mailboxes
@@ -24,11 +25,13 @@ class Parking:
         tick: Tick,
         pending: PendingMessages,
         mailboxes: Mailboxes,
+        processes: Processes,
         dead_letter: Callable[[Envelope, Failure], None],
     ) -> None:
         self._tick = tick
         self._pending = pending
         self._mailboxes = mailboxes
+        self._processes = processes
         self._dead_letter = dead_letter
         self._count = 0
         self._by_signal: dict[str, dict[str, tuple[Mailbox, Envelope]]] = {}
@@ -57,10 +60,9 @@ class Parking:
         for box, envelope in woken:
             self.release(box, envelope)
         # A handler that is running may have decided to park already.
-        for box in self._mailboxes.local:
-            for process in box.processes:
-                if process.in_flight:
-                    process.missed.add(signal if len(process.missed) < _MAX_MISSED else _ANY)
+        for process in self._processes.all():
+            if process.in_flight:
+                process.missed.add(signal if len(process.missed) < _MAX_MISSED else _ANY)
         return len(woken)
 
     def catch_up(self, process: Process, mail: list[Envelope]) -> None:

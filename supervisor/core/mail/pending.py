@@ -111,4 +111,4 @@ class PendingMessages:
         if envelope.serial:
             self._journal.save_progress(envelope.serial, self.progress(envelope))
         else:
-            self._journal.save_marks()  # else its sender could send it again, and it would start afresh
+            self._journal.save_last_batches()  # or its sender could send it again, to start afresh

@@ -57,7 +57,7 @@ class Retries:
             if state and state.cancelled:
                 self._pending.progress(envelope).conclusions += 1
                 self.end_cancelled(box, envelope)
-            elif envelope.reply_to and box.halted:
+            elif envelope.reply_to and box.is_stopped:
                 box.withdraw(envelope)
                 messages.dead_letter(envelope, stopped(box))
             elif envelope.headers and 0 < envelope.headers.expires_at <= self._tick.wall:

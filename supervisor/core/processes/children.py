@@ -118,10 +118,10 @@ class ChildTable:
 
     def _refresh(self, name: str) -> None:
         child, view = self._mailboxes.get(name), self._tree.view(name)
-        if child and view and child.halted != view.halted:
+        if child and view and child.is_stopped != view.is_stopped:
             for box in child.members:
-                box.halted = view.halted
-                if box.halted:
+                box.is_stopped = view.is_stopped
+                if box.is_stopped:
                     self._messages.empty(box, stopped(box), only_calls=True)
 
     def close_box(self, child: Mailbox) -> None:
@@ -157,7 +157,7 @@ class ChildTable:
 
     def follow_new_tree(self) -> list[Mailbox]:
         """Give each mailbox its new spec. Returns those that are no longer listed, which are still open."""
-        _messages, unlisted = self._messages, []
+        unlisted = []
         for name in self._tree.dropped:
             self._journal.drop_added(name)
             self._owners.pop(name, None)
@@ -179,7 +179,7 @@ class ChildTable:
         for box in child.members:
             if spec.durable and not box.durable and box.state is not None:
                 self._journal.save_state(box.name, box.state)
-            if box.halted:
+            if box.is_stopped:
                 box.versions = {}  # what is sent from now on is for code that has yet to state them
             box.take_spec(spec, encoded_spec)
             box.window = 1
@@ -241,7 +241,7 @@ class ChildTable:
             return self._leaving[spec.name].append(partial(self.spawn, by, request, respond))
         if listed := self._tree.view(spec.name):
             if not _is_same(listed.spec, spec):
-                reason = "already_present" if listed.halted else "already_started"
+                reason = "already_present" if listed.is_stopped else "already_started"
                 return respond(
                     Failure(reason, f"A different child is named {spec.name!r}. Choose another name.")
                 )
@@ -291,7 +291,9 @@ class ChildTable:
         """Its mail that would be half done, if it were cancelled and the helper then ended."""
         child = self._mailboxes.get(helper)
         for box in child.members if child else ():
-            for envelope in itertools.chain(box, *(process.in_flight for process in box.processes)):
+            for envelope in itertools.chain(
+                box, *(process.in_flight for process in self._messages.processes.of(box))
+            ):
                 state = self._pending.find_state(envelope.id)
                 if state and (state.unfinished_step or frames.BINDING_STEP in state.steps):
                     yield envelope.id

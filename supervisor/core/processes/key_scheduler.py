@@ -35,7 +35,7 @@ class KeyScheduler:
         keyed_box, steady_timers = box.keyed_box, self._tick.steady_timers
         if box not in keyed_box.keys:
             return
-        if box.processes:
+        if self._messages.processes.of(box):
             keyed_box.awake[box] = keyed_box.awake.pop(box, None)
             steady_timers.set(
                 ("idle", box.name), self._tick.now + keyed_box.spec.idle_s, partial(self._doze, box)
@@ -60,7 +60,7 @@ class KeyScheduler:
                 self._process_table.launch(box, generation=keyed_box.generation)
         if not (keyed_box.open and keyed_box.queue):
             return
-        now, live = self._tick.now, keyed_box.live
+        now, live = self._tick.now, self._messages.processes.under(keyed_box)
         serving = [process for process in live if process.serving]
         idle = [process for process in serving if self._is_idle(process)]
         # One that is draining in a long handler frees no place soon, so another must go as well.
@@ -75,7 +75,7 @@ class KeyScheduler:
         self._tick.steady_timers.set(("turn", keyed_box.name), now + TURN_S / 4, again)
 
     def _doze(self, box: KeyMailbox) -> None:
-        for process in box.processes:
+        for process in self._messages.processes.of(box):
             if process.serving and self._is_idle(process):
                 self._process_table.drain(process)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Collection
 
 from ....protocols import control_frames, frames
 from ....protocols.envelope import Envelope, Failure
@@ -49,7 +48,7 @@ class ProcessTable:
         self._state_dir = state_dir
         self.sandbox = SandboxFilter(messages)
         self.stacks = Stacks(messages.tick)
-        self._processes: dict[str, Process] = {}
+        self._processes = messages.processes
         self.generation = 0
         """Of the fork server that makes new processes. Each reload brings another."""
         self._serials = itertools.count(1)
@@ -61,12 +60,6 @@ class ProcessTable:
         self._server_heard_at: dict[int, float] = {}
         self._stop_all_by: float | None = None
         self.sweep_at = self._full_sweep_at = 0.0
-
-    def get(self, process_id: str) -> Process | None:
-        return self._processes.get(process_id)
-
-    def all(self) -> Collection[Process]:
-        return self._processes.values()
 
     # Starting and stopping
 
@@ -84,9 +77,7 @@ class ProcessTable:
             self.generation if generation is None else generation,
             is_standby,
         )
-        self._processes[process.id] = process
-        if not is_standby:
-            box.processes.append(process)
+        self._processes.add(process)
         self._tick.to_forkserver.append(
             control_frames.Fork(process.id, _encoded_spec(process), box.name, self._state_dir)
         )
@@ -94,7 +85,7 @@ class ProcessTable:
 
     def activate(self, process: Process) -> None:
         process.is_standby = False
-        process.box.processes.append(process)
+        self._processes.add(process)
         self._serve(process)
 
     def stop(self, process: Process) -> None:
@@ -117,7 +108,7 @@ class ProcessTable:
     def shorten_shutdown(self) -> None:
         """The host is dead, so nobody is left to wait for a slow stop."""
         self._stop_all_by = self._tick.now + HURRIED_STOP_S
-        for process in self._processes.values():
+        for process in self._processes.all():
             if process.stop_by is not None:
                 process.stop_by = min(process.stop_by, self._stop_all_by)
             if process.exit_by is not None:
@@ -184,7 +175,7 @@ class ProcessTable:
     # What the fork server says
 
     def on_loaded(self, generation: int) -> None:
-        in_use = {process.generation for process in self._processes.values()}
+        in_use = {process.generation for process in self._processes.all()}
         self._server_heard_at = {old: at for old, at in self._server_heard_at.items() if old in in_use}
         self._server_heard_at[generation] = self._tick.now
         self.loaded = self.loaded or generation == self.generation
@@ -211,7 +202,7 @@ class ProcessTable:
 
     def lose_fork_server(self, generation: int) -> list[Process]:
         """Returns the processes that it made, whose exits are yet to be taken."""
-        lost = {key: process for key, process in self._processes.items() if process.generation == generation}
+        lost = {process.id: process for process in self._processes.all() if process.generation == generation}
         self._tick.to_forkserver[:] = [
             order for order in self._tick.to_forkserver if getattr(order, "process", "") not in lost
         ]
@@ -225,12 +216,11 @@ class ProcessTable:
 
     def on_exit(self, process: Process, cause: ExitCause, code: int | None) -> None:
         box, failure = process.box, cause.failure
-        del self._processes[process.id]
+        self._processes.remove(process)
         self.sandbox.forget(process)
         self.stacks.hear(process)
         if process.is_standby:
             return
-        box.processes.remove(process)
         if not process.ready and cause.how is Exit.CRASHED and process.stop_by is None:
             box.start_failure = failure.summary
         is_routine = isinstance(box, KeyedMailbox) or (process.draining and not process.quit)
@@ -288,9 +278,9 @@ class ProcessTable:
             return
         # Only a missed heartbeat can be due for an idle process, and that need not be seen so promptly.
         if now >= self._full_sweep_at:
-            self._full_sweep_at, watched = now + IDLE_SWEEP_S, list(self._processes.values())
+            self._full_sweep_at, watched = now + IDLE_SWEEP_S, list(self._processes.all())
         else:
-            watched = [process for process in self._processes.values() if _is_busy(process)]
+            watched = [process for process in self._processes.all() if _is_busy(process)]
         is_busy = any(map(_is_busy, watched))
         self.sweep_at = now + SWEEP_S if is_busy else self._full_sweep_at
         for process in watched:

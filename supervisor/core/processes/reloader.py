@@ -98,7 +98,7 @@ class Reloader:
         """The fork servers that are needed."""
         needed = {
             self._process_table.generation,
-            *(process.generation for process in self._process_table.all()),
+            *(process.generation for process in self._messages.processes.all()),
         }
         return needed | {self.current.generation} if self.current and not self.current.decided else needed
 
@@ -152,7 +152,7 @@ class Reloader:
         if lack := self._children.lack_of_files(len(children) + max(0, growth)):
             raise InvalidSpec(lack.text)
         self._last_generation += 1
-        untried = deque((c.name, c) for c, view in zip(children, views, strict=True) if not view.halted)
+        untried = deque((c.name, c) for c, view in zip(children, views, strict=True) if not view.is_stopped)
         new = [child for child in children if child.name not in self._mailboxes]
         self.current = ReloadState(root, self._last_generation, respond, children, untried, new)
         wait_s = max((child.start_timeout_s for child in children), default=60)
@@ -245,7 +245,7 @@ class Reloader:
             for box in reload.leaving:
                 if isinstance(box, KeyedMailbox):
                     box.open = False
-            for process in self._process_table.all():
+            for process in self._messages.processes.all():
                 if process.generation == reload.generation:
                     self._process_table.kill(process, "dismissed")
 
@@ -275,7 +275,7 @@ class Reloader:
         )
 
     def _older_than(self, reload: ReloadState) -> list[Process]:
-        return [p for p in self._process_table.all() if p.generation < reload.generation]
+        return [p for p in self._messages.processes.all() if p.generation < reload.generation]
 
     def _say_who_holds_it_up(self, reload: ReloadState) -> None:
         for process in [process for process in self._older_than(reload) if process.in_flight][:10]:
@@ -285,13 +285,15 @@ class Reloader:
 
     def _conclude(self, reload: ReloadState) -> None:
         process_table = self._process_table
-        for box in [box for box in reload.leaving if not box.live]:
+        for box in [box for box in reload.leaving if not self._messages.processes.under(box)]:
             reload.leaving.remove(box)
-            if reload.generation == process_table.generation and not box.halted:
+            if reload.generation == process_table.generation and not box.is_stopped:
                 self._watches.on_down(box.name, "stopped", None)
             self._children.close_box(box)
         has_changed_over = reload.generation == process_table.generation
-        own = [process for process in process_table.all() if process.generation == reload.generation]
+        own = [
+            process for process in self._messages.processes.all() if process.generation == reload.generation
+        ]
         if has_changed_over:
             is_settling = not reload.failure and any(process.slot and not process.ready for process in own)
             is_lingering = bool(self._older_than(reload))

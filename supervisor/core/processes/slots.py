@@ -49,11 +49,11 @@ class Slots:
         holder = self._holders[slot]
         if isinstance(holder, Process):
             self._stop(holder)
-            for unassigned in _unassigned(holder.box):
+            for unassigned in self._unassigned(holder.box):
                 self._stop(unassigned)
             return
         holder.open = False
-        for process in holder.live:
+        for process in self._messages.processes.under(holder):
             self._stop(process)
         self._close_if_empty(holder)
 
@@ -72,14 +72,14 @@ class Slots:
             else:
                 holder.slot = None
         self._holders = {}
-        for process in list(self._process_table.all()):
+        for process in list(self._messages.processes.all()):
             if process.generation != self._process_table.generation:
                 self._process_table.drain(process)
         for box, places in slots.items():
             if isinstance(box, KeyedMailbox):
                 self._open(places[0], box)
                 continue
-            sitting = list(box.processes)
+            sitting = list(self._messages.processes.of(box))
             for place, slot in enumerate(places):
                 if place < len(sitting):
                     self._assign(slot, sitting[place])
@@ -124,7 +124,7 @@ class Slots:
         if slot is None:
             if self.standbys.get(box) is process:
                 del self.standbys[box]
-        elif slot in self._stopping and (unassigned := _unassigned(box)):
+        elif slot in self._stopping and (unassigned := self._unassigned(box)):
             self._assign(slot, unassigned[0])  # the pool is not down until those that it has outgrown are
         elif slot in self._stopping or not _ended_as_planned(process, cause):
             error = "" if cause.how is Exit.NORMAL else failure.summary if process.ready else failure.report
@@ -141,7 +141,7 @@ class Slots:
     def _succeed(self, slot: str, old: Process) -> None:
         """Fill the slot. If the pool has shrunk, an old replica that has none may have to end first."""
         box = old.box
-        if unassigned := _unassigned(box):
+        if unassigned := self._unassigned(box):
             self._assign(slot, unassigned[0])
         else:
             self._fill(slot, box, old)
@@ -158,9 +158,8 @@ class Slots:
         self._stopping.discard(slot)
         self._tree.exited(slot, how, error, self._tick.now)
 
-
-def _unassigned(box: Mailbox) -> list[Process]:
-    return [process for process in box.processes if process.slot is None]
+    def _unassigned(self, box: Mailbox) -> list[Process]:
+        return [process for process in self._messages.processes.of(box) if process.slot is None]
 
 
 def _ended_as_planned(process: Process, cause: ExitCause) -> bool:

@@ -31,7 +31,7 @@ class Watches:
             return
         if isinstance(box, RemoteMailbox) and not box.is_reachable():
             self._notify({watcher: kind}, Down(name, "node_down"))
-        elif box is None or (box.halted and not box.live):
+        elif box is None or (box.is_stopped and not self._messages.processes.under(box)):
             self._notify({watcher: kind}, Down(name, "stopped" if box else "unknown_actor"))
 
     def forget(self, name: str) -> None:

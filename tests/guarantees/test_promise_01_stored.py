@@ -1,4 +1,4 @@
-"""A send that has returned outlives its sender, and waits for a node that is down."""
+"""Promise 1: a send that has returned outlives its sender, and is stored before it is delivered."""
 
 import asyncio
 import os
@@ -8,10 +8,12 @@ import sys
 
 import pytest
 from support import kill, until
+from support.actors import faults
 from support.actors.node import Keeper
 from support.machine import can_confine
 from warm import COMMAND
 
+import bulkheads
 from bulkheads import Child, NodeDown, Sandbox, connect
 from bulkheads.runtime.client import spool
 
@@ -45,6 +47,42 @@ def go_on(process):
 
 def spooled(state_dir):
     return sorted((state_dir / spool.FOLDER).glob("*"))
+
+
+def test_stored_before_delivered_so_flushed_mail_needs_no_sender(stage):
+    stage.add("a", faults.Keeper)
+    stage.node.pause("a")
+    with bulkheads.connect(stage.node.state_dir) as sender:
+        for number in range(100):
+            sender.ref("a").send("do", [("keep", number)])
+        sender.flush()
+    stage.kill_supervisor()
+    stage.node.resume("a")
+    assert stage.call("a", ("kept",)) == list(range(100))
+
+
+def test_stored_before_delivered_so_a_handler_finds_its_message_in_the_journal(stage):
+    stage.add("a")
+    stage.add("b")
+    history = f"bulkheads.History({str(stage.node.state_dir)!r})"
+    look = ("evaluate", f"self.note({history}.message(self.ctx.message.id).state)")
+    stage.send("a", look, ("send", "b", look))
+    stage.drain()
+    assert stage.log() == ["pending", "pending"]
+
+
+def test_stored_before_delivered_except_that_what_is_not_durable_outlives_only_the_actor(stage):
+    stage.add("a", faults.Keeper, durable=False)
+    stage.send("a", ("keep", 1))
+    stage.send("a", ("first", 1, "die"), ("keep", 2))
+    assert stage.call("a", ("kept",)) == [1, 2]
+    reply = stage.submit("a", ("hold", "gate"))
+    stage.send("a", ("keep", 3))
+    stage.node.flush()
+    stage.arrival("gate")
+    stage.kill_supervisor()
+    assert reply.exception().reason == "interrupted"
+    assert stage.call("a", ("kept",)) == []
 
 
 @pytest.mark.parametrize("how", ["plain", "fork", "supervisor frozen", "supervisor killed"])

@@ -10,7 +10,7 @@ import psutil
 
 from bulkheads import Node, NodeDown, Status
 
-from . import census, pacing
+from . import pacing, processes
 from .pacing import Tree
 from .plan import NODE_KINDS, Kind
 from .report import ChaosReport
@@ -20,7 +20,7 @@ _LOOK_AGAIN_S = 0.1
 _EVENTS = 10_000
 
 
-class Visit:
+class AttachedNodeTest:
     def __init__(self, node: Node, seed: int, patience_s: float) -> None:
         self._node = node
         self._rng = random.Random(seed)
@@ -103,7 +103,7 @@ class Visit:
             kind, freeze_s = "kill", 0
         victims = [before[name]] if name else [status for status in before.values() if status.pids]
         pids = [pid for status in victims for pid in status.pids] if self._node._shares_pids else []
-        families = {pid: census.family(pid) for pid in pids}
+        families = {pid: processes.family(pid) for pid in pids}
         was = self._own_pid(kind)
         last_event = next((event.id for event in node.events(limit=1)), 0)
 
@@ -124,7 +124,7 @@ class Visit:
             report.recoveries_s[kind].append(time.monotonic() - struck_at)
         report.delivered[kind] += 1
         doomed: list[psutil.Process] = [process for pid in struck for process in families.get(pid, ())]
-        report.violations["orphans"] += len(census.survivors(doomed))
+        report.violations["orphans"] += len(processes.survivors(doomed))
         return True
 
     def _own_pid(self, kind: Kind) -> int | None:

@@ -1,15 +1,12 @@
-"""When a process dies, one message pays, and the report says why."""
+"""Promise 6: when a process dies, one message pays, and the report says why."""
 
 import signal
 
 import pytest
 from support import kill, until
-from support.actors.faults import Keeper, Puppet, Stage, empty_node, empty_stage, puppet
+from support.actors.faults import Keeper, Puppet, Stage, puppet
 
 from bulkheads import Actor, CallFailed, Child, handler
-
-node = pytest.fixture(empty_node, scope="module", name="node")
-stage = pytest.fixture(empty_stage, name="stage")
 
 DEATHS = ["raise", "segfault", "os_exit", "os_exit_0", "sys_exit", "sigkill", "memory"]
 
@@ -31,6 +28,23 @@ class Batcher(Actor):
         if 4 in items:
             signal.raise_signal(signal.SIGKILL)
         return [message.attempt for message in self.ctx.messages]
+
+
+@pytest.mark.parametrize("cause", ["sibling", "restart", "supervisor"])
+def test_only_the_culprit_pays_and_not_an_interrupted_or_waiting_message(stage, cause):
+    children = [puppet("a", stage.folder, shutdown_s=0.05, max_attempts=2), puppet("b", stage.folder)]
+    stage.add_group("group", children=children, strategy="one_for_all")
+    replies = [stage.submit("a", ("hold", "gate"), ("attempt",)), stage.submit("a", ("attempt",))]
+    stage.arrival("gate")
+    if cause == "sibling":
+        assert stage.call("b", ("first", 1, "die"), ("attempt",)) == 2
+    elif cause == "restart":
+        stage.node.restart("a")
+    else:
+        stage.kill_supervisor()
+    stage.arrival("gate", 2)
+    stage.open("gate")
+    assert [reply.result() for reply in replies] == [1, 1]
 
 
 @pytest.mark.parametrize(("death", "method"), [*((death, "fork") for death in DEATHS), ("segfault", "exec")])

@@ -1,4 +1,4 @@
-"""Stuck and greedy actors are killed. Busy ones are not."""
+"""Promise 7: stuck is dead, and busy is not."""
 
 import os
 import signal
@@ -8,12 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from support import is_alive, kill, until
-from support.actors.faults import Stage, empty_node, empty_stage, puppet
+from support.actors.faults import Stage, puppet
 
 from bulkheads import Child, ChildError, StartFailed
-
-node = pytest.fixture(empty_node, scope="module", name="node")
-stage = pytest.fixture(empty_stage, name="stage")
 
 HEAVY_MODULE = """
 from support.actors.faults import Puppet
@@ -38,6 +35,13 @@ time.time = shifted
 def crash_of(stage, name):
     event = until(lambda: stage.events("crashed", name))[0]
     return f"{event.text}\n{event.details['traceback']}"
+
+
+def test_stuck_is_dead_and_busy_is_not(stage):
+    stage.add("stuck", handler_timeout_s=1, max_attempts=1)
+    stage.add("busy", heartbeat_timeout_s=1)
+    stuck, busy = stage.submit("stuck", ("hang",)), stage.submit("busy", ("sleep", 2), ("attempt",))
+    assert (stuck.exception().reason, busy.result()) == ("timeout", 1)
 
 
 @pytest.mark.parametrize("stuck", [("hang",), ("spin",), ("hold_gil", 100)], ids=lambda act: act[0])

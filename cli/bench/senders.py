@@ -52,7 +52,7 @@ def _launch(stack: contextlib.ExitStack) -> Connection[Any, Any]:
     ours, theirs = Pipe()
     stack.enter_context(ours)
     with theirs:
-        code = f"import {__name__} as crew; crew.serve({theirs.fileno()})"
+        code = f"import {__name__} as senders; senders.serve({theirs.fileno()})"
         # In a session of its own, so that Ctrl-C reaches only the command, which then ends it.
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", code], pass_fds=[theirs.fileno()], start_new_session=True

@@ -1,4 +1,4 @@
-"""Real processes, driven through the public API, do what Erlang/OTP 29 was recorded doing.
+"""Promise 5: supervision is OTP's. Real processes do what Erlang/OTP 29 was recorded doing.
 
 The named traces run by default. `make test-full` adds the random ones.
 """
@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 from support import TESTS, is_alive, kill, note, notes, sized, until
+from support.actors.faults import Stage, puppet
 
 from bulkheads import Actor, Child, ChildError, NodeDown, StartFailed, Supervisor, handler
 
 CASES = [json.loads(line) for line in (TESTS / "support" / "otp_cases.jsonl").read_text().splitlines()]
+
 CASES = sized([case for case in CASES if not case["id"].startswith("random_")], CASES)
 
 
@@ -94,6 +96,41 @@ class Trace:
             return {name: status.pids for name, status in self.node.status().items() if status.pids}
         except NodeDown:
             return {}
+
+
+def test_supervision_charges_bad_input_to_the_message_and_still_applies_the_strategy(stage):
+    children = [puppet("a", stage.folder), puppet("b", stage.folder)]
+    stage.add_group("group", children=children, strategy="one_for_all", max_restarts=0)
+    message = stage.send("a", ("die",))
+    stage.drain()
+    assert stage.fates() == [(message, "crashed", 3)]
+    assert len(stage.events("started", "b")) == 4
+    assert stage.events("escalated") == []
+
+
+def test_supervision_backs_off_failed_starts_and_counts_them_whatever_the_period(run, tmp_path):
+    (tmp_path / "works").touch()
+    child = puppet("a", tmp_path, starting=[("unless", "works", "die", "raise")])
+    stage = Stage(run(Supervisor("root", [child], max_restarts=4, period_s=0.001, backoff_s=0.1)), tmp_path)
+    (tmp_path / "works").unlink()
+    kill(stage.pid("a"))
+    with pytest.raises(NodeDown, match="the puppet broke"):
+        stage.node.wait(60)
+    _, *failed_starts = stage.events("crashed")
+    assert len(failed_starts) == 4
+    assert failed_starts[-1].at - failed_starts[0].at >= 0.3
+
+
+def test_supervision_brings_added_children_back_with_the_node_but_not_with_their_supervisor(run, tmp_path):
+    tree = Supervisor("root", [Supervisor("group")])
+    with run(tree) as node:
+        Stage(node, tmp_path).add("added", under="group")
+    stage = Stage(run(tree), tmp_path)
+    assert stage.call("added", ("note", "back")) == "back"
+    stage.node.restart("group")
+    assert "added" not in stage.node.status()
+    stage.kill_supervisor()
+    assert "added" not in stage.node.status()
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])

@@ -19,9 +19,9 @@ import psutil
 import bulkheads
 from bulkheads import BulkheadsError, CallTimeout, MailboxFull, Node, Reply
 
-from . import actors, census, senders
-from .actors import Presence, Probed, Sink
-from .load import Load, Onlooker
+from . import actors, processes, senders
+from .actors import ChaosSink, Presence, Probed
+from .load import BystanderProbe, Load
 from .plan import NODE_KINDS, Round
 from .report import ChaosReport
 from .tally import ChaosTally
@@ -41,21 +41,21 @@ def run(
         os.urandom(12).hex(),
         time.monotonic(),
     )
-    tree = actors.tree({census.MARK: token})
+    tree = actors.tree({processes.MARK: token})
     orphans: set[psutil.Process] = set()
     try:
         with bulkheads.start(tree, max_supervisor_restarts=2 * len(rounds) + 10) as node:
-            Trial(node, report, orphans, patience_s).run(rounds, messages, on_round)
-            last = census.family(node.pid) if node.alive else []
-        orphans.update(census.survivors([*last, *census.marked(token)]))
+            OwnNodeTest(node, report, orphans, patience_s).run(rounds, messages, on_round)
+            last = processes.family(node.pid) if node.alive else []
+        orphans.update(processes.survivors([*last, *processes.marked(token)]))
     finally:
-        census.end(orphans)
+        processes.end(orphans)
     report.violations["orphans"] = len(orphans)
     report.elapsed_s = time.monotonic() - began
     return report
 
 
-class Trial:
+class OwnNodeTest:
     def __init__(
         self, node: Node, report: ChaosReport, orphans: set[psutil.Process], patience_s: float
     ) -> None:
@@ -64,16 +64,16 @@ class Trial:
         self._orphans = orphans
         self._patience_s = patience_s
         self._load = Load(node)
-        self._onlooker = Onlooker(node, patience_s)
+        self._bystander_probe = BystanderProbe(node, patience_s)
         self._warm_up = 0
         self._second_blows = 0
         self._returned: dict[str, int] = {}
         """How many sends of each killed sender had returned."""
 
     def run(self, rounds: list[Round], messages: int, on_round: Callable[[], None]) -> None:
-        report, load, onlooker = self._report, self._load, self._onlooker
+        report, load, bystander_probe = self._report, self._load, self._bystander_probe
         try:
-            with onlooker:
+            with bystander_probe:
                 self._run_calm(min(messages // max(1, len(rounds)), _CALM_ROUND_MESSAGES))
                 for round in rounds:
                     (self._kill_sender if round.kind == "kill_sender" else self._run_round)(round)
@@ -85,9 +85,9 @@ class Trial:
             self._drain()
         except BulkheadsError as error:
             self._note_failure("The load did not finish", error)
-        report.violations["hung"] += load.check_replies(self._patience_s) + onlooker.hung
-        report.violations["bad_replies"] = load.bad_replies + onlooker.bad_replies
-        report.bystander_s = {phase: times for phase, times in onlooker.latencies_s.items() if times}
+        report.violations["hung"] += load.check_replies(self._patience_s) + bystander_probe.hung
+        report.violations["bad_replies"] = load.bad_replies + bystander_probe.bad_replies
+        report.bystander_s = {phase: times for phase, times in bystander_probe.latencies_s.items() if times}
         report.facts = {
             "messages": load.sent - self._warm_up,
             "warm_up_messages": self._warm_up,
@@ -115,7 +115,7 @@ class Trial:
                     raise
 
     def _tally(self) -> ChaosTally:
-        return self._node.ref("sink").call(Sink.tally, timeout_s=self._patience_s, priority="urgent")
+        return self._node.ref("sink").call(ChaosSink.tally, timeout_s=self._patience_s, priority="urgent")
 
     def _judge(self) -> None:
         tally, report = self._tally(), self._report
@@ -143,7 +143,7 @@ class Trial:
         self._drain()
 
     def _kill_sender(self, round: Round) -> None:
-        self._onlooker.phase = "actor_faults"
+        self._bystander_probe.phase = "actor_faults"
         name, share = f"s{len(self._returned)}", random.Random(self._report.seed + round.end_at).random()
         self._load.send_until(self._warm_up + round.end_at)
         self._returned[name] = senders.kill_one(self._node, name, share, self._patience_s)
@@ -152,7 +152,7 @@ class Trial:
     def _run_round(self, round: Round) -> None:
         is_node_fault = round.kind in NODE_KINDS or round.second_blow is not None
         bystander = self._find("bystander")
-        self._onlooker.phase = "node_faults" if is_node_fault else "actor_faults"
+        self._bystander_probe.phase = "node_faults" if is_node_fault else "actor_faults"
         victim, doomed, struck_at = self._strike(round)
         probe = self._probe(round.victim)
         self._load.send_until(self._warm_up + round.end_at)
@@ -169,7 +169,7 @@ class Trial:
             self._report.problems.append(
                 f"The bystander was replaced after a {round.kind} of {round.victim}."
             )
-        self._orphans.update(census.survivors(set(doomed) - self._orphans))
+        self._orphans.update(processes.survivors(set(doomed) - self._orphans))
         self._load.check_replies()
 
     def _strike(self, round: Round) -> tuple[Presence, list[psutil.Process], float]:
@@ -178,9 +178,9 @@ class Trial:
         while True:  # it misses only if the target has just died by itself
             victim = self._find(round.victim)
             pids = dict.fromkeys(NODE_KINDS, self._node.pid) | {"kill_fork_server": victim.fork_server_pid}
-            doomed = census.family(pids.get(round.kind, victim.pid))
+            doomed = processes.family(pids.get(round.kind, victim.pid))
             self._load.send_until(self._warm_up + round.strike_at)
-            if doomed and census.strike(doomed[0], _SIGNALS.get(round.kind, signal.SIGKILL)):
+            if doomed and processes.strike(doomed[0], _SIGNALS.get(round.kind, signal.SIGKILL)):
                 self._report.delivered[round.kind] += 1
                 return victim, doomed, time.monotonic()
             if time.monotonic() > deadline:
@@ -194,9 +194,9 @@ class Trial:
         usual_s = statistics.median(self._report.recoveries_s.get(round.kind) or [0.0])
         wait([probe], max(0, struck_at + round.second_blow * usual_s - time.monotonic()))
         while self._node.alive and time.monotonic() - struck_at < self._patience_s:
-            doomed = census.family(self._node.pid)
+            doomed = processes.family(self._node.pid)
             in_time = not probe.done()
-            if doomed and doomed[0] != first and census.strike(doomed[0], signal.SIGKILL):
+            if doomed and doomed[0] != first and processes.strike(doomed[0], signal.SIGKILL):
                 self._report.delivered["kill_supervisor"] += 1
                 self._second_blows += in_time
                 return doomed

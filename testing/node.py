@@ -94,9 +94,9 @@ class FakeNode:
 
     def _on_exit(self, process: FakeProcess, code: int, cursor: int) -> None:
         del self.processes[process.id]
-        self.scheduler.lives.remove(process)
+        self.scheduler.actors.remove(process)
         self._dead = [*(old for old in self._dead if old.thread and old.thread.is_alive()), process]
-        for transport in [each for each in self.network.clients.values() if each.life is process]:
+        for transport in [each for each in self.network.clients.values() if each.actor is process]:
             transport.close()
         self._notes.append(control_frames.Exited(process.id, code, cursor))
         self.scheduler.lock.notify_all()
@@ -132,7 +132,7 @@ class FakeNode:
         if core.tree.deadline is not None:
             times.append(core.tree.deadline)
         # The node finds these by looking often, which a clock that jumps cannot do.
-        for process in core.process_table.all():
+        for process in self.core.messages.processes.all():
             limits = [math.inf if process.stop_by is None else process.stop_by]
             if not process.ready:
                 limits.append(process.made_at + process.spec.start_timeout_s)
@@ -150,7 +150,11 @@ class FakeNode:
         lines = []
         for box in self.core.messages.mailboxes.local:
             name = box.name
-            held = [envelope.kind for process in box.processes for envelope in process.in_flight]
+            held = [
+                envelope.kind
+                for process in self.core.messages.processes.of(box)
+                for envelope in process.in_flight
+            ]
             parked = sum(self.core.messages.parking.is_parked(envelope.id) for envelope in box)
             if held or box.size:
                 doing = f"handling {held[0]!r}" if held else "paused" if box.paused else "idle"
@@ -186,9 +190,11 @@ class FakeNode:
             self._end_clients(f"The node has stopped: {ended.why}." if ended.clean else ended.why)
 
     def _apply(self, order: control_frames.ToForkServer) -> None:
-        if isinstance(order, control_frames.Fork) and (known := self.core.process_table.get(order.process)):
+        if isinstance(order, control_frames.Fork) and (
+            known := self.core.messages.processes.get(order.process)
+        ):
             process = self.processes[known.id] = FakeProcess(self._around, known.id, known.box.name)
-            self.scheduler.lives.append(process)
+            self.scheduler.actors.append(process)
             self._notes.append(control_frames.Forked(known.id, next(self._pids)))
             assert process.thread
             process.thread.start()

@@ -1,23 +1,18 @@
-"""The runtime's own parts die: the supervisor process, the fork server and the host."""
+"""Promise 8: subprocesses die with their actor, actors with the node, and the node with its host."""
 
 import contextlib
-import itertools
-import json
 import os
-import random
-import signal
 import subprocess
 import sys
-import threading
-from pathlib import Path
 
 import psutil
 import pytest
 from support import TESTS, is_alive, kill, notes, until
 from support.actors.faults import Keeper, Stage, puppet
+from support.deaths import PARTS, bred, combinations, kill_together
 
 import bulkheads
-from bulkheads import NodeDown, Supervisor
+from bulkheads import NodeDown
 
 HOST = """
 import os, sys, time
@@ -33,25 +28,6 @@ if "fork" in sys.argv and (pid := os.fork()):
     open("fork", "w").write(str(pid))
 time.sleep(200)
 """
-
-PARTS = ["supervisor", "fork_server", "host"]
-
-
-def combinations(parts):
-    found = [chosen for count in (1, 2, 3) for chosen in itertools.combinations(parts, count)]
-    return pytest.mark.parametrize("victims", found, ids="+".join)
-
-
-def kill_together(pids):
-    """Stop them first, so that none can react to the death of another."""
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                kill(pid, number)
-
-
-def bred(folder):
-    return [pid for line in notes(folder / "pids") for pid in json.loads(line)]
 
 
 @pytest.fixture
@@ -74,6 +50,12 @@ def host(tmp_path, own_tmpdir):
             process.kill()
     if started:
         started[0].wait()
+
+
+def test_no_orphans_are_alive_when_a_message_is_delivered_again(stage):
+    stage.add("a")
+    old = [*stage.call("a", ("breed",)), stage.pid("a")]
+    assert stage.call("a", ("first", 1, "die", "raise"), ("survivors", old)) == []
 
 
 @combinations(PARTS[:2])
@@ -166,98 +148,3 @@ def test_an_actors_subprocesses_die_with_it_and_a_neighbours_do_not(run, tmp_pat
     everyone = stage.processes()
     stage.node.stop()
     assert not any(map(is_alive, everyone))
-
-
-@combinations(PARTS[:2])
-def test_a_death_during_recovery_is_recovered_from(run, tmp_path, victims):
-    (tmp_path / "may_start").touch()
-    stage = Stage(run(puppet("a", tmp_path, Keeper, starting=[("hold", "may_start")])), tmp_path)
-    (tmp_path / "may_start").unlink()
-    reply = stage.submit("a", ("first", 1, "hold", "gate"), ("keep", 1), ("attempt",))
-    stage.arrival("gate")
-    stage.kill_supervisor()
-    actor = psutil.Process(stage.arrival("may_start", 2))
-    pids = {"supervisor": stage.node.pid, "fork_server": actor.ppid()}
-    kill_together([pids[victim] for victim in victims])
-    stage.arrival("may_start", 3)
-    stage.open("may_start")
-    assert reply.result() == 1
-    assert stage.call("a", ("kept",)) == [1]
-    assert not is_alive(actor.pid)
-
-
-@pytest.mark.slow
-def test_deaths_before_a_replacement_has_spoken_are_recovered_from(run, tmp_path):
-    stage = Stage(run(puppet("a", tmp_path, Keeper)), tmp_path)
-    for number in range(4):
-        stage.send("a", ("keep", number))
-        stage.kill_supervisor()
-    for _ in range(3):
-        servers = until(psutil.Process(stage.node.pid).children)
-        kill_together([server.pid for server in servers])
-        until(lambda servers=servers: not any(server.is_running() for server in servers))
-    assert stage.call("a", ("kept",)) == [0, 1, 2, 3]
-
-
-def test_deaths_under_load_lose_repeat_and_reorder_nothing(run, tmp_path):
-    stage = Stage(run(puppet("sink", tmp_path, Keeper), puppet("a", tmp_path, max_attempts=10)), tmp_path)
-    faults = [stage.kill_supervisor, stage.kill_fork_server, lambda: stage.node.inject_fault("kill", "a")] * 2
-    random.Random(0).shuffle(faults)
-    numbers = itertools.count()
-    for fault in faults:
-        stage.call("a")
-        for number in itertools.islice(numbers, 200):
-            stage.send("a", ("send", "sink", ("keep", number)))
-        fault()
-    stage.drain()
-    assert stage.call("sink", ("kept",)) == list(range(1200))
-    stats = stage.node.stats()
-    assert (stats.accepted, stats.dead, stats.queued) == (stats.handled, 0, 0)
-
-
-@pytest.mark.slow
-def test_a_frozen_fork_server_is_replaced_once_it_is_needed(run, tmp_path):
-    stage = Stage(run(puppet("a", tmp_path)), tmp_path)
-    server = stage.node.stats().fork_server_pid
-    kill(server, signal.SIGSTOP)
-    assert stage.call("a", ("first", 1, "die", "raise"), ("note", "done")) == "done"
-    assert not is_alive(server)
-
-
-def test_the_supervisor_process_has_a_restart_limit(run, tmp_path):
-    stage = Stage(run(puppet("a", tmp_path), max_supervisor_restarts=1), tmp_path)
-    stage.kill_supervisor()
-    reply = stage.submit("a", ("hold", "gate"))
-    stage.arrival("gate")
-    everyone = stage.processes()
-    kill(stage.node.pid)
-    assert isinstance(reply.exception(), NodeDown)
-    assert "max_supervisor_restarts=1" in str(reply.exception())
-    assert not stage.node.alive
-    assert not any(map(is_alive, everyone))
-
-
-def test_a_death_while_stopping_ends_the_node(run, tmp_path):
-    stage = Stage(run(puppet("a", tmp_path, shutdown_s=100, stopping=[("hold", "gate")])), tmp_path)
-    everyone = stage.processes()
-    stopping = threading.Thread(target=stage.node.stop)
-    stopping.start()
-    stage.arrival("gate")
-    kill(stage.node.pid)
-    stopping.join()
-    assert stage.node.pid == everyone[0]
-    assert not any(map(is_alive, everyone))
-
-
-def test_the_thread_that_called_start_may_exit(tmp_path):
-    nodes, tree = [], Supervisor("root", [puppet("a", tmp_path)])
-    thread = threading.Thread(target=lambda: nodes.append(bulkheads.start(tree)))
-    thread.start()
-    thread.join()
-    with nodes[0] as node:
-        stage, pid = Stage(node, tmp_path), node.pid
-        until(lambda: not Path(f"/proc/self/task/{thread.native_id}").exists())
-        stage.call("a", ("sleep", 0.2))
-        assert node.pid == pid
-        stage.kill_supervisor()
-        assert stage.call("a", ("note", "recovered")) == "recovered"
