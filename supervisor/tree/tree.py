@@ -158,7 +158,7 @@ class Tree:
         if not isinstance(parent, SupervisorNode):
             text = f"No supervisor named {supervisor!r} is listed. See status for those that are."
             self._answer(token, ("not_found", text))
-        elif refusal := self._unless_alive(parent) or self._unless_free(spec, parent):
+        elif refusal := self._unless_alive(parent) or self._unless_free(spec, supervisor):
             self._answer(token, refusal)
         else:
             child = parent.add(spec)

@@ -144,7 +144,7 @@ class Forgetful(actors.BenchSink):
 
 
 def test_one_lost_message_fails_the_command(bench, monkeypatch):
-    monkeypatch.setattr(actors, "Sink", Forgetful)
+    monkeypatch.setattr(actors, "BenchSink", Forgetful)
     status, out, err = bench("one-way --messages 20 --json")
     assert status == 1
     assert not json.loads(out)["ok"]

@@ -191,7 +191,8 @@ class Scenario:
         pending = self.node.core.messages.pending._by_id
         # The latest too, since spilled mail is not in `pending`.
         if jobs := [job for job in self._sent if job.envelope.id in pending] + self._sent[-6:]:
-            job = self.world.random.choice(jobs)
+            running = [process.run.job for process in self.node.processes if process.run]
+            job = self.world.random.choice([job for job in jobs if job in running] * 5 + jobs)
             job.cancelled = True
             self._ask(frames.Cancel(job.envelope.id))
 
