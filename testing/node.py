@@ -1,4 +1,4 @@
-"""The supervisor process and the fork server, played by the test's thread on the real core and journal."""
+"""The supervisor process and the fork server, played by the thread that waits, on the real core and journal."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ class ActorConnection:
         self.sent_at = 0.0
         self._epoch = 0
         self._asked = self._told = 0
-        self._watching = not watches
+        self._needs_watcher = watches
         self._watcher: threading.Thread | None = None
         self._watch_again = threading.Semaphore(0)
 
@@ -119,8 +119,8 @@ class ActorConnection:
 
     def begin_work(self) -> None:
         self.busy = True
-        if not self._watching:
-            self._watching = True
+        if self._needs_watcher:
+            self._needs_watcher = False
             if self._watcher is None:
                 self._watcher = threading.Thread(target=self._watch, name="bulkheads-line", daemon=True)
                 self._watcher.start()
@@ -140,7 +140,7 @@ class ActorConnection:
                         self.flush(give_back=True)
                     idle_rounds = idle_rounds + 1 if self.ordinal == seen else 0
                     seen = self.ordinal
-                    self._watching = idle_rounds < _WATCH_IDLE_ROUNDS
+                    self._needs_watcher = idle_rounds >= _WATCH_IDLE_ROUNDS
 
 
 def _no_results() -> frames.Results:

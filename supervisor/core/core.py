@@ -310,7 +310,7 @@ class Core:
         return True
 
     def _hold_until_synced(self, *, is_stored: bool) -> None:
-        """Queue this tick's replies behind the last commit, and release those whose commit is synced.
+        """Queue this tick's held frames behind the last commit, and release those whose commit is synced.
 
         `is_stored` says that all that has happened is committed.
         """
