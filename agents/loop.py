@@ -92,7 +92,7 @@ class AgentLoop:
         ctx, kept = self.ctx, self.kept
         self._scrub = self.model_caller.provider.scrub
         self._waiting = WaitingCalls(ctx, self.step, kept.waiting if kept else [])
-        self._open_turn = OpenTurn(ctx.message.id, functools.partial(ctx._draft, self.step))
+        self._open_turn = OpenTurn(ctx.message.id, lambda data: ctx._ask(ctx._draft(self.step, data)))
         self._open_turn.others, self._open_turn.first_todo = self._waiting.calls, kept.todo if kept else ""
         self._open_turn.has_effects = ctx.has_step(BINDING_STEP)
         try:

@@ -90,6 +90,8 @@ class LogRecord(Struct, array_like=True):
     """The values of the context variables that the host has too."""
     event: dict[str, Any] = {}
     """The message, if it was a dict."""
+    key: Annotated[str, Meta(pattern=r"^[\w.@:+=,~%-]*\Z", max_length=255)] = ""
+    """Escaped. Only a process that keys share gives it."""
 
 
 class LogRecords(ControlFrame):
@@ -192,6 +194,8 @@ class Fork(ControlFrame):
 class Kill(ControlFrame):
     process: str
     with_stack: bool
+    clean_up_s: float = 0.0
+    """If set, an exception is raised in its handler first, which has this long to unwind."""
 
 
 class Signal(ControlFrame):

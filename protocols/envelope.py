@@ -77,6 +77,8 @@ class Headers(Struct, gc=False, omit_defaults=True):
     """The name that its sender's sandbox does not allow."""
     pooled: bool = False
     """It is on loan from a pool's work queue, which gives it to another node if this one ends."""
+    rate_key: Annotated[str, Meta(max_length=255)] = ""
+    """Whom it counts for, under its recipient's rate limits."""
 
 
 class Envelope(Struct, array_like=True, gc=False):

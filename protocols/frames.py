@@ -104,6 +104,7 @@ class SaveStep(Frame):
 class AwaitReply(Frame):
     """A request to a model has been sent, or has ended. A kill meanwhile would have it paid for twice."""
 
+    message_id: str
     has_ended: bool
 
 
@@ -136,9 +137,10 @@ class Wake(Frame):
     signal: str
 
 
-class Emit(Frame):
+class CatchUp(Frame):
+    """Answered once the reader has taken all that this message has emitted, with whether there is one."""
+
     message_id: str
-    data: bytes
 
 
 class Decide(Frame):
@@ -195,7 +197,7 @@ Request = (
     | Wake
     | IsParked
     | Decide
-    | Emit
+    | CatchUp
     | Reload
     | Exiting
 )
@@ -208,6 +210,8 @@ class Ask(Frame):
     request: Request
     repeat: bool = False
     """It was asked of an earlier supervisor process too, which may have done it."""
+    consumer: Count = 0
+    """The key that asks, in a shared process."""
 
 
 class Answer(Frame):
@@ -256,11 +260,15 @@ class Forget(Frame):
 
 
 class ItemAck(Frame):
-    """The handle has this item of a stream, and room for another."""
+    """The handle has this batch of a stream, and room for another."""
 
     id: str
     run: str
     number: Count
+
+
+class ItemAcks(Frame):
+    acks: list[ItemAck]
 
 
 class Bye(Frame):
@@ -281,6 +289,8 @@ class Stored(Frame):
     number: int
     room: dict[str, tuple[int, int] | None]
     """How many messages and bytes it may send to each name, after batch `number`. None recalls its credit."""
+    crowded: dict[str, bool] = {}
+    """Whether it is to send no more for these, which are each a `rate_room`."""
 
 
 class Refused(Frame):
@@ -299,13 +309,17 @@ CUT_OFF = -1
 
 
 class Item(Frame):
-    """Of a stream. Each run of its handler begins with number 0, which has no data."""
+    """A batch of a stream. Each run of its handler begins with number 0, which has no data."""
 
     id: str
     run: str
     number: int
-    data: bytes | None
+    data: list[bytes] | None
     attempt: int
+
+
+class Items(Frame):
+    items: list[Item]
 
 
 class Goodbye(Frame):
@@ -357,8 +371,36 @@ class RecordActivity(Frame):
     details: bytes
 
 
+ITEMS_AHEAD = 64
+"""How many items a handler emits before it waits for its reader to catch up."""
+
+
+class Emitted(Frame):
+    items: dict[str, list[bytes]]
+    """By message."""
+
+
+class KeyOpened(Frame):
+    consumer: Count
+
+
+class ConsumerEnded(Frame):
+    """In a shared process: a handler raised or was interrupted, or a key ended. It stands for an exit."""
+
+    consumer: Count
+    failure: Failure | None
+    was_running: bool = False
+
+
+class LoopBlocked(Frame):
+    """This consumer's code has held the event loop for so long. With 0, the loop runs again."""
+
+    consumer: Count
+    for_s: Seconds = 0.0
+
+
 class Results(Frame):
-    """What became of the next `len(durations_s)` messages that the process holds.
+    """What became of the next `len(durations_s)` messages that a consumer holds.
 
     The node commits all of it or none. `replies` and `failures` are keyed by place in this frame.
     """
@@ -372,6 +414,7 @@ class Results(Frame):
     state: bytes | None = None
     returned_from: Count | None = None
     """The process has given back this delivery and all later ones, and moves to the next epoch."""
+    consumer: Count = 0
 
 
 # From the node to an actor process.
@@ -383,6 +426,8 @@ class Init(Frame):
     state_dir: bytes = b""
     name: str = ""
     """Its address. If the spec is keyed and this has no key, the process only checks the class."""
+    is_shared: bool = False
+    """It is to run many messages at once, or if the spec is keyed, to hold many keys."""
 
 
 class PriorAttempts(Struct, array_like=True, gc=False):
@@ -400,6 +445,27 @@ class Deliver(Frame):
     """The ordinal of the first message, counting all that this process has been given and has kept."""
     mail: list[Envelope]
     past: dict[str, PriorAttempts]
+    consumer: int = 0
+
+
+class OpenKey(Frame):
+    consumer: int
+    name: str
+    state: bytes | None
+
+
+class CloseKey(Frame):
+    consumer: int
+
+
+class Interrupt(Frame):
+    consumer: int
+
+
+class ReaderLeft(Frame):
+    message_id: str
+    error: Failure | None
+    """None if the work is to go on unheard."""
 
 
 class Ping(Frame):
@@ -415,7 +481,7 @@ ToNode = (
     | SendBatch
     | Await
     | Forget
-    | ItemAck
+    | ItemAcks
     | Ask
     | Bye
     | Connected
@@ -423,9 +489,13 @@ ToNode = (
     | Heartbeat
     | Results
     | RecordActivity
+    | Emitted
+    | KeyOpened
+    | ConsumerEnded
+    | LoopBlocked
 )
-ToHandle = Welcome | Stored | Refused | Replies | Item | Answer | Ping | Goodbye
-ToActor = Init | Deliver | Answer | Ping | Stop
+ToHandle = Welcome | Stored | Refused | Replies | Items | Answer | Ping | Goodbye
+ToActor = Init | Deliver | Answer | Ping | Stop | OpenKey | CloseKey | Interrupt | ReaderLeft
 
 pack = msgspec.msgpack.Encoder().encode
 unpack_for_handle = msgspec.msgpack.Decoder(ToHandle).decode
@@ -461,6 +531,11 @@ def room_name(envelope: Envelope) -> str:
     return LATER_ROOM + name if headers.due_at else name
 
 
+def rate_room(envelope: Envelope) -> str:
+    assert envelope.headers
+    return f"{child_of(envelope.recipient)}\n{envelope.headers.rate_key}"
+
+
 def room_bytes(envelope: Envelope) -> int:
-    """A key can be longer than a payload. Mail for one always has terms."""
+    """A key can be longer than a payload. Mail for one always has headers."""
     return len(envelope.payload) + (len(envelope.recipient) if envelope.headers else 0)

@@ -43,7 +43,7 @@ class Retried:
 
 @dataclass(frozen=True)
 class Handling:
-    """The message that one process is working on, and for how long it has been."""
+    """A message that a process is working on, and for how long it has been."""
 
     pid: int
     recipient: str
@@ -87,6 +87,9 @@ class Status:
     """It was spawned with `now`, and ends with the message that asked for it."""
     next_try_s: float | None = None
     """How long until it is started again, while its supervisor backs off."""
+    concurrency: int = 1
+    waiting_for: str | None = None
+    """Why mail that is due is not being handled, if a limit is the cause. It names the setting."""
 
     def __post_init__(self) -> None:
         self.handling[:] = [Handling(**item) if isinstance(item, dict) else item for item in self.handling]

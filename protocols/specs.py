@@ -75,7 +75,10 @@ class Sandbox(Checked):
 
 @dataclass(frozen=True)
 class Child(Checked):
-    """One actor, a pool of `replicas` that share a mailbox, or if `keyed`, one actor for each key."""
+    """One actor, a pool of `replicas` that share a mailbox, or if `keyed`, one actor for each key.
+
+    With `concurrency`, each process runs that many messages, or keys, at once.
+    """
 
     name: str
     actor: type | str
@@ -105,6 +108,10 @@ class Child(Checked):
     max_live: int = 32
     idle_s: float = 60
     sandbox: Sandbox | None = None
+    concurrency: int = 1
+    rate_limit: int | None = None
+    key_rate_limit: int | None = None
+    rate_period_s: float = 1
 
     _RULES: ClassVar[dict[str, checks.Check]] = {
         "name": checks.name,
@@ -134,6 +141,10 @@ class Child(Checked):
         "max_live": checks.whole(1, 10_000),
         "idle_s": _SECONDS_OR_ZERO,
         "sandbox": checks.optional(checks.nested(Sandbox, "network = true")),
+        "concurrency": checks.whole(1, 100_000),
+        "rate_limit": checks.optional(checks.whole(1)),
+        "key_rate_limit": checks.optional(checks.whole(1)),
+        "rate_period_s": _SECONDS,
     }
 
     def __post_init__(self) -> None:
@@ -141,9 +152,15 @@ class Child(Checked):
         if self.sandbox and self.start_method == "fork":
             raise self._refusal("a fork has its parent's secrets in memory, so a sandbox cannot use one.")
         if self.keyed and (self.replicas > 1 or self.subscribe):
-            raise self._refusal("each key has one process and its own mail, so no replicas or subscribe.")
+            raise self._refusal("each key has one instance and its own mail, so no replicas or subscribe.")
         if not self.keyed and (self.max_live, self.idle_s) != (Child.max_live, Child.idle_s):
             raise self._refusal("max_live and idle_s are for a child with keyed = True.")
+        if self.concurrency > 1 and self.max_cpu_s:
+            raise self._refusal("max_cpu_s times a whole process, so with concurrency use handler_timeout_s.")
+        if self.concurrency > 1 and self.keyed and self.sandbox:
+            raise self._refusal("a sandbox cannot keep apart the keys in one process, so no concurrency.")
+        if self.rate_period_s != Child.rate_period_s and not (self.rate_limit or self.key_rate_limit):
+            raise self._refusal("rate_period_s is the period of rate_limit or key_rate_limit. Set one.")
         rules = self.args.get("rules")
         if self._actor_path in ROUTER_PATHS and not isinstance(rules, bytes):  # bytes: encoded, so checked
             try:

@@ -106,7 +106,7 @@ class Harness(Node):
         return kept.use()
 
     def _instances(self, name: str) -> list[Any]:
-        return [p.actor for p in self._node.processes.values() if p.name == name and p.actor is not None]
+        return [actor for process in self._node.processes.values() for actor in process.instances(name)]
 
     def actor(self, name: str, key: str | None = None, *, replica: int = 0) -> Any:
         """The live instance. A restart makes a new one."""

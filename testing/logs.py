@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 
-from ..runtime.worker.sender import open_work
+from ..runtime.worker.sender import current_key, open_work
 from .scheduler import current_actor
 
 
@@ -18,7 +18,7 @@ def stamp_records() -> None:
         # The node's own code may run in an actor's thread, and then says itself whom a record is about.
         if (actor := current_actor.get()) and not hasattr(record, "actor"):
             work = open_work()
-            record.actor = actor.name
+            record.actor = current_key.get() or actor.name
             record.trace_id = work.envelope.trace_id if work else None
             record.message_id = work.envelope.id if work else None
         call_handlers(self, record)

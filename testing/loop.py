@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import selectors
+from collections.abc import Callable
 from typing import Any
 
 from .scheduler import FakeActor, Killed, Scheduler
@@ -17,8 +18,6 @@ class _Selector(selectors.DefaultSelector):
         super().__init__()
         self._scheduler = scheduler
         self._actor = actor
-        self.interrupted: Any = lambda: False
-        self.stop: Any = None
         self.waits = False
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
@@ -27,21 +26,19 @@ class _Selector(selectors.DefaultSelector):
             self.waits = True
             try:
                 until = self._scheduler.after(timeout)
-                self._scheduler.park(self._actor, lambda: self.interrupted() or poll(0), until)
+                self._scheduler.park(self._actor, lambda: poll(0), until)
             finally:
                 self.waits = False
-        if self.interrupted():
-            self.stop()
         return poll(0)
 
 
 class FakeEventLoop(asyncio.SelectorEventLoop):
     def __init__(self, scheduler: Scheduler, actor: FakeActor) -> None:
         self._scheduler = scheduler
-        self._jobs, self._is_idle = 0, False
+        self._jobs = 0
+        self.has_handler: Callable[[], bool] = lambda: False
         self._watch = _Selector(scheduler, actor)
         super().__init__(self._watch)
-        self._watch.stop = self.stop
         self._own_files = len(self._watch.get_map())
         self._clock_resolution = 1e-6  # or rounding could leave a timer forever just short of due
 
@@ -60,15 +57,7 @@ class FakeEventLoop(asyncio.SelectorEventLoop):
     def awaits_outside(self, parked_threads: int) -> bool:
         """Whether a handler waits for more than this many parked threads."""
         has_files = len(self._watch.get_map()) > self._own_files
-        return self._watch.waits and not self._is_idle and (self._jobs > parked_threads or has_files)
-
-    def idle(self, until: Any) -> None:
-        """Run background tasks until that is true."""
-        self._watch.interrupted, self._is_idle = until, True
-        try:
-            self.run_forever()
-        finally:
-            self._watch.interrupted, self._is_idle = lambda: False, False
+        return self._watch.waits and self.has_handler() and (self._jobs > parked_threads or has_files)
 
     def dispose(self) -> None:
         """End its tasks in silence, as the end of a process would."""

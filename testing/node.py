@@ -1,4 +1,4 @@
-"""The supervisor process and the fork server, played by the thread that waits, on the real core and journal."""
+"""The supervisor process and the fork server, played on the real core by whichever thread waits."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import signal
 import sqlite3
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from ..protocols import control_frames, frames
@@ -94,6 +95,7 @@ class FakeNode:
 
     def _on_exit(self, process: FakeProcess, code: int, cursor: int) -> None:
         del self.processes[process.id]
+        self.core.tick.steady_timers.drop(process)
         self.scheduler.actors.remove(process)
         self._dead = [*(old for old in self._dead if old.thread and old.thread.is_alive()), process]
         for transport in [each for each in self.network.clients.values() if each.actor is process]:
@@ -136,8 +138,8 @@ class FakeNode:
             limits = [math.inf if process.stop_by is None else process.stop_by]
             if not process.ready:
                 limits.append(process.made_at + process.spec.start_timeout_s)
-            elif process.in_flight and process.spec.handler_timeout_s is not None:
-                limits.append(process.busy_since + process.spec.handler_timeout_s)
+            elif process.lone:
+                limits.append(process.lone.limit_at)
             times.append(max(min(limits) + 1e-6, core.process_table.sweep_at))
         return min(times)
 
@@ -150,14 +152,17 @@ class FakeNode:
         lines = []
         for box in self.core.messages.mailboxes.local:
             name = box.name
-            held = [
-                envelope.kind
-                for process in self.core.messages.processes.of(box)
-                for envelope in process.in_flight
-            ]
+            is_keyed_child = box.spec.keyed and box is box.child
+            held = [] if is_keyed_child else [each.kind for each in self.core.messages.processes.held(box)]
             parked = sum(self.core.messages.parking.is_parked(envelope.id) for envelope in box)
             if held or box.size:
-                doing = f"handling {held[0]!r}" if held else "paused" if box.paused else "idle"
+                doing = (
+                    "handling " + ", ".join(map(repr, held[:10]))
+                    if held
+                    else "paused"
+                    if box.paused
+                    else "idle"
+                )
                 lines.append(f"  {name!r}: {doing}, {box.size} queued, of which {parked} parked")
         return "\n".join(lines[:20])
 
@@ -175,7 +180,7 @@ class FakeNode:
             self._apply(order)
         for identity, frame in said:
             if process := self.processes.get(identity):
-                process.arrived.append(frames.pack(frame))
+                process.hear(frame)
             elif transport := self.network.clients.get(identity):
                 transport.hear(frame)
         for note in notes:
@@ -198,6 +203,10 @@ class FakeNode:
             self._notes.append(control_frames.Forked(known.id, next(self._pids)))
             assert process.thread
             process.thread.start()
+        elif isinstance(order, control_frames.Kill) and order.clean_up_s and order.process in self.processes:
+            (process := self.processes[order.process]).interrupt()
+            at, kill = self.scheduler.now + order.clean_up_s, partial(process.exit, -signal.SIGKILL)
+            self.core.tick.steady_timers.set(process, at, kill)
         elif isinstance(order, control_frames.Dump):
             self._notes.append(
                 control_frames.Dumped(order.process, "", "In a harness it is a thread of the test's.")

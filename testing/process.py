@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import os
 import signal
 import tempfile
@@ -12,14 +13,16 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..protocols import frames
 from ..protocols.addresses import child_of
 from ..protocols.spec_codec import decode_child
+from ..runtime.client.waiting import call_on
 from ..runtime.worker.connection import ActorConnection
 from ..runtime.worker.context import Context
 from ..runtime.worker.sender import ActorSender, Invocation
+from ..runtime.worker.shared import SharedRunner
 from ..runtime.worker.steps import Steps
 from ..runtime.worker.worker import Worker
 from ..supervisor.core.mail.dispatch import WINDOW_S
@@ -58,9 +61,24 @@ class FakeProcess(FakeActor):
         self._is_woken = False
         self._cursor = tempfile.TemporaryFile(dir=around.state_dir, buffering=0)  # noqa: SIM115
 
+    def instances(self, name: str) -> list[Any]:
+        worker, shared = self._worker, self._shared
+        found = [
+            worker.instance if worker else None,
+            *(each.instance for each in (shared.consumers.values() if shared else ())),
+        ]
+        return [instance.actor for instance in dict.fromkeys(found) if instance and instance.ctx.name == name]
+
     @property
-    def actor(self) -> Any:
-        return self._worker.actor if self._worker and self._worker.started else None
+    def _shared(self) -> SharedRunner | None:
+        return runner if self._worker and isinstance(runner := self._worker.runner, SharedRunner) else None
+
+    def interrupt(self) -> None:
+        self.signal = self._worker.interrupt if self._worker else self.die
+
+    def hear(self, frame: frames.Frame) -> None:
+        self.arrived.append(frames.pack(frame))
+        self.wake()
 
     def exit(self, code: int, cursor: int | None = None) -> None:
         """From now on nothing that it says is heard, and its threads are never resumed."""
@@ -72,7 +90,9 @@ class FakeProcess(FakeActor):
 
     def pass_point(self, point: Point, work: Invocation, step: str = "", cursor: int | None = None) -> None:
         crashes, kind = self._around.crashes, work.envelope.kind
-        if not self.dead and any(crash._strikes(self.name, kind, point, step) for crash in crashes):
+        if not self.dead and any(
+            crash._strikes(work.envelope.recipient, kind, point, step) for crash in crashes
+        ):
             self.exit(-signal.SIGKILL, cursor)
         if self.dead:
             self._scheduler.park(self, None)
@@ -96,30 +116,33 @@ class FakeProcess(FakeActor):
         if stub := self._around.stubs.get(child_of(self.name)):
             current_stub.set(stub)
             spec = stand_in_for(spec)
-        sender = ActorSender(
-            spec, self.name, connection, lambda: self._around.network.new_client(self._clock)
-        )
-        self.has_calls = lambda: sender.client and sender.client.requests
-        self._ctx = Context(connection, sender, _Steps(connection, sender, self), init.state_dir, HarnessRef)
-        self._worker = worker = Worker(spec, connection, sender, self._ctx)
-        worker.end(failure := worker.live(init, self._cursor.fileno()))
+        client = functools.cache(lambda: self._around.network.new_client(self._clock))
+        self.has_calls = lambda: client.cache_info().currsize and client().requests
+
+        def new_context(name: str, consumer: int) -> Context:
+            sender = ActorSender(spec, name, connection, client, (), consumer)
+            return Context(connection, sender, _Steps(connection, sender, self), init.state_dir, HarnessRef)
+
+        self._worker = worker = Worker(spec, init, connection, new_context)
+        worker.end(failure := worker.live(self._cursor.fileno()))
         connection.lock.release()  # its other threads end with the harness, and not with this one
         return 1 if failure else 0
 
     # As a transport
 
     def send(self, frame: frames.Frame) -> None:
-        if isinstance(frame, frames.Results):
-            if (count := len(frame.durations_s)) > len(frame.failures) and (work := self._ctx._running):
+        if isinstance(frame, frames.Results) and self._worker:
+            count, shared = len(frame.durations_s), self._shared
+            work = shared.consumers[frame.consumer].work if shared else self._worker.ctx._running
+            if count > len(frame.failures) and work:
                 # As the handler's last act, so the cursor is the one that it ran under.
-                self.pass_point("before_commit", work, cursor=(self._connection.ordinal - count) * 2 + 1)
+                cursor = None if shared else (self._connection.ordinal - count) * 2 + 1
+                self.pass_point("before_commit", work, cursor=cursor)
             # A handler this slow is given one message at a time, so no order depends on real speed.
             frame.durations_s = [max(sum(frame.durations_s), WINDOW_S)] * count
-        with self._scheduler.lock:
-            if not self.dead:
-                self._around.network.tell(self.id, frame)
         if self.dead:
             self._scheduler.park(self, None)
+        self._around.network.tell(self.id, frame)
 
     def receive(self) -> frames.ToActor:
         while not self.arrived:
@@ -130,17 +153,35 @@ class FakeProcess(FakeActor):
         return bool(self.arrived)
 
     def wake(self) -> None:
-        self._is_woken = True
+        if not self._is_woken:
+            self._is_woken = True
+            if self._clock.loop:
+                call_on(self._clock.loop, self._on_woken)
+
+    def _on_woken(self) -> None:
+        self._is_woken = False
+        self._on_readable()
+
+    def die(self) -> NoReturn:
+        self.exit(-signal.SIGKILL)
+        while True:
+            self._scheduler.park(self, None)
+
+    def listen(self, loop: asyncio.AbstractEventLoop, on_readable: Callable[[], None]) -> None:
+        assert self._clock.loop
+        self._on_readable, self._clock.loop.has_handler = (
+            on_readable,
+            lambda: self._connection.busy or not self._connection.idling,
+        )
+        self._is_woken = False
+        self.wake()
 
     def idle(self, timeout_s: float, loop: asyncio.AbstractEventLoop | None) -> None:
         """With no timeout, since a heartbeat that was always due would hide a test that is stuck."""
-
-        def has_news() -> bool:
-            return bool(self.arrived or self._is_woken or self._connection.inbox or self._connection.stopping)
-
-        try:
-            self._clock.loop.idle(has_news) if self._clock.loop else self._scheduler.park(self, has_news)
-        finally:
+        if loop:
+            loop.run_forever()
+        else:
+            self._scheduler.park(self, lambda: self.arrived or self._is_woken)
             self._is_woken = False
 
     def pause(self, at_most_s: float) -> None:
@@ -153,12 +194,14 @@ class _Steps(Steps):
         super().__init__(connection, sender)
         self._process = process
 
-    def _begin(self, work: Invocation, name: str, function: Any, repeat: bool) -> bytes | None:
+    def _begin(self, work: Invocation, name: str, repeat: bool) -> bool:
         self._process.pass_point("before_step", work, name)
-        return super()._begin(work, name, function, repeat)
+        return super()._begin(work, name, repeat)
 
-    def _end(self, work: Invocation, name: str, value: Any) -> Any:
+    def _encode(self, work: Invocation, name: str, value: Any) -> tuple[Any, frames.SaveStep]:
         self._process.pass_point("in_step", work, name)
-        result = super()._end(work, name, value)
+        return super()._encode(work, name, value)
+
+    def _end(self, work: Invocation, name: str, answer: frames.Answer) -> None:
+        super()._end(work, name, answer)
         self._process.pass_point("after_step", work, name)
-        return result

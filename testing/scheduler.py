@@ -64,6 +64,8 @@ class FakeActor:
         self.unwinding = False
         self.has_calls: Ready = lambda: False
         self.loop: Any = None
+        self.signal: Callable[[], None] | None = None
+        """It is run in the main thread, wherever that waits."""
 
     @property
     def helpers(self) -> int:
@@ -135,6 +137,9 @@ class Scheduler:
         parked.resumed.wait()
         if actor.unwinding:
             raise Killed
+        if parked.thread is actor.thread and (handler := actor.signal):
+            actor.signal = None
+            handler()
 
     def unwind(self, actor: FakeActor) -> None:
         with self.lock:
@@ -223,7 +228,11 @@ class Scheduler:
             finally:
                 self._in_turn = None
         waiting = [(actor, parked) for actor in holders or self.actors for parked in actor.parked]
-        due = ((actor, p) for actor, p in waiting if p.until <= self.now or (p.ready and p.ready()))
+        due = (
+            (actor, p)
+            for actor, p in waiting
+            if p.until <= self.now or (p.ready and p.ready()) or (actor.signal and p.thread is actor.thread)
+        )
         polite = ((actor, p) for actor, p in reversed(waiting) if p.ready is None)
         if not (chosen := next(due, None) or next(polite, None)):
             return False

@@ -120,4 +120,4 @@ class StandIn(Actor):
 
 def stand_in_for(spec: Child) -> Child:
     """The same mailbox and the same settings, with none of the actor's code."""
-    return dataclasses.replace(spec, actor=StandIn, args={})
+    return dataclasses.replace(spec, actor=StandIn, args={}, concurrency=1)

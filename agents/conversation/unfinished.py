@@ -27,7 +27,7 @@ _FAILED = "(This turn failed: {}.)"
 class OpenTurn:
     """`store` is given the draft, which `Conversation.__adopt__` reads."""
 
-    def __init__(self, message_id: str, store: Callable[[bytes], None]) -> None:
+    def __init__(self, message_id: str, store: Callable[[bytes], object]) -> None:
         self._message_id = message_id
         self._store = store
         self.opening: list[Block] = []

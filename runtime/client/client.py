@@ -51,7 +51,8 @@ class Client:
         A sandboxed actor's has an `origin` and no spool, so each of its sends waits to be confirmed.
         """
         self.clock = clock
-        self.overfills = False
+        self.overfilling: set[str] = set()
+        """The senders that wait for no room."""
         self._name, self._given_origin = sender, origin
         self._spool_in, self._owner = spool_in, os.getpid() if owns_directory else 0
         self._new_transport = new_transport
@@ -207,13 +208,15 @@ class Client:
         """Wait for room on the event loop. `attempt` sends without waiting, and is false if it could not."""
         room = RoomWait(self.connection, self._outgoing, envelope, timeout_s, is_send)
         with self._lock:
-            line = self._lines.setdefault((asyncio.get_running_loop(), room.name), asyncio.Lock())
+            line = self._lines.setdefault(
+                (asyncio.get_running_loop(), room.name + room.rate_room), asyncio.Lock()
+            )
         return await room.offer(attempt, line)
 
     def _take_with_room(self, envelope: Envelope, is_send: bool, wait: bool, timeout_s: float | None) -> bool:
         room = RoomWait(self._connection, self._outgoing, envelope, timeout_s, is_send)
         # A handler's call is its output, and always accepted.
-        granted = room.find(wait, bool(envelope.parent_id or self.overfills))
+        granted = room.find(wait, bool(envelope.parent_id or envelope.sender in self.overfilling))
         return granted is not None and self._outgoing.take(envelope, is_send, wait, granted)
 
     def limit(self, timeout_s: float | None) -> float | None:
@@ -242,8 +245,8 @@ class Client:
         match frame:
             case frames.Replies():
                 requests.on_outcomes(frame.outcomes)
-            case frames.Item():
-                requests.on_item(frame)
+            case frames.Items():
+                requests.on_items(frame.items)
             case frames.Stored():
                 with self._lock:
                     outgoing.on_stored(frame)

@@ -30,6 +30,8 @@ class CallOptions(TypedDict, total=False):
     idempotency_key: str | None
     delay_s: float
     ttl_s: float | None
+    rate_key: str | None
+    """Whom it counts for under the recipient's rate limits, such as a host or a tenant."""
     version: int
     """The schema version of a payload given as plain data. By default, the one that is running."""
     traceparent: str | None
@@ -169,6 +171,7 @@ def apply_options(
     version: Any = None,
     reply_to: Any = None,
     traceparent: Any = None,
+    rate_key: Any = None,
     **unknown: Any,
 ) -> None:
     for key in unknown:
@@ -185,6 +188,8 @@ def apply_options(
         _headers(envelope).due_at = envelope.sent_at + delay_s
     if ttl_s is not None:
         _headers(envelope).expires_at = envelope.sent_at + seconds(ttl_s, "ttl_s")
+    if rate_key is not None:
+        _headers(envelope).rate_key = check_name(rate_key, "rate_key")
     if version is not None:
         if type(version) is not int or not 1 <= version < 2**31:
             raise InvalidMessage(f"version={version!r:.80} must be a whole number, 1 or more.")

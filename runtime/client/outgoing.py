@@ -25,6 +25,8 @@ class Outgoing:
         self.spool = spool
         self.refusal: str | None = None
         """Why the node cannot store anything, for as long as that lasts."""
+        self.crowded: set[str] = set()
+        """The rate keys that have had their share of a mailbox."""
         self.resend_at: float | None = None
         self._connection = connection
         self._transport = connection.transport
@@ -38,6 +40,8 @@ class Outgoing:
         outbox = self.outbox
         if envelope.headers:
             name, size = frames.room_name(envelope), frames.room_bytes(envelope)
+            if self.crowded and granted is None and frames.rate_room(envelope) in self.crowded:
+                return False
         else:
             name, size = envelope.recipient, len(envelope.payload)
         allowance = granted or outbox.allowances.get(name)
@@ -59,7 +63,7 @@ class Outgoing:
             kind, until = self._former_keys.get(former := for_kind(envelope.id, envelope.kind), ("", 0))
             if kind in ("", envelope.kind) and envelope.sent_at < until:
                 envelope.id = former
-        envelope.sender = self._sender
+        envelope.sender = envelope.sender or self._sender
         envelope.trace_id = envelope.trace_id or envelope.id
         if is_send and self.spool:
             outbox.spooled = self.spool.append(envelope)
@@ -120,8 +124,8 @@ class Outgoing:
             raise _unstored(timeout_s)
         sync(self._unsynced())
 
-    async def aflush(self, timeout_s: float | None = None) -> None:
-        if not await self._connection.changed.auntil(self._begin_flush(False), timeout_s):
+    async def aflush(self, timeout_s: float | None = None, *, patient: bool = False) -> None:
+        if not await self._connection.changed.auntil(self._begin_flush(patient), timeout_s):
             raise _unstored(timeout_s)
         if unsynced := self._unsynced():
             await asyncio.to_thread(sync, unsynced)
@@ -172,6 +176,8 @@ class Outgoing:
         outbox = self.outbox
         outbox.confirm(stored.number)
         outbox.grant(stored.room)
+        for name, is_crowded in stored.crowded.items():
+            (self.crowded.add if is_crowded else self.crowded.discard)(name)
         if outbox.returned:
             self.send_batch()
         if self.spool:
@@ -191,7 +197,7 @@ class Outgoing:
         return self.outbox.withdraw_calls()
 
     def on_welcome(self, welcome: frames.Welcome) -> None:
-        self._former_keys = welcome.former_keys
+        self._former_keys, self.crowded = welcome.former_keys, set()
         self.outbox.drop_credit()
         if self.outbox.buffer or self.outbox.wants or self.outbox.unconfirmed:
             self.outbox.make_batch()

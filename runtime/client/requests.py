@@ -164,14 +164,18 @@ class PendingRequests:
             if message_id in self._listeners:
                 self._outgoing.tell(frames.Await([message_id], resumed=True))
 
-    def on_item(self, item: frames.Item) -> None:
+    def on_items(self, items: list[frames.Item]) -> None:
         with self._lock:
             if not self._connection.connected:
-                return  # it comes again after the greeting, when it can be acknowledged
-            if (buffer := self._streams.get(item.id)) is None or buffer.has_ended:
-                self._leave_stream(item.id)  # it ended while no supervisor process could be told
-                return
-        buffer.hear(item)
+                return  # they come again after the greeting, when they can be acknowledged
+            acks = []
+            for item in items:
+                if (buffer := self._streams.get(item.id)) is None or buffer.has_ended:
+                    self._leave_stream(item.id)  # it ended while no supervisor process could be told
+                elif ack := buffer.hear(item):
+                    acks.append(ack)
+            if acks:
+                self._connection.send(frames.ItemAcks(acks))
 
     # Answers
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -35,6 +36,8 @@ class RoomWait:
         self._connection = connection
         self._outgoing = outgoing
         self._recipient = envelope.recipient
+        self._rate_key = envelope.headers.rate_key if envelope.headers else ""
+        self.rate_room = frames.rate_room(envelope) if self._rate_key else ""
         self._timeout_s = None if timeout_s is None else max(timeout_s, SHORTEST_WAIT_S)
         self._given_s = timeout_s
         self._is_send = is_send
@@ -51,6 +54,8 @@ class RoomWait:
             return outbox.allowance(self.name)
         if not waits:
             return None
+        while self._is_crowded():  # not in the line, where it would hold up other keys
+            changed.wait(_LOOK_EVERY_S)
         waited = outbox.allowance(self.name)
         waited.line.append(self)
         waited.line_size += self._size
@@ -85,6 +90,8 @@ class RoomWait:
             raise NodeDown(connection.down)
         if outgoing.refusal:
             raise outgoing.storage_full()
+        if is_first and self._is_crowded():
+            return None
         # A callback overfills, since only its own thread could hear of room.
         if (is_first and allowance.fits(self._size)) or connection.transport.in_callback:
             return allowance
@@ -99,6 +106,19 @@ class RoomWait:
         if late or now - max(self._began, allowance.hopeful_at) >= MAILBOX_WAIT_S:
             raise self._no_room(now - self._began)
         return None
+
+    def _is_crowded(self) -> bool:
+        connection = self._connection
+        if self.rate_room not in self._outgoing.crowded or not connection.connected:
+            return False
+        if (waited_s := connection.clock.monotonic() - self._began) >= min(
+            self._timeout_s or math.inf, MAILBOX_WAIT_S
+        ):
+            raise MailboxFull(
+                f"The rate_key {self._rate_key!r} has had its share of the mailbox of {self._recipient!r} "
+                f"for {waited_s:.3g} s, so nothing was sent. Send more slowly, or raise mailbox_size."
+            )
+        return not connection.transport.in_callback
 
     def _room_in_spool(self) -> Allowance | None:
         """While no node runs, the client gives itself credit for sends, a little at a time."""

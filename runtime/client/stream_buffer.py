@@ -36,25 +36,28 @@ class StreamBuffer:
         self._last = "", 0
         self._owed: frames.ItemAck | None = None
 
-    def hear(self, item: frames.Item) -> None:
+    def hear(self, item: frames.Item) -> frames.ItemAck | None:
+        """Returns its acknowledgement, if there is room for more."""
         with self._changed:
             if self.has_ended:
-                return
+                return None
             if item.number == frames.CUT_OFF:
                 self.was_cut_off = True
-                return
+                return None
             if item.run != self._last[0] and self.has_given:
                 self._arrived.append(Retried(item.attempt))
                 self.has_given = False
             if item.data is not None:
                 if (item.run, item.number) != self._last:  # it is sent again when a handle connects
-                    self._arrived.append(item.data)
-                    self._bytes += len(item.data)
+                    self._arrived += item.data
+                    self._bytes += sum(map(len, item.data))
                     self.has_given = True
                 self._owed = frames.ItemAck(item.id, item.run, item.number)
+                self._changed.notify_all()
+            elif self._arrived:
+                self._changed.notify_all()
             self._last, self.attempt, self.was_cut_off = (item.run, item.number), item.attempt, False
-            self._changed.notify_all()
-        self._acknowledge()
+            return self._take_owed()
 
     def cut_off(self) -> None:
         self.was_cut_off = self.was_cut_off or not self.has_ended
@@ -82,12 +85,13 @@ class StreamBuffer:
             if isinstance(arrival, bytes | Retried):  # the end stays, for readers in other threads
                 self._arrived.popleft()
                 self._bytes -= len(arrival) if isinstance(arrival, bytes) else 0
-        self._acknowledge()
+            owed = self._take_owed()
+        if owed:
+            self.tell(frames.ItemAcks([owed]))
         return arrival
 
-    def _acknowledge(self) -> None:
-        with self._changed:
-            has_room = len(self._arrived) < WINDOW_ITEMS and self._bytes < WINDOW_BYTES
-            owed, self._owed = (self._owed, None) if has_room else (None, self._owed)
-        if owed:
-            self.tell(owed)
+    def _take_owed(self) -> frames.ItemAck | None:
+        if len(self._arrived) >= WINDOW_ITEMS or self._bytes >= WINDOW_BYTES:
+            return None
+        owed, self._owed = self._owed, None
+        return owed

@@ -7,7 +7,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
@@ -115,6 +115,16 @@ def _wake(tasks: Iterable[asyncio.Future[None]]) -> None:
     for woken in tasks:
         if not woken.done():
             woken.set_result(None)
+
+
+def run_now(awaitable: Awaitable[T]) -> T:
+    """Run code that is written once for threads and for tasks, in the mode in which it blocks."""
+    try:
+        (running := awaitable.__await__()).send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    running.close()
+    raise AssertionError("a coroutine that was to block has waited on an event loop")
 
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:

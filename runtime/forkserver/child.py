@@ -216,4 +216,9 @@ def _work(
     log_capture.begin(log_fd, name)
     stack_thread.start(log_fd)  # The first thread, so whatever confines the process must come before it.
     signals.release()
-    return worker.run(process, endpoint, cursor_fd, rules)
+
+    def on_interrupt(handler: Callable[[], None]) -> None:
+        signal.signal(signals.INTERRUPT, lambda *_: handler())
+        faulthandler.register(signals.INTERRUPT, stack_fd, chain=True)
+
+    return worker.run(process, endpoint, cursor_fd, on_interrupt, rules)

@@ -65,6 +65,7 @@ class _Actor:
     evidence: CrashFiles
     sources: dict[str, Source]
     frozen: bool = False
+    is_cleaning_up: bool = False
     cause: Failure | None = None
     code: int = 0
     report_by: float = math.inf
@@ -153,7 +154,7 @@ class Server:
             self._living[pid].cause = Failure(reason="crashed", text=why)
             self._kill(self._living[pid], with_stack=True)
         for doomed, deadline in list(self._kill_by.items()):
-            if now >= deadline or doomed.frozen or doomed.evidence.has_dump():
+            if now >= deadline or doomed.frozen or (not doomed.is_cleaning_up and doomed.evidence.has_dump()):
                 self._kill(doomed, with_stack=False)
 
     def _timeout_s(self) -> float | None:
@@ -191,6 +192,9 @@ class Server:
                 self._channel.send(Exited(note.process, -signal.SIGKILL))
             case Signal() if note.process in self._deferred:
                 self._deferred[note.process].append(note)
+            case Kill() if note.clean_up_s and (target := self._find(note.process)) and not target.frozen:
+                target.is_cleaning_up, self._kill_by[target] = True, time.monotonic() + note.clean_up_s
+                _send(target, signals.INTERRUPT)
             case Kill() if target := self._find(note.process):
                 self._kill(target, with_stack=note.with_stack)
             case Probe() if (target := self._find(note.process)) and target.evidence.cursor() % 2 == 0:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 DUMP_STACK = signal.SIGUSR2
+INTERRUPT = signal.SIGVTALRM
+"""It dumps the stack too, and then raises in the running handler."""
 
 _TAKEN = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD)
 _HELD = (*_TAKEN, DUMP_STACK)

@@ -70,8 +70,19 @@ def _sections() -> Iterator[str]:
         # A thread with an event loop shows only that loop, whatever its handler is waiting for.
         for frame in frames:
             if frame.f_code is asyncio.BaseEventLoop.run_forever.__code__:
-                for task in itertools.islice(asyncio.all_tasks(frame.f_locals["self"]), _MAX_TASKS):
-                    yield _section(f"Task {task.get_name()}", reversed(list(_awaited(task.get_coro()))))
+                yield from _task_sections(frame.f_locals["self"])
+
+
+def _task_sections(loop: asyncio.AbstractEventLoop) -> Iterator[str]:
+    """Tasks that wait in the same place share a section, and the rarest place comes first."""
+    groups: dict[tuple[Any, ...], tuple[list[FrameType], list[str]]] = {}
+    for task in asyncio.all_tasks(loop):
+        frames = list(_awaited(task.get_coro()))[::-1]
+        place = tuple((frame.f_code, frame.f_lineno) for frame in frames)
+        groups.setdefault(place, (frames, []))[1].append(task.get_name())
+    for frames, names in sorted(groups.values(), key=lambda group: len(group[1]))[:_MAX_TASKS]:
+        more = f" and {len(names) - _MAX_TASKS:,} more" if len(names) > _MAX_TASKS else ""
+        yield _section(f"Task {', '.join(sorted(names)[:_MAX_TASKS])}{more}", frames)
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

@@ -5,6 +5,7 @@ The descriptor that something comes from says whose it is. Nothing that an actor
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import os
@@ -188,13 +189,15 @@ class OutputCollector:
             try:
                 if self._logbook:
                     self._logbook.keep([_entry(source, record) for record in records])
-                self._pass_on(source, records, len(records))
+                for _, group in itertools.groupby(records, lambda record: record.key):
+                    self._pass_on(source, run := list(group), len(run))
             except (ValueError, RecursionError):  # nested so deeply that it could only just be read
                 self._drop(source, len(records))
         return size > 0
 
     def _pass_on(self, source: Source, records: list[LogRecord], count: int) -> None:
-        note = LogRecords(source.actor, msgspec.json.encode(records), count, printed=source.stream != "log")
+        actor = _actor_of(source, records[0])
+        note = LogRecords(actor, msgspec.json.encode(records), count, printed=source.stream != "log")
         if self._channel.pending < _MAX_UNSENT_BYTES and self._for_host.spend(source.actor, note.weight):
             self._channel.send(note)
         else:
@@ -210,11 +213,16 @@ class OutputCollector:
             self._channel.send(LogRecords(actor, b"", count))
 
 
+def _actor_of(source: Source, record: LogRecord) -> str:
+    """A process can name only keys under its own name."""
+    return f"{source.actor}/{record.key}" if record.key else source.actor
+
+
 def _entry(source: Source, record: LogRecord) -> LogEntry:
     text = "\n".join(filter(None, [record.text, record.traceback, record.stack]))
     return LogEntry(
         record.at,
-        source.actor,
+        _actor_of(source, record),
         source.pid,
         "log",
         text,

@@ -52,6 +52,11 @@ def check_class(child: Child, cls: Any) -> ActorSchema:
             f"child {child.name!r}: replicas = {child.replicas} cannot share the state that "
             f"{cls.__name__} declares. Use replicas = 1, or keep the state in another actor."
         )
+    if actor_schema.state and child.concurrency > 1 and not child.keyed:
+        raise InvalidSpec(
+            f"child {child.name!r}: messages that run at once cannot share the state that {cls.__name__} "
+            "declares. Add keyed = True, which gives each key its own, or keep the state in another actor."
+        )
     return actor_schema
 
 

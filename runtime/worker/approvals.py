@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ...protocols import codec, frames
 from ...protocols.approvals import answer_step, asked_step, signal
@@ -13,9 +14,12 @@ from ...protocols.control_frames import wire_text
 from ...protocols.envelope import derived_id
 from ...protocols.errors import InvalidMessage, Park
 from ...protocols.records import Decision
+from ..client.waiting import run_now
 from .connection import ActorConnection
 from .sender import Invocation
 from .steps import Steps
+
+T = TypeVar("T")
 
 MAX_DETAILS_BYTES = 2**20
 MAX_QUESTION_CHARS = 10_000
@@ -42,8 +46,15 @@ class Approvals:
     work: Invocation
     steps: Steps
     connection: ActorConnection
+    blocks: bool
+    """Then none of its coroutines ever suspends, and `run_now` can run them."""
 
-    def ask(self, name: str, question: str, details: Any, timeout_s: float) -> Decision:
+    async def _step(self, name: str, fn: Callable[[], Awaitable[T]]) -> T:
+        if self.blocks:
+            return self.steps.run(self.work, name, lambda: run_now(fn()), keep_state=False)
+        return await self.steps.arun(self.work, name, fn, True, False)
+
+    async def ask(self, name: str, question: str, details: Any, timeout_s: float) -> Decision:
         """A retried dead letter has a new `sent_at`. What was refused or ran out before is asked again."""
         data, life, now = encode_details(details), self.work.envelope.sent_at, self.connection.clock.time
         if len(data) > MAX_DETAILS_BYTES or len(question) > MAX_QUESTION_CHARS:
@@ -52,34 +63,36 @@ class Approvals:
                 "Give a summary, or a file's path."
             )
         about = {"question": wire_text(question), "details": codec.decode(data), "actor": self.actor}
+
+        async def note_asked() -> dict[str, Any]:
+            return about | {"asked_at": now(), "expires_at": now() + timeout_s, "life": life}
+
         for number in itertools.count():
             approval_id = derived_id(self.work.envelope.id, str(name), str(number))[:12]
-            asked = self.steps.run(
-                self.work,
-                asked_step(approval_id),
-                lambda: about | {"asked_at": now(), "expires_at": now() + timeout_s, "life": life},
-            )
-            fetch = partial(self._fetch, approval_id, asked)
+            asked = await self._step(asked_step(approval_id), note_asked)
             decision = Decision(
-                **self.steps.run(self.work, answer_step(approval_id), fetch, keep_state=False)
+                **await self._step(answer_step(approval_id), partial(self._fetch, approval_id, asked))
             )
             record = partial(self._record, approval_id, asked, decision)
-            heard_in = self.steps.run(self.work, f"approval:{approval_id}:recorded", record, keep_state=False)
+            heard_in = await self._step(f"approval:{approval_id}:recorded", record)
             ran_out_before = decision.timed_out and asked["life"] != life and asked["expires_at"] <= life
             if decision.approved or (heard_in == life and not ran_out_before):
                 break
         return decision
 
-    def _fetch(self, approval_id: str, asked: dict[str, Any]) -> Any:
+    async def _fetch(self, approval_id: str, asked: dict[str, Any]) -> Any:
         """From the node, which may have had an answer since this run began, and lets the first one stand."""
         message_id, left_s = self.work.envelope.id, asked["expires_at"] - self.connection.clock.time()
         offer = b"" if left_s > 0 else codec.encode(vars(Decision(False, timed_out=True)))
-        if answer := self.connection.ask(frames.Decide(message_id, approval_id, offer)).value:
+        request = frames.Decide(message_id, approval_id, offer)
+        if answer := (
+            self.connection.ask(request) if self.blocks else await self.connection.aask(request)
+        ).value:
             return codec.decode(answer)
         why = f"it waits for `bulkheads approve {approval_id}`: {asked['question']:.200}"
         raise Park(why, until=signal(message_id), after_s=min(max(left_s, 0.001), 1e8))
 
-    def _record(self, approval_id: str, asked: dict[str, Any], decision: Decision) -> float:
+    async def _record(self, approval_id: str, asked: dict[str, Any], decision: Decision) -> float:
         """In the trace. Returns the `sent_at` that the message has now."""
         envelope, now = self.work.envelope, self.connection.clock.time()
         texts = {"question": asked["question"], "note": decision.note, "by": decision.by}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
@@ -26,9 +26,11 @@ from ..client.envelopes import (
     seconds,
 )
 from ..client.ref import Ref
+from ..client.waiting import run_now
 from ..system.statedir import workspace_of
 from . import approvals, step_effects
-from .connection import ActorConnection
+from .connection import ActorConnection, granted
+from .items import ItemWriter, is_streaming
 from .sender import ActorSender, Invocation, current_invocation, open_work
 from .steps import DeadLetterNow, Steps
 
@@ -58,6 +60,9 @@ class Context:
         self._state_dir = state_dir
         self._connection, self._sender, self._steps = connection, sender, steps
         self._ref_class = ref_class
+        self._items = ItemWriter(connection)
+        self._is_stopping = False
+        self._stirred = sender.clock.condition("a stop")
         self._running: Invocation | None = None
         self._refs: dict[str, Ref] = {}
         self._stops = False
@@ -66,7 +71,11 @@ class Context:
         # A task that outlives its handler must not take the next message for its own.
         work = current_invocation.get() or self._running
         if work is None or not work.open:
-            raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.")
+            mend = (
+                " With concurrency, start its threads through a ThreadPoolExecutor."
+                * self._connection.is_shared
+            )
+            raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.{mend}")
         return work
 
     def _single_work(self, what: str) -> Invocation:
@@ -128,29 +137,50 @@ class Context:
 
         The handler's next run then takes this sleep for done.
         """
-        for rest_s in self._naps(duration_s, why):
-            self._connection.transport.pause(rest_s)
+        work, step, until, fits = self._plan_sleep(duration_s)
+        while (rest_s := until - self._sender.clock.monotonic()) > 0:
+            self._connection.poll()
+            work.check_interrupted()
+            if self._is_stopping or not (fits and work.open):
+                self.step(step, lambda: self.now() + rest_s, keep_state=False)
+                raise _waiting(why, rest_s)
+            if self._connection.is_read_by_another:
+                self._stirred.until(
+                    lambda: self._is_stopping or (work.interrupted and not work.has_heard), rest_s
+                )
+            else:
+                self._connection.transport.pause(rest_s)
 
     async def asleep(self, duration_s: float, why: str = "it is waiting") -> None:
-        for rest_s in self._naps(duration_s, why):
-            await asyncio.sleep(min(rest_s, _STOP_CHECK_S))
+        work, step, until, fits = self._plan_sleep(duration_s)
+        while (rest_s := until - self._sender.clock.monotonic()) > 0:
+            if not (is_told := self._connection.is_on_loop):
+                self._connection.poll()
+            if self._is_stopping or not (fits and work.open):
+                await self.astep(step, partial(_given, self.now() + rest_s), keep_state=False)
+                raise _waiting(why, rest_s)
+            await self._stirred.auntil(
+                lambda: self._is_stopping, rest_s if is_told else min(rest_s, _STOP_CHECK_S)
+            )
 
-    def _naps(self, duration_s: float, why: str) -> Iterator[float]:
-        """The time that is left, for as long as there is any."""
+    def _plan_sleep(self, duration_s: float) -> tuple[Invocation, str, float, bool]:
+        """Its step's name, when it ends, and whether that is before the deadline."""
         work, left_s = self._single_work("sleep"), self.time_left_s
         if not (duration_s := seconds(duration_s, "duration_s")):
-            return
+            return work, "", 0.0, True
         step = _numbered(work, f"sleep:{duration_s}")
         if self.has_step(step):
             duration_s = min(duration_s, self.step(step, self.now) - self.now())
-        until = self._sender.clock.monotonic() + duration_s
-        while (rest_s := until - self._sender.clock.monotonic()) > 0:
-            with self._connection.lock:
-                self._connection.read()
-            if self._connection.stopping or not work.open or (left_s is not None and duration_s >= left_s):
-                self.step(step, lambda: self.now() + rest_s)
-                raise Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
-            yield rest_s
+        return work, step, self._sender.clock.monotonic() + duration_s, left_s is None or duration_s < left_s
+
+    def _notice_stop(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._wake_sleepers()
+
+    def _wake_sleepers(self) -> None:
+        with self._stirred:
+            self._stirred.notify_all()
 
     @contextlib.contextmanager
     def _awaiting_reply(self) -> Iterator[None]:
@@ -159,11 +189,11 @@ class Context:
         if spec.sandbox:  # the node does not take its word
             yield
             return
-        self._connection.ask_ahead(frames.AwaitReply(False))
+        self._connection.ask_ahead(frames.AwaitReply(work.envelope.id, False))
         try:
             yield
         finally:
-            self._connection.ask_ahead(frames.AwaitReply(True))
+            self._connection.ask_ahead(frames.AwaitReply(work.envelope.id, True))
             if spec.handler_timeout_s == DEFAULT_HANDLER_TIMEOUT_S:
                 work.began_at = max(
                     work.began_at, self._sender.clock.monotonic() - DEFAULT_HANDLER_TIMEOUT_S / 2
@@ -177,23 +207,37 @@ class Context:
         The answer is stored under the question and its details. If those differ from run to run, give a
         `name`, which stands for one question.
         """
+        return run_now(self._approval(question, details, name, timeout_s, blocks=True))
+
+    async def aapproval(
+        self, question: str, details: Any = None, *, name: str | None = None, timeout_s: float = 7 * 86_400
+    ) -> Decision:
+        return await self._approval(question, details, name, timeout_s, blocks=False)
+
+    def _approval(
+        self, question: str, details: Any, name: str | None, timeout_s: float, *, blocks: bool
+    ) -> Awaitable[Decision]:
         work = self._single_work("approval")
         if not (isinstance(question, str) and question.strip()):
             raise InvalidMessage(f"An approval needs a question, as text, not {question!r:.80}.")
         if name is None:
             name = _numbered(work, repr((question, approvals.encode_details(details))))
-        asking = approvals.Approvals(self.name, work, self._steps, self._connection)
+        asking = approvals.Approvals(self.name, work, self._steps, self._connection, blocks)
         return asking.ask(_scoped(name), question, details, seconds(timeout_s, "timeout_s"))
 
-    def _draft(self, name: str, data: bytes) -> None:
-        """Store what the state is to take in if this message does not succeed before another runs."""
+    def _ask(self, request: frames.Request) -> frames.Answer:
+        return self._connection.ask(request, self._sender.consumer)
+
+    async def _aask(self, request: frames.Request) -> frames.Answer:
+        return await self._connection.aask(request, self._sender.consumer)
+
+    def _draft(self, name: str, data: bytes) -> frames.SaveState:
+        """What the state is to take in if this message does not succeed before another runs."""
         assert self._steps.state
-        self._connection.demand(
-            frames.SaveState(self._steps.state.draft(self._single_work("ask").envelope.id, name, data))
-        )
+        return frames.SaveState(self._steps.state.draft(self._single_work("ask").envelope.id, name, data))
 
     def _own_mail(self, message_id: str, *, cancel: bool = False) -> bool:
-        return bool(self._connection.ask(frames.OwnMail(message_id, cancel)).value)
+        return bool(self._ask(frames.OwnMail(message_id, cancel)).value)
 
     def _spec_of(self, name: str) -> Child | None:
         """None if this node lists no such child."""
@@ -222,7 +266,8 @@ class Context:
         return Status(**found[0]) if found else None
 
     async def astatus(self, name: str) -> Status | None:
-        return await asyncio.to_thread(self.status, name)
+        found = (await self._connection.aask(frames.GetStatus(check_address(name)))).value
+        return Status(**found[0]) if found else None
 
     def ref(self, name: str, key: str | None = None) -> Ref:
         if key is not None:
@@ -242,29 +287,14 @@ class Context:
     @property
     def streaming(self) -> bool:
         """Whether a caller is reading what this handler emits."""
-        work = self._work("streaming")
-        return bool(work.envelope.headers and work.envelope.headers.stream) and not work.unheard
+        return is_streaming(self._work("streaming"))
 
     def emit(self, item: Any) -> None:
-        """Give the caller an item now, if it is streaming. This waits while the caller is behind."""
-        self._emit(codec.encode(item, "item"))
+        """Give the caller an item now, if it is streaming. This waits while the caller is far behind."""
+        self._items.emit(self._single_work("emit"), codec.encode(item, "item"))
 
     async def aemit(self, item: Any) -> None:
-        data = codec.encode(item, "item")
-        if self.streaming:
-            await asyncio.to_thread(self._emit, data)
-
-    def _emit(self, data: bytes) -> None:
-        work = self._single_work("emit")
-        if self.streaming:
-            with self._connection.lock:
-                if self._connection.inbox:  # nothing can give it back while this waits
-                    self._connection.flush(give_back=True)
-                answer = self._connection.ask(frames.Emit(work.envelope.id, data))
-            # A step that may not be repeated is not unwound, but goes on unheard.
-            if answer.error and not (work.past and None in work.past.steps.values()):
-                raise DeadLetterNow(answer.error)
-            work.unheard = not answer.value
+        await self._items.aemit(self._single_work("emit"), codec.encode(item, "item"))
 
     def forward(
         self, to: str | Ref, kind: str | Callable[..., Any] | None = None, payload: Any = SAME
@@ -288,7 +318,7 @@ class Context:
         new.headers = Headers(
             expires_at=headers.expires_at, answers=old.asked_id, route=route, notify=headers.notify
         )
-        new.headers.stream = headers.stream
+        new.headers.stream, new.headers.rate_key = headers.stream, headers.rate_key
         new.headers.born_at = old.born_at if payload is SAME else 0.0
         self._sender.send(new)
         work.forwarded = True
@@ -298,21 +328,31 @@ class Context:
 
         With `now` it is added at once, so the handler can call it, and it ends when this message does.
         """
+        asked, deferred = self._plan_spawn(child, supervisor, now)
+        return self._spawned(child, self._ask(asked), deferred)
+
+    async def aspawn(self, child: Spec, *, supervisor: str | None = None, now: bool = False) -> Ref:
+        asked, deferred = self._plan_spawn(child, supervisor, now)
+        return self._spawned(child, await self._aask(asked), deferred)
+
+    def _plan_spawn(
+        self, child: Spec, supervisor: str | None, now: bool
+    ) -> tuple[frames.Spawn, frames.Spawn | None]:
+        """What to ask for now, and what if the handler succeeds."""
         if not isinstance(child, Child | Supervisor):
             raise TypeError(f"ctx.spawn takes Child(name, actor), not {child!r:.80}.")
         request = frames.Spawn(encode_spec(child), supervisor or "")
         if now:
             request.mode, request.owner_id = "helper", self._work("spawn(now=True)").envelope.id
-            self._connection.demand(request)
-        elif work := open_work():
-            self._connection.demand(frames.Spawn(request.spec, request.supervisor, "check"))
-            work.defer(request)
-        else:
-            self._connection.demand(request)
-        return self.ref(child.name)
+        elif open_work():
+            return frames.Spawn(request.spec, request.supervisor, "check"), request
+        return request, None
 
-    async def aspawn(self, child: Spec, *, supervisor: str | None = None, now: bool = False) -> Ref:
-        return await asyncio.to_thread(self.spawn, child, supervisor=supervisor, now=now)
+    def _spawned(self, child: Spec, answer: frames.Answer, deferred: frames.Spawn | None) -> Ref:
+        granted(answer)
+        if deferred:
+            self._effect(deferred)
+        return self.ref(child.name)
 
     def watch(self, name: str | Ref, kind: str | Callable[..., Any] = "down") -> None:
         """Get a `Down` message of this kind each time that actor goes down, and at once if it is stopped."""
@@ -332,7 +372,7 @@ class Context:
         if work := open_work():
             work.defer(request)
         else:
-            self._connection.demand(request)
+            granted(self._ask(request))
 
     def record(self, kind: str, name: str, *, duration_s: float = 0, **details: Any) -> None:
         """Put something that has just happened in this message's trace, even if the handler then fails."""
@@ -351,7 +391,21 @@ class Context:
             work.stops = work.has_effects = True
         else:
             self._stops = True
+            if self._connection.is_shared:
+                self._connection.orders.append(frames.CloseKey(self._sender.consumer))
             self._connection.transport.wake()
+
+
+NewContext = Callable[[str, int], Context]
+"""Takes an address, and the number of its consumer."""
+
+
+async def _given(value: T) -> T:
+    return value
+
+
+def _waiting(why: str, rest_s: float) -> Retry:
+    return Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
 
 
 def _scoped(name: str) -> str:

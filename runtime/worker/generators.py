@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from typing import Any
 
 from ...protocols.codec import MAX_PAYLOAD_BYTES, encode
-from ...protocols.envelope import Envelope
 from ...protocols.errors import InvalidMessage
 from ..usercode.validator import SchemaError, Validator
 from .context import Context
+from .sender import Invocation
 
 
 class GeneratorRunner:
-    def __init__(self, ctx: Context, envelope: Envelope, shape: Validator) -> None:
-        self._ctx = ctx
+    def __init__(self, ctx: Context, work: Invocation, shape: Validator) -> None:
+        self._ctx, self._work = ctx, work
         self._shape = shape
         # A stream may be endless, so its items are kept only if another than its reader may want them.
-        headers = envelope.headers
+        headers = work.envelope.headers
         is_for_reader = headers and headers.stream == "attached" and not headers.keyed
         self._kept: list[bytes] | None = None if is_for_reader else []
         self._size = 0
@@ -29,15 +28,13 @@ class GeneratorRunner:
             raise SchemaError("invalid_reply", f"reply: its annotation promises items, and it is a {kind}")
         with contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext():
             for item in items:
-                self._ctx._emit(self._encode(item))
+                self._ctx._items.emit(self._work, self._encode(item))
         return self._kept
 
     async def arun(self, items: Any) -> list[bytes] | None:
         async with contextlib.aclosing(items) if hasattr(items, "aclose") else contextlib.nullcontext():
             async for item in items:
-                data = self._encode(item)
-                if self._ctx.streaming:
-                    await asyncio.to_thread(self._ctx._emit, data)
+                await self._ctx._items.aemit(self._work, self._encode(item))
         return self._kept
 
     def _encode(self, item: Any) -> bytes:

@@ -22,10 +22,12 @@ from uuid import UUID
 
 import msgspec
 
+from ...protocols.addresses import SLASH
 from ...protocols.class_paths import MAIN_ALIAS
 from ...protocols.control_frames import MAX_PACKET_BYTES, RECORD, RELABELLED, LogRecord, LogSetup, wire_text
 from ..logs import filters
-from .sender import open_work
+from ..logs.writer import short_name
+from .sender import current_key, open_work
 
 OWN_FIELDS = frozenset(
     [
@@ -65,7 +67,7 @@ class _Sender:
 
     def _was_sent(self, record: logging.LogRecord) -> bool:
         """A queue may have copied it since, so this goes by what it holds."""
-        if record is self._unsent or getattr(record, "actor", None) != self.actor:
+        if record is self._unsent or getattr(record, "actor", None) != self._name():
             return False
         chain = list(filters.chain(logging.getLogger(record.name)))
         return chain[-1] is logging.root and record.levelno >= self._level(chain)
@@ -75,11 +77,14 @@ class _Sender:
             vars(record).update(self._labels())  # before the logger's filters, which the host will not run
         _handle(logger, record)
 
+    def _name(self) -> str:
+        return short_name(address) if (address := current_key.get()) else self.actor
+
     def _labels(self) -> dict[str, Any]:
         # A pool's worker has a copy of the handler that forked it, which may have ended long ago.
         work = open_work() if os.getpid() == self.pid else None
         trace_id, message_id = (work.envelope.trace_id, work.envelope.id) if work else (None, None)
-        return {"actor": self.actor, "trace_id": trace_id, "message_id": message_id}
+        return {"actor": self._name(), "trace_id": trace_id, "message_id": message_id}
 
     def call_handlers(self, logger: logging.Logger, record: logging.LogRecord) -> None:
         if self.fd < 0 or not self._deliver(logger, record):
@@ -228,6 +233,7 @@ def _packet(
                 {key: _plain(value, limit) for key, value in event.items()}
                 if limit > _TEXT_LIMITS[-1]
                 else event and {"event": wire_text(text, limit)},
+                labels["actor"].partition(SLASH)[2] if current_key.get() else "",
             )
         )
         if len(packet) <= MAX_PACKET_BYTES:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from asyncio import CancelledError
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from msgspec import Struct
 
 from ...protocols import frames
 from ...protocols.envelope import Envelope, Outcome, count_ids, for_kind, new_origin, private_id
-from ...protocols.errors import InvalidMessage
+from ...protocols.errors import BulkheadsError, InvalidMessage
 from ...protocols.records import Message
 from ...protocols.specs import Child
 from ...protocols.tracecontext import inherit
@@ -40,6 +41,15 @@ class Invocation(Struct, gc=False):
     """What each step had done when it raised."""
     unheard: bool = False
     """The caller that streamed it has detached."""
+    items_ahead: int = 0
+    bytes_ahead: int = 0
+    """What it has emitted since its reader last caught up."""
+    interrupted: bool = False
+    has_heard: bool = False
+    task: Any = None
+    """The task that runs it, for only as long as one does: this is not collected as part of a cycle."""
+    notes: dict[Any, Any] | None = None
+    """For what is built on actors, and keeps something for each run."""
     has_effects: bool = False
     """Any of the fields below is set."""
     output: list[Envelope] | None = None
@@ -47,6 +57,12 @@ class Invocation(Struct, gc=False):
     state: bytes | None = None
     forwarded: bool = False
     stops: bool = False
+
+    def check_interrupted(self) -> None:
+        """A handler in a thread is interrupted when it next needs its `ctx`."""
+        if self.interrupted and not self.has_heard:
+            self.has_heard = True
+            raise CancelledError
 
     def defer(self, effect: frames.Effect) -> None:
         self.effects, self.has_effects = [*(self.effects or ()), effect], True
@@ -56,6 +72,9 @@ class Invocation(Struct, gc=False):
 
 current_invocation: ContextVar[Invocation | None] = ContextVar("bulkheads_work", default=None)
 """Tasks and the jobs of thread pools inherit it. Plain threads do not, so what they send goes out at once."""
+
+current_key: ContextVar[str] = ContextVar("bulkheads_key", default="")
+"""In a process that keys share, the address of the one whose code this is."""
 
 
 def open_work() -> Invocation | None:
@@ -97,6 +116,7 @@ class ActorSender:
         connection: ActorConnection,
         new_client: Callable[[], Client],
         origins: tuple[str, ...] = (),
+        consumer: int = 0,
     ) -> None:
         """A sandboxed actor is given the `origins` of its client and of its output."""
         self.name, self.spec, self.clock = name, spec, connection.clock
@@ -104,7 +124,9 @@ class ActorSender:
         self._new_client = new_client
         self._client_origin, origin = origins or ("", new_origin())
         self._ids = count_ids(origin)
-        self.serving = False
+        self.consumer = consumer
+        """Its number, if it is a key in a shared process."""
+        self._is_serving = self._has_ended = False
         self.client: Client | None = None
         """Made on first use, since it costs three threads."""
 
@@ -113,6 +135,7 @@ class ActorSender:
             self._make_private(envelope)
         work = current_invocation.get()
         if work is None or not work.open:
+            envelope.sender = self.name
             return self._connect().send(envelope, wait)
         envelope.id = envelope.id or next(self._ids)
         envelope.sender = self.name
@@ -143,7 +166,7 @@ class ActorSender:
         return self.client_for(envelope).submit(envelope, done, wait, timeout_s)
 
     def forget(self, message_id: str, done: Listener) -> bool:
-        return self._connect().forget(message_id, done)
+        return self.client is not None and self.client.forget(message_id, done)
 
     def limit(self, timeout_s: float | None) -> float | None:
         """A nested call ends just before the handler's deadline, so the handler can still act on that."""
@@ -159,12 +182,27 @@ class ActorSender:
         if self.client and self.client.outgoing.unconfirmed:
             self.client.outgoing.flush(patient=True)
 
+    async def aflush(self) -> None:
+        if self.client and self.client.outgoing.unconfirmed:
+            await self.client.outgoing.aflush(patient=True)
+
+    def set_serving(self, is_serving: bool) -> None:
+        """While it starts or stops, the room that it would wait for may be room that only it can make."""
+        self._is_serving = is_serving
+        if self.client:
+            (self.client.overfilling.discard if is_serving else self.client.overfilling.add)(self.name)
+
+    def end(self) -> None:
+        self.set_serving(True)
+        self._has_ended = True
+
     def unspooled(self) -> Client | None:
         return self.client if self._client_origin and not open_work() else None
 
     def client_for(self, envelope: Envelope) -> Client:
         if envelope.id and self._client_origin:
             self._make_private(envelope)
+        envelope.sender = self.name
         if work := open_work():
             if any(_is_to(sent, envelope.recipient) for sent in work.output or ()):
                 raise InvalidMessage(
@@ -189,13 +227,14 @@ class ActorSender:
 
     def _connect(self) -> Client:
         """The client, once nothing that it sends can overtake the output of finished handlers."""
-        connection = self._connection
-        with connection.lock:
+        if self._has_ended:
+            raise BulkheadsError(f"This instance of {self.name!r} has ended, so its threads cannot send.")
+        with (connection := self._connection).lock:
             if connection.unsynced or connection.results.output or connection.results.effects:
                 connection.ask(frames.Sync())
-            self.client = self.client or self._new_client()
-            # While it starts or stops, the room that it would wait for may be room that only it can make.
-            self.client.overfills = not self.serving
+            if self.client is None:
+                self.client = self._new_client()
+                self.set_serving(self._is_serving)
             return self.client
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 from collections import Counter
@@ -44,24 +45,38 @@ class Steps:
     def run(
         self, work: Invocation, name: str, fn: Callable[[], T], repeat: bool = True, keep_state: bool = True
     ) -> T:
-        if (stored := self._begin(work, name, fn, repeat)) is not None:
+        if self._begin(work, name, repeat):
+            _check_saved(work, name, self._connection.ask(self._save(work, name, None)))
+        if (stored := self._recall(work, name, fn)) is not None:
             return _result(name, stored)  # type: ignore[no-any-return]
         with self._recording(work, name, repeat, fn if keep_state is not False else None, blocks=True):
             if inspect.iscoroutine(value := fn()):
                 value.close()
                 raise TypeError(f"The step {name!r} is async. Use `await self.ctx.astep(...)`.")
-        return self._end(work, name, value)  # type: ignore[no-any-return]
+        result, request = self._encode(work, name, value)
+        self._end(work, name, self._connection.ask(request))
+        return result  # type: ignore[no-any-return]
 
     async def arun(
         self, work: Invocation, name: str, fn: Callable[[], Awaitable[T]], repeat: bool, keep_state: bool
     ) -> T:
-        if (stored := self._begin(work, name, fn, repeat)) is not None:
+        if self._begin(work, name, repeat):
+            try:
+                _check_saved(work, name, await self._connection.aask(self._save(work, name, None)))
+            except asyncio.CancelledError:
+                self._drop(work, name)
+                raise
+        if (stored := self._recall(work, name, fn)) is not None:
             return _result(name, stored)  # type: ignore[no-any-return]
         with self._recording(work, name, repeat, fn if keep_state is not False else None, blocks=False):
             value = await fn()
-        return self._end(work, name, value)  # type: ignore[no-any-return]
+        result, request = self._encode(work, name, value)
+        self._end(work, name, await self._connection.aask(request))
+        return result  # type: ignore[no-any-return]
 
-    def _begin(self, work: Invocation, name: str, function: Any, repeat: bool) -> bytes | None:
+    def _begin(self, work: Invocation, name: str, repeat: bool) -> bool:
+        """True if it is to be stored as begun before it runs."""
+        work.check_interrupted()
         with self._connection.lock:
             work.past = work.past or frames.PriorAttempts(None, {})
         steps = work.past.steps
@@ -69,12 +84,16 @@ class Steps:
             if steps[name] is None and not repeat:
                 text = f"the step {name!r} was begun and never finished, so its outcome is unknown"
                 raise DeadLetterNow(Failure("interrupted", text))
-        elif len(steps) >= MAX_STEPS:
+            return False
+        if len(steps) >= MAX_STEPS:
             raise InvalidMessage(
                 f"A message may have {MAX_STEPS:,} steps. Split the work into more messages."
             )
-        elif not repeat:
-            self._save(work, name, None)
+        return not repeat
+
+    def _recall(self, work: Invocation, name: str, function: Any) -> bytes | None:
+        assert work.past
+        steps = work.past.steps
         # Taken out, so that they are asked for once in each run.
         if steps.get(name) is not None and (stored := steps.pop(name + step_effects.SUFFIX, None)):
             self._ask_again(work, name, step_effects.unpack(stored), function)
@@ -111,8 +130,7 @@ class Steps:
             if own:
                 work.failed[name] = own
             if not repeat:  # its outcome is known, so it may be run again
-                self._connection.demand(frames.DropStep(work.envelope.id, name))
-                steps.pop(name, None)
+                self._drop(work, name)
             raise
         finally:
             step_effects.active_steps.reset(token)
@@ -170,21 +188,34 @@ class Steps:
             )
             raise DeadLetterNow(Failure("state_conflict", text)) from None
 
-    def _end(self, work: Invocation, name: str, value: Any) -> Any:
+    def _encode(self, work: Invocation, name: str, value: Any) -> tuple[Any, frames.SaveStep]:
         # The caller gets this decoded, so the first attempt sees just what later ones will.
         result = _result(name, stored := codec.encode(value, _label(name)))
-        self._save(work, name, stored)
-        return result
+        return result, self._save(work, name, stored)
 
-    def _save(self, work: Invocation, name: str, value: bytes | None) -> None:
+    def _end(self, work: Invocation, name: str, answer: frames.Answer) -> None:
+        _check_saved(work, name, answer)
+
+    def _save(self, work: Invocation, name: str, value: bytes | None) -> frames.SaveStep:
+        """Noted now, since the node will store it even if the wait for its answer is cancelled."""
         assert work.past
-        if refusal := self._connection.ask(frames.SaveStep(work.envelope.id, name, value)).error:
-            raise (
-                DeadLetterNow(refusal)
-                if refusal.reason == "cancelled"
-                else ChildError(refusal.text, refusal.reason)
-            )
         work.past.steps[name] = value
+        return frames.SaveStep(work.envelope.id, name, value)
+
+    def _drop(self, work: Invocation, name: str) -> None:
+        assert work.past
+        self._connection.ask_ahead(frames.DropStep(work.envelope.id, name))
+        work.past.steps.pop(name, None)
+
+
+def _check_saved(work: Invocation, name: str, answer: frames.Answer) -> None:
+    if (refusal := answer.error) and work.past:
+        del work.past.steps[name]
+        raise (
+            DeadLetterNow(refusal)
+            if refusal.reason == "cancelled"
+            else ChildError(refusal.text, refusal.reason)
+        )
 
 
 def _label(name: str) -> str:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import asyncio
 import os
 import select
+import signal
 import time
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
 
 import zmq
 
 from ...protocols import frames
 from ..system import sockets
+from . import exiting
 
 _PAUSE_S = 0.05
 
@@ -21,8 +24,12 @@ class ActorTransport(Protocol):
     def receive(self) -> frames.ToActor: ...
     def readable(self) -> bool: ...
     def wake(self) -> None: ...
+    def die(self) -> NoReturn: ...
+    def listen(self, loop: asyncio.AbstractEventLoop, on_readable: Callable[[], None]) -> None:
+        """From now on, the loop calls it when a frame comes or `wake` is called."""
+
     def idle(self, timeout_s: float, loop: asyncio.AbstractEventLoop | None) -> None:
-        """Until a frame comes or `wake` is called. The loop's tasks run meanwhile."""
+        """Until a frame comes or `wake` is called, or if there is a loop, until that is stopped."""
 
     def pause(self, at_most_s: float) -> None:
         """In any thread. It returns soon after a frame has come, or earlier."""
@@ -61,15 +68,25 @@ class ActorSocket:
                 self._wakeup.clear()
             return
         timer = loop.call_later(timeout_s, loop.stop)
-        for fd in self._watched:
-            loop.add_reader(fd, loop.stop)
         try:
             loop.run_forever()
         finally:
             timer.cancel()
-            for fd in self._watched:
-                loop.remove_reader(fd)
+
+    def listen(self, loop: asyncio.AbstractEventLoop, on_readable: Callable[[], None]) -> None:
+        def on_woken() -> None:
             self._wakeup.clear()
+            on_readable()
+
+        loop.add_reader(self._watched[0], on_readable)
+        loop.add_reader(self._wakeup.fd, on_woken)
+
+    def die(self) -> NoReturn:
+        try:
+            exiting.flush_files()
+            os.kill(os.getpid(), signal.SIGKILL)
+        finally:
+            os._exit(1)
 
     def pause(self, at_most_s: float) -> None:
         time.sleep(min(at_most_s, _PAUSE_S))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import os
-from functools import partial
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +17,23 @@ from ...protocols.errors import StartFailed
 from ...protocols.spec_codec import decode_child
 from ...protocols.specs import Child, Sandbox
 from .. import sandbox
-from ..actor import Actor
 from ..client.client import Client
 from ..client.waiting import REAL_CLOCK
 from ..system import processes
 from ..usercode import loading
-from ..usercode.schema import ActorSchema, check_arguments, check_class, schema_of, take_settings
+from ..usercode.schema import schema_of
 from ..usercode.validator import Validator
-from . import exiting, log_capture
+from . import exiting
 from .connection import ActorConnection
-from .context import Context
-from .runner import Runner, failure_of
+from .context import Context, NewContext
+from .edits.owners import report_switches
+from .instance import ActorClass, Instance
+from .invoker import failure_of
+from .runner import Runner
 from .sender import ActorSender, carry_context_to_pools, current_invocation
-from .state import ActorState
+from .shared import QUIT, TASKS_END_S, SharedRunner
 from .steps import Steps
 from .transport import ActorSocket
-
-_TASKS_END_S = 1.0
-_QUIT = Failure("normal", "it called ctx.stop()")
-"""Tells an actor's own stop from one that was asked of it, after which a reload would start another."""
 
 
 def preload() -> None:
@@ -50,158 +49,149 @@ def preload_class(path: str) -> None:
     getattr(cls, "__preload__", lambda: None)()
 
 
-def run(process: str, endpoint: bytes, cursor_fd: int, rules: Sandbox | None = None) -> int:
+def run(
+    process: str,
+    endpoint: bytes,
+    cursor_fd: int,
+    on_interrupt: Callable[[Callable[[], None]], None],
+    rules: Sandbox | None = None,
+) -> int:
     connection = ActorConnection(ActorSocket(process, endpoint), REAL_CLOCK)
     origins = (new_sandbox_origin(), new_sandbox_origin()) if rules else ()
     init = connection.greet(origins)
     spec = decode_child(init.spec)
     processes.set_name(spec.name)
     origin, spool_in = (origins[0], None) if origins else ("", Path(os.fsdecode(init.state_dir)))
-    new_client = partial(Client, lambda: endpoint, init.name, origin=origin, spool_in=spool_in)
-    sender = ActorSender(spec, init.name, connection, new_client, origins)
+    client = functools.cache(lambda: Client(lambda: endpoint, init.name, origin=origin, spool_in=spool_in))
+
+    def new_context(name: str, consumer: int) -> Context:
+        sender = ActorSender(spec, name, connection, client, origins, consumer)
+        return Context(connection, sender, Steps(connection, sender), init.state_dir)
+
+    worker = Worker(spec, init, connection, new_context)
     if rules:
-        sender.connect_now()
+        worker.ctx._sender.connect_now()
         sandbox.seal_sockets(rules)
-    ctx = Context(connection, sender, Steps(connection, sender), init.state_dir)
-    worker = Worker(spec, connection, sender, ctx)
+    on_interrupt(worker.interrupt)
     with exiting.removing_temporary_files() if worker.is_probe else contextlib.nullcontext():
-        failure = worker.live(init, cursor_fd)
+        failure = worker.live(cursor_fd)
     worker.end(failure)
     if not failure:
         connection.lock.release()  # the threads that are about to be joined may still send
     if not worker.is_probe:
-        exiting.finish(joins_threads=not failure, in_use=(connection, sender))
-        sender.flush()
+        own_client = client() if client.cache_info().currsize else None
+        exiting.finish(joins_threads=not failure, in_use=(connection.transport, own_client))
+        worker.ctx._sender.flush()
     return 1 if failure else 0
 
 
 class Worker:
-    def __init__(self, spec: Child, connection: ActorConnection, sender: ActorSender, ctx: Context) -> None:
-        self.started = self._was_told = False
-        self.is_probe = spec.keyed and ctx.name == spec.name
-        self._spec, self._connection, self._sender, self._ctx = spec, connection, sender, ctx
-        self._loop: asyncio.AbstractEventLoop | None = None
+    def __init__(
+        self, spec: Child, init: frames.Init, connection: ActorConnection, new_context: NewContext
+    ) -> None:
+        self.ctx = new_context(init.name, 0)
+        self.is_probe = spec.keyed and init.name == spec.name and not init.is_shared
+        self.instance: Instance | None = None
+        self.runner: Runner | SharedRunner | None = None
+        self._spec, self._init, self._connection, self._new_context = spec, init, connection, new_context
+        self._is_up = self._was_told = self._watches_state = False
+        connection.on_stop = self.ctx._notice_stop
 
-    def live(self, init: frames.Init, cursor_fd: int) -> Failure | None:
+    def live(self, cursor_fd: int) -> Failure | None:
         """Start and serve. Returns how it crashed, if it did."""
         try:
-            if self.is_probe:
-                self._probe()
-            else:
-                self._start(init.state, cursor_fd)
-                self._serve()
+            self._start(cursor_fd)
+            if self.runner:
+                self._serve(self.runner)
         except BaseException as error:
             failure = failure_of(error, "crashed")
-            if isinstance(error, StartFailed) and not self.started:
+            if isinstance(error, StartFailed) and not self._is_up:
                 failure.type = failure.traceback = ""  # it names the cause and the mend itself
             return failure
         return None
 
-    def _start(self, stored_state: bytes | None, cursor_fd: int) -> None:
-        spec = self._spec
-        cls = loading.resolve(spec._actor_path)
-        log_capture.lower_levels()
-        actor_schema = check_class(spec, cls)
-        if any(signature.is_async for signature in actor_schema.handlers.values()):
-            self._get_loop()  # so that __init__ can make tasks on it
-        self.actor = actor = cls.__new__(cls)
-        actor.ctx = self._ctx
-        self._ctx._steps.state = state = ActorState(actor, actor_schema.state) if actor_schema.state else None
-        if state:
-            state.load(self._ctx.name, stored_state, actor_schema.new_state)
-        args = self._configure(actor)
-        try:
-            actor.__init__(**args)
-        except TypeError:
-            check_arguments(spec, cls)  # if that is the cause, this names the mend
-            raise
-        getattr(actor, "__ready__", lambda: None)()
-        if state:
-            state.settle()
-        self._runner = Runner(actor, actor_schema, spec, cursor_fd, self._ctx, self._get_loop)
-        self._report_ready(cls, actor_schema)
-
-    def _probe(self) -> None:
-        """Check what can be checked of a keyed child without a key, and so without its `__init__`."""
-        cls = loading.resolve(self._spec._actor_path)
-        actor_schema = check_class(self._spec, cls)
-        check_arguments(self._spec, cls)
-        if hasattr(cls, "__ready__") and cls.__init__ is object.__init__:
-            actor = cls.__new__(cls)
-            actor.ctx = self._ctx
-            self._configure(actor)
-            actor.__ready__()
-        self._report_ready(cls, actor_schema)
-
-    def _configure(self, actor: Actor) -> dict[str, Any]:
-        args = {key: codec.decode_classes(data, loading.resolve) for key, data in self._spec.args.items()}
-        return take_settings(actor, args)
-
-    def _report_ready(self, cls: type[Actor], actor_schema: ActorSchema) -> None:
-        signatures = actor_schema.handlers.items()
-        ready = frames.Ready(
-            {kind: s.payload.version for kind, s in signatures if s.payload and not s.options.any_kind},
-            {
-                kind: frames.Batching(s.options.batch_size, s.options.batch_wait_s)
-                for kind, s in signatures
-                if s.options.batch_size
-            },
-            cls.on_stop is not Actor.on_stop,
-        )
-        self._sender.flush()
+    def _start(self, cursor_fd: int) -> None:
+        carry_context_to_pools()
+        of, ctx, state = ActorClass(self._spec), self.ctx, self._init.state
+        if self.is_probe:
+            of.probe(ctx)
+        elif self._init.is_shared:
+            self.runner = shared = SharedRunner(
+                of, self._connection, self._get_loop(), cursor_fd, self._new_context
+            )
+            if not self._spec.keyed:
+                self.instance = shared.instance = Instance(of, ctx, state, shared.wait_for)
+        else:
+            if of.is_async:
+                self._get_loop()  # so that __init__ can make tasks on it
+            self.instance = Instance(of, ctx, state, self._wait_for)
+            self.runner = Runner(self.instance, cursor_fd)
         with self._connection.lock:
-            self._connection.send(ready)
-        self.started = True
+            self._connection.send(of.describe())
+        self._is_up = True
 
-    def _serve(self) -> None:
+    def _serve(self, runner: Runner | SharedRunner) -> None:
         connection, beat_s = self._connection, min(self._spec.heartbeat_timeout_s / 4, 3600)
-        self._sender.serving, now = True, connection.clock.monotonic
+        now, shared = connection.clock.monotonic, runner if isinstance(runner, SharedRunner) else None
         while True:
             with connection.lock:
                 if connection.pinged or now() - connection.sent_at >= beat_s:
                     connection.send(frames.Heartbeat(connection.pinged))
                     connection.pinged = False
                 connection.read()  # last, since a send can swallow the edge that the descriptor would show
-            if connection.stopping:
-                return self._stop()
-            if self._ctx._stops:
-                return None
+            if shared:
+                shared.work()
+            if (connection.stopping or self.ctx._stops) and not (shared and shared.consumers):
+                return self._stop() if connection.stopping else None
             if connection.inbox:
-                self._runner.work()
-                if self._loop:
-                    self._loop.stop()
-                    self._loop.run_forever()  # background tasks get a turn, however much mail there is
+                runner.work()
+                if connection.loop:
+                    connection.loop.stop()
+                    connection.loop.run_forever()  # background tasks get a turn, however much mail there is
             elif not connection.pinged:
-                connection.transport.idle(beat_s - (now() - connection.sent_at), self._loop)
+                connection.idling = True
+                try:
+                    connection.transport.idle(beat_s - (now() - connection.sent_at), connection.loop)
+                finally:
+                    connection.idling = False
+
+    def interrupt(self) -> None:
+        if not isinstance(self.runner, Runner):
+            self._connection.transport.die()
+        self.runner.interrupt()
 
     def _get_loop(self) -> asyncio.AbstractEventLoop:
-        if self._loop is None:
-            self._loop = self._connection.clock.new_event_loop()
-        asyncio.set_event_loop(self._loop)  # a plain handler's asyncio.run may have unset it
-        return self._loop
+        if (loop := self._connection.loop) is None:
+            self._connection.listen_on(loop := self._connection.clock.new_event_loop())
+        asyncio.set_event_loop(loop)  # a plain handler's asyncio.run may have unset it
+        return loop
+
+    def _wait_for(self, value: Awaitable[Any]) -> Any:
+        loop, state = self._get_loop(), self.ctx._steps.state
+        if state and not self._watches_state:
+            report_switches(loop, lambda: state.owners)
+            self._watches_state = True
+        return loop.run_until_complete(value)
 
     def _stop(self) -> None:
         current_invocation.set(None)
-        self._was_told = not self._ctx._stops
+        self._was_told = not self.ctx._stops
         with self._connection.lock:
             if self._connection.inbox:
                 self._connection.flush(give_back=True)
-        self._sender.serving = False
-        result: Any = self.actor.on_stop()
-        if inspect.isawaitable(result):
+        if self.instance and inspect.isawaitable(result := self.instance.stop()):
             self._get_loop().run_until_complete(result)
 
     def end(self, failure: Failure | None) -> None:
         """Tell the node, and wait until it has heard: a frame sent just before an exit can be lost."""
-        if failure is None and self._loop:
-            for task in (tasks := asyncio.all_tasks(self._loop)):
+        if failure is None and (loop := self._connection.loop):
+            for task in (tasks := asyncio.all_tasks(loop)):
                 task.cancel()
             if tasks:
-                self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TASKS_END_S))
-            closing = self._loop.create_task(self._loop.shutdown_asyncgens())
-            self._loop.run_until_complete(asyncio.wait([closing], timeout=_TASKS_END_S))
-        self._sender.flush()
-        self._connection.lock.acquire()  # or its second thread would report on a handler that crashed
-        self._connection.ask(
-            frames.Exiting(failure or (_QUIT if self._ctx._stops and not self._was_told else None))
-        )
+                loop.run_until_complete(asyncio.wait(tasks, timeout=TASKS_END_S))
+            closing = loop.create_task(loop.shutdown_asyncgens())
+            loop.run_until_complete(asyncio.wait([closing], timeout=TASKS_END_S))
+        self.ctx._sender.flush()
+        self._connection.lock.acquire()  # or another thread would report on a handler that crashed
+        has_quit = self.ctx._stops and not self._was_told
+        self._connection.ask(frames.Exiting(failure or (QUIT if has_quit else None)))

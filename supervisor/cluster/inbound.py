@@ -27,7 +27,7 @@ def make_local(envelope: Envelope, node: str) -> None:
     if old := envelope.headers:
         headers = Headers(expires_at=old.expires_at, keyed=old.keyed, topic=old.topic, born_at=old.born_at)
         headers.route, headers.stream, headers.traceparent = old.route, old.stream, old.traceparent
-        envelope.headers = headers
+        headers.rate_key, envelope.headers = old.rate_key, headers
 
 
 def take_in(messages: MessageTable, mail: list[Envelope], node: str) -> None:

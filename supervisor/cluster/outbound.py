@@ -14,7 +14,7 @@ from ...protocols.addresses import ANY_NODE
 from ...protocols.cluster import Cluster
 from ...protocols.cluster_frames import BRIDGE, PeerBatch
 from ...protocols.envelope import NO_REPLY, Envelope, Outcome, payload_bytes
-from ...protocols.frames import Item, pack
+from ...protocols.frames import pack
 from ..core.mail.messages import MessageTable
 from ..core.mail.remote_mailbox import MAX_SENT, RemoteMailbox
 from ..journal.schema import Completion
@@ -83,13 +83,8 @@ class Outbound:
                 self._tickets.note_told(outcomes)
             else:
                 self.next_batch(node).outcomes += outcomes
-        if any(isinstance(frame, Item) for _, frame in tick.held_frames):
-            held, tick.held_frames = tick.held_frames, []
-            for identity, frame in held:
-                if isinstance(frame, Item) and identity.startswith(BRIDGE):
-                    self.next_batch(identity.removeprefix(BRIDGE)).items.append(frame)
-                else:
-                    tick.held_frames.append((identity, frame))
+        for identity in [identity for identity in tick.items if identity.startswith(BRIDGE)]:
+            self.next_batch(identity.removeprefix(BRIDGE)).items += tick.items.pop(identity)
 
     def ship(self, session: str) -> None:
         for box in self._mailboxes.remote.values():

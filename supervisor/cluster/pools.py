@@ -150,8 +150,9 @@ class Pools:
     def _room(self, box: Mailbox) -> int:
         """Enough for a few milliseconds' work or a batch, and never less than one for each process."""
         each = max([min(box.window, _MOST_PER_PROCESS), *(batch.size for batch in box.batches.values())])
-        serving = sum(process.serving for process in self._messages.processes.of(box))
-        taken = box.in_lanes + sum(len(process.in_flight) for process in self._messages.processes.of(box))
+        processes = self._messages.processes
+        serving = sum(process.spec.concurrency for process in processes.under(box) if process.serving)
+        taken = box.in_lanes + sum(1 for _ in processes.held(box))
         return 0 if box.is_held_up else max(0, min(serving * each - taken, box.room[0]))
 
     def _is_open(self, box: Mailbox) -> bool:

@@ -37,6 +37,7 @@ from .processes.key_scheduler import KeyScheduler
 from .processes.process import Process
 from .processes.process_table import ProcessTable
 from .processes.reloader import Reloader
+from .processes.shared import SharedProcesses
 from .processes.slots import Slots
 from .processes.watches import Watches
 from .recovery import Recovery
@@ -100,18 +101,19 @@ class Core:
         self.ingress = ingress = Ingress(messages, spools)
         self.process_table = processes = ProcessTable(messages, retries, watches, tree, state_dir)
         self._sandbox = processes.sandbox
-        self._keys = KeyScheduler(messages, processes, retries)
-        self._slots = slots = Slots(messages, processes, self._keys, watches, tree)
+        self._shared = shared = SharedProcesses(messages, processes)
+        self._keys = KeyScheduler(messages, processes, shared, retries)
+        self._slots = slots = Slots(messages, processes, watches, tree)
         self.children = children = ChildTable(
             messages, ingress, retries, processes, slots, watches, tree, open_files
         )
         self.reloader = reloader = Reloader(messages, processes, slots, children, watches, tree, read_tree)
-        self._cancellations = cancellations = Cancellations(messages, processes, retries)
+        self._cancellations = cancellations = Cancellations(messages, processes, shared, retries)
         self._drains = drains = Drains(messages, tree)
         self.control = RequestHandler(
-            messages, processes, children, reloader, tree, cancellations, drains, self._describe
+            messages, processes, self._keys, children, reloader, tree, cancellations, drains, self._describe
         )
-        self._dispatch = Dispatch(messages, retries, children.apply_effect, cancellations.cancel)
+        self._dispatch = Dispatch(messages, retries, shared, children.apply_effect, cancellations.cancel)
         if join_cluster:
             messages.mailboxes.cluster = join_cluster(messages, tree, cancellations, watches)
         self.cluster = messages.mailboxes.cluster
@@ -190,8 +192,11 @@ class Core:
             self._on_exit(process, None)
 
     def _on_exit(self, process: Process, exited: control_frames.Exited | None) -> None:
-        cause = classify_exit(process, exited)
-        self.process_table.on_exit(process, cause, exited.code if exited else None)
+        cause, shares = classify_exit(process, exited)
+        self.process_table.on_exit(process, cause, shares, exited.code if exited else None)
+        for consumer, share in shares.items():
+            if consumer.is_key and not process.is_standby:
+                self._keys.on_asleep(consumer, share)
         if self._slots.exited(process, cause):
             self.reloader.on_failed_start(process, cause.failure.report)
         elif process.slot is None:
@@ -203,24 +208,7 @@ class Core:
             if process.spec.sandbox and not (is_admitted := self._sandbox.admit(process, identity, frame)):
                 return is_admitted is None
             process.heard_at, process.idle_probes = self.tick.now, 0
-            match frame:
-                case frames.Results():
-                    return self._dispatch.take_results(process, frame)
-                case frames.Heartbeat():
-                    process.awaiting_pong = process.awaiting_pong and not frame.pong
-                case frames.Ask():
-                    return self.control.serve_actor(process, frame)
-                case frames.RecordActivity():
-                    if envelope := self.messages.pending.get(frame.message_id):
-                        self.journal.record_activity(envelope, frame)
-                case frames.Connected():
-                    self.process_table.on_connected(process)
-                case frames.Ready():
-                    if self.process_table.on_ready(process, frame):
-                        self._slots.ready(process)
-                case _:
-                    return False
-            return True
+            return self._hear_process(process, frame)
         origin = identity.rstrip(frames.DIRECT + frames.SENDING)
         if process := self._sandbox.owner_of(origin):
             if not (is_admitted := self._sandbox.admit(process, identity, frame)):
@@ -242,12 +230,51 @@ class Core:
                     self.tick.frames.append((origin, welcome))
                 else:
                     self.messages.streams.greet(origin)
-            case frames.ItemAck():
-                self.messages.streams.took(frame)
+            case frames.ItemAcks():
+                for ack in frame.acks:
+                    self.messages.streams.took(ack)
             case frames.Ask() | frames.Await() | frames.Forget() | frames.Bye():
                 self._later.append((origin, frame))  # after the batches that came before it
                 if not isinstance(frame, frames.Forget):
                     self.ingress.expect_spools()
+            case _:
+                return False
+        return True
+
+    def _hear_process(self, process: Process, frame: frames.ToNode) -> bool:
+        match frame:
+            case frames.Results() if consumer := process.consumers.get(frame.consumer):
+                return self._dispatch.take_results(consumer, frame)
+            case frames.Heartbeat():
+                if frame.pong:
+                    process.awaiting_pong, process.ponged_at = False, self.tick.now
+            case frames.Ask():
+                return self.control.serve_actor(process, frame)
+            case frames.Emitted():
+                pending, streams = self.messages.pending, self.messages.streams
+                return all(streams.emit(pending.get(id), items) for id, items in frame.items.items())
+            case frames.RecordActivity():
+                if envelope := self.messages.pending.get(frame.message_id):
+                    self.journal.record_activity(envelope, frame)
+            case frames.Connected():
+                self.process_table.on_connected(process)
+            case frames.Ready():
+                if self.process_table.on_ready(process, frame):
+                    self._slots.ready(process)
+                    if process.is_shared:
+                        self._shared.on_ready(process)
+            case frames.KeyOpened() if process.is_shared and (
+                consumer := process.consumers.get(frame.consumer)
+            ):
+                self._shared.on_opened(consumer)
+            case frames.ConsumerEnded() if process.is_shared and (
+                consumer := process.consumers.get(frame.consumer)
+            ):
+                cause = self._shared.on_ended(consumer, frame)
+                if consumer.is_key:
+                    self._keys.on_asleep(consumer, cause)
+            case frames.LoopBlocked() if process.is_shared:
+                self._shared.on_blocked(process, frame)
             case _:
                 return False
         return True
@@ -319,12 +346,13 @@ class Core:
             self._release_synced()
             return
         said, tick.confirmations = tick.confirmations, []
-        if is_stored and (tick.held_frames or tick.outcomes):
+        if is_stored and (tick.held_frames or tick.outcomes or tick.items):
             said[:0] = [
+                *((identity, frames.Items(items)) for identity, items in tick.items.items()),
                 *((identity, frames.Replies(found)) for identity, found in tick.outcomes.items()),
                 *tick.held_frames,
             ]
-            tick.held_frames, tick.outcomes = [], {}
+            tick.held_frames, tick.outcomes, tick.items = [], {}, {}
         if said or tick.once_synced:
             unsynced.append(_Unsynced(self.journal.position, tick.now, said, tick.once_synced))
             tick.once_synced = []
@@ -373,13 +401,8 @@ class Core:
             "accepted": index.next_serial - 1,
             **index.totals,
             # Counted from the mailboxes and not the journal, so that the accounts can fail to balance.
-            "queued": sum(
-                bool(envelope.serial)
-                for box in boxes
-                for envelope in itertools.chain(
-                    box, *(process.in_flight for process in self.messages.processes.of(box))
-                )
-            )
+            "queued": sum(bool(envelope.serial) for box in boxes for envelope in box)
+            + sum(bool(e.serial) for box in boxes if box is box.child for e in messages.processes.held(box))
             + sum(len(run.serials) for box in boxes for run in box.spilled())
             + sum(bool(envelope.serial) for envelope in self.cluster.unclaimed),
             "malformed_frames": self.malformed_frames,

@@ -65,6 +65,7 @@ class Recovery:
             self._messages.timers.schedule(request, at)
             if not self._mailboxes.takes_mail(request.recipient):
                 self._messages.timers.cancel(request.id)
+        messages.rates.restore(saved.rates)
         self._restore_mail(saved, recovering)
         self._tick.steady_timers.set(
             "streams",

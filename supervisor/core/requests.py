@@ -18,6 +18,7 @@ from .mail.keyed_mailbox import KeyedMailbox, KeyMailbox
 from .mail.mailbox import Mailbox
 from .mail.messages import CANCELLED, MessageTable
 from .processes.children import ChildTable, Respond
+from .processes.key_scheduler import KeyScheduler
 from .processes.process import Process
 from .processes.process_table import ProcessTable
 from .processes.reloader import Reloader
@@ -37,6 +38,7 @@ class RequestHandler:
         self,
         messages: MessageTable,
         process_table: ProcessTable,
+        keys: KeyScheduler,
         children: ChildTable,
         reloader: Reloader,
         tree: Tree,
@@ -50,7 +52,7 @@ class RequestHandler:
         self._tick = messages.tick
         self._journal = messages.journal
         self._process_table = process_table
-        self._children = children
+        self._keys, self._children = keys, children
         self._reloader = reloader
         self._tree = tree
         self._describe_node = describe_node
@@ -71,7 +73,13 @@ class RequestHandler:
     def serve_actor(self, process: Process, ask: frames.Ask) -> bool:
         """False if this is not something that an actor may ask."""
         respond, messages = partial(self._answer, process.id, ask), self._messages
+        asker = process.consumers.get(ask.consumer) if ask.consumer else process
+        if asker is None:  # a thread that the key has left behind
+            respond(Failure("not_found", f"This instance of a key of {process.box.name!r} has ended."))
+            return True
         match request := ask.request:
+            case frames.SaveStep(value=None) if process.kill_reason:
+                return True  # it is not to begin what the kill could cut short
             case frames.SaveStep() if request.message_id in self._pending:
                 state = self._pending.state(request.message_id)
                 if request.value is None and state.cancelled and not state.unfinished_step:
@@ -81,14 +89,14 @@ class RequestHandler:
                 state.has_new_step = state.has_new_step or request.value is not None
                 self._journal.save_step(request.message_id, request.name, request.value)
                 if asked := approvals.ASKED.fullmatch(request.name):
-                    text = f"{process.box.name!r} waits for a person. See `bulkheads approvals {asked[1]}`."
+                    text = f"{asker.box.name!r} waits for a person. See `bulkheads approvals {asked[1]}`."
                     details: dict[str, object] = {"approval_id": asked[1]}
-                    messages.events.emit("approval", process.box.name, text, request.message_id, details)
+                    messages.events.emit("approval", asker.box.name, text, request.message_id, details)
             case frames.SaveState():
-                messages.save_state(process.box, request.state)
+                messages.save_state(asker.box, request.state)
             case frames.OwnMail():
                 respond(
-                    None, self._cancellations.own_mail(process, request.message_id, cancel=request.cancel)
+                    None, self._cancellations.own_mail(asker.box, request.message_id, cancel=request.cancel)
                 )
                 return True
             case frames.GetSpec():
@@ -96,7 +104,8 @@ class RequestHandler:
                 respond(None, box and box.encoded_spec)
                 return True
             case frames.AwaitReply():
-                process.note_request(self._tick.now, has_ended=request.has_ended)
+                if holder := process.holder_of(request.message_id):
+                    holder.note_request(self._tick.now, has_ended=request.has_ended)
             case frames.Decide():
                 respond(None, self._decide(request))
                 return True
@@ -104,24 +113,24 @@ class RequestHandler:
                 self._pending.state(request.message_id).steps.pop(request.name, None)
                 self._journal.drop_steps(request.message_id, request.name)
             case frames.Spawn():
-                self._children.spawn(process.box, request, respond)
+                self._children.spawn(asker.box, request, respond)
                 return True
             case frames.Watch() | frames.Wake():
-                self._children.apply_effect(process.box, request)
+                self._children.apply_effect(asker.box, request)
             case frames.GetStatus():
                 found = statuses(messages, self._tree, request.name, self._children.helpers)
                 hidden = _NOT_FOR_SANDBOXES if process.spec.sandbox else {}
                 respond(None, [fields | hidden for fields in found])
                 return True
-            case frames.Emit():
+            case frames.CatchUp():
                 envelope = self._pending.get(request.message_id)
-                messages.streams.emit(envelope, request.data, respond, process.spec.handler_timeout_s)
+                messages.streams.catch_up(envelope, respond, process.spec.handler_timeout_s)
                 return True
             case frames.RetryDeadLetter():
                 letter = (
                     self._journal.dead_letter(request.id) if self._journal.commit(self._tick.wall) else None
                 )
-                if letter and any(held.id == letter.parent_id for held in process.in_flight):
+                if letter and process.holder_of(letter.parent_id):
                     respond(dead_letters.retry(messages, frames.RetryDeadLetter(request.id)))
                 else:
                     respond(Failure("unknown_message", "This message made no such dead letter."))
@@ -247,9 +256,11 @@ class RequestHandler:
                 self._journal.save_state(box.name, None)
             respond(None)
 
-        for process in self._messages.processes.of(box):
+        if consumer := self._messages.processes.consumer_of(box):
             box.once_asleep.append(finish)
-            return self._process_table.stop(process)
+            return (
+                self._keys.drain(consumer) if consumer.number else self._process_table.stop(consumer.process)
+            )
         return finish()
 
     def _after_reset(self, box: Mailbox, respond: Respond, error: Failure | None) -> None:

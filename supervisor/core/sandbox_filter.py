@@ -50,12 +50,15 @@ class SandboxFilter:
             case frames.SendBatch():
                 return all(self._screen(process, envelope, []) for envelope in frame.mail)
             case frames.Results():
-                done = list(process.in_flight)[: len(frame.durations_s)]
+                consumer = process.consumers.get(frame.consumer)
+                done = list(consumer.in_flight)[: len(frame.durations_s)] if consumer else []
                 frame.effects = [effect for effect in frame.effects if self._allows_effect(process, effect)]
                 return all(self._screen(process, envelope, done) for envelope in frame.output)
             case frames.RecordActivity():
                 size = len(frame.kind) + len(frame.name) + len(frame.details)
                 return (size <= _MAX_RECORD_BYTES and _holds(process, frame.message_id)) or None
+            case frames.Emitted():
+                frame.items = {id: items for id, items in frame.items.items() if _holds(process, id)}
             case frames.Await():
                 return all(self._is_its_own(process, message_id) for message_id in frame.ids) or None
             case frames.Forget():
@@ -72,7 +75,7 @@ class SandboxFilter:
         match request:
             case _ if identity != process.id:
                 is_allowed = False
-            case frames.SaveStep() | frames.DropStep() | frames.Emit() | frames.Decide():
+            case frames.SaveStep() | frames.DropStep() | frames.CatchUp() | frames.Decide():
                 is_allowed = _holds(process, request.message_id)
             case frames.Watch():
                 is_allowed = _may_reach(_sandbox(process), process.box.name, request.name)
@@ -97,7 +100,7 @@ class SandboxFilter:
     def _screen(self, process: Process, envelope: Envelope, done: list[Envelope]) -> bool:
         """Make it say who sent it and why, and mark it if it may not go. False if it is forged."""
         name, headers = process.box.name, envelope.headers or _NO_HEADERS
-        parent = next((held for held in process.in_flight if held.id == envelope.parent_id), None)
+        parent = self._pending.get(envelope.parent_id) if _holds(process, envelope.parent_id) else None
         if headers.keyed or headers.every_s:
             is_own_id = envelope.id in (own := private_id(name, headers.seed), for_kind(own, envelope.kind))
         else:
@@ -130,7 +133,7 @@ class SandboxFilter:
 
 
 def _holds(process: Process, message_id: str) -> bool:
-    return any(envelope.id == message_id for envelope in process.in_flight)
+    return process.holder_of(message_id) is not None
 
 
 def _sandbox(process: Process) -> Sandbox:

@@ -41,6 +41,7 @@ def _status(messages: MessageTable, view: View) -> dict[str, Any]:
 
 def _actor_fields(messages: MessageTable, box: Mailbox, view: View) -> dict[str, Any]:
     handled, dead = messages.journal.index.counts.get(box.name, (0, 0))
+    now, busy = messages.tick.now, [c for c in messages.processes.consumers(box) if c.in_flight]
     fields = {
         "kind": "actor",
         "actor": box.spec._actor_path,
@@ -48,19 +49,16 @@ def _actor_fields(messages: MessageTable, box: Mailbox, view: View) -> dict[str,
         "pids": [process.pid for process in messages.processes.under(box) if process.pid],
         "queued": sum(member.size for member in box.members),
         "parked": sum(member.parked for member in box.members),
-        "running": sum(len(process.in_flight) for process in messages.processes.under(box)),
+        "running": sum(len(consumer.in_flight) for consumer in busy),
+        "concurrency": box.spec.concurrency,
+        "waiting_for": _waiting_for(messages, box, len(busy)),
         "handled": handled + box.unstored[0],
         "dead": dead + box.unstored[1],
         "handling": [
             Handling(
-                p.pid or 0,
-                p.box.name,
-                p.in_flight[0].kind,
-                p.in_flight[0].id,
-                messages.tick.now - p.busy_since,
+                c.process.pid or 0, c.box.name, c.in_flight[0].kind, c.in_flight[0].id, now - c.busy_since
             )
-            for p in messages.processes.under(box)
-            if p.in_flight
+            for c in sorted(busy, key=lambda consumer: consumer.busy_since)
         ],
     }
     if waits := [since for member in box.members if member.size and (since := member.waiting_since())]:
@@ -69,5 +67,21 @@ def _actor_fields(messages: MessageTable, box: Mailbox, view: View) -> dict[str,
         fields["state"] = "failing" if box.failing else "paused"
     if isinstance(box, KeyedMailbox):
         fields |= {"keyed": True, "restarts": view.restarts + box.crashes}
-        fields["last_error"] = box.last_error or view.last_error
+    fields["last_error"] = box.last_error or view.last_error
     return fields
+
+
+def _waiting_for(messages: MessageTable, box: Mailbox, running: int) -> str | None:
+    spec, at_once = box.spec, box.spec._most_processes * box.spec.concurrency
+    if box.paused or box.is_stopped:
+        return None
+    if suspects := len(box.suspect_keys if isinstance(box, KeyedMailbox) else box.suspects):
+        return f"{suspects:,} that were running when a process died wait to run apart."
+    if isinstance(box, KeyedMailbox) and box.queue:
+        limits = f"max_live = {spec.max_live:,} and concurrency = {spec.concurrency:,}"
+        return f"{len(box.queue):,} of its keys wait for a process: {limits} allow {at_once:,} at once."
+    if box.is_limited and running < at_once and (waiting := messages.rates.waiting(box)):
+        given = {"rate_limit": spec.rate_limit, "key_rate_limit": spec.key_rate_limit}
+        limits = " and ".join(f"{name} = {value:,}" for name, value in given.items() if value)
+        return f"{waiting:,} of its messages wait for {limits} in {spec.rate_period_s:g} s."
+    return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ...protocols.control_frames import Log, ToForkServer, ToHost, wire_text
 from ...protocols.envelope import Outcome
-from ...protocols.frames import Frame
+from ...protocols.frames import Frame, Item
 from ...protocols.timers import TimerQueue
 
 Action = Callable[[], None]
@@ -24,6 +24,8 @@ class Tick:
         """Frames that say or assume that something is stored. They go once that is committed and synced."""
         self.outcomes: dict[str, list[Outcome]] = {}
         """Held likewise, and gathered into one frame for each socket."""
+        self.items: dict[str, list[Item]] = {}
+        """Likewise. They go before the outcomes, which end their streams."""
         self.confirmations: list[tuple[str, Frame]] = []
         """They assume only what is committed already, and go once that is synced."""
         self.once_synced: list[Callable[[bool], None]] = []

@@ -64,6 +64,7 @@ class Retention:
         if abs(now - self._revisited_at) > _REVISIT_S:
             self._revisited_at, self._passed = now, 0
             db.execute("DELETE FROM marks WHERE at < ?", (now - LAST_BATCH_LIFE_S,))
+            db.execute("DELETE FROM rates WHERE until < ?", (now,))
             db.execute("DELETE FROM arrivals WHERE at < ?", (now - 2 * MAX_WAIT_S,))
         used, free = page_bytes(db)
         fits = max(used + free + self._blobs.size_bytes - self._volume.lacking_bytes, _LEAST_HISTORY_BYTES)

@@ -85,6 +85,8 @@ UPGRADES = (
     BEGIN DELETE FROM former_keys WHERE id = old.id; END;
     UPDATE states SET body = with_checksum(body);
     UPDATE steps SET value = with_checksum(value) WHERE value IS NOT NULL;
+    CREATE TABLE rates (name TEXT, key TEXT, count INTEGER, until REAL);
+    CREATE INDEX rates_by_age ON rates (until);
     CREATE TABLE totals (other_commits INTEGER, touches INTEGER, dead_bytes INTEGER);
     INSERT INTO totals SELECT 0, 0, coalesce(sum(length(failure) + length(envelope)), 0) FROM dead;
     CREATE TRIGGER count_letter AFTER INSERT ON dead

@@ -38,6 +38,7 @@ class JournalSnapshot:
     watches: list[tuple[str, str, str]]
     timers: list[tuple[float, Envelope]]
     versions: dict[str, VersionHistory]
+    rates: list[tuple[str, str, int, float]]
     dead_letters: int
     last_event: int
 
@@ -71,6 +72,7 @@ def load(db: sqlite3.Connection, blobs: BlobStore) -> JournalSnapshot:
             (at, unpack_envelope(body)) for at, body in db.execute("SELECT next_at, envelope FROM timers")
         ],
         versions={name: unpack_versions(body) for name, body in db.execute("SELECT * FROM versions")},
+        rates=db.execute("SELECT * FROM rates ORDER BY until").fetchall() if is_new else [],
         dead_letters=db.execute("SELECT count(*) FROM dead").fetchone()[0],
         last_event=db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0],
     )

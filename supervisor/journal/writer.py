@@ -377,6 +377,9 @@ class Journal:
             *(size, record.at, *about, record.duration_s, record.details),
         )
 
+    def save_spending(self, name: str, key: str, count: int, until: float) -> None:
+        self._change("INSERT INTO rates VALUES (?, ?, ?, ?)", name, key, count, until)
+
     def save_step(self, message_id: str, name: str, value: bytes | None) -> None:
         self._put(
             "steps", {"id": message_id, "name": name}, (None if value is None else checksums.add(value),)

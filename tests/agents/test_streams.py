@@ -17,7 +17,7 @@ from bulkheads.agents.budget import prices
 from bulkheads.agents.providers.anthropic_api import Provider, ProviderUnavailable
 from bulkheads.agents.testing import broken, use
 from bulkheads.protocols import frames
-from bulkheads.supervisor.core.processes.process import MAX_REPLY_S, Process, diagnose
+from bulkheads.supervisor.core.processes.process import MAX_REPLY_S, Consumer, Process, diagnose
 
 pytestmark = pytest.mark.sdk
 
@@ -100,15 +100,9 @@ def test_replies_that_are_cut_off_are_charged_and_tried_only_so_often(harness_ri
     ],
 )
 def test_a_reply_in_flight_puts_off_the_default_limits_and_no_others(limits, now, order):
-    process = Process(
-        "p",
-        None,
-        spec := Child("a", Plain, **limits),
-        0,
-        report=frames.Ready({}, {}),
-        in_flight=["a message"],
-    )
-    process.note_request(0, has_ended=False)
+    process = Process("p", None, spec := Child("a", Plain, **limits), 0, report=frames.Ready({}, {}))
+    process.consumers[0] = consumer = Consumer(process, None, in_flight=["a message"])
+    consumer.note_request(0, has_ended=False)
     process.stop_by = spec.shutdown_s
     process.put_off_limits(now, None)
     assert diagnose(process, now) == order

@@ -131,7 +131,7 @@ class Referee:
             "keys": [
                 b.name
                 for b in messages.mailboxes.local
-                if b is not b.child and b.durable and not messages.processes.of(b)
+                if b is not b.child and b.durable and not messages.processes.under(b)
             ],
             "shared room": [b.name for b in messages.mailboxes.local if any(b.used)],
             "unfinished": core.journal.index.unfinished.pages,

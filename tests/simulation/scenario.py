@@ -263,7 +263,7 @@ class Scenario:
         core = self.node.core
         if not core or core.tree.busy or self.node.disk_is_full or core.journal.dirty or self._waits():
             return False
-        is_busy = any(process.in_flight for process in core.messages.processes.all())
+        is_busy = any(process.holds_mail for process in core.messages.processes.all())
         is_busy = is_busy or core.reloader.current or core.reloader.waiting
         return not (is_busy or any(box.size for box in core.messages.mailboxes.local))
 

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from ....protocols.envelope import Envelope
-from ..processes.process import Process
+from ..processes.process import Consumer, Process
 from ..processes.process_table import ProcessTable
+from ..processes.shared import SharedProcesses
 from . import streams
+from .mailbox import Mailbox
 from .messages import MessageTable
 from .pending import FINISHED_STEP
 from .remote_mailbox import RemoteMailbox
@@ -20,14 +22,16 @@ _STEP_PATIENCE_S = 600.0
 
 
 class Cancellations:
-    def __init__(self, messages: MessageTable, process_table: ProcessTable, retries: Retries) -> None:
+    def __init__(
+        self, messages: MessageTable, process_table: ProcessTable, shared: SharedProcesses, retries: Retries
+    ) -> None:
         self._retries = retries
         self._messages = messages
         self._pending = messages.pending
         self._mailboxes = messages.mailboxes
         self._tick = messages.tick
         self._journal = messages.journal
-        self._process_table = process_table
+        self._process_table, self._shared = process_table, shared
 
     def cancel(self, message_id: str) -> bool:
         """False if the message has ended already."""
@@ -42,15 +46,15 @@ class Cancellations:
         assert box
         if isinstance(box, RemoteMailbox):
             self._mailboxes.cluster.recall(box, envelope)
-        if (process := messages.processes.holder_of(box, envelope)) is None:
+        if (consumer := messages.processes.holder_of(box, envelope)) is None:
             self._cancel_soon(envelope.id, calls)  # first, so that it comes before the end of their helpers
             self._retries.end_cancelled(box, envelope)
         elif not self._pending.state(envelope.id).cancelled:
             # It may be about to finish, or be given back, and then nothing need be killed.
             self._pending.progress(envelope).cancelled = True
             self._pending.save_progress(envelope)
-            stop_by = self._tick.now + (process.spec.handler_timeout_s or _STEP_PATIENCE_S)
-            stop = partial(self._stop_work, process, envelope, calls, stop_by)
+            stop_by = self._tick.now + (consumer.process.spec.handler_timeout_s or _STEP_PATIENCE_S)
+            stop = partial(self._stop_work, consumer, envelope, calls, stop_by)
             is_stream = envelope.asked_id in messages.streams.open_streams
             grace_s = min(streams.GRACE_S, box.spec.shutdown_s) if is_stream else _GRACE_S
             self._tick.steady_timers.set(("cancel", envelope.id), self._tick.now + grace_s, stop)
@@ -60,17 +64,19 @@ class Cancellations:
         """False unless a message that this process holds made that call, and it has not ended."""
         if (call := self._pending.get(message_id)) is None:
             return False
-        for held in process.in_flight:
+        if process.holder_of(call.parent_id):
+            return self.cancel(message_id)
+        for held in (held for consumer in process.consumers.values() for held in consumer.in_flight):
             state = self._pending.find_state(held.id)
             # A call that has been forwarded has its forwarder for a parent.
-            if held.id == call.parent_id or (state and message_id in state.made):
+            if state and message_id in state.made:
                 return self.cancel(message_id)
         return False
 
-    def own_mail(self, process: Process, message_id: str, *, cancel: bool) -> bool:
-        """False unless that message waits in this process's mailbox."""
+    def own_mail(self, box: Mailbox, message_id: str, *, cancel: bool) -> bool:
+        """False unless that message waits in this mailbox."""
         envelope, state = self._pending.get(message_id), self._pending.find_state(message_id)
-        if envelope is None or envelope.recipient != process.box.name or (state and state.cancelled):
+        if envelope is None or envelope.recipient != box.name or (state and state.cancelled):
             return False
         return not cancel or self.cancel(message_id)
 
@@ -107,14 +113,17 @@ class Cancellations:
             elif call.parent_id in self._pending:
                 self._pending.state(call.parent_id).made.add(asked_id)
 
-    def _stop_work(self, process: Process, envelope: Envelope, calls: set[str], stop_by: float) -> None:
+    def _stop_work(self, consumer: Consumer, envelope: Envelope, calls: set[str], stop_by: float) -> None:
         """A step that may not be repeated is left to finish first, with the calls that it makes."""
-        if self._messages.processes.get(process.id) and any(held is envelope for held in process.in_flight):
+        if any(held is envelope for held in consumer.in_flight):
             if self._pending.state(envelope.id).unfinished_step and self._tick.now < stop_by:
-                again = partial(self._stop_work, process, envelope, calls, stop_by)
+                again = partial(self._stop_work, consumer, envelope, calls, stop_by)
                 self._tick.steady_timers.set(("cancel", envelope.id), self._tick.now + _GRACE_S, again)
                 return
-            self._process_table.kill(process, "cancel")
+            if consumer.number:
+                self._shared.interrupt(consumer, "cancel")
+            else:
+                self._process_table.kill(consumer.process, "cancel")
         self._cancel_soon(envelope.id, calls)
 
     def _cancel_soon(self, caller: str, calls: set[str]) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ....protocols.envelope import Envelope, Failure
-from ..processes.process import Process
+from ..processes.process import Consumer
 from ..processes.registry import Processes
 from .mailbox import Mailbox
 from .mailboxes import Mailboxes
@@ -24,33 +24,40 @@ class Deadlocks:
         state.calls = dict.fromkeys(calls)
         return list(calls.values())
 
-    def _called_by(self, process: Process) -> Iterator[Mailbox]:
+    def _called_by(self, consumer: Consumer) -> Iterator[Mailbox]:
         # Results are sent before a call is made, but on another socket, so the caller may not be first yet.
-        for held in process.in_flight:
+        for held in consumer.in_flight:
             for call in self._open_calls(held):
                 if box := self._mailboxes.get(call.recipient):
                     yield box
 
-    def _able_to_serve(self, box: Mailbox) -> Sequence[Process]:
-        """A key that is asleep can wake only if one of its keyed child's processes ends."""
-        return self._processes.of(box) or self._processes.under(box.child)
-
-    def _places(self, box: Mailbox) -> int:
-        return box.spec.replicas if self._processes.of(box) else box.spec._most_processes
+    def _waits_of(self, box: Mailbox) -> list[list[Mailbox]]:
+        """What each that could serve it waits for. Nothing, if one of them is free or is yet to come."""
+        spec, key = box.spec, self._processes.consumer_of(box)
+        # A key that is asleep can wake only if another of its child's ends.
+        live, places = self._processes.under(box.child), spec._most_processes * spec.concurrency
+        if not key and sum(len(process.consumers) for process in live) < places:
+            return []
+        waits = []
+        for consumer in [key] if key else self._processes.consumers(box.child):
+            if not (called := list(self._called_by(consumer))):
+                return []
+            waits.append(called)
+        return waits
 
     def find_ring(self, box: Mailbox) -> Failure | None:
         """The ring of waits that a call just made to `box` has closed, if it has.
 
-        A mailbox is stuck if each of its processes waits for a stuck one. Start from all that the call can
+        A mailbox is stuck if each of its consumers waits for a stuck one. Start from all that the call can
         reach, and strike out whichever has a way on, until none does.
         """
         waiting: dict[Mailbox, list[list[Mailbox]]] = {}
         reached = [box]
         while reached:
             if (found := reached.pop()) not in waiting:
-                waiting[found] = [list(self._called_by(p)) for p in self._able_to_serve(found)]
+                waiting[found] = self._waits_of(found)
                 reached += [called for calls in waiting[found] for called in calls]
-        stuck = {found for found, calls in waiting.items() if len(calls) >= self._places(found)}
+        stuck = {found for found, calls in waiting.items() if calls}
         while freed := {
             found for found in stuck if not all(stuck.intersection(calls) for calls in waiting[found])
         }:
@@ -78,7 +85,9 @@ class Deadlocks:
                 seen.add(box)
                 reached += [*box.members, *(other for other in box.waits_for if other.full)]
                 reached += [
-                    called for process in self._processes.of(box) for called in self._called_by(process)
+                    called
+                    for consumer in self._processes.consumers(box)
+                    for called in self._called_by(consumer)
                 ]
         return False
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +10,10 @@ from functools import partial
 from ....protocols import frames
 from ....protocols.envelope import NO_REPLY, UNLOADED, Envelope, Outcome, payload_of
 from ...journal.schema import Completion, EndState
-from ..processes.process import Process
-from .mailbox import DELIVERY_BYTES, Mailbox
+from ..processes.process import Consumer, Process
+from ..processes.shared import SharedProcesses
+from .keyed_mailbox import KeyMailbox
+from .mailbox import DELIVERY_BYTES, Mailbox, Suspicion
 from .messages import PAYLOAD_LOST, MessageTable
 from .retries import Retries
 
@@ -24,6 +27,7 @@ class Dispatch:
         self,
         messages: MessageTable,
         retries: Retries,
+        shared: SharedProcesses,
         apply_effect: Callable[[Mailbox, frames.Effect], None],
         cancel: Callable[[str], object],
     ) -> None:
@@ -31,7 +35,8 @@ class Dispatch:
         self._pending = messages.pending
         self._mailboxes = messages.mailboxes
         self._tick = messages.tick
-        self._retries = retries
+        self._processes = messages.processes
+        self._retries, self._shared = retries, shared
         self._apply_effect = apply_effect
         self._cancel = cancel
 
@@ -42,62 +47,147 @@ class Dispatch:
         if is_open and box.waits_for and self._messages.deadlocks.held_back(box):
             self._mailboxes.hold_back(box)
         elif is_open:
-            # Idle processes first: the second pass queues a window behind each one's work.
-            for process in self._messages.processes.of(box):
-                if process.serving and not process.in_flight:
-                    self._give(box, process)
-            if box.window > 1:
-                for process in self._messages.processes.of(box):
-                    is_moving = not process.exclusive and self._tick.now - process.busy_since < _STALL_S
-                    if (
-                        process.serving
-                        and len(process.in_flight) <= box.window
-                        and (is_moving or not process.in_flight)
-                    ):
-                        self._give(box, process)
+            self._deliver(box)
         if box.producers and not box.full:
             for producer in box.producers:
                 self._mailboxes.mark_changed(producer)
                 producer.waits_for.pop(box, None)
             box.producers.clear()
 
-    def _give(self, box: Mailbox, process: Process) -> None:
+    def _deliver(self, box: Mailbox) -> None:
+        processes, now = self._processes.under(box), self._tick.now
+        key = self._processes.consumer_of(box)
+        standing = [key] if key else [process.lone for process in processes if process.lone]
+        # Idle ones first: the second pass queues a window behind each one's work.
+        for consumer in standing:
+            if consumer.serving and not consumer.in_flight:
+                if box.suspects:  # a reload has ended its concurrency
+                    self._return_suspect(box, next(iter(box.suspects.values())))
+                self._give(consumer, self._take(box, 1 if consumer.number else box.window, False))
+        if box.window > 1 and not box.is_limited:
+            for consumer in standing:
+                is_moving = not consumer.exclusive and now - consumer.busy_since < _STALL_S
+                has_room = len(consumer.in_flight) <= box.window and (is_moving or not consumer.in_flight)
+                if consumer.serving and has_room and not consumer.number:
+                    self._give(consumer, self._take(box, box.window, bool(consumer.in_flight)))
+        if len(standing) < len(processes):
+            self._fill_shared(box, [p for p in processes if p.is_shared and p.serving])
+
+    def _fill_shared(self, box: Mailbox, processes: list[Process]) -> None:
+        now = self._tick.now
+        while True:
+            suspect = next(iter(box.suspects.values()), None)
+            suspicion = self._pending.state(suspect.id).suspicion if suspect else None
+            if suspect and suspicion and now >= suspicion.until:
+                self._return_suspect(box, suspect)
+                continue
+            if suspect and (apart := next((p for p in processes if p.admits(suspicion, now)), None)):
+                self._return_suspect(box, suspect)
+                lane = box.lanes[suspect.priority]
+                mail = box.take(lane, 1, suspect.kind if suspect.kind in box.batches else None)
+                self._give_shared(apart, box, mail, suspicion)
+                continue
+            reserved = self._processes.reserved_under(box, now) if suspect else None
+            free = [p for p in processes if p is not reserved and p.admits(None, now)]
+            if not free or not (mail := self._take(box, 1, False)):
+                break
+            state = self._pending.find_state(mail[0].id)
+            if state and state.suspicion and now < state.suspicion.until:
+                for envelope in mail:
+                    box.put_aside(envelope)
+                    box.suspects[envelope.id] = envelope
+            else:
+                self._give_shared(
+                    min(free, key=lambda p: len(p.consumers)), box, mail, state.suspicion if state else None
+                )
+        if lapses := [
+            p.suspicion.until for p in processes if p.suspicion and now < p.suspicion.until < math.inf
+        ]:
+            self._tick.steady_timers.set(
+                ("apart", box), min(lapses), partial(self._mailboxes.mark_changed, box)
+            )
+
+    def _return_suspect(self, box: Mailbox, suspect: Envelope) -> None:
+        box.withdraw(suspect)
+        box.put_back([suspect])
+
+    def _give_shared(
+        self, process: Process, box: Mailbox, mail: list[Envelope], suspicion: Suspicion | None
+    ) -> None:
+        consumer = self._shared.add(process, box)
+        consumer.suspect(suspicion, self._tick.now)
+        self._give(consumer, mail)
+
+    def _take(self, box: Mailbox, window: int, is_behind: bool) -> list[Envelope]:
+        """The next mail to deliver, which counts against rate limits. It `is_behind` other mail, or not."""
+        rates = self._messages.rates
+        if not (box.is_limited or box.throttled):
+            return self._take_from_lanes(box, window, is_behind)
+        if isinstance(box, KeyMailbox):
+            lane = box.next_lane()
+            mail = self._take_from_lanes(box, 1, False, singly=True) if rates.permits(box, lane) else []
+        else:
+            chosen = rates.fill_lanes(box, max([window, *(batch.size for batch in box.batches.values())]))
+            mail = self._take_from_lanes(box, window, False) if chosen else []
+            taken = set(map(id, mail))
+            rates.release(box, (envelope for envelope in chosen if id(envelope) not in taken))
+        if mail:
+            rates.spend(box, mail)
+        return mail
+
+    def _take_from_lanes(
+        self, box: Mailbox, window: int, is_behind: bool, *, singly: bool = False
+    ) -> list[Envelope]:
         lane = self._retries.next_lane(box) if box.size else None
         if lane is None:
-            return
-        state, once = self._pending.find_state(lane[0].id), box.spec.max_attempts == 1
-        alone = once or bool(state and state.progress and state.progress.alone)
+            return []
+        state = self._pending.find_state(lane[0].id)
+        alone = self._runs_alone(box, lane[0])
         kind = lane[0].kind if box.batches and lane[0].kind in box.batches else None
-        if (alone or kind) and process.in_flight:
-            return
-        if alone:
+        if (alone or kind) and is_behind:
+            return []
+        if alone or singly:
             count = 1
         elif kind and state and state.progress:  # it has waited for its batch once, and then for its retry
             count, box.gathered_since = box.batches[kind].size, None
         elif kind:
             count = self._batch_size(box, lane, box.batches[kind])
         else:
-            count = min(box.window, -(-len(lane) // box.spec.replicas))
-        if not count:
+            count = min(window, -(-len(lane) // box.spec.replicas))
+        mail = box.take(lane, count, kind) if count else []
+        return (
+            self._loaded(box, mail)
+            if mail and min(map(len, map(payload_of, mail))) <= len(UNLOADED)
+            else mail
+        )
+
+    def _runs_alone(self, box: Mailbox, envelope: Envelope) -> bool:
+        state = self._pending.find_state(envelope.id)
+        return box.spec.max_attempts == 1 or bool(state and state.progress and state.progress.alone)
+
+    def _give(self, consumer: Consumer, mail: list[Envelope]) -> None:
+        if not mail:
             return
-        mail = box.take(lane, count, kind)
-        if min(map(len, map(payload_of, mail))) <= len(UNLOADED) and not (mail := self._loaded(box, mail)):
-            return
+        box, process = consumer.box, consumer.process
         if box.failing:
             self._retries.note_delivery(box, mail[0])
-        if once:
+        if box.spec.max_attempts == 1:
             self._pending.progress(mail[0]).started = True
             self._pending.save_progress(mail[0])
         if self._messages.streams.open_streams:
-            self._messages.streams.begin(mail)
+            self._messages.streams.begin(mail, process.id)
         past = self._past(mail) if self._pending.has_states else {}
-        self._tick.held_frames.append(
-            (process.id, frames.Deliver(process.epoch, process.first + len(process.in_flight), mail, past))
-        )
-        if not process.in_flight:
-            process.busy_since = self._tick.now
-        process.exclusive = alone or bool(kind)
-        process.in_flight += mail
+        first = consumer.first + len(consumer.in_flight)
+        frame = frames.Deliver(consumer.epoch, first, mail, past, consumer.number)
+        if not consumer.in_flight:
+            consumer.busy_since, consumer.wakes_seen = self._tick.now, self._messages.parking.wakes
+        consumer.exclusive = self._runs_alone(box, mail[0]) or mail[0].kind in box.batches
+        consumer.in_flight += mail
+        if consumer.number:
+            process.holders.update((envelope.id, consumer) for envelope in mail)
+            self._shared.give(consumer, frame)
+        else:
+            self._tick.held_frames.append((process.id, frame))
 
     def _loaded(self, box: Mailbox, mail: list[Envelope]) -> list[Envelope]:
         """With the payloads that only the journal had, for as many as fit in a delivery."""
@@ -138,22 +228,32 @@ class Dispatch:
 
     # In
 
-    def take_results(self, process: Process, results: frames.Results) -> bool:
-        """False if the frame does not fit what the process holds. Nothing is changed then."""
-        box, held, count = process.box, process.in_flight, len(results.durations_s)
-        kept = len(held) if results.returned_from is None else results.returned_from - process.first
+    def take_results(self, consumer: Consumer, results: frames.Results) -> bool:
+        """False if the frame does not fit what the consumer holds. Nothing is changed then."""
+        box, held, count = consumer.box, consumer.in_flight, len(results.durations_s)
+        process = consumer.process
+        kept = len(held) if results.returned_from is None else results.returned_from - consumer.first
         if not count <= kept <= len(held) or max((-1, *results.replies, *results.failures)) >= count:
+            return False
+        if consumer.number and not 0 < count == len(held):
             return False
         done = [held.popleft() for _ in range(count)]
         returned = [held.pop() for _ in range(len(held) - (kept - count))][::-1]
-        process.first += count
+        consumer.first += count
         if count:
-            process.busy_since = self._tick.now
+            consumer.busy_since = self._tick.now
+        if consumer.number:
+            for envelope in done:
+                del process.holders[envelope.id]
+            if isinstance(box, KeyMailbox):
+                box.suspicion = None
+            self._shared.after_results(consumer)
+        elif count:
             process.recovered = process.kill_reason is not None and process.kill_reason != "shutdown"
             self._adapt_window(box, sum(results.durations_s) / count)
         if results.returned_from is not None:
-            process.epoch += 1
-            box.window, process.exclusive = 1, True  # its handler is slow, and it gives back only once
+            consumer.epoch += 1
+            box.window, consumer.exclusive = 1, True  # its handler is slow, and it gives back only once
         if results.state is not None:
             self._messages.save_state(box, results.state)
         for effect in results.effects:
@@ -180,8 +280,8 @@ class Dispatch:
                 self._pending.save_progress(forward)  # now that it has a serial
         if again or returned:
             self._retries.give_back(box, again + returned)
-        if process.missed:
-            self._messages.parking.catch_up(process, again)
+        if again:
+            self._messages.parking.catch_up(consumer, again)
         for message_id in cancelled:
             self._cancel(message_id)
         return True
@@ -225,6 +325,8 @@ class Dispatch:
             if failed := results.failures.get(place):
                 run = None
                 state = self._pending.find_state(envelope.id)
+                if state:
+                    state.suspicion = None
                 if state and failed.verdict == "concluded":
                     state.steps.pop(frames.BINDING_STEP, None)
                 if (state and state.cancelled) or self._retries.after_failure(box, envelope, failed):

@@ -44,7 +44,7 @@ class Drains:
             self.review()
 
     def _is_quiet(self) -> bool:
-        if self._tree.busy or any(p.in_flight or not p.serving for p in self._messages.processes.all()):
+        if self._tree.busy or any(p.holds_mail or not p.serving for p in self._messages.processes.all()):
             return False
         remote_boxes = self._mailboxes.remote.values()
         if any((box.in_lanes or box.away) and box.is_reachable() for box in remote_boxes):

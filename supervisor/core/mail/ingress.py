@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -59,6 +60,7 @@ class Ingress:
         self._staged_from: dict[str, ClientState] = {}
         self._confirm: dict[str, None] = {}
         """The handles that are owed a confirmation."""
+        self._crowded: defaultdict[str, dict[str, bool]] = defaultdict(dict)
         self._look_at = 0.0
         self._has_new_handle = False
 
@@ -103,6 +105,11 @@ class Ingress:
             run = list(group)
             size = sum(map(frames.room_bytes, run)) if has_headers else payload_bytes(run)
             self._credits.note_use(origin, name, len(run), size)
+        if has_headers and (crowded := self._messages.rates.crowded):
+            for name in {frames.rate_room(e) for e in batch.mail if e.headers and e.headers.rate_key}:
+                if name in crowded:
+                    crowded[name].add(origin)
+                    self._crowded[origin][name] = True
         for name in batch.returned:
             self._credits.note_return(origin, name)
         for name, need in batch.wants.items():
@@ -188,11 +195,15 @@ class Ingress:
         if self._staged_from:
             return
         credits.renew()
+        while self._messages.rates.uncrowded:
+            name, told = self._messages.rates.uncrowded.pop()
+            for origin in told:
+                self._crowded[origin][name], self._confirm[origin] = False, None
         for origin in self._confirm | credits.news if credits.news else self._confirm:
+            crowded = self._crowded.pop(origin, {})
             if sender := self.senders.get(origin):
-                self._tick.confirmations.append(
-                    (origin, frames.Stored(sender.taken, credits.news.get(origin, {})))
-                )
+                stored = frames.Stored(sender.taken, credits.news.get(origin, {}), crowded)
+                self._tick.confirmations.append((origin, stored))
         self._confirm.clear()
         credits.news.clear()
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from ....protocols.envelope import Envelope
 from ....protocols.specs import Child
 from ...journal.spill import SpilledRun
-from .mailbox import Mailbox, Used
+from .mailbox import Mailbox, Suspicion, Used
 
 
 class KeyedMailbox(Mailbox):
@@ -16,10 +17,14 @@ class KeyedMailbox(Mailbox):
     def __init__(self, spec: Child, fetch: Callable[[SpilledRun], list[Envelope]]) -> None:
         super().__init__(spec, fetch)
         self.keys: dict[KeyMailbox, None] = {}
-        self.awake: dict[KeyMailbox, None] = {}
-        """Those with a process, least recently used first."""
-        self.queue: dict[KeyMailbox, None] = {}
-        """Those that wait for a process."""
+        self.idle: dict[KeyMailbox, None] = {}
+        """Those that are awake and have no work, least recently used first."""
+        self.leaving: dict[KeyMailbox, None] = {}
+        """Those that are being put to sleep."""
+        self.queue: dict[KeyMailbox, None] = OrderedDict()
+        self.suspect_keys: dict[KeyMailbox, None] = OrderedDict()
+        """Both wait to wake."""
+        self.next_turn_at = 0.0
         self.open = False
         """Its supervisor has started it, so keys may wake."""
         self.generation: int | None = None
@@ -27,7 +32,6 @@ class KeyedMailbox(Mailbox):
         self.last_started: str | None = None
         """A key that is known to start, for a reload to try its code on."""
         self.crashes = 0
-        self.last_error: str | None = None
         self._used: Used = 0, 0, 0, 0
 
     @property
@@ -38,13 +42,19 @@ class KeyedMailbox(Mailbox):
     def members(self) -> Iterable[Mailbox]:
         return [self, *self.keys]
 
+    @property
+    def waiting(self) -> int:
+        return len(self.queue) + len(self.suspect_keys)
+
     def add(self, name: str) -> KeyMailbox:
         box = KeyMailbox(self, name, self._fetch)
         self.keys[box] = None
         return box
 
     def clear(self) -> None:
-        self.keys, self.queue, self._used = {}, {}, (0, 0, 0, 0)
+        self.keys, self._used = {}, (0, 0, 0, 0)
+        self.queue.clear()
+        self.suspect_keys.clear()
 
     def recount(self, box: KeyMailbox) -> bool:
         """Bring the total up to date with one key. False if it was."""
@@ -71,4 +81,5 @@ class KeyMailbox(Mailbox):
         self.unstored = keyed_box.unstored
         self.counted: Used = 0, 0, 0, 0
         self.failed_starts = 0
+        self.suspicion: Suspicion | None = None
         self.once_asleep: list[Callable[[], None]] = []

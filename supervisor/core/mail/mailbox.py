@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from ....protocols.envelope import ENVELOPE_BYTES, UNLOADED, Envelope, payload_bytes, priority_of
 from ....protocols.frames import Batching
@@ -19,6 +20,14 @@ DELIVERY_BYTES = 2**20
 
 Used = tuple[int, int, int, int]
 """The messages and bytes of live mail, and then of mail that is for later."""
+
+
+class Suspicion(NamedTuple):
+    """Of a message or a key that was running when its shared process died."""
+
+    company: int
+    """How many may run in its process, itself included."""
+    until: float
 
 
 class Mailbox:
@@ -44,6 +53,9 @@ class Mailbox:
         self._later_bytes = 0
         self.parked = 0
         self.retrying: set[str] = set()
+        self.suspects: dict[str, Envelope] = {}
+        self.throttled: set[str] = set()
+        """Both are aside, and yet due: they wait for a process to themselves, or for a rate limit."""
         self.size = 0
         self._payload_bytes = 0
         self._withdrawn: set[int] = set()
@@ -51,6 +63,8 @@ class Mailbox:
 
         self.start_failure = ""
         """Why its last start failed, until one succeeds."""
+        self.last_error: str | None = None
+        """Of a key or a handler whose crash the tree does not hear of."""
         self.is_stopped = False
         self.paused = False
         self.state: bytes | None = None
@@ -79,6 +93,7 @@ class Mailbox:
     def take_spec(self, spec: Child, encoded_spec: bytes) -> None:
         self.spec, self.encoded_spec, self.durable = spec, encoded_spec, spec.durable
         self.was_durable |= spec.durable
+        self.is_limited = bool(spec.rate_limit or spec.key_rate_limit)
 
     @property
     def members(self) -> Iterable[Mailbox]:
@@ -121,7 +136,7 @@ class Mailbox:
     @property
     def has_order(self) -> bool:
         """Its retries stay in their lanes."""
-        return self.spec.replicas == 1
+        return self.spec.keyed or self.spec.replicas == self.spec.concurrency == 1
 
     @property
     def is_held_up(self) -> bool:
@@ -130,7 +145,8 @@ class Mailbox:
 
     @property
     def in_lanes(self) -> int:
-        return self.size - len(self.aside)
+        """Or as good as there."""
+        return self.size - len(self.aside) + len(self.suspects) + len(self.throttled)
 
     def put(self, envelope: Envelope) -> None:
         (self._overflow[envelope.priority] or self.lanes[envelope.priority]).append(envelope)
@@ -202,6 +218,16 @@ class Mailbox:
             del head[next(place for place, found in enumerate(head) if found is envelope)]
         self.aside[envelope.id] = envelope
 
+    def throttle(self, lane: deque[Envelope]) -> Envelope:
+        """Set the head of this lane aside."""
+        envelope = lane.popleft()
+        self.aside[envelope.id] = envelope
+        self.throttled.add(envelope.id)
+        return envelope
+
+    def is_throttled(self, envelope: Envelope) -> bool:
+        return envelope.id in self.throttled and self.aside[envelope.id] is envelope
+
     def count_as_later(self, envelope: Envelope) -> None:
         """Of a message that is aside, until it is withdrawn."""
         self.later.add(envelope.id)
@@ -223,6 +249,8 @@ class Mailbox:
         self.retrying.discard(envelope.id)
         self.last_chances.pop(envelope.id, None)
         self.blocked.discard(envelope.id)
+        self.suspects.pop(envelope.id, None)
+        self.throttled.discard(envelope.id)
         if self.aside.pop(envelope.id, None) is None:
             self._withdrawn.add(id(envelope))
             if len(self._withdrawn) > self.size:
@@ -242,7 +270,12 @@ class Mailbox:
 
     def waiting_since(self) -> float | None:
         """When the oldest message at the head of a lane became due."""
-        heads = (next((e for e in lane if id(e) not in self._withdrawn), None) for lane in self.lanes)
+        heads: Iterable[Envelope | None] = (
+            next((e for e in lane if id(e) not in self._withdrawn), None) for lane in self.lanes
+        )
+        heads = itertools.chain(
+            heads, (e for e in itertools.islice(self.aside.values(), 100) if self.is_throttled(e))
+        )
         return min((max(e.sent_at, e.headers.due_at if e.headers else 0) for e in heads if e), default=None)
 
     def next_lane(self) -> deque[Envelope] | None:

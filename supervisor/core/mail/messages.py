@@ -43,6 +43,7 @@ from .mailbox import Mailbox
 from .mailboxes import Mailboxes
 from .parking import Parking
 from .pending import MessageState, PendingMessages
+from .rates import RateLimits
 from .remote_mailbox import RemoteMailbox
 from .streams import StreamTable
 from .timers import Timers
@@ -64,8 +65,9 @@ class MessageTable:
         self.pending = pending = PendingMessages(journal)
         self.processes = Processes()
         self.deadlocks = Deadlocks(pending, mailboxes, self.processes)
+        self.rates = RateLimits(tick, journal, pending, mailboxes)
         self.events = EventLog(tick, journal, mailboxes, partial(self.post, resolved=True), alert_at)
-        self.parking = Parking(tick, pending, mailboxes, self.processes, self.dead_letter)
+        self.parking = Parking(tick, pending, mailboxes, self.dead_letter)
         self.timers = Timers(tick, journal, pending, self._send_timed, self._cancel_timed)
         self.streams = StreamTable(tick)
         self.versions = Versions(journal, tick.wall)
@@ -222,6 +224,11 @@ class MessageTable:
             )
         else:
             box.put(envelope)
+        if headers.rate_key and box.is_limited:
+            self.rates.count(box.child, envelope, 1)
+            self.pending.state(envelope.id).afterwards.append(
+                partial(self.rates.count, box.child, envelope, -1)
+            )
         if headers.expires_at:
             self.tick.wall_timers.set(
                 ("ttl", envelope.id), headers.expires_at, partial(self.expire, box, envelope)
@@ -240,6 +247,7 @@ class MessageTable:
             copy.sender, copy.priority = publication.sender, publication.priority
             copy.version = publication.version
             copy.headers = Headers(due_at=headers.due_at, expires_at=headers.expires_at, topic=topic)
+            copy.headers.rate_key = headers.rate_key
             copy.headers.place, copy.headers.born_at = publication.serial, publication.born_at
             tracecontext.inherit(copy, publication)
             copies.append(copy)

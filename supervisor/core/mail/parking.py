@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
 from ....protocols.envelope import Envelope, Failure
 from ...journal.schema import RetryState
-from ..processes.process import Process
-from ..processes.registry import Processes
+from ..processes.process import Consumer
 from ..tick import Tick
 from .mailbox import Mailbox
 from .mailboxes import Mailboxes
 from .pending import PendingMessages
 
 MAX_PARKED = 1_000_000
-_MAX_MISSED = 256
-_ANY = "\n"  # no signal has this name
+_SIGNALS_KEPT = 4096
 
 
 class Parking:
@@ -25,15 +24,17 @@ class Parking:
         tick: Tick,
         pending: PendingMessages,
         mailboxes: Mailboxes,
-        processes: Processes,
         dead_letter: Callable[[Envelope, Failure], None],
     ) -> None:
         self._tick = tick
         self._pending = pending
         self._mailboxes = mailboxes
-        self._processes = processes
         self._dead_letter = dead_letter
         self._count = 0
+        self.wakes = 0
+        self._woken: OrderedDict[str, int] = OrderedDict()
+        """The latest signals, each with what `wakes` then was. Older ones came by `_forgotten`."""
+        self._forgotten = 0
         self._by_signal: dict[str, dict[str, tuple[Mailbox, Envelope]]] = {}
 
     def park(self, box: Mailbox, envelope: Envelope, progress: RetryState) -> None:
@@ -60,20 +61,19 @@ class Parking:
         for box, envelope in woken:
             self.release(box, envelope)
         # A handler that is running may have decided to park already.
-        for process in self._processes.all():
-            if process.in_flight:
-                process.missed.add(signal if len(process.missed) < _MAX_MISSED else _ANY)
+        self._woken[signal] = self.wakes = self.wakes + 1
+        self._woken.move_to_end(signal)
+        if len(self._woken) > _SIGNALS_KEPT:
+            self._forgotten = self._woken.popitem(last=False)[1]
         return len(woken)
 
-    def catch_up(self, process: Process, mail: list[Envelope]) -> None:
-        """Wake what this process has just parked, if the signal came while it ran."""
+    def catch_up(self, consumer: Consumer, mail: list[Envelope]) -> None:
+        """Wake what this consumer has just parked, if the signal came while it ran."""
         for envelope in mail:
             state = self._pending.find_state(envelope.id)
             signal = state.progress.parked if state and state.progress else None
-            if signal is not None and process.missed & {signal, _ANY}:
-                self.release(process.box, envelope)
-        if not process.in_flight:
-            process.missed.clear()
+            if signal is not None and self._woken.get(signal, self._forgotten) > consumer.wakes_seen:
+                self.release(consumer.box, envelope)
 
     def is_parked(self, message_id: str) -> bool:
         envelope = self._pending.get(message_id)

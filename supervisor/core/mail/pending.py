@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ....protocols.envelope import Envelope, id_of
 from ...journal.schema import RetryState
 from ...journal.writer import Journal
+from .mailbox import Suspicion
 
 FINISHED_STEP = "\tfinished"
 """Holds the results of a pool's job until it is known whether they count."""
@@ -28,6 +29,9 @@ class MessageState:
     """The calls that its handler has made in this attempt, and still waits for."""
     made: set[str] = field(default_factory=set)
     """The calls that it has made in any attempt, and that have not ended. They are cancelled with it."""
+    suspicion: Suspicion | None = None
+    rate_ticket: int = 0
+    """Its place among the mail that waits for a rate limit."""
     afterwards: list[Callable[[], None]] = field(default_factory=list)
 
     @property

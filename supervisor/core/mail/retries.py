@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 from collections import deque
 from functools import partial
 
@@ -12,11 +13,14 @@ from ....protocols.frames import AttemptFailure
 from ....protocols.specs import Child
 from ...journal.schema import RetryState
 from ..processes.exits import ExitCause
-from ..processes.process import Process
-from .mailbox import FAILING_AFTER, Mailbox
+from ..processes.process import Consumer
+from .keyed_mailbox import KeyMailbox
+from .mailbox import FAILING_AFTER, Mailbox, Suspicion
 from .messages import MessageTable, stopped
 
 MAX_INTERRUPTIONS = 10
+FIRST_APART_S = 5.0
+"""One death may be nobody's fault, so after the first, suspects are kept apart only for this long."""
 MAX_BACKOFF_S = 60.0
 MAX_REST_S = 5.0
 FIRST_BACKOFF_S = 0.1
@@ -129,11 +133,18 @@ class Retries:
             if self._record_failure(box, envelope, failure, True):
                 self.give_back(box, [envelope])
 
-    def after_death(self, process: Process, cause: ExitCause, *, node_is_stopping: bool) -> None:
-        """Settle all that a dead process held. Only the culprit loses an attempt."""
-        box, held, again = process.box, list(process.in_flight), []
-        process.in_flight.clear()
-        is_batch = process.exclusive and len(held) > 1
+    def after_death(self, consumer: Consumer, cause: ExitCause, *, node_is_stopping: bool) -> None:
+        """Settle all that a dead consumer held. Only the culprit loses an attempt."""
+        process, box, held, again = consumer.process, consumer.box, list(consumer.in_flight), []
+        consumer.in_flight.clear()
+        is_batch = consumer.exclusive and len(held) > 1
+        if cause.company:
+            until = math.inf if consumer.suspicion else self._tick.now + FIRST_APART_S
+            self._suspect(box, held, Suspicion(cause.company, until))
+        elif consumer.suspicion and cause.culprit is not None:
+            self._suspect(
+                box, held, consumer.suspicion._replace(until=math.inf) if process.has_died else None
+            )
         for place, envelope in enumerate(held):
             state = self._pending.find_state(envelope.id)
             was_begun = place < cause.begun or (is_batch and cause.begun > 0)
@@ -145,19 +156,30 @@ class Retries:
                     envelope, f"it may run only once, and {cause.failure.summary}", cause
                 )
             elif is_culprit:
-                has_progressed = bool(state and state.has_new_step and not process.exit_reason)
+                has_progressed = bool(
+                    state and state.has_new_step and not (process.exit_reason or cause.has_raised)
+                )
                 goes_on = self._record_failure(
                     box, envelope, cause.failure, not has_progressed or box.spec.max_attempts == 1
                 )
             elif is_batch and cause.culprit is not None:
                 goes_on = self._pending.progress(envelope).alone = True
-            elif place == cause.begun - 1 and not node_is_stopping and process.kill_reason != "cancel":
+            elif place == cause.begun - 1 and not (
+                node_is_stopping or cause.is_free or process.kill_reason == "cancel"
+            ):
                 goes_on = self._count_interruption(envelope, cause)
             else:
                 goes_on = True
             if goes_on:
                 again.append(envelope)
         self.give_back(box, again)
+
+    def _suspect(self, box: Mailbox, mail: list[Envelope], suspicion: Suspicion | None) -> None:
+        if isinstance(box, KeyMailbox):
+            box.suspicion = suspicion
+        else:
+            for envelope in mail:
+                self._pending.state(envelope.id).suspicion = suspicion
 
     def _record_failure(
         self,

@@ -128,6 +128,7 @@ class ChildTable:
         messages, name = self._messages, child.name
         self._mailboxes.unsubscribe(child)
         self.processes -= child.spec._most_processes
+        messages.rates.forget(child)
         members = list(child.members)
         for box in members:
             self._mailboxes.remove(box)
@@ -185,6 +186,7 @@ class ChildTable:
             box.window = 1
             self._retries.note_success(box)  # the new code may mend what failed
             self._mailboxes.mark_changed(box)
+        self._messages.rates.follow_spec(child)
         self._mailboxes.subscribe(child)
         self._refresh(spec.name)
         self._ingress.correct_room(child)
@@ -291,9 +293,7 @@ class ChildTable:
         """Its mail that would be half done, if it were cancelled and the helper then ended."""
         child = self._mailboxes.get(helper)
         for box in child.members if child else ():
-            for envelope in itertools.chain(
-                box, *(process.in_flight for process in self._messages.processes.of(box))
-            ):
+            for envelope in itertools.chain(box, self._messages.processes.held(box)):
                 state = self._pending.find_state(envelope.id)
                 if state and (state.unfinished_step or frames.BINDING_STEP in state.steps):
                     yield envelope.id

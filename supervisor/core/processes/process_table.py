@@ -17,7 +17,7 @@ from ..mail.messages import MessageTable
 from ..mail.retries import Retries
 from ..sandbox_filter import SandboxFilter
 from .exits import ExitCause
-from .process import CRASH_GRACE_S, KillReason, Phase, Process, diagnose, needs_probe
+from .process import CLEAN_UP_S, CRASH_GRACE_S, Consumer, KillReason, Phase, Process, diagnose, needs_probe
 from .stacks import Stacks
 from .watches import Watches
 
@@ -28,7 +28,7 @@ HURRIED_STOP_S = 1.0
 
 
 def _is_busy(process: Process) -> bool:
-    return bool(process.in_flight) or not process.serving or process.frozen_at is not None
+    return process.holds_mail or not process.serving or process.frozen_at is not None
 
 
 def _encoded_spec(process: Process) -> bytes:
@@ -71,12 +71,17 @@ class ProcessTable:
         spec: Child | None = None,
         generation: int | None = None,
         is_standby: bool = False,
+        holds_keys: bool = False,
     ) -> Process:
         process = Process(process_id or f"px{next(self._serials)}", box, spec or box.spec, self._tick.now)
         process.generation, process.is_standby = (
             self.generation if generation is None else generation,
             is_standby,
         )
+        process.is_probe = isinstance(box, KeyedMailbox) and not holds_keys
+        process.is_shared = holds_keys or (process.spec.concurrency > 1 and not process.spec.keyed)
+        if not process.is_shared:
+            process.consumers[0] = Consumer(process, box)
         self._processes.add(process)
         self._tick.to_forkserver.append(
             control_frames.Fork(process.id, _encoded_spec(process), box.name, self._state_dir)
@@ -100,7 +105,7 @@ class ProcessTable:
         """Stop it between messages. Its `shutdown_s` begins only then."""
         if not (process.draining or process.is_ending):
             process.draining, process.phase = True, Phase.ENDING
-            if process.in_flight:
+            if process.holds_mail:
                 self._tick.frames.append((process.id, frames.Stop()))
             elif process.stop_by is None:
                 self.stop(process)
@@ -117,25 +122,29 @@ class ProcessTable:
     def kill(self, process: Process, reason: KillReason) -> None:
         if process.kill_reason is None:
             process.kill_reason, process.killed_at, process.phase = reason, self._tick.now, Phase.ENDING
-            process.awaited_reader = bool(process.in_flight) and self._messages.streams.is_waiting(
-                process.in_flight[0]
+            if (lone := process.lone) and lone.in_flight:
+                lone.awaited_reader = self._messages.streams.is_waiting(lone.in_flight[0])
+            wants_stack = reason in ("start", "overdue", "silent", "stuck") or (
+                reason == "shutdown" and process.ready
             )
-            wants_stack = reason in ("start", "overdue", "silent") or (reason == "shutdown" and process.ready)
-            self._tick.to_forkserver.append(control_frames.Kill(process.id, wants_stack))
+            clean_up_s = CLEAN_UP_S if lone and reason in ("overdue", "cancel") else 0.0
+            self._tick.to_forkserver.append(control_frames.Kill(process.id, wants_stack, clean_up_s))
 
     # What processes say
+
+    def state_of(self, box: Mailbox) -> bytes | None:
+        if box.state is None and box.child.was_durable:
+            box.state = self._messages.journal.state(box.name)
+        return box.state
 
     def on_connected(self, process: Process) -> None:
         box = process.box
         if box.forgets_state and not process.is_standby:
             box.state, box.forgets_state = None, False
             self._messages.journal.save_state(box.name, None)
-        elif box.state is None and box.child.was_durable:
-            box.state = self._messages.journal.state(box.name)
-        process.began_with = box.state
-        self._tick.held_frames.append(
-            (process.id, frames.Init(_encoded_spec(process), box.state, self._state_dir, box.name))
-        )
+        process.began_with = state = self.state_of(box)
+        init = frames.Init(_encoded_spec(process), state, self._state_dir, box.name, process.is_shared)
+        self._tick.held_frames.append((process.id, init))
 
     def on_ready(self, process: Process, ready: frames.Ready) -> bool:
         """True if its slot is to hear of it."""
@@ -149,13 +158,14 @@ class ProcessTable:
     def _serve(self, process: Process) -> None:
         box = process.box
         self.adopt_schemas(process)
-        process.phase = Phase.READY if isinstance(box, KeyedMailbox) else Phase.SERVING
+        process.phase = Phase.READY if process.is_probe else Phase.SERVING
         box.start_failure = ""
-        process.serving_since = self._tick.now
+        if process.lone:
+            process.lone.serving_since = self._tick.now
         self._mailboxes.mark_changed(box)
         if isinstance(box, KeyMailbox):  # its waking is no news
             box.keyed_box.last_started = box.name
-        else:
+        elif process.is_probe or not box.spec.keyed:
             details: dict[str, object] = {"pid": process.pid if process.serving else None}
             self._messages.events.emit("started", box.name, f"{box.name!r} started.", None, details)
 
@@ -214,9 +224,12 @@ class ProcessTable:
                 self._messages.events.emit("fork_server_lost", "", text, level=logging.WARNING)
         return list(lost.values())
 
-    def on_exit(self, process: Process, cause: ExitCause, code: int | None) -> None:
-        box, failure = process.box, cause.failure
+    def on_exit(
+        self, process: Process, cause: ExitCause, shares: dict[Consumer, ExitCause], code: int | None
+    ) -> None:
+        box, failure, process.has_died = process.box, cause.failure, True
         self._processes.remove(process)
+        self._tick.steady_timers.drop(("limits", process.id))
         self.sandbox.forget(process)
         self.stacks.hear(process)
         if process.is_standby:
@@ -224,13 +237,13 @@ class ProcessTable:
         if not process.ready and cause.how is Exit.CRASHED and process.stop_by is None:
             box.start_failure = failure.summary
         is_routine = isinstance(box, KeyedMailbox) or (process.draining and not process.quit)
-        culprit = None if cause.culprit is None else process.in_flight[cause.culprit]
-        was_stopped = process.stop_by is not None
-        crashed = cause.how in (Exit.CRASHED, Exit.MESSAGE) and not (was_stopped and not process.ready)
-        box.mutes_events = box.mutes_events or bool(culprit and stems_from_event(culprit))
         killed = process.kill_reason == "shutdown" and process.spec.shutdown_s > 0
-        if crashed:
-            self._report_crash(process, failure, culprit, code)
+        if process.is_shared and cause.has_crashed and not any(each.has_crashed for each in shares.values()):
+            count = sum(bool(each.company) for each in shares.values())
+            self._report_crash(
+                process, box, failure, code, f" with {count:,} running, which now run apart" * bool(count)
+            )
+            box.last_error = failure.summary
         elif process.ready and cause.how is Exit.NORMAL and (killed or not is_routine):
             text = f"{box.name!r} was killed: {failure.text}" if killed else f"{box.name!r} stopped."
             details: dict[str, object] = {
@@ -240,22 +253,52 @@ class ProcessTable:
             self._messages.events.emit(
                 "stopped", box.name, text, None, details, level=logging.WARNING if killed else logging.INFO
             )
-        self._retries.after_death(process, cause, node_is_stopping=self._tree.ending)
-        is_news = crashed or not (is_routine or cause.how in (Exit.LOST, Exit.REPLACED))
-        if process.ready and is_news and not self._tree.ending:
-            reason = "crashed" if crashed else "stopped" if was_stopped else "normal"
-            self._watches.on_down(box.name, reason, failure.report if crashed else None)
+        for consumer in reversed(shares):  # each goes back ahead of the one after it
+            self.settle(consumer, shares[consumer], code)
+        self._mailboxes.mark_changed(box)
+        is_news = cause.has_crashed or not (is_routine or cause.how in (Exit.LOST, Exit.REPLACED))
+        if not (process.is_shared and box.spec.keyed) and is_news:
+            self._tell_watchers(box, cause)
+
+    def settle(self, consumer: Consumer, cause: ExitCause, code: int | None = None) -> None:
+        """Take back what a consumer held when it ended."""
+        box, held = consumer.box, consumer.in_flight
+        culprit = None if cause.culprit is None else held[cause.culprit]
+        box.mutes_events = box.mutes_events or bool(culprit and stems_from_event(culprit))
+        if cause.has_crashed:
+            doing = ""
+            if culprit and consumer.exclusive and len(held) > 1:
+                doing, culprit = (
+                    f" on a batch of {len(held)} {culprit.kind!r}, each of which now runs alone",
+                    None,
+                )
+            elif culprit:
+                doing = (
+                    f" on {culprit.kind!r} {culprit.id}, attempt {culprit.attempt} of {box.spec.max_attempts}"
+                )
+            self._report_crash(consumer.process, box, cause.failure, code, doing, culprit, cause.was_up)
+            if consumer.number:
+                box.child.last_error = cause.failure.summary
+        self._processes.remove_consumer(consumer)
+        self._retries.after_death(consumer, cause, node_is_stopping=self._tree.ending)
+        if consumer.number and consumer.is_key and (cause.has_crashed or cause.has_quit):
+            self._tell_watchers(box, cause)
+
+    def _tell_watchers(self, box: Mailbox, cause: ExitCause) -> None:
+        if cause.was_up and not self._tree.ending:
+            reason = "crashed" if cause.has_crashed else "stopped" if cause.was_told else "normal"
+            self._watches.on_down(box.name, reason, cause.failure.report if cause.has_crashed else None)
 
     def _report_crash(
-        self, process: Process, failure: Failure, culprit: Envelope | None, code: int | None
+        self,
+        process: Process,
+        box: Mailbox,
+        failure: Failure,
+        code: int | None,
+        doing: str,
+        culprit: Envelope | None = None,
+        was_up: bool = True,
     ) -> None:
-        name, limit = process.box.name, process.spec.max_attempts
-        doing = "crashed" if process.ready else "failed to start"
-        if culprit and process.exclusive and len(process.in_flight) > 1:
-            doing += f" on a batch of {len(process.in_flight)} {culprit.kind!r}, each of which now runs alone"
-            culprit = None
-        elif culprit:
-            doing += f" on {culprit.kind!r} {culprit.id}, attempt {culprit.attempt} of {limit}"
         details = {
             "pid": process.pid,
             "exit_code": code,
@@ -264,10 +307,11 @@ class ProcessTable:
         }
         # While the tree boots, `StartFailed` carries the cause to whoever called `start`.
         level = logging.ERROR if process.ready or self.booted else logging.INFO
-        text = f"{name!r} {doing}: {failure.summary}"
+        what = "crashed" if was_up and process.ready else "failed to start"
+        text = f"{box.name!r} {what}{doing}: {failure.summary}"
         message_id, trace_id = (culprit.id, culprit.trace_id) if culprit else (None, None)
         self._messages.events.emit(
-            "crashed", name, text, message_id, dict(details), level=level, trace_id=trace_id
+            "crashed", box.name, text, message_id, dict(details), level=level, trace_id=trace_id
         )
 
     # Health
@@ -285,10 +329,11 @@ class ProcessTable:
         self.sweep_at = now + SWEEP_S if is_busy else self._full_sweep_at
         for process in watched:
             if disk_is_full:  # it may be waiting for us
-                process.made_at = process.busy_since = process.heard_at = now
-            if process.replies_awaited and process.in_flight:
-                process.put_off_limits(now, self._stop_all_by)
-            if process.draining and process.stop_by is None and not process.in_flight:
+                process.made_at = process.heard_at = now
+                for consumer in process.consumers.values():
+                    consumer.busy_since = now
+            process.put_off_limits(now, self._stop_all_by)
+            if process.draining and process.stop_by is None and not process.holds_mail:
                 process.stop_by = now + process.spec.shutdown_s
             if process.kill_reason:
                 is_loaded = self.loaded or process.generation != self.generation
@@ -300,7 +345,7 @@ class ProcessTable:
                     self.loaded or process.generation != self.generation
                 ):
                     self._doubt_fork_server(process.generation, process.made_at)
-            elif process.in_flight and needs_probe(process, now):
+            elif needs_probe(process, now):
                 process.probed_at = now
                 self._tick.to_forkserver.append(control_frames.Probe(process.id))
 

@@ -9,6 +9,7 @@ A child that is new has no old process to wait for, so it serves from its rehear
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -278,8 +279,9 @@ class Reloader:
         return [p for p in self._messages.processes.all() if p.generation < reload.generation]
 
     def _say_who_holds_it_up(self, reload: ReloadState) -> None:
-        for process in [process for process in self._older_than(reload) if process.in_flight][:10]:
-            name, message = process.box.name, process.in_flight[0]
+        busy = (c for process in self._older_than(reload) for c in process.consumers.values() if c.in_flight)
+        for consumer in itertools.islice(busy, 10):
+            name, message = consumer.box.name, consumer.in_flight[0]
             text = f"The reload waits for {name!r} to finish {message.kind!r} {message.id}."
             self._messages.events.emit("reload_waiting", name, text, message.id, level=logging.WARNING)
 

@@ -7,11 +7,10 @@ for all its keys. The tree hears of neither.
 from __future__ import annotations
 
 from ...tree import Exit, Tree
-from ..mail.keyed_mailbox import KeyedMailbox, KeyMailbox
+from ..mail.keyed_mailbox import KeyedMailbox
 from ..mail.mailbox import Mailbox
 from ..mail.messages import MessageTable
 from .exits import ExitCause
-from .key_scheduler import KeyScheduler
 from .process import Process
 from .process_table import ProcessTable
 from .watches import Watches
@@ -22,7 +21,6 @@ class Slots:
         self,
         messages: MessageTable,
         process_table: ProcessTable,
-        keys: KeyScheduler,
         watches: Watches,
         tree: Tree,
     ) -> None:
@@ -30,7 +28,6 @@ class Slots:
         self._mailboxes = messages.mailboxes
         self._tick = messages.tick
         self._process_table = process_table
-        self._keys = keys
         self._watches = watches
         self._tree = tree
         self._holders: dict[str, Process | KeyedMailbox] = {}
@@ -79,7 +76,7 @@ class Slots:
             if isinstance(box, KeyedMailbox):
                 self._open(places[0], box)
                 continue
-            sitting = list(self._messages.processes.of(box))
+            sitting = list(self._messages.processes.in_slots(box))
             for place, slot in enumerate(places):
                 if place < len(sitting):
                     self._assign(slot, sitting[place])
@@ -118,9 +115,8 @@ class Slots:
     def exited(self, process: Process, cause: ExitCause) -> bool:
         """True if it failed to start in its slot, and its supervisor now decides."""
         box, slot, failure = process.box, process.slot, cause.failure
-        if isinstance(box, KeyMailbox) and not process.is_standby:
-            self._keys.exited(process, box, cause)
-            self._close_if_empty(box.keyed_box)
+        if isinstance(box.child, KeyedMailbox) and not (process.is_standby or process.is_probe):
+            self._close_if_empty(box.child)
         if slot is None:
             if self.standbys.get(box) is process:
                 del self.standbys[box]
@@ -147,7 +143,7 @@ class Slots:
             self._fill(slot, box, old)
 
     def _close_if_empty(self, keyed_box: KeyedMailbox) -> None:
-        if not (keyed_box.open or keyed_box.awake):
+        if not (keyed_box.open or self._messages.processes.under(keyed_box)):
             for slot in [slot for slot in self._stopping if self._holders[slot] is keyed_box]:
                 if not self._tree.ending:
                     self._watches.on_down(keyed_box.name, "stopped", None)
@@ -159,7 +155,7 @@ class Slots:
         self._tree.exited(slot, how, error, self._tick.now)
 
     def _unassigned(self, box: Mailbox) -> list[Process]:
-        return [process for process in self._messages.processes.of(box) if process.slot is None]
+        return [process for process in self._messages.processes.in_slots(box) if process.slot is None]
 
 
 def _ended_as_planned(process: Process, cause: ExitCause) -> bool:
