@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, overload
 
 from bulkheads import Actor, InvalidSpec, Reject, Retry, handlers
 
+from ..runtime.client.waiting import run_now
 from . import cancelling, settings
 from .conversation.messages import Conversation
 from .delegation.subagents import Delegator, Strategy, run_group
@@ -22,6 +22,7 @@ from .output import output_schema_for
 from .text import steady
 from .tools.results import as_text
 from .tools.runner import toolbox_of
+from .waits import Waits
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class Agent(Actor, settings.AgentSettings):
         toolbox_of(cls)
 
     def __ready__(self) -> None:
-        from .model_call import ModelCaller
+        from .model_call import ProviderState
 
         if not handlers(type(self)):
             raise InvalidSpec(
@@ -67,10 +68,9 @@ class Agent(Actor, settings.AgentSettings):
         if max_depth is not None:
             self.max_depth = min(self.max_depth, max_depth)
         toolbox_of(type(self))
-        self.__model_caller = ModelCaller(self, self.ctx)
+        self.__provider = ProviderState(self)
         self.__talking = threading.Lock()
-        self.__threads = ThreadPoolExecutor(self.max_parallel, "bulkheads-ask")
-        self.__under_way: set[asyncio.Future[Any]] = set()
+        self.__atalking = asyncio.Lock()
 
     @overload
     def ask(
@@ -102,7 +102,7 @@ class Agent(Actor, settings.AgentSettings):
         Raises `AgentFailed`, `ProviderRefused`, or a `Retry` that waits: let those leave the handler.
         """
         try:
-            return self.__run_loop(task, None, **options)
+            return run_now(self.__run_loop(task, None, **options))
         except (Reject, Retry) as error:
             drop_own_frames(error)
             raise
@@ -129,13 +129,13 @@ class Agent(Actor, settings.AgentSettings):
         stream: bool = False,
     ) -> T: ...
     async def aask(self, task: Any, **options: Any) -> Any:
-        """`ask`, without blocking the event loop. Async tools run on that loop.
+        """`ask`, without blocking the event loop. Async tools run on that loop, and plain ones in threads.
 
         If it is cancelled, it hangs up, and accounts for what was used before it raises.
         """
         loop = asyncio.get_running_loop()
         try:
-            return await self.__in_thread(lambda: self.__run_loop(task, loop, **options))
+            return await self.__beside_others(lambda: self.__run_loop(task, loop, **options))
         except (Reject, Retry) as error:
             drop_own_frames(error)
             raise
@@ -170,26 +170,36 @@ class Agent(Actor, settings.AgentSettings):
         name: str | None = None,
     ) -> list[Any]:
         try:
-            return await self.__in_thread(
-                lambda: self.delegate(tasks, strategy=strategy, max_restarts=max_restarts, name=name)
+            return await self.__beside_others(
+                lambda: cancelling.in_thread(
+                    lambda: self.delegate(tasks, strategy=strategy, max_restarts=max_restarts, name=name)
+                )
             )
         except (Reject, Retry) as error:
             drop_own_frames(error)
             raise
 
-    async def __in_thread(self, work: Callable[[], T]) -> T:
-        limits_of(self.ctx)  # now, as the wait for a thread uses the deadline too
-        if within.get():  # what called this tool holds one of the threads, and waits for it
-            return await cancelling.in_thread(None, work, set())
+    async def __beside_others(self, work: Callable[[], Awaitable[T]]) -> T:
+        """A message has `max_parallel` at once."""
+        limits = limits_of(self.ctx)  # now, as the wait for a place uses the deadline too
+        if within.get():  # what called this tool has one of the places, and waits for it
+            return await work()
+        limits.places = limits.places or asyncio.Semaphore(self.max_parallel)
+        limits.tasks.add(ended := asyncio.get_running_loop().create_future())
         try:
-            return await cancelling.in_thread(self.__threads, work, self.__under_way)
+            try:
+                async with limits.places:
+                    return await work()
+            finally:
+                limits.tasks.remove(ended)
+                ended.set_result(None)
         except Exception:
             # This ends the handler, and the replies that the others wait for would be paid for twice.
-            while self.__under_way:
-                await asyncio.wait(self.__under_way)
+            while limits.tasks:
+                await asyncio.wait(limits.tasks)
             raise
 
-    def __run_loop(
+    async def __run_loop(
         self,
         task: Any,
         loop: asyncio.AbstractEventLoop | None,
@@ -202,6 +212,7 @@ class Agent(Actor, settings.AgentSettings):
         stream: bool = False,
     ) -> Any:
         from .loop import AgentLoop
+        from .model_call import ModelCaller
 
         text, output_schema = as_text(task), output_schema_for(output)
         step = limits_of(self.ctx).name("ask", name or (steady(task), output_schema.schema))
@@ -212,17 +223,9 @@ class Agent(Actor, settings.AgentSettings):
         limit = self.max_result_tokens if max_result_tokens is None else max_result_tokens
         if not (limit is None or (isinstance(limit, int) and limit >= 1)):
             raise ValueError(f"max_result_tokens={limit!r:.80} must be a whole number, 1 or more.")
-        with self.__talking if kept else contextlib.nullcontext():
-            return AgentLoop(
-                self,
-                self.ctx,
-                self.__model_caller,
-                step,
-                text,
-                output_schema,
-                limit,
-                check,
-                kept,
-                loop,
-                stream,
-            ).run()
+        waits = Waits(self.ctx, blocks=loop is None)
+        caller = ModelCaller(self, self.__provider, waits)
+        asking = AgentLoop(self, waits, caller, step, text, output_schema, limit, check, kept, loop, stream)
+        with self.__talking if kept and not loop else contextlib.nullcontext():
+            async with self.__atalking if kept and loop else contextlib.nullcontext():
+                return await asking.run()

@@ -5,16 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
-from typing import Any, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from bulkheads import Context, Retry
 
 T = TypeVar("T")
 
 _CHECK_S = 0.2
+_MAX_THREADS = 100_000
 
 
 class Cancelled(BaseException):
@@ -81,11 +83,14 @@ def sleep(ctx: Context, duration_s: float, why: str) -> None:
         raise
 
 
-async def in_thread(threads: Executor | None, work: Callable[[], T], group: set[asyncio.Future[Any]]) -> T:
-    """If cancelled, it waits for the thread to stop, which can record nothing once the handler has ended.
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """`concurrency` and `max_parallel` bound them. With fewer, a tool could wait for its caller."""
+    return ThreadPoolExecutor(_MAX_THREADS, "bulkheads-tools")
 
-    The thread is in `group` while it works.
-    """
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """If cancelled, it waits for the thread to stop, which can record nothing once the handler has ended."""
     stop = _Stop()
 
     def run() -> T:
@@ -94,14 +99,8 @@ async def in_thread(threads: Executor | None, work: Callable[[], T], group: set[
         check()
         return work()
 
-    def forget(future: asyncio.Future[Any]) -> None:
-        group.discard(future)
-        if not future.cancelled():
-            future.exception()  # or asyncio would log that nobody has seen it
-
-    future = asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, run)
-    group.add(future)
-    future.add_done_callback(forget)
+    future = asyncio.get_running_loop().run_in_executor(_threads(), contextvars.copy_context().run, run)
+    future.add_done_callback(lambda _: future.cancelled() or future.exception())  # or asyncio would log it
     try:
         await asyncio.wait([future])
     except asyncio.CancelledError:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import threading
-import weakref
 from collections import Counter
 from typing import Any
 
@@ -25,16 +25,16 @@ within: contextvars.ContextVar[str] = contextvars.ContextVar("within", default="
 only_once: contextvars.ContextVar[bool] = contextvars.ContextVar("only_once", default=False)
 """A tool that must not repeat is running, and to leave the handler would begin it again."""
 
-_limits: weakref.WeakKeyDictionary[Context, RunLimits] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
 class RunLimits:
     def __init__(self, ctx: Context) -> None:
-        self.message = ctx.message
         self.is_fresh = True
         """It has only replayed so far. To leave now would gain no time, and might never get further."""
-        self.looked_at = ctx.now()
+        self.tasks: set[asyncio.Future[None]] = set()
+        """One for each `aask` that is under way."""
+        self.places: asyncio.Semaphore | None = None
         self._whole_s = ctx.time_left_s or 0.0
         self._names: Counter[str] = Counter()
         self._steps = 0
@@ -62,9 +62,12 @@ class RunLimits:
 
 
 def limits_of(ctx: Context) -> RunLimits:
+    work = ctx._work("message")
     with _lock:
-        if (limits := _limits.get(ctx)) is None or limits.message is not ctx.message:
-            limits = _limits[ctx] = RunLimits(ctx)
+        work.notes = work.notes or {}
+        if RunLimits not in work.notes:
+            work.notes[RunLimits] = RunLimits(ctx)
+        limits: RunLimits = work.notes[RunLimits]
         return limits
 
 
@@ -73,8 +76,6 @@ def need_time(ctx: Context, *, repeat: bool = True) -> None:
     cancelling.check()
     if only_once.get():
         return
-    if (limits := limits_of(ctx)).is_short(ctx.time_left_s, _SHARE if repeat else _SHARE_ONCE):
+    if limits_of(ctx).is_short(ctx.time_left_s, _SHARE if repeat else _SHARE_ONCE):
         raise Retry("its deadline is too near to go on", after_s=0, charge=False, reason="waiting")
-    if ctx.now() != limits.looked_at:  # a harness's clock stands still, and this must not wait for it
-        ctx.sleep(0.001, "it was told to stop")  # notices a stop
-        limits.looked_at = ctx.now()
+    ctx._check_stop("it was told to stop")

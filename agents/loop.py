@@ -9,13 +9,14 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
-from bulkheads import Context, Reject
+from bulkheads import Reject
 
 from ..protocols.frames import BINDING_STEP
+from ..runtime.client.waiting import run_now
 from .conversation.finished import EarlierCalls, FinishedCall
 from .conversation.messages import (
     REPAIR,
@@ -37,7 +38,9 @@ from .providers.anthropic_api import STALE_THINKING, TOO_COMPLEX, TOO_LONG
 from .settings import AgentSettings
 from .text import BYTES_PER_TOKEN, count_tokens, sendable, shorten
 from .tools.runner import ToolRunner
+from .tools.running import is_async
 from .tools.workspace import KEPT, Workspace
+from .waits import Waits
 
 Check = Callable[[Any], object]
 
@@ -71,7 +74,7 @@ class FailedConversation:
 @dataclass
 class AgentLoop:
     agent: AgentSettings
-    ctx: Context
+    waits: Waits
     model_caller: ModelCaller
     step: str
     task: str
@@ -88,15 +91,16 @@ class AgentLoop:
     is_enforced: bool = True
     """The provider has not refused to hold the model to the schema."""
 
-    def run(self) -> Any:
-        ctx, kept = self.ctx, self.kept
+    async def run(self) -> Any:
+        self.ctx = ctx = self.waits.ctx
+        kept = self.kept
         self._scrub = self.model_caller.provider.scrub
         self._waiting = WaitingCalls(ctx, self.step, kept.waiting if kept else [])
-        self._open_turn = OpenTurn(ctx.message.id, lambda data: ctx._ask(ctx._draft(self.step, data)))
+        self._open_turn = OpenTurn(ctx.message.id, functools.partial(ctx._draft, self.step))
         self._open_turn.others, self._open_turn.first_todo = self._waiting.calls, kept.todo if kept else ""
         self._open_turn.has_effects = ctx.has_step(BINDING_STEP)
         try:
-            return self._attempt()
+            return await self._attempt()
         except BaseException as error:
             if kept and self._open_turn.opening:
                 if isinstance(error, Reject | AgentFailed):
@@ -107,7 +111,7 @@ class AgentLoop:
                 )  # the handler may catch this, and succeed
             raise
 
-    def _attempt(self) -> Any:
+    async def _attempt(self) -> Any:
         ctx, failures, earlier = self.ctx, list[FailedConversation](), EarlierCalls(self.ctx)
         now = ctx.message.sent_at, ctx.message.attempt
         while ctx.has_step(name := f"{self.step}/{len(failures)}/failed"):
@@ -119,7 +123,7 @@ class AgentLoop:
                     ctx.step(act, lambda: None)
                 raise self._give_up(failed, earlier)
         try:
-            return self._converse(
+            return await self._converse(
                 f"{self.step}/{len(failures)}", [f for f in failures if not f.final], earlier
             )
         except _Ended as ended:
@@ -127,7 +131,7 @@ class AgentLoop:
             failed = FailedConversation(
                 ended.reason, why, now, ended.final, self.steps + 1, self.acts, self.finished
             )
-        ctx.step(name, lambda: failed)
+        await self.waits.keep(name, lambda: failed)
         earlier.recall(failed.finished)
         raise self._give_up(failed, earlier)
 
@@ -141,7 +145,7 @@ class AgentLoop:
     def _ended_calls(self) -> list[Block]:
         return [text_block(ended_text(call)) for call in self._waiting.ended]
 
-    def _converse(self, step: str, failures: list[FailedConversation], earlier: EarlierCalls) -> Any:
+    async def _converse(self, step: str, failures: list[FailedConversation], earlier: EarlierCalls) -> Any:
         agent, kept, task, open_turn = self.agent, self.kept, self._scrub(self.task), self._open_turn
         folder = KEPT if kept else self.ctx.message.id
         workspace = Workspace(
@@ -149,7 +153,7 @@ class AgentLoop:
         )
         runner = ToolRunner(
             agent,
-            self.ctx,
+            self.waits,
             self._scrub,
             workspace,
             self.loop,
@@ -161,7 +165,7 @@ class AgentLoop:
             keeps=kept is not None,
         )
         self._take_steps(len(agent.mcp), "the tools of its MCP servers")
-        runner.catch_up(f"{step}/tools", None)
+        await runner.catch_up(f"{step}/tools", None)
         transcript = Transcript(agent.model, sendable(agent.system.strip()), runner.definitions, kept)
         self._make_room(transcript, failures)
         todo, repairs, watch, held = open_turn.todo, 0, LoopWatch(), Held(transcript.messages)
@@ -177,7 +181,7 @@ class AgentLoop:
         if kept and not self.ctx.has_step(f"{step}/1"):
             open_turn.store()
         opening = [said, *warnings, *summary, *self.output_schema.instructions(self.max_result_tokens)]
-        transcript, news = self._catch_up(f"{step}/0", runner, transcript)
+        transcript, news = await self._catch_up(f"{step}/0", runner, transcript)
         transcript.add_user(
             [*news, *map(text_block, opening), *self._ended_calls(), *self._todo_blocks(todo)]
         )
@@ -185,7 +189,7 @@ class AgentLoop:
         for number in itertools.count(1):
             self._take_steps(_STEPS_PER_TURN, "another turn")
             is_replay = self.ctx.has_step(f"{step}/{number}")
-            turn = self._next_turn(f"{step}/{number}", transcript)
+            turn = await self._next_turn(f"{step}/{number}", transcript)
             if turn.stop_reason == _OFF_SCHEMA:  # none of its calls may be run, and so none be kept
                 turn = replace(turn, content=[block for block in turn.content if block["type"] == "text"])
             rest, shown = (held if is_replay else Held([])).rest_of(turn)
@@ -197,9 +201,9 @@ class AgentLoop:
                 self._need_turn(number)
                 self._take_steps(_STEPS_PER_CALL * len(turn.calls), "its tool calls")
                 open_turn.begin_round(rest)
-                results = runner.answer(f"{step}/{number}", turn, shown)
+                results = await runner.answer(f"{step}/{number}", turn, shown)
                 todo = open_turn.todo
-                transcript, news = self._catch_up(f"{step}/{number}", runner, transcript)
+                transcript, news = await self._catch_up(f"{step}/{number}", runner, transcript)
                 pairs = zip(shown, results, strict=True)
                 if answers := [result_block(call, result) for call, result in pairs if call]:
                     transcript.add_results(answers, [*news, *self._todo_blocks(todo)])
@@ -215,13 +219,13 @@ class AgentLoop:
                     mend = "Continue." if invalid.reason == "empty_reply" else "Give it again, corrected."
                     repairs, repair = repairs + 1, text_block(f"{REPAIR}{invalid}\n{mend}")
                 earlier.recall(call for call in self.finished if not call.repeat)
-                transcript, news = self._catch_up(f"{step}/{number}", runner, transcript)
+                transcript, news = await self._catch_up(f"{step}/{number}", runner, transcript)
                 transcript.add_user([repair, *news, *self._todo_blocks(todo)])
 
         if self.check:
             self._take_steps(1, "its check")
             self.acts.append(f"{step}/check")
-        complaint = self.check and self.ctx.step(f"{step}/check", lambda: self._complaint(runner, result))
+        complaint = self.check and await self._check(f"{step}/check", runner, result)
         if complaint:
             raise _Ended("check_failed", f"its result failed the check: {complaint}")
         if kept:
@@ -235,13 +239,13 @@ class AgentLoop:
         for name in itertools.takewhile(ctx.has_step, (f"{step}/{number}" for number in itertools.count(1))):
             yield ctx.step(name, lambda: ModelReply(""))
 
-    def _catch_up(
+    async def _catch_up(
         self, step: str, runner: ToolRunner, transcript: Transcript
     ) -> tuple[Transcript, list[Block]]:
         """If the tools have changed, a new transcript goes on without the thinking that was bound to them."""
         agent, before = self.agent, runner.definitions
         self._take_steps(len(agent.mcp), "news from its MCP servers")
-        news = runner.catch_up(step, transcript.messages)
+        news = await runner.catch_up(step, transcript.messages)
         if runner.definitions != before:
             so_far = Conversation(messages=transcript.messages)
             transcript = Transcript(agent.model, sendable(agent.system.strip()), runner.definitions, so_far)
@@ -262,17 +266,21 @@ class AgentLoop:
                 transcript.messages = rest
                 transcript.strip_thinking()
 
-    def _next_turn(self, step: str, transcript: Transcript) -> ModelReply:
+    async def _next_turn(self, step: str, transcript: Transcript) -> ModelReply:
         limit = self.agent.max_context_tokens
         if transcript.tokens > limit and not self.ctx.has_step(step):
             why = f"its context grew to about {transcript.tokens:,} tokens, past max_context_tokens={limit:,}"
             _overflow(transcript, why)
-        turn = self.model_caller.take_turn(step, transcript, self._extras(), self.stream)
+        turn = await self.model_caller.take_turn(step, transcript, self._extras(), self.stream)
         if turn.stop_reason == TOO_COMPLEX and self.is_enforced and self.output_schema.format:
             self.is_enforced = False  # the schema is in the prompt too
-            turn = self.model_caller.take_turn(f"{step}/unenforced", transcript, self._extras(), self.stream)
+            turn = await self.model_caller.take_turn(
+                f"{step}/unenforced", transcript, self._extras(), self.stream
+            )
         if turn.stop_reason == STALE_THINKING and transcript.strip_thinking():
-            turn = self.model_caller.take_turn(f"{step}/stripped", transcript, self._extras(), self.stream)
+            turn = await self.model_caller.take_turn(
+                f"{step}/stripped", transcript, self._extras(), self.stream
+            )
         if turn.stop_reason in (STALE_THINKING, TOO_COMPLEX):
             raise _Ended("provider_error", f"the provider refused the request: {turn.detail}", final=True)
         if turn.stop_reason == TOO_LONG and turn.content:
@@ -301,11 +309,21 @@ class AgentLoop:
             text_block(f"todo.md:\n{todo}" if todo.strip() else "todo.md is empty. Plan with write_todo.")
         ]
 
-    def _complaint(self, runner: ToolRunner, result: Any) -> str:
+    async def _check(self, step: str, runner: ToolRunner, result: Any) -> str:
+        def checking(waits: Waits) -> Awaitable[str]:
+            return waits.step(step, lambda: self._complaint(runner, result, waits.blocks), keep_state=True)
+
+        if is_async(self.check) or self.ctx.has_step(step):
+            return await checking(self.waits)
+        return await self.waits.in_thread(lambda: run_now(checking(Waits(self.ctx, blocks=True))))
+
+    async def _complaint(self, runner: ToolRunner, result: Any, blocks: bool) -> str:
         assert self.check
         need_time(self.ctx)
         try:
-            verdict = runner.run(f"{self.step}/check", functools.partial(self.check, result))
+            verdict = await runner.code.run(
+                f"{self.step}/check", functools.partial(self.check, result), blocks=blocks
+            )
         except (ValueError, AssertionError) as error:
             verdict = str(error) or False
         if isinstance(verdict, str):

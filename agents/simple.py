@@ -11,6 +11,7 @@ from pydantic import create_model
 
 from bulkheads import InvalidSpec, handler
 
+from ..runtime.usercode.handlers import SHARED_TWIN
 from .agent import Agent
 from .conversation.messages import Conversation
 from .output import output_schema_for
@@ -39,6 +40,11 @@ class SimpleAgent(Agent):
     @handler
     def run(self, task: Any) -> Any:
         return self.ask(task, output=self.output, stream=True)
+
+    async def _run_among_many(self, task: Any) -> Any:
+        return await self.aask(task, output=self.output, stream=True)
+
+    setattr(run, SHARED_TWIN, _run_among_many)
 
 
 class ChatAgent(SimpleAgent):

@@ -79,8 +79,8 @@ def requeue_at_the_tail(patch):
 
 def charge_a_bystander(patch):
     def judge(process, exited, fair=core_module.classify_exit):
-        verdict = fair(process, exited)
-        return dataclasses.replace(verdict, culprit=0) if verdict.culprit else verdict
+        cause, shares = fair(process, exited)
+        return cause, {c: dataclasses.replace(s, culprit=0) if s.culprit else s for c, s in shares.items()}
 
     patch(core_module, "classify_exit", judge)
 
@@ -117,7 +117,7 @@ def forget_that_a_message_was_started(patch):
 
 def take_silence_for_death(patch):
     def diagnose(process, now, fair=process_table.diagnose):
-        is_silent = process.in_flight and now - process.heard_at > process.box.spec.heartbeat_timeout_s
+        is_silent = process.holds_mail and now - process.heard_at > process.box.spec.heartbeat_timeout_s
         return "silent" if is_silent else fair(process, now)
 
     patch(process_table, "diagnose", diagnose)

@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from typing import NoReturn
 
 import psutil
@@ -47,7 +47,12 @@ class McpConnection:
         self._resources: dict[str, Resource | None] = dict.fromkeys(options.resources)
         """None until it is read again. In order of their last update."""
         self._floor = asyncio.Lock()
-        """One request at a time, since a server may be deaf to a check while it works on a call."""
+        """Calls run side by side, and all else alone: a server may be deaf to a check while it works."""
+        self._calls = 0
+        self._has_no_calls = asyncio.Event()
+        self._has_no_calls.set()
+        self._is_in_doubt = False
+        """A call has timed out since the last check."""
         token = os.environ[options.token_env] if options.token_env else None
         self._remote = Remote(token) if options.url else None
         self._is_refusing_calls = False
@@ -71,11 +76,12 @@ class McpConnection:
 
     async def call(self, call: Call, timeout_s: float) -> ToolAnswer:
         """Raises `Retry` if a remote server has not acted on it, or may be asked to again."""
-        async with self._floor:
+        async with self._beside_other_calls():
             self._is_refusing_calls = False
             try:
                 result = await self._client.call_tool(call.tool, call.arguments, timeout_s)
             except RequestTimeoutError:
+                self._is_in_doubt = True
                 return ToolAnswer(f"The server gave no answer in {timeout_s:.3g} s. {UNKNOWN_OUTCOME}", True)
             except Exception as error:
                 if remote := self._note_outage(error):
@@ -88,12 +94,28 @@ class McpConnection:
                 return ToolAnswer(_describe(error), True)
         return ToolAnswer(text_of_result(result), result.is_error)
 
+    @contextlib.asynccontextmanager
+    async def _beside_other_calls(self) -> AsyncIterator[None]:
+        async with self._floor:
+            self._calls += 1
+            self._has_no_calls.clear()
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._has_no_calls.set()
+
     async def check(self) -> None:
         """Raises `ServerLost`, or `Retry` in an outage. It also brings in what was pushed before it."""
         session, remote = self._client.session, self._remote
         async with self._floor:
             if remote and remote.is_resting:
                 raise remote.setback()
+            if self._calls and not self._is_in_doubt:
+                return
+            await self._has_no_calls.wait()
+            self._is_in_doubt = False
             with self._or_lost(), _optional():
                 async with asyncio.timeout(self._options.check_timeout_s):
                     ask: Awaitable[object] = (
@@ -110,6 +132,8 @@ class McpConnection:
         async with self._floor:
             if self._remote and self._remote.has_been_down and not self._is_modern:
                 self._mark_all_stale()  # the SDK soon gives up the stream that the older protocol pushes on
+            if self._tools_are_stale or (known.resources is not None and None in self._resources.values()):
+                await self._has_no_calls.wait()
             with self._or_lost():
                 await self._list_tools()
             wanted = [] if known.resources is None else list(self._resources.items())
@@ -185,7 +209,7 @@ class McpConnection:
             if remote := self._note_outage(error):
                 raise remote.setback() from None
             if isinstance(error, TimeoutError):
-                raise ServerLost("its MCP server hung: it gave no answer in time") from None
+                _end_process("its MCP server hung: it gave no answer in time")
             _lose(error)
 
     def _note_outage(self, error: Exception) -> Remote | None:
@@ -317,7 +341,17 @@ def _optional() -> Iterator[None]:
 
 
 def _lose(error: Exception) -> NoReturn:
-    raise ServerLost(f"its MCP server was lost: {_describe(error)}") from None
+    _end_process(f"its MCP server was lost: {_describe(error)}")
+
+
+def _end_process(why: str) -> NoReturn:
+    """From the loop as well, since under `concurrency` what a handler raises ends only that."""
+
+    def end() -> NoReturn:
+        raise ServerLost(why) from None
+
+    asyncio.get_running_loop().call_soon(end)
+    end()
 
 
 def _innermost(error: BaseException) -> BaseException:

@@ -83,13 +83,13 @@ class McpServer(Actor):
         if ctx.has_step(sent) and not connection.may_repeat(call.tool):
             return ToolAnswer(LOST_IN_CALL, True)
         await connection.check()  # a call that never reached a server is simply tried again
-        ctx.step(sent, lambda: True)
+        await ctx.astep(sent, _true, keep_state=False)
         # Short of the handler's deadline, so that the answer can still be stored.
         timeout_s = min(self._call_timeout_s, (ctx.time_left_s or float("inf")) * 0.9)
         try:
             answer = await ctx.astep("answer", lambda: connection.call(call, timeout_s), keep_state=False)
         except (Retry, Reject):
-            ctx.step(f"{sent}/refused", lambda: True)
+            await ctx.astep(f"{sent}/refused", _true, keep_state=False)
             if refusals + 1 >= _MAX_REFUSALS:
                 return ToolAnswer(
                     f"The server refused this call {_MAX_REFUSALS} times. Go on without it.", True
@@ -102,6 +102,10 @@ class McpServer(Actor):
 
     async def on_stop(self) -> None:
         await self._connection.close()
+
+
+async def _true() -> bool:
+    return True
 
 
 def _checked(**given: object) -> Options:

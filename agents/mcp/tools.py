@@ -12,15 +12,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bulkheads import CallFailed, CallTimeout, Context, Reject, Retry
+from bulkheads import CallFailed, CallTimeout, Reject, Retry
 
 from ..conversation.messages import Block, Message, notes_in, text_block
 from ..text import digest, map_text, shorten
 from ..tools.definition import ToolError, ToolOptions, definition
 from ..tools.schemas import accepted
 from ..tools.workspace import Workspace
+from ..waits import Waits
 from .access import Access, accesses
-from .messages import Call, Resource, SeenListing, ToolListing, Updates
+from .messages import Call, Resource, SeenListing, ToolAnswer, ToolListing, Updates
 from .options import UNKNOWN_OUTCOME
 from .server import McpServer
 
@@ -52,8 +53,7 @@ class _Unchecked:
 
 
 class McpTool:
-    def __init__(self, ctx: Context, access: Access, offer: ToolListing) -> None:
-        self._ctx = ctx
+    def __init__(self, access: Access, offer: ToolListing) -> None:
         self._server, self._name = access.server, offer.name
         self.options = ToolOptions(
             approval=access.approval is True or offer.name in access.named_for_approval
@@ -62,14 +62,11 @@ class McpTool:
         name = offered_name(access.server, offer.name)
         self.definition = definition(name, offer.description, self.arguments.schema)
 
-    def caller(self, step: str) -> Callable[..., str]:
-        return functools.partial(self._call, step)
-
-    def _call(self, step: str, /, **arguments: Any) -> str:
+    async def call(self, waits: Waits, step: str, /, **arguments: Any) -> str:
         """The step is the idempotency key, so after a kill the agent rejoins the call that it had made."""
-        server, key = self._ctx.ref(self._server), f"{self._ctx.message.id}/{step}"
+        call, key = Call(self._name, arguments), f"{waits.ctx.message.id}/{step}"
         try:
-            answer = server.call(McpServer.call, Call(self._name, arguments), idempotency_key=key)
+            answer: ToolAnswer = await waits.call(self._server, McpServer.call, call, idempotency_key=key)
         except CallTimeout:
             raise _waiting(self._server) from None
         except CallFailed as error:
@@ -87,23 +84,25 @@ class _View:
 
 
 class Servers:
-    def __init__(self, ctx: Context, mcp: Any, scrub: Callable[[str], str], workspace: Workspace) -> None:
-        self._ctx, self._scrub, self._workspace = ctx, scrub, workspace
+    def __init__(self, waits: Waits, mcp: Any, scrub: Callable[[str], str], workspace: Workspace) -> None:
+        self._waits, self._scrub, self._workspace = waits, scrub, workspace
         self._views = [_View(access, "", {}) for access in accesses(mcp)]
 
     @property
     def tools(self) -> dict[str, McpTool]:
         return {name: tool for view in self._views for name, tool in view.tools.items()}
 
-    def catch_up(self, step: str, history: list[Message] | None) -> list[Block]:
+    async def catch_up(self, step: str, history: list[Message] | None) -> list[Block]:
         """Bring `tools` up to date, and return what the model is to be told. Resources need a history."""
-        ctx, notices = self._ctx, list[str]()
+        notices = list[str]()
         for view in self._views:
             server = view.access.server
-            news = ctx.step(f"{step}/mcp:{digest(server)}", functools.partial(self._ask, view, history))
+            news = await self._waits.step(
+                f"{step}/mcp:{digest(server)}", functools.partial(self._ask, view, history)
+            )
             if news.tools is not None:
                 # Filtered again, since the setting may have narrowed since the step was stored.
-                offers = [McpTool(ctx, view.access, offer) for offer in _allowed(view.access, news.tools)]
+                offers = [McpTool(view.access, offer) for offer in _allowed(view.access, news.tools)]
                 tools = {tool.definition["name"]: tool for tool in offers}
                 if view.version:
                     notices += _changes(server, view.tools, tools)
@@ -111,11 +110,11 @@ class Servers:
             notices += [_notice(server, resource) for resource in news.resources]
         return [text_block(notice) for notice in notices]
 
-    def _ask(self, view: _View, history: list[Message] | None) -> Updates:
+    async def _ask(self, view: _View, history: list[Message] | None) -> Updates:
         server, scrub = view.access.server, self._scrub
         known = SeenListing(view.version, None if history is None else _told(server, history))
         try:
-            news = self._ctx.ref(server).call(McpServer.news, known)
+            news: Updates = await self._waits.call(server, McpServer.news, known)
         except CallTimeout:
             raise _waiting(server) from None
         except CallFailed as error:

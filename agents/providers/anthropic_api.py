@@ -14,7 +14,8 @@ import ssl
 import time
 import urllib.parse
 import weakref
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 import anthropic
@@ -76,6 +77,19 @@ class ProviderUnavailable(Exception):
         """The model had begun, and it was the connection that failed, and not the provider."""
 
 
+_FAILURES = (anthropic.APIStatusError, anthropic.APIConnectionError, httpx2.HTTPError, ProviderUnavailable)
+_MAX_IDLE_CLIENTS = 256
+_idle_clients: defaultdict[tuple[str | None, str], list[anthropic.AsyncAnthropic]] = defaultdict(list)
+"""A client has one request at a time, since each request looks through all the connections of its pool."""
+
+
+def _returned(outcome: ModelReply | Exception) -> ModelReply:
+    """Call it outside the `except`, so that what it raises has no context."""
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
 class Provider:
     """Make it after the fork: two processes that share a connection can get each other's replies."""
 
@@ -117,28 +131,57 @@ class Provider:
 
         It fills `tokens` as it goes, for a caller that it leaves with some other exception.
         """
-        tokens = tokens or Tokens()
+        reading = _Reading(stall_s, tokens or Tokens())
         try:
-            turn = _exchange(self._client, request, stall_s, on_text, tokens)
-            turn.detail = shorten(self.scrub(turn.detail), 500)
-            return turn
-        except anthropic.APIStatusError as error:
-            outcome = self._judge(error, tokens)
-        except (anthropic.APIConnectionError, httpx2.HTTPError, ProviderUnavailable) as error:
-            cause = error.__cause__ or error
-            text = (
-                str(error) if isinstance(error, ProviderUnavailable) else f"{type(cause).__name__}: {cause}"
-            )
-            outcome = ProviderUnavailable(
-                self.scrub(f"the connection to the provider failed ({text})"), 0, tokens
-            )
-            outcome.is_billed = bool(tokens.prompt_tokens)
-            if _is_tls_mismatch(error):
-                text = f"TLS with the provider failed ({text}). Check base_url and its certificate."
-                outcome = ProviderRefused(self.scrub(text), reason="provider_error")
-        if isinstance(outcome, Exception):
-            raise outcome  # outside the `except`, so that it has no context
-        return outcome
+            return self._scrubbed(_exchange(self._client, request, on_text, reading))
+        except _FAILURES as error:
+            outcome = self._outcome_of(error, reading.tokens)
+        return _returned(outcome)
+
+    async def asend(
+        self,
+        request: dict[str, Any],
+        stall_s: float,
+        on_text: Callable[[str], Awaitable[None]] | None,
+        tokens: Tokens,
+        *,
+        reuses: bool,
+    ) -> ModelReply:
+        """`send`, on an event loop. Only on one that lasts can it keep a connection for the next request."""
+        reading, idle = _Reading(stall_s, tokens), _idle_clients[self._base_url, self._key]
+        client = idle.pop() if reuses and idle else self._new_async_client()
+        try:
+            return self._scrubbed(await _aexchange(client, request, on_text, reading))
+        except _FAILURES as error:
+            outcome = self._outcome_of(error, tokens)
+        finally:
+            if reuses and len(idle) < _MAX_IDLE_CLIENTS:
+                idle.append(client)
+            else:
+                await client.close()
+        return _returned(outcome)
+
+    def _new_async_client(self) -> anthropic.AsyncAnthropic:
+        http_client = anthropic.DefaultAsyncHttpxClient(verify=tls_context())
+        return anthropic.AsyncAnthropic(
+            api_key=self._key, base_url=self._base_url, max_retries=0, http_client=http_client
+        )
+
+    def _scrubbed(self, turn: ModelReply) -> ModelReply:
+        turn.detail = shorten(self.scrub(turn.detail), 500)
+        return turn
+
+    def _outcome_of(self, error: Exception, tokens: Tokens) -> ModelReply | Exception:
+        if isinstance(error, anthropic.APIStatusError):
+            return self._judge(error, tokens)
+        cause = error.__cause__ or error
+        text = str(error) if isinstance(error, ProviderUnavailable) else f"{type(cause).__name__}: {cause}"
+        if _is_tls_mismatch(error):
+            text = f"TLS with the provider failed ({text}). Check base_url and its certificate."
+            return ProviderRefused(self.scrub(text), reason="provider_error")
+        outage = ProviderUnavailable(self.scrub(f"the connection to the provider failed ({text})"), 0, tokens)
+        outage.is_billed = bool(tokens.prompt_tokens)
+        return outage
 
     def _judge(
         self, error: anthropic.APIStatusError, tokens: Tokens
@@ -206,35 +249,47 @@ def _find_key(api_key_env: str | None) -> tuple[str, str]:
 def _exchange(
     client: anthropic.Anthropic,
     request: dict[str, Any],
-    stall_s: float,
     on_text: Callable[[str], None] | None,
-    tokens: Tokens,
+    reading: _Reading,
 ) -> ModelReply:
-    """Streamed, since only then can a stall be told from a long reply. It fills `tokens` as it goes."""
-    timeout = httpx2.Timeout(stall_s, connect=min(stall_s, 10))
-    with client.messages.stream(**request, timeout=timeout) as stream, _until_cancelled(stream.response):
-        if (kind := stream.response.headers.get("content-type", "")).startswith("text/html"):
-            raise ProviderRefused(
-                f"the reply is a web page ({kind:.40}). Check base_url.", reason="provider_error"
-            )
-        assert isinstance(stream.response.stream, httpx2.SyncByteStream)
-        stream.response.stream = watch = _PingWatch(stream.response.stream, stall_s)
-        if kind.startswith("application/json") and stream.response.read().lstrip().startswith(b"{"):
-            turn = _whole_reply(stream.response.content, tokens)
+    """Streamed, since only then can a stall be told from a long reply."""
+    with (
+        client.messages.stream(**request, timeout=reading.timeout) as stream,
+        _until_cancelled(stream.response),
+    ):
+        if reading.may_be_whole(stream.response) and (turn := reading.whole(stream.response.read())):
             if on_text and turn.text:
                 on_text(turn.text)
             return turn
-        is_whole = False
-        for event in _events(stream):
-            if event.type in ("message_start", "message_delta"):
-                _count(stream.current_message_snapshot.usage, tokens)
-            elif event.type == "text" and on_text and event.text:
-                on_text(event.text)
-            is_whole = is_whole or event.type == "message_stop"
-            watch.note(event)
-        if not is_whole or (message := stream.current_message_snapshot).stop_reason is None:
-            raise ProviderUnavailable("the stream ended before the reply did")
-    return _turn_of(message.to_dict(), tokens)
+        events = iter(stream)
+        while True:
+            with _or_malformed:
+                event = next(events, None)
+            if event is None:
+                return reading.finish(stream)
+            if (text := reading.take(stream, event)) and on_text:
+                on_text(text)
+
+
+async def _aexchange(
+    client: anthropic.AsyncAnthropic,
+    request: dict[str, Any],
+    on_text: Callable[[str], Awaitable[None]] | None,
+    reading: _Reading,
+) -> ModelReply:
+    async with client.messages.stream(**request, timeout=reading.timeout) as stream:
+        if reading.may_be_whole(stream.response) and (turn := reading.whole(await stream.response.aread())):
+            if on_text and turn.text:
+                await on_text(turn.text)
+            return turn
+        events = aiter(stream)
+        while True:
+            with _or_malformed:
+                event = await anext(events, None)
+            if event is None:
+                return reading.finish(stream)
+            if (text := reading.take(stream, event)) and on_text:
+                await on_text(text)
 
 
 @contextlib.contextmanager
@@ -272,11 +327,18 @@ def _turn_of(reply: dict[str, Any], tokens: Tokens) -> ModelReply:
     return ModelReply(reply["stop_reason"], reply["content"], tokens, str(detail))
 
 
-def _events(stream: Any) -> Iterator[Any]:
-    try:
-        yield from stream
-    except (ValueError, LookupError, AssertionError, RuntimeError, TypeError, AttributeError) as error:
-        raise ProviderUnavailable(f"the stream was malformed: {type(error).__name__}") from None
+class _OrMalformed:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if isinstance(
+            error, ValueError | LookupError | AssertionError | RuntimeError | TypeError | AttributeError
+        ):
+            raise ProviderUnavailable(f"the stream was malformed: {type(error).__name__}") from None
+
+
+_or_malformed = _OrMalformed()
 
 
 def _count(usage: anthropic.types.Usage, tokens: Tokens) -> None:
@@ -286,33 +348,67 @@ def _count(usage: anthropic.types.Usage, tokens: Tokens) -> None:
     tokens.cache_write_tokens = usage.cache_creation_input_tokens or 0
 
 
-class _PingWatch(httpx2.SyncByteStream):
-    """The SDK's timeout is for each read, and it hides pings, so those alone could go on for ever."""
+class _Reading(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """One response, as it comes. It fills `tokens` as it goes.
 
-    def __init__(self, stream: httpx2.SyncByteStream, stall_s: float) -> None:
-        self._stream = stream
+    It stands in the byte stream too: the SDK's timeout is for each read, and the SDK hides pings, so those
+    alone could go on for ever.
+    """
+
+    def __init__(self, stall_s: float, tokens: Tokens) -> None:
+        self.timeout, self.tokens = httpx2.Timeout(stall_s, connect=min(stall_s, 10)), tokens
         self._stall_s = stall_s
-        self._is_thinking = False
-        self._heard_at = time.monotonic()
+        self._is_thinking = self._has_ended = False
 
-    def note(self, event: Any) -> None:
+    def may_be_whole(self, response: httpx2.Response) -> bool:
+        if (kind := response.headers.get("content-type", "")).startswith("text/html"):
+            raise ProviderRefused(
+                f"the reply is a web page ({kind:.40}). Check base_url.", reason="provider_error"
+            )
+        self._bytes: Any = response.stream
+        response.stream, self._heard_at = self, time.monotonic()
+        return kind.startswith("application/json")
+
+    def whole(self, body: bytes) -> ModelReply | None:
+        return _whole_reply(body, self.tokens) if body.lstrip().startswith(b"{") else None
+
+    def take(self, stream: Any, event: Any) -> str:
+        """Returns its text."""
         if event.type in _NEWS:
+            if event.type in ("message_start", "message_delta"):
+                _count(stream.current_message_snapshot.usage, self.tokens)
+            self._has_ended = self._has_ended or event.type == "message_stop"
             self._is_thinking = event.type == "content_block_start" and "thinking" in event.content_block.type
         elif event.type != "content_block_delta" or not any(
             part for name, part in vars(event.delta).items() if name != "type"
         ):
-            return
+            return event.text if event.type == "text" else ""
         self._heard_at = time.monotonic()
+        return ""
+
+    def finish(self, stream: Any) -> ModelReply:
+        if not self._has_ended or (message := stream.current_message_snapshot).stop_reason is None:
+            raise ProviderUnavailable("the stream ended before the reply did")
+        return _turn_of(message.to_dict(), self.tokens)
+
+    def _checked(self, chunk: bytes) -> bytes:
+        patience_s = self._stall_s * (_THINKING_PATIENCE if self._is_thinking else _PING_PATIENCE)
+        if time.monotonic() - self._heard_at > patience_s:
+            raise httpx2.ReadTimeout(f"only pings came for {patience_s:g} s")
+        return chunk
 
     def __iter__(self) -> Iterator[bytes]:
-        for chunk in self._stream:
-            patience_s = self._stall_s * (_THINKING_PATIENCE if self._is_thinking else _PING_PATIENCE)
-            if time.monotonic() - self._heard_at > patience_s:
-                raise httpx2.ReadTimeout(f"only pings came for {patience_s:g} s")
-            yield chunk
+        return map(self._checked, self._bytes)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._bytes:
+            yield self._checked(chunk)
 
     def close(self) -> None:
-        self._stream.close()
+        self._bytes.close()
+
+    async def aclose(self) -> None:
+        await self._bytes.aclose()
 
 
 def tls_context() -> ssl.SSLContext:

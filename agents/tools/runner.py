@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
-import contextvars
 import functools
 import inspect
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from bulkheads import Context, InvalidSpec, Park, Reject, Retry
+from bulkheads import InvalidSpec, Park, Reject, Retry
 
 from ...protocols import codec
 from ...protocols.frames import BINDING_STEP
+from ...runtime.client.waiting import run_now
 from ...runtime.worker import step_effects
-from .. import cancelling
 from ..conversation.finished import EarlierCalls, FinishedCall, Result, common, describe
 from ..conversation.messages import Block, Message, ModelReply
 from ..conversation.unfinished import WITHDRAW, OpenTurn, waiting_text
@@ -27,12 +25,14 @@ from ..conversation.waiting import WaitingCalls
 from ..delegation.subagents import Delegator, subagent
 from ..delegation.tasks import Task, TaskResult
 from ..errors import HALTS, ProviderRefused
-from ..limits import limits_of, need_time, only_once, within
+from ..limits import need_time, only_once
 from ..mcp.tools import McpTool, Servers
 from ..settings import AgentSettings, usage_name
 from ..text import count_tokens, digest, render, shorten, steady
+from ..waits import Waits
 from .definition import MARK, MethodTool, ToolError
 from .results import Unreadable, as_text, drain
+from .running import UserCode, is_async
 from .workspace import Workspace
 
 log = logging.getLogger("bulkheads.agents")
@@ -40,9 +40,6 @@ log = logging.getLogger("bulkheads.agents")
 _ERROR_CHARS = 2_000
 _HALTS = HALTS - {"provider_error"}
 """That one may be the fault of what the model asked, so the model is told."""
-
-_holds_tool_loop: contextvars.ContextVar[bool] = contextvars.ContextVar("holds_tool_loop", default=False)
-"""This code runs inside an async tool that has the process's loop for tools until it returns."""
 
 
 class Toolbox:
@@ -77,13 +74,13 @@ toolbox_of: Callable[[type], Toolbox] = functools.cache(Toolbox)
 class ToolRunner:
     """Carries out the tool calls of one conversation, and adds each to `finished`.
 
-    `loop` is the handler's, if the task runs in a thread. `open_turn` is stored if the agent `keeps` it.
+    `loop` is the handler's, if the task was given with `aask`. `open_turn` is stored if the agent `keeps` it.
     """
 
     def __init__(
         self,
         agent: AgentSettings,
-        ctx: Context,
+        waits: Waits,
         scrub: Callable[[str], str],
         workspace: Workspace,
         loop: asyncio.AbstractEventLoop | None,
@@ -100,9 +97,9 @@ class ToolRunner:
         self._keeps = keeps
         self._shown: dict[str, Block | None] = {}
         self._agent = agent
-        self._ctx, self._scrub = ctx, scrub
+        self._waits, self._ctx, self._scrub = waits, waits.ctx, scrub
         self._workspace = workspace
-        self._loop = loop
+        self.code = UserCode(waits.ctx, loop)
         self._task = task
         self._earlier = earlier
         self._finished = finished
@@ -114,30 +111,33 @@ class ToolRunner:
         self._methods: dict[str, MethodTool | McpTool] = {**box.methods, **built_in}
         self.definitions = box.definitions + [tool.definition for tool in built_in.values()]
         self._servers, self._own = (
-            Servers(ctx, agent.mcp, scrub, workspace),
+            Servers(waits, agent.mcp, scrub, workspace),
             (self._methods, self.definitions),
         )
 
-    def catch_up(self, step: str, history: list[Message] | None) -> list[Block]:
+    async def catch_up(self, step: str, history: list[Message] | None) -> list[Block]:
         """Take up the tools that its MCP servers have now, and return the news for the model."""
-        notices, served = self._servers.catch_up(step, history), self._servers.tools
+        notices, served = await self._servers.catch_up(step, history), self._servers.tools
         self._methods = self._own[0] | served
         self.definitions = self._own[1] + [tool.definition for tool in served.values()]
         return notices
 
-    def answer(self, step: str, turn: ModelReply, shown: list[Block | None]) -> list[Result]:
+    async def answer(self, step: str, turn: ModelReply, shown: list[Block | None]) -> list[Result]:
         """`shown` has each call as the conversation is to hold it, or None if it holds it already."""
         calls, results = turn.calls, dict[int, Result]()
         self._shown = {call["id"]: each for call, each in zip(calls, shown, strict=True)}
         # The conversation will say that they were made, whatever becomes of the message.
         token = step_effects.binding.set(step_effects.binding.get() or self._keeps)
+
+        def note(place: int, result: Result) -> None:
+            results[place] = result
+            self._note(calls[place], result)
+            if self._keeps and not self._open_turn.has_effects and self._ctx.has_step(BINDING_STEP):
+                self._open_turn.has_effects = True
+                self._open_turn.store()
+
         try:
-            for place, result in self._answers(step, turn):
-                results[place] = result
-                self._note(calls[place], result)
-                if self._keeps and not self._open_turn.has_effects and self._ctx.has_step(BINDING_STEP):
-                    self._open_turn.has_effects = True
-                    self._open_turn.store()
+            await self._answer_all(step, turn, note)
         except Park:
             self._note_waiting([call for place, call in enumerate(calls) if place not in results])
             raise
@@ -145,38 +145,42 @@ class ToolRunner:
             step_effects.binding.reset(token)
         return [results[place] for place in range(len(calls))]
 
-    def _answers(self, step: str, turn: ModelReply) -> Iterator[tuple[int, Result]]:
+    async def _answer_all(self, step: str, turn: ModelReply, note: Callable[[int, Result], None]) -> None:
         """Sub-agents all run at once, and meanwhile methods run in the order asked."""
         calls, tasks = turn.calls, dict[int, Task]()
         steps = {place: self._step_of(f"{step}/{place}", call) for place, call in enumerate(calls)}
         for place, call in enumerate(calls):  # first, since this turn may park and the other then go on
-            if waits := self._waits_already(steps[place], call):
+            if waits := await self._waits_already(steps[place], call):
                 del steps[place]
-                yield place, waits
+                note(place, waits)
         for place in steps:
             if offered := self._box.subagents.get(calls[place]["name"]):
                 try:
                     if known := self._earlier.answer(self._describe("", calls[place])):
-                        yield place, known
+                        note(place, known)
                     else:
                         tasks[place] = offered._task_for(calls[place]["input"])
                 except ToolError as error:
-                    yield place, (str(error), True)
+                    note(place, (str(error), True))
         began = time.monotonic()
         self._note_begun([calls[place] for place in tasks if not self._ctx.has_step(steps[place])])
         delegator = Delegator(self._ctx, self._agent, self._agent.max_parallel)
-        wave = delegator.send_all({f"{steps[p]}/task": task for p, task in tasks.items()}, _HALTS)
+        jobs = {f"{steps[place]}/task": task for place, task in tasks.items()}
+        group = await self._waits.in_thread(lambda: delegator.send_all(jobs, _HALTS)) if jobs else None
         for place in steps:
             if calls[place]["name"] not in self._box.subagents:
-                yield place, self._use(steps[place], calls[place], turn)
-        for place, ending in zip(tasks, wave.finish(), strict=True):
+                note(place, await self._use(steps[place], calls[place], turn))
+        endings = await self._waits.in_thread(group.finish) if group else []
+        for place, ending in zip(tasks, endings, strict=True):
             call = calls[place]
             if ending.reason in _HALTS:
                 halt = ProviderRefused if ending.reason.startswith("provider_") else Reject
                 raise halt(f"{call['name']} cannot go on: {ending.failure}", reason=ending.reason)
-            result = self._ctx.step(steps[place], functools.partial(self._report, call, ending, began))
+            result = await self._waits.keep(
+                steps[place], functools.partial(self._report, call, ending, began)
+            )
             self._finished.append(self._describe(steps[place], call))
-            yield place, result
+            note(place, result)
 
     def _step_of(self, place: str, call: Block) -> str:
         """A method's has its name, for the dead letter of a call that is interrupted."""
@@ -184,7 +188,7 @@ class ToolRunner:
             return place
         return f"{place}/tool:{re.sub(r'[^a-zA-Z0-9_-]', '', call['name'])[:64]}"
 
-    def _waits_already(self, step: str, call: Block) -> Result | None:
+    async def _waits_already(self, step: str, call: Block) -> Result | None:
         """The answer to a call that an earlier turn is waiting to make."""
         ctx, told = self._ctx, f"{step}/waits"
         if ctx.has_step(told):
@@ -192,7 +196,9 @@ class ToolRunner:
         if self._waiting.calls and not ctx.has_step(step):
             this = self._describe_if_valid(call)
             if waiting := this and self._waiting.same_as(this.key):
-                return ctx.step(told, lambda: (f"From an earlier turn, {waiting_text(waiting)}", False))
+                return await self._waits.keep(
+                    told, lambda: (f"From an earlier turn, {waiting_text(waiting)}", False)
+                )
         return None
 
     def _describe(self, step: str, call: Block) -> FinishedCall:
@@ -205,7 +211,7 @@ class ToolRunner:
             return self._describe("", call)
         return None
 
-    def _use(self, step: str, call: Block, turn: ModelReply) -> Result:
+    async def _use(self, step: str, call: Block, turn: ModelReply) -> Result:
         ctx, began = self._ctx, time.monotonic()
         try:
             tool, arguments = self._read(call)
@@ -213,7 +219,7 @@ class ToolRunner:
             raise
         except Exception as error:
             told = _told(error)
-            return ctx.step(step, lambda: self._hand_in(call, told, began))
+            return await self._waits.keep(step, lambda: self._hand_in(call, told, began))
         options = tool.options
         stable = self._stable(call, arguments)
         this = describe(step, call, stable, repeat=options.repeat)
@@ -223,18 +229,22 @@ class ToolRunner:
             if render(stable) != render(
                 tool.arguments.shown(arguments)
             ):  # it is to get the very defaults that are approved
-                arguments = ctx.step(f"{step}/arguments", lambda: arguments)
-            if refusal := self._refusal(step, call, arguments, turn):
-                return ctx.step(step, lambda: self._hand_in(call, (refusal, True), began))
+                arguments = await self._waits.keep(f"{step}/arguments", lambda: arguments)
+            if refusal := await self._refusal(step, call, arguments, turn):
+                return await self._waits.keep(step, lambda: self._hand_in(call, (refusal, True), began))
         if not ctx.has_step(step):
             need_time(ctx, repeat=options.repeat)
-        run = functools.partial(self._call, step, call, arguments)
-        token = only_once.set(only_once.get() or not options.repeat)
-        try:
-            with contextlib.nullcontext() if options.repeat else cancelling.put_off():
-                result = ctx.step(step, run, repeat=options.repeat)
-        finally:
-            only_once.reset(token)
+        if (
+            self._waits.blocks
+            or ctx.has_step(step)
+            or is_async(self._method_for(self._waits, step, call["name"]))
+        ):
+            result = await self._call_once(self._waits, step, call, arguments)
+        else:
+            blocking = Waits(ctx, blocks=True)
+            result = await self._waits.in_thread(
+                lambda: run_now(self._call_once(blocking, step, call, arguments))
+            )
         if call["name"] not in WORKSPACE_TOOLS:
             self._finished.append(this)
         return result
@@ -268,11 +278,15 @@ class ToolRunner:
             raise ToolError(f"There is no such tool. The tools are: {names}.")
         return tool, tool.arguments.read(call["input"])
 
-    def _refusal(self, step: str, call: Block, arguments: dict[str, Any], turn: ModelReply) -> str | None:
+    async def _refusal(
+        self, step: str, call: Block, arguments: dict[str, Any], turn: ModelReply
+    ) -> str | None:
         """Parks the message until a person has decided."""
         tool, ctx = self._methods[call["name"]], self._ctx
         needs = tool.options.approval
-        if callable(needs) and not ctx.step(f"{step}/needs", lambda: bool(needs(**_named(needs, arguments)))):
+        if callable(needs) and not await self._waits.keep(
+            f"{step}/needs", lambda: bool(needs(**_named(needs, arguments)))
+        ):
             return None
         about = {"Tool": tool.definition["description"], "Task": self._task, "Model": turn.said}
         lines = [f"{name}: {shorten(' '.join(text.split()), 2_000)}" for name, text in about.items() if text]
@@ -280,31 +294,40 @@ class ToolRunner:
         shown = tool.arguments.shown(arguments)
         details = {key: shown[key] for key in (*call["input"], *shown) if key in shown}
         name = f"{step}/{digest(call['name'], steady(details))}"
-        decision = ctx.approval(question, details, name=name, timeout_s=tool.options.approval_timeout_s)
+        decision = await self._waits.approval(question, details, name, tool.options.approval_timeout_s)
         if decision.timed_out:
             return "This call needs a person's approval, and nobody answered in time. It was not made."
         return None if decision else f"A person refused this call. {decision.note}".strip()
 
-    def run(self, step: str, code: Callable[[], Any]) -> Any:
-        """The user's code, which may be async."""
-        token = within.set(step)
+    async def _call_once(self, waits: Waits, step: str, call: Block, arguments: dict[str, Any]) -> Result:
+        repeat = self._methods[call["name"]].options.repeat
+        work = functools.partial(self._call, waits, step, call, arguments)
+        token = only_once.set(only_once.get() or not repeat)
         try:
-            return self._wait_for(value) if inspect.isawaitable(value := code()) else value
+            stepping = waits.step(step, work, repeat=repeat, keep_state=True)
+            return await (stepping if repeat else waits.to_the_end(stepping))
         finally:
-            within.reset(token)
-            limits_of(self._ctx).is_fresh = False
+            only_once.reset(token)
 
-    def _call(self, step: str, call: Block, arguments: dict[str, Any]) -> Result:
-        name, began = call["name"], time.monotonic()
+    def _method_for(self, waits: Waits, step: str, name: str) -> Callable[..., Any]:
+        if isinstance(tool := self._methods[name], McpTool):
+            return functools.partial(tool.call, waits, step)
         owner = (
             self._workspace if name in WORKSPACE_TOOLS else self._waiting if name == WITHDRAW else self._agent
         )
+        method: Callable[..., Any] = getattr(owner, name)
+        return method
+
+    async def _call(self, waits: Waits, step: str, call: Block, arguments: dict[str, Any]) -> Result:
+        name, began, code = call["name"], time.monotonic(), self.code
         if not (tool := self._methods[name]).options.repeat:
             self._note_begun([call])
-        method = tool.caller(step) if isinstance(tool, McpTool) else getattr(owner, name)
+        method = self._method_for(waits, step, name)
         try:
-            value = self.run(step, lambda: method(**arguments))
-            result = as_text(self.run(step, lambda: drain(value))), False
+            # Our own coroutine needs no loop to block on.
+            blocks = waits.blocks and not isinstance(tool, McpTool)
+            value = await code.run(step, lambda: method(**arguments), blocks=blocks)
+            result = as_text(await code.run(step, lambda: drain(value), blocks=blocks)), False
         except (Reject, Retry):
             raise
         except Unreadable as error:
@@ -334,38 +357,6 @@ class ToolRunner:
             self._note(call, (text, failed))
             self._open_turn.store()
         return text, failed
-
-    def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
-        async def wait() -> Any:
-            task, loop = asyncio.current_task(), asyncio.get_running_loop()
-            assert task
-            with cancelling.waking(lambda: loop.call_soon_threadsafe(task.cancel)):
-                return await awaitable
-
-        if self._loop:
-            try:
-                return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
-            except concurrent.futures.CancelledError:
-                cancelling.check()
-                raise
-        # In a thread, since this one may be inside a running loop.
-        context = contextvars.copy_context()
-        if _holds_tool_loop.get():  # to wait for that loop would be to wait for ourselves
-            with concurrent.futures.ThreadPoolExecutor(1, "bulkheads-tools") as thread:
-                return thread.submit(context.run, asyncio.run, wait()).result()
-        context.run(_holds_tool_loop.set, True)
-        return _tool_thread().submit(_tool_loop().run, wait(), context=context).result()
-
-
-@functools.cache
-def _tool_thread() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(1, "bulkheads-tools")
-
-
-@functools.cache
-def _tool_loop() -> asyncio.Runner:
-    """One loop for the life of the process, so that a tool can keep a connection on it."""
-    return asyncio.Runner()
 
 
 def _named(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
 MARK = "__bulkheads_handler__"
+SHARED_TWIN = "_bulkheads_shared_twin"
+"""On a plain handler of ours: an async function that takes its place under `concurrency`."""
 PLACE = "__bulkheads_place__"
 """Of a handler's method: its class and its kind, which neither an override nor a wrapper knows itself."""
 UPGRADES = "__bulkheads_upgrades__"

@@ -173,6 +173,13 @@ class Context:
             duration_s = min(duration_s, self.step(step, self.now) - self.now())
         return work, step, self._sender.clock.monotonic() + duration_s, left_s is None or duration_s < left_s
 
+    def _check_stop(self, why: str) -> None:
+        """Leave for nothing, if the actor is to stop."""
+        self._work("sleep").check_interrupted()
+        self._connection.poll()
+        if self._is_stopping:
+            raise _waiting(why, 0)
+
     def _notice_stop(self) -> None:
         if not self._is_stopping:
             self._is_stopping = True
@@ -231,10 +238,11 @@ class Context:
     async def _aask(self, request: frames.Request) -> frames.Answer:
         return await self._connection.aask(request, self._sender.consumer)
 
-    def _draft(self, name: str, data: bytes) -> frames.SaveState:
-        """What the state is to take in if this message does not succeed before another runs."""
+    def _draft(self, name: str, data: bytes) -> None:
+        """Store what the state is to take in if this message does not succeed before another runs."""
         assert self._steps.state
-        return frames.SaveState(self._steps.state.draft(self._single_work("ask").envelope.id, name, data))
+        state = self._steps.state.draft(self._single_work("ask").envelope.id, name, data)
+        self._connection.ask_ahead(frames.SaveState(state), self._sender.consumer)
 
     def _own_mail(self, message_id: str, *, cancel: bool = False) -> bool:
         return bool(self._ask(frames.OwnMail(message_id, cancel)).value)

@@ -9,6 +9,7 @@ from ...protocols import codec, frames
 from ...protocols.specs import Child
 from ..actor import Actor
 from ..usercode import loading
+from ..usercode.handlers import SHARED_TWIN
 from ..usercode.schema import check_arguments, check_class, take_settings
 from . import log_capture
 from .context import Context
@@ -22,7 +23,11 @@ class ActorClass:
         self.cls: Any = loading.resolve(spec._actor_path)
         log_capture.lower_levels()
         self.schema = check_class(spec, self.cls)
-        self.is_async = any(signature.is_async for signature in self.schema.handlers.values())
+        twins = {kind: getattr(getattr(self.cls, kind), SHARED_TWIN, None) for kind in self.schema.handlers}
+        self.twins = {kind: twin for kind, twin in twins.items() if twin and spec.concurrency > 1}
+        self.is_async = bool(self.twins) or any(
+            signature.is_async for signature in self.schema.handlers.values()
+        )
 
     def describe(self) -> frames.Ready:
         signatures = self.schema.handlers.items()
@@ -77,6 +82,9 @@ class Instance:
         if state:
             state.settle()
         self.invoker = Invoker(actor, of.schema, of.spec, ctx, wait_for)
+        for kind, twin in of.twins.items():
+            handler = self.invoker.handlers[kind]
+            handler.method, handler.is_async = twin.__get__(actor), True
         ctx._sender.flush()
         ctx._sender.set_serving(True)
 

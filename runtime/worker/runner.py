@@ -58,7 +58,7 @@ class Runner:
                     if self._sender.client:
                         self._sender.flush()
                 finally:
-                    work.open = False
+                    work.open, work.notes = False, None
                     if work.interrupted:
                         self._die()
                     connection.lock.acquire()

@@ -202,7 +202,7 @@ class SharedRunner:
             raise
         except BaseException as error:
             failure = failure_of(error, "interrupted" if work.interrupted else "crashed")
-        work.open, work.task = False, None
+        work.open, work.task, work.notes = False, None, None
         connection.readers_left.pop(message_id, None)
         if failure:
             consumer.work = None

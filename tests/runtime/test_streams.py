@@ -12,6 +12,7 @@ from support.actors.streams import Job, Point, Source
 
 import bulkheads
 from bulkheads import BulkheadsError, CallFailed, CallTimeout, Child, InvalidMessage, NodeDown, Retried
+from bulkheads.protocols.frames import ITEMS_AHEAD
 from bulkheads.runtime.client.stream_buffer import WINDOW_ITEMS
 
 CHILDREN = [
@@ -81,15 +82,15 @@ def test_a_call_gets_a_list_from_a_generator_and_nothing_that_was_emitted(node):
     assert node.ref("plain").call(Source.emits, 40) is False
 
 
-@pytest.mark.parametrize(("size", "window"), [(1, WINDOW_ITEMS), (2**19, 2)])
-def test_a_handler_waits_for_its_reader(node, log, size, window):
+@pytest.mark.parametrize(("size", "ahead"), [(1, ITEMS_AHEAD), (2**19, 2)])
+def test_a_handler_waits_for_its_reader(node, log, size, ahead):
     with node.ref("plain").stream("endless", (log, size)) as stream:
-        for taken in (0, 1, 2):
-            until(lambda: len(notes(log)) >= window + taken)  # noqa: B023
+        for rounds in (1, 2, 3):
+            until(lambda: len(notes(log)) >= ahead * rounds)  # noqa: B023
             for number in range(30):  # round trips in which it could have run on
                 node.ref("front").call("echo", number)
-            assert len(notes(log)) == window + taken
-            next(stream)
+            assert len(notes(log)) == ahead * rounds
+            read(stream, ahead)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -269,7 +270,7 @@ def test_a_stream_follows_a_forward_which_voids_what_the_forwarder_emitted(node)
 
 def test_streams_of_one_handle_do_not_hold_each_other_up(node, log):
     with node.ref("keyed", "stuck").stream("endless", (log, 1)):
-        until(lambda: len(notes(log)) == WINDOW_ITEMS)
+        until(lambda: len(notes(log)) == ITEMS_AHEAD)
         streams = [node.ref("keyed", str(key)).stream(Source.points, 40) for key in range(3)]
         assert list(zip(*streams, strict=True)) == [(point,) * 3 for point in POINTS]
 
@@ -301,7 +302,7 @@ def test_a_close_lets_the_handler_go_though_this_handle_still_waits_for_the_outc
     options = {"idempotency_key": log}
     stream = node.ref("plain").stream("endless", (log, 1), **options)
     reply = node.ref("plain").submit("endless", (log, 1), **options)
-    until(lambda: len(notes(log)) == WINDOW_ITEMS)
+    until(lambda: len(notes(log)) == ITEMS_AHEAD)
     stream.close()
     assert reply.exception(30).reason == "cancelled"
 
@@ -309,7 +310,10 @@ def test_a_close_lets_the_handler_go_though_this_handle_still_waits_for_the_outc
 def test_detached_work_outlasts_a_stalled_reader_which_then_gets_every_item(node):
     stream = node.ref("hasty").stream(Source.points, 40, detach=True)
     assert node.result(stream.message_id, 30) == DICTS
-    assert list(stream) == [*POINTS[:WINDOW_ITEMS], Retried(1), *POINTS]
+    items = list(stream)
+    heard = items.index(Retried(1))
+    assert heard >= WINDOW_ITEMS
+    assert items == [*POINTS[:heard], Retried(1), *POINTS]
 
 
 @pytest.mark.slow

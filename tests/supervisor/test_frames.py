@@ -136,7 +136,7 @@ class BusyNode:
         mail = [Envelope(f"m{n}", HANDLE, to, "k", b"\xc0", "t", "", WALL) for n, to in enumerate("aab", 1)]
         self.turn((HANDLE, frames.SendBatch(1, mail)))
         self.actors = {process.box.name: process for process in self.core.messages.processes.all()}
-        assert all(self.actors[name].in_flight for name in "ab")
+        assert all(self.actors[name].holds_mail for name in "ab")
 
     def _open(self, *, recovering):
         self.journal, saved = Journal.open(self.path, Settings())
@@ -163,7 +163,7 @@ class BusyNode:
     def carry_on(self):
         """What a frame has left behind must not fell a later turn, or every later supervisor process."""
         self.turn(after_s=2)
-        self.turn(notes=[control_frames.Exited(name, -9, 3) for name in self.core.process_table._processes])
+        self.turn(notes=[control_frames.Exited(p.id, -9, 3) for p in self.core.messages.processes.all()])
         self.journal.tidy(WALL + self.now, force=True)
         self.journal.close()
         self._open(recovering=True)
@@ -236,7 +236,7 @@ def test_no_edge_value_from_a_handle_fells_the_core(busy_node, heard):
 # Drawn freely, results would seldom fit what the process holds.
 fitting_results = st.builds(
     lambda results, duration_s, setback: msgspec.structs.replace(
-        results, durations_s=[duration_s], replies={}, failures=setback, returned_from=None
+        results, durations_s=[duration_s], replies={}, failures=setback, returned_from=None, consumer=0
     ),
     any_of(frames.Results),
     st.floats(),

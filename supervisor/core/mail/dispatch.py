@@ -130,7 +130,7 @@ class Dispatch:
             chosen = rates.fill_lanes(box, max([window, *(batch.size for batch in box.batches.values())]))
             mail = self._take_from_lanes(box, window, False) if chosen else []
             taken = set(map(id, mail))
-            rates.release(box, (envelope for envelope in chosen if id(envelope) not in taken))
+            rates.release(box, [envelope for envelope in chosen if id(envelope) not in taken])
         if mail:
             rates.spend(box, mail)
         return mail
@@ -279,6 +279,7 @@ class Dispatch:
             if (state := self._pending.find_state(forward.id)) and state.progress:
                 self._pending.save_progress(forward)  # now that it has a serial
         if again or returned:
+            self._messages.rates.refund(box, returned)
             self._retries.give_back(box, again + returned)
         if again:
             self._messages.parking.catch_up(consumer, again)

@@ -218,13 +218,6 @@ class Mailbox:
             del head[next(place for place, found in enumerate(head) if found is envelope)]
         self.aside[envelope.id] = envelope
 
-    def throttle(self, lane: deque[Envelope]) -> Envelope:
-        """Set the head of this lane aside."""
-        envelope = lane.popleft()
-        self.aside[envelope.id] = envelope
-        self.throttled.add(envelope.id)
-        return envelope
-
     def is_throttled(self, envelope: Envelope) -> bool:
         return envelope.id in self.throttled and self.aside[envelope.id] is envelope
 

@@ -9,6 +9,7 @@ from ....protocols.envelope import Envelope, id_of
 from ...journal.schema import RetryState
 from ...journal.writer import Journal
 from .mailbox import Suspicion
+from .throttle import Spending
 
 FINISHED_STEP = "\tfinished"
 """Holds the results of a pool's job until it is known whether they count."""
@@ -32,6 +33,7 @@ class MessageState:
     suspicion: Suspicion | None = None
     rate_ticket: int = 0
     """Its place among the mail that waits for a rate limit."""
+    spending: Spending | None = None
     afterwards: list[Callable[[], None]] = field(default_factory=list)
 
     @property

@@ -74,9 +74,7 @@ class RateLimits:
         for _ in range(_MOVED_AT_ONCE):
             if (lane := box.next_lane()) is None:
                 break
-            state = self._pending.state((envelope := box.throttle(lane)).id)
-            state.rate_ticket = state.rate_ticket or next(self._tickets)
-            throttle.add(envelope, envelope.priority, _rate_key(envelope), state.rate_ticket)
+            self._enrol(box, lane[0])
         else:
             self._tick.steady_timers.set(
                 ("sort", box), self._tick.now, partial(self._mailboxes.mark_changed, box)
@@ -92,9 +90,22 @@ class RateLimits:
         box.put_back(chosen)
         return chosen
 
-    def release(self, box: Mailbox, mail: Iterable[Envelope]) -> None:
+    def release(self, box: Mailbox, mail: list[Envelope]) -> None:
+        """It was not taken from its lanes, and keeps its turn."""
+        throttle = self._throttle(box)
         for envelope in mail:
-            self._throttle(box).release(_rate_key(envelope))
+            if envelope.id in self._pending:  # or its payload was lost
+                self._enrol(box, envelope)
+        for envelope in reversed(mail):
+            throttle.release(_rate_key(envelope))
+            throttle.move_turn(envelope.priority, _rate_key(envelope), to_end=False)
+
+    def _enrol(self, box: Mailbox, envelope: Envelope) -> None:
+        box.move_aside(envelope)
+        box.throttled.add(envelope.id)
+        state = self._pending.state(envelope.id)
+        state.rate_ticket = state.rate_ticket or next(self._tickets)
+        self._throttle(box).add(envelope, envelope.priority, _rate_key(envelope), state.rate_ticket)
 
     # A key
 
@@ -125,10 +136,27 @@ class RateLimits:
     def spend(self, box: Mailbox, mail: list[Envelope]) -> None:
         child, period_s = box.child, box.spec.rate_period_s
         self._permitted.pop(box, None)
-        for key, count in Counter(map(_rate_key, mail)).items():
-            self._journal.save_spending(child.name, key, count, self._tick.wall + period_s)
-            self._note_spent(child, spending := Spending(key, count, self._tick.now + period_s))
+        spendings: dict[str, Spending] = {}
+        for envelope in mail:
+            key = _rate_key(envelope)
+            spending = spendings.setdefault(key, Spending(key, 0, self._tick.now + period_s))
+            spending.count += 1
+            self._pending.state(envelope.id).spending = spending
+        for key, spending in spendings.items():
+            self._throttle(child).move_turn(mail[0].priority, key, to_end=True)
+            self._journal.save_spending(child.name, key, spending.count, self._tick.wall + period_s)
+            self._note_spent(child, spending)
             self._tick.once_synced.append(partial(self._count_from_now, spending, period_s))
+
+    def refund(self, box: Mailbox, mail: Iterable[Envelope]) -> None:
+        """It has come back without having begun."""
+        if throttle := self._throttles.get(box.child):
+            for envelope in mail:
+                state = self._pending.find_state(envelope.id)
+                if state and (spending := state.spending) and spending.count:
+                    spending.count, state.spending = spending.count - 1, None
+                    throttle.release(spending.key)
+            self._expire(box.child)
 
     def _count_from_now(self, spending: Spending, period_s: float, _: bool) -> None:
         """Its delivery has waited for the disk until now."""

@@ -138,6 +138,8 @@ class Retries:
         process, box, held, again = consumer.process, consumer.box, list(consumer.in_flight), []
         consumer.in_flight.clear()
         is_batch = consumer.exclusive and len(held) > 1
+        if not (is_batch and cause.begun):
+            self._messages.rates.refund(box, held[cause.begun :])
         if cause.company:
             until = math.inf if consumer.suspicion else self._tick.now + FIRST_APART_S
             self._suspect(box, held, Suspicion(cause.company, until))

@@ -65,6 +65,10 @@ class Throttle(Generic[T]):
                     return item, key
         return None
 
+    def move_turn(self, priority: int, key: str, *, to_end: bool) -> None:
+        if key in self._turns[priority]:
+            self._turns[priority].move_to_end(key, to_end)
+
     def reserve(self, key: str, count: int) -> None:
         self._used[key] += count
         self._total += count
@@ -86,3 +90,4 @@ class Throttle(Generic[T]):
         while self.spent and self.spent[0].until <= now:
             spending = self.spent.popleft()
             self.release(spending.key, spending.count)
+            spending.count = 0
