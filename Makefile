@@ -8,7 +8,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 # Without bytecode, every process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-full test-live check bench clean
+.PHONY: demo test test-slow test-full test-live check bench bench-in-flight clean
 
 demo: .venv/demo/ready
 	@.venv/demo/bin/bulkheads demo $(if $(FOLDER),"$$FOLDER")
@@ -34,6 +34,9 @@ check: .venv/dev/ready
 
 bench: .venv/bench/ready
 	.venv/bench/bin/python benchmarks/run.py $(ARGS)
+
+bench-in-flight: .venv/bench/ready
+	.venv/bench/bin/python benchmarks/in_flight.py $(ARGS)
 
 clean:
 	rm -rf .venv

@@ -122,9 +122,9 @@ class ModelCaller:
     ) -> ModelReply:
         if self._waits.blocks:
             return self.provider.send(request, stall_s, speak and (lambda text: run_now(speak(text))), used)
-        return await self.provider.asend(
-            request, stall_s, speak, used, reuses=self._ctx._connection.is_on_loop
-        )
+        connection = self._ctx._connection
+        kept = connection.notes if connection.is_on_loop else None
+        return await self.provider.asend(request, stall_s, speak, used, kept)
 
     def _with_output(self, used: Tokens, began: float) -> Tokens:
         likely = likely_output(time.monotonic() - began, self._agent.max_tokens)

@@ -14,7 +14,6 @@ import ssl
 import time
 import urllib.parse
 import weakref
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
@@ -79,8 +78,6 @@ class ProviderUnavailable(Exception):
 
 _FAILURES = (anthropic.APIStatusError, anthropic.APIConnectionError, httpx2.HTTPError, ProviderUnavailable)
 _MAX_IDLE_CLIENTS = 256
-_idle_clients: defaultdict[tuple[str | None, str], list[anthropic.AsyncAnthropic]] = defaultdict(list)
-"""A client has one request at a time, since each request looks through all the connections of its pool."""
 
 
 def _returned(outcome: ModelReply | Exception) -> ModelReply:
@@ -144,18 +141,21 @@ class Provider:
         stall_s: float,
         on_text: Callable[[str], Awaitable[None]] | None,
         tokens: Tokens,
-        *,
-        reuses: bool,
+        kept: dict[Any, Any] | None = None,
     ) -> ModelReply:
-        """`send`, on an event loop. Only on one that lasts can it keep a connection for the next request."""
-        reading, idle = _Reading(stall_s, tokens), _idle_clients[self._base_url, self._key]
-        client = idle.pop() if reuses and idle else self._new_async_client()
+        """`send`, on an event loop. If that loop lasts, `kept` holds its idle clients.
+
+        A client has one request at a time, since each request looks through all the connections of its pool.
+        """
+        reading = _Reading(stall_s, tokens)
+        idle = [] if kept is None else kept.setdefault((Provider, self._base_url, self._key), [])
+        client = idle.pop() if idle else self._new_async_client()
         try:
             return self._scrubbed(await _aexchange(client, request, on_text, reading))
         except _FAILURES as error:
             outcome = self._outcome_of(error, tokens)
         finally:
-            if reuses and len(idle) < _MAX_IDLE_CLIENTS:
+            if kept is not None and len(idle) < _MAX_IDLE_CLIENTS:
                 idle.append(client)
             else:
                 await client.close()

@@ -16,11 +16,11 @@ class Assistant(Agent):
     state: Conversation
 
     @handler
-    def say(self, text: str) -> str:
-        return self.ask(text, stream=True)
+    async def say(self, text: str) -> str:
+        return await self.aask(text, stream=True)
 
     @handler
-    def transcript(self) -> list[Line]:
+    async def transcript(self) -> list[Line]:
         lines = []
         for message in self.state.messages:
             texts = [block["text"] for block in message["content"] if block["type"] == "text"]

@@ -31,8 +31,8 @@ class Extractor(Agent):
     max_tokens = 2_000
 
     @handler
-    def extract(self, text: str) -> Invoice:
-        return self.ask(text, output=Invoice)
+    async def extract(self, text: str) -> Invoice:
+        return await self.aask(text, output=Invoice)
 
 
 def submit(node: Node, path: Path) -> Reply[Invoice]:
@@ -56,7 +56,7 @@ def watch(node: Node, replies: Collection[Reply[Invoice]]) -> None:
 
 def main(args: argparse.Namespace, paths: list[Path]) -> int:
     limits = {"requests_per_minute": args.rpm, "max_spend_usd": args.cap}
-    pool = Child("extractor", Extractor, replicas=args.replicas)
+    pool = Child("extractor", Extractor, concurrency=args.concurrency)
     tree = Supervisor("extraction", [Child("budget", Budget, args=limits), pool])
     with start(tree, state_dir=Path(".bulkheads", "offline" if args.offline else "live")) as node:
         for letter in node.dead_letters(recipient="extractor", limit=None):
@@ -86,8 +86,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent / "invoices")
     parser.add_argument("--out", type=Path, default=Path("invoices.jsonl"))
     parser.add_argument("--cap", type=float, default=1.0, help="dollars, for all runs together")
-    parser.add_argument("--rpm", type=int, default=50, help="requests a minute, for all replicas together")
-    parser.add_argument("--replicas", type=int, default=4)
+    parser.add_argument("--rpm", type=int, default=50, help="requests a minute")
+    parser.add_argument("--concurrency", type=int, default=50, help="files at once")
     parser.add_argument("--offline", action="store_true", help="use a scripted model, and no key")
     args = parser.parse_args()
     if not (paths := sorted(args.folder.glob("*.txt"))):

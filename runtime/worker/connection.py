@@ -53,6 +53,8 @@ class ActorConnection:
         """By the ids of the running messages that have emitted."""
         self.sent_at = 0.0
         self.loop: asyncio.AbstractEventLoop | None = None
+        self.notes: dict[object, object] = {}
+        """For what is built on actors, and keeps something for as long as that loop runs."""
         self._loop_thread = 0
         self._items: dict[str, list[bytes]] = {}
         self._askers: dict[int, Callable[[frames.Answer], object]] = {}
