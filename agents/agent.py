@@ -8,9 +8,10 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, overload
 
-from bulkheads import Actor, InvalidSpec, Reject, Retry, handlers
+from bulkheads import Actor, InvalidSpec, Reject, Retry
 
 from ..runtime.client.waiting import run_now
+from ..runtime.usercode.schema import schema_of
 from . import cancelling, settings
 from .conversation.messages import Conversation
 from .delegation.subagents import Delegator, Strategy, run_group
@@ -51,7 +52,8 @@ class Agent(Actor, settings.AgentSettings):
     def __ready__(self) -> None:
         from .model_call import ProviderState
 
-        if not handlers(type(self)):
+        cls: type = type(self)
+        if not schema_of(cls).handlers:
             raise InvalidSpec(
                 f"{type(self).__name__} has no @handler. For an agent in TOML alone, "
                 "use actor = 'bulkheads.agents:SimpleAgent'."

@@ -22,9 +22,10 @@ _MENDS = {
 
 def refuse_ignored(agent: Any, base: type) -> None:
     cls, box = type(agent), toolbox_of(type(agent))
-    offered = {*handlers(cls), *box.methods, *box.subagents}
     for name, mend in _MENDS.items():
-        value = inspect.getattr_static(agent, name, None)
+        if not any(name in vars(owner) for owner in (agent, *cls.__mro__)):
+            continue
+        value, offered = inspect.getattr_static(agent, name), {*handlers(cls), *box.methods, *box.subagents}
         if value is None or name in offered or (isinstance(value, str) and value.strip() in agent.system):
             continue
         members = (member for own in cls.__mro__ if own not in base.__mro__ for member in vars(own).values())

@@ -205,6 +205,10 @@ Effect = Spawn | Watch | Wake
 """What a handler asks for that takes effect only if it succeeds."""
 
 
+UNANSWERED = 0
+"""As an actor's number for a request: it wants no answer."""
+
+
 class Ask(Frame):
     number: Count
     request: Request

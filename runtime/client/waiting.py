@@ -7,9 +7,11 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections import deque
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
@@ -38,15 +40,14 @@ class AsyncCondition(threading.Condition):
         """`what` is waited for, in words."""
         super().__init__(lock)
         self.clock, self.what = clock, what
-        self._tasks: dict[asyncio.Future[None], None] = {}
+        self._tasks: dict[asyncio.Future[None], _Wakes] = {}
 
     def notify_all(self) -> None:
         super().notify_all()
         if self._tasks:
             tasks, self._tasks = self._tasks, {}
-            # One callback for each loop, since each costs a write to that loop's pipe.
-            for loop in {woken.get_loop() for woken in tasks}:
-                call_on(loop, _wake, [woken for woken in tasks if woken.get_loop() is loop])
+            for woken, wakes in tasks.items():
+                wakes.add(woken)
 
     def until(self, ready: Callable[[], object], timeout_s: float | None = None) -> bool:
         """It takes the lock itself, and runs `ready` under it. False if the time ran out."""
@@ -67,8 +68,10 @@ class AsyncCondition(threading.Condition):
                     return True
                 if (left_s := deadline - self.clock.monotonic()) <= 0:
                     return False
-                self._tasks[woken := loop.create_future()] = None
-            timer = None if timeout_s is None else loop.call_later(left_s, _wake, [woken])
+                self._tasks[woken := loop.create_future()] = _wakes.get(loop) or _wakes.setdefault(
+                    loop, _Wakes()
+                )
+            timer = None if timeout_s is None else loop.call_later(left_s, _wake, woken)
             try:
                 await woken
             finally:
@@ -111,10 +114,31 @@ class Awaited(Generic[T]):
         return self.value
 
 
-def _wake(tasks: Iterable[asyncio.Future[None]]) -> None:
-    for woken in tasks:
-        if not woken.done():
-            woken.set_result(None)
+class _Wakes:
+    """Those of one loop share a callback, since each costs a write to the loop's pipe. It takes no lock."""
+
+    def __init__(self) -> None:
+        self._queue: deque[asyncio.Future[None]] = deque()
+        self._is_due = False
+
+    def add(self, woken: asyncio.Future[None]) -> None:
+        self._queue.append(woken)
+        if not self._is_due:
+            self._is_due = True
+            call_on(woken.get_loop(), self._run)
+
+    def _run(self) -> None:
+        self._is_due = False
+        while self._queue:
+            _wake(self._queue.popleft())
+
+
+_wakes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Wakes] = WeakKeyDictionary()
+
+
+def _wake(woken: asyncio.Future[None]) -> None:
+    if not woken.done():
+        woken.set_result(None)
 
 
 def run_now(awaitable: Awaitable[T]) -> T:

@@ -25,7 +25,7 @@ from ..system import launch, processes
 from ..system.statedir import workspace_of
 from ..usercode import loading
 from ..worker import log_capture, worker
-from . import orphans, signals, stack_thread
+from . import orphans, seeds, signals, stack_thread
 from .descriptors import ActorDescriptors, scratch_file
 
 
@@ -92,7 +92,7 @@ def run_child(
             _exec(order, name, spec, origin, ends, Code() if files is None else loading.pinned(files))
         loading.find_in(files or {})
         os.environ[orphans.MARKER] = process
-        _reseed()
+        seeds.renew()
         return _work(process, name, origin.preload.endpoint, ends.log, ends.cursor, ends.stack)
 
     _exit_after(process, run)
@@ -190,12 +190,6 @@ def _exec(
         os.execve(command[0], command, {**inherited, **spec.env, orphans.MARKER: process})
     except OSError as error:
         raise _Refused(f"{command[0]} could not be run: {error.strerror}.") from None
-
-
-def _reseed() -> None:
-    """Under the start method "fork", or every actor would draw the same numbers. `random` sees to itself."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
 
 
 def _work(

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from ...protocols.class_paths import MAIN_ALIAS
 from ...protocols.control_frames import Preload
 from ..worker import exiting, worker
+from . import seeds
 from .child import flush_streams, prepare
 from .rehearsal import rehearse
 
@@ -50,7 +51,8 @@ def import_libraries(names: list[str], refused: set[str], meanwhile: Callable[[]
     threads, absent = len(os.listdir("/proc/self/task")), refused - {*sys.modules, MAIN_ALIAS}
     sys.meta_path.insert(0, pauses := _Pauses(meanwhile))
     for name in names:
-        with collecting_seldom(), contextlib.suppress(BaseException):  # an actor that needs it tries again
+        # If it fails, an actor that needs it tries again.
+        with collecting_seldom(), seeds.noting_generators(), contextlib.suppress(BaseException):
             if ":" in name:
                 worker.preload_class(name)
             else:

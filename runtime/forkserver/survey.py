@@ -29,6 +29,7 @@ from ...protocols.class_paths import MAIN_ALIAS
 from ..system import processes
 from ..usercode import loading
 from ..worker import log_capture
+from . import seeds
 from .sharing import ImportReport, Library
 from .snapshots import Snapshot, globals_of
 
@@ -43,11 +44,12 @@ def survey(paths: Sequence[str]) -> ImportReport:
     logging.Logger.callHandlers = lambda self, record: None  # type: ignore[method-assign]
     sys.setrecursionlimit(2 * sys.getrecursionlimit())  # each import now takes our frames as well
     watcher = _Watcher(_own_packages(paths))
-    watcher.load(paths[0])
-    for path in paths[1:]:
-        if loading.is_loaded(path):
-            with contextlib.suppress(Exception):  # it gets a survey of its own
-                watcher.load(path)
+    with seeds.noting_generators():
+        watcher.load(paths[0])
+        for path in paths[1:]:
+            if loading.is_loaded(path):
+                with contextlib.suppress(Exception):  # it gets a survey of its own
+                    watcher.load(path)
     return watcher.finish()
 
 
@@ -194,6 +196,8 @@ class _Watcher:
         report, outer = self._report, self._library
         before, created = _surroundings(), len(self._created)
         report.libraries[library.name] = library
+        if seeds.were_drawn_from():
+            self._note_draw()
         self._importing.append(library)
         try:
             yield
@@ -205,6 +209,8 @@ class _Watcher:
                 outer.lists_variables |= library.lists_variables
             raise
         finally:
+            if seeds.were_drawn_from():
+                self._note_draw()
             self._importing.pop()
             if self._loads_binary:
                 mapped, self._loads_binary = _mapped_binaries(), False
@@ -250,7 +256,7 @@ class _Watcher:
     def _seed(
         self, original: Callable[..., None], generator: object, a: Any = None, version: int = 2
     ) -> None:
-        if a is None:
+        if a is None and not seeds.is_renewable(generator):
             self._note_draw()
         original(generator, a, version)
 

@@ -206,8 +206,7 @@ class ActorConnection:
     def ask_ahead(self, request: frames.Request, consumer: int = 0) -> None:
         """The wait for the next answer does for this one too."""
         with self.lock:
-            self._asked += 1
-            self.send(frames.Ask(self._asked, request, False, consumer))
+            self.send(frames.Ask(frames.UNANSWERED, request, False, consumer))
 
     def tell(self, frame: frames.Frame) -> None:
         """Send a frame that has no answer. Now and then this waits for the node, which bounds its queue."""

@@ -65,6 +65,8 @@ class RequestHandler:
     def _answer(
         self, identity: str, ask: frames.Ask, error: Failure | None = None, value: Any = None
     ) -> None:
+        if ask.number == frames.UNANSWERED:
+            return
         if error and ask.repeat and error.reason in _DONE_ALREADY:
             error = None
         queue = self._tick.frames if error or isinstance(ask.request, QUESTIONS) else self._tick.held_frames

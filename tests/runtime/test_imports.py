@@ -1,6 +1,7 @@
 """What an actor's modules make at import is its own, and only libraries that cannot tell are shared."""
 
 import os
+import random
 import signal
 import sys
 import textwrap
@@ -86,7 +87,7 @@ UNSHARED = {
     ),
     "connection": "import socket; SOCKET = socket.socket()",
     "child": "import subprocess; CHILD = subprocess.Popen(['sleep', '600'])",
-    "generator": "import random; RNG = random.Random()",
+    "generator": "import random; NUMBER = random.Random().random()",
     "identity": "import uuid; ID = uuid.uuid4()",
     "folder": "import atexit; os.mkdir(OWN := f'{__file__}.{IMPORTER}'); atexit.register(os.rmdir, OWN)",
     "setter": "os.environ['SET_BY_A_LIBRARY'] = '1'",
@@ -109,6 +110,17 @@ def test_a_library_is_shared_unless_its_import_leaves_something(project):
     assert not project.shares("a", "settings")
     assert project.shares("a", "lib_plain") and project.shares("a", "lib_inner")
     assert project.value("bystander", "os.getenv('SET_BY_A_LIBRARY')") is None
+
+
+def test_a_shared_librarys_generator_is_each_actors_own(project):
+    """aiohttp makes one, and the model's SDK imports aiohttp wherever that is installed."""
+    project.library("dice", "import random; ANY, FIXED = random.Random(), random.Random(7)")
+    project.library("lucky", "import dice; VALUE = dice.ANY.random()")
+    project.start(project.child("a", "import dice"), project.child("b", "import dice, lucky"))
+    assert project.shares("a", "dice") and project.shares("b", "dice") and not project.shares("b", "lucky")
+    project.node.start_child("root", project.child("c", "import dice"))
+    assert len({project.value(name, "dice.ANY.random()") for name in "ac"}) == 2
+    assert {project.value(name, "dice.FIXED.random()") for name in "ac"} == {random.Random(7).random()}
 
 
 @pytest.mark.parametrize("order", ["setter first", "setter last", "setter added"])
