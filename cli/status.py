@@ -25,38 +25,42 @@ _OWN_SCREEN, _OLD_SCREEN = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1
 
 
 @click.command()
+@click.option("--running", is_flag=True, help="List every running message, and not only the slowest.")
 @click.option("--watch", "-w", is_flag=True, help="Show it again and again, until Ctrl-C.")
 @click.option("--every", type=seconds, default=1.0, metavar="SECONDS", help="For --watch.  [default: 1]")
 @state_dir_option
 @json_option
-def status(watch: bool, every: float, state_dir: Path, as_json: bool) -> None:
+def status(running: bool, watch: bool, every: float, state_dir: Path, as_json: bool) -> None:
     """Show every supervisor and actor, what each is handling, and how long its oldest mail has waited."""
     if watch:
-        _watch(state_dir, max(every, 0.05), as_json)
+        _watch(state_dir, max(every, 0.05), as_json, running)
         return
     with attach(state_dir) as node:
         found, outbound = node.status(), sum(other.waiting for other in node.nodes())
     if as_json:
         print_json(found)
         return
-    click.echo("\n".join(_lines(found)))
+    click.echo("\n".join(_lines(found, running)))
     if outbound:
         say(f"\nWaiting for other nodes or pools: {count(outbound, 'message')}. See `bulkheads nodes`.")
 
 
-def _lines(found: dict[str, Status]) -> Iterator[str]:
+def _lines(found: dict[str, Status], lists_all: bool) -> Iterator[str]:
     under: defaultdict[str | None, list[Status]] = defaultdict(list)
     for entry in found.values():
         under[entry.parent if entry.parent in found else None].append(entry)
     tree = outline(under[None], lambda entry: under[entry.name])
     yield from table_lines([*_HEADINGS, "LAST ERROR"], (_row(entry, guide) for entry, _, guide, _ in tree))
-    slow = [work for entry in found.values() for work in entry.handling if work.for_s >= _LONG_S]
-    if slow:
-        slow.sort(key=lambda work: -work.for_s)
+    if limited := [f"{entry.name}: {entry.waiting_for}" for entry in found.values() if entry.waiting_for]:
+        yield from ("", *map(safe, limited))
+    listed = sorted(
+        (work for entry in found.values() for work in entry.handling), key=lambda work: -work.for_s
+    )
+    if listed := listed if lists_all else [work for work in listed[:_SHOWN_SLOW] if work.for_s >= _LONG_S]:
         yield ""
         yield from table_lines(
-            ["SLOWEST", "KIND", "FOR", "MESSAGE"],
-            ([work.recipient, work.kind, age(work.for_s), work.message_id] for work in slow[:_SHOWN_SLOW]),
+            ["RUNNING" if lists_all else "SLOWEST", "KIND", "FOR", "MESSAGE"],
+            ([work.recipient, work.kind, age(work.for_s), work.message_id] for work in listed),
         )
 
 
@@ -90,7 +94,7 @@ def _looks(state_dir: Path) -> Iterator[dict[str, Status] | str]:
             yield safe(str(error))
 
 
-def _watch(state_dir: Path, every_s: float, as_json: bool) -> None:
+def _watch(state_dir: Path, every_s: float, as_json: bool, lists_all: bool) -> None:
     """A terminal is redrawn. Anything else gets one view after another."""
     is_redrawn = is_terminal() and not as_json
     try:
@@ -99,7 +103,7 @@ def _watch(state_dir: Path, every_s: float, as_json: bool) -> None:
             if isinstance(found, str):
                 lines = ["null" if as_json else found]
             else:
-                lines = [to_json(found)] if as_json else list(_lines(found))
+                lines = [to_json(found)] if as_json else list(_lines(found, lists_all))
             if is_redrawn:
                 room = shutil.get_terminal_size().lines - 2
                 if len(lines) > room:
@@ -117,7 +121,7 @@ def _watch(state_dir: Path, every_s: float, as_json: bool) -> None:
 @state_dir_option
 @json_option
 def stack(name: str, state_dir: Path, as_json: bool) -> None:
-    """Print where each thread of NAME is now, without disturbing it. A pool has one for each replica."""
+    """Print where each thread and task of NAME is now, in each of its processes, without disturbing it."""
     with attach(state_dir) as node:
         stacks = node.stack(name)
     if as_json:

@@ -47,6 +47,8 @@ _OF_ACTOR: list[tuple[_Kind, str, str, Callable[[Status], float]]] = [
     (Gauge, "queued_messages", "Mail that waits, delayed and parked mail included.", lambda s: s.queued),
     (Gauge, "parked_messages", "Mail that waits for a signal.", lambda s: s.parked),
     (Gauge, "running_messages", "Mail that a process holds.", lambda s: s.running),
+    (Gauge, "concurrency", "How many messages each process may run at once.", lambda s: s.concurrency),
+    (Gauge, "limited", "1 while mail waits because of a setting's limit.", lambda s: bool(s.waiting_for)),
     (Gauge, "oldest_wait_seconds", "Age of the oldest mail that is due.", lambda s: s.oldest_wait_s or 0),
     (
         Gauge,

@@ -21,7 +21,7 @@ from bulkheads.supervisor.core.core import Core
 from bulkheads.supervisor.core.mail import callers
 from bulkheads.supervisor.core.mail.ingress import Ingress
 from bulkheads.supervisor.core.mail.mailbox import Mailbox
-from bulkheads.supervisor.core.processes import process_table
+from bulkheads.supervisor.core.processes import exits, process_table
 from bulkheads.supervisor.core.processes.reloader import Reloader
 from bulkheads.supervisor.journal.writer import Journal
 
@@ -36,7 +36,7 @@ MUST_OCCUR = """
     kill_fork_server node_restart root_gave_up full_disk refused_post clock_jump full_mailbox
     death_at_rest death_before_commit death_between_commits death_after_commit death_before_sending
     child_start child_terminate child_restart child_delete child_recycle child_pause
-    key_woke reloaded killed_dismissed
+    key_woke reloaded killed_dismissed side_by_side shared_key_woke interrupted loop_blocked killed_stuck
     ended_handled batch_crash shelved revived repeated_key step_replayed
     direct_call nested_call forwarded_reply published_copy call_cancelled call_deadlock call_actor_stopped
     dead_crashed dead_timeout dead_expired dead_interrupted dead_actor_gone dead_unknown_actor
@@ -83,6 +83,10 @@ def charge_a_bystander(patch):
         return cause, {c: dataclasses.replace(s, culprit=0) if s.culprit else s for c, s in shares.items()}
 
     patch(core_module, "classify_exit", judge)
+
+
+def charge_all_who_share_a_process(patch):
+    patch(exits, "_share_of", lambda consumer, running, cause, spared: exits._blamed(consumer, cause.failure))
 
 
 def speak_before_the_commit(patch):
@@ -176,6 +180,7 @@ LIKELY_SEEDS = {
     [
         (requeue_at_the_tail, "order"),
         (charge_a_bystander, "culprit"),
+        (charge_all_who_share_a_process, "culprit"),
         (speak_before_the_commit, "once"),
         (forget_which_posts_were_taken, "once"),
         (confirm_what_the_disk_refused, "nothing_vanishes"),

@@ -75,7 +75,7 @@ def command(
     state_dir: Path | None,
     as_json: bool,
 ) -> None:
-    """Send numbered messages through a worker to a sink while killing, freezing and segfaulting both, and
+    """Send numbered messages through workers to a sink while killing, freezing and segfaulting them all, and
     killing senders and the fork server, and killing and freezing the supervisor process.
 
     Exits with 1 if anything is lost, duplicated, reordered, hung or orphaned.

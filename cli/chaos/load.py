@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import Counter
 from concurrent.futures import wait
 
 from bulkheads import BulkheadsError, CallTimeout, Node, Reply
 
-from .actors import ChaosWorker, Probed
+from .actors import KEYS, ChaosCrowd, ChaosWorker, Probed
 
 _CALL_EVERY = 25
+_SHARED_EVERY = 50
 _BYSTANDER_PAUSE_S = 0.005
 _GIVE_UP_AFTER = 3
 
 
 class Load:
-    """Sends 0, 1, 2 and so on to the worker. Some go as calls, whose replies are checked."""
+    """Sends 0, 1, 2 and so on to the worker. Some go as calls, whose replies are checked.
+
+    Now and then it sends the crowd and one of the keys the next number of their own.
+    """
 
     def __init__(self, node: Node) -> None:
         self._worker = node.ref("worker")
+        self._node = node
+        self.to_shared: Counter[str] = Counter()
         self._open: dict[int, Reply[int]] = {}
         self.sent = 0
         self.calls = 0
@@ -33,6 +40,10 @@ class Load:
                 self._open[number] = self._worker.submit(ChaosWorker.work_and_reply, number)
                 self.calls += 1
             self.sent = number + 1
+            if not number % _SHARED_EVERY:
+                for name in ("crowd", f"keys/{number // _SHARED_EVERY % KEYS}"):
+                    self._node.ref(name).send(ChaosCrowd.work, self.to_shared[name])
+                    self.to_shared[name] += 1
 
     def check_replies(self, timeout_s: float = 0) -> int:
         """Returns how many calls have had neither a reply nor an error."""

@@ -92,6 +92,7 @@ class OwnNodeTest:
             "messages": load.sent - self._warm_up,
             "warm_up_messages": self._warm_up,
             "calls": load.calls,
+            "shared_messages": load.to_shared.total(),
             "killed_senders_messages": sum(self._returned.values()),
             "kills_during_recovery": self._second_blows,
         }
@@ -111,16 +112,19 @@ class OwnNodeTest:
             try:
                 return self._node.drain(self._patience_s)
             except CallTimeout:
-                if seen == (seen := self._tally().expected):
+                if seen == (seen := self._tally()):
                     raise
 
-    def _tally(self) -> ChaosTally:
-        return self._node.ref("sink").call(ChaosSink.tally, timeout_s=self._patience_s, priority="urgent")
+    def _tally(self, name: str = "sink") -> ChaosTally:
+        return self._node.ref(name).call(ChaosSink.tally, timeout_s=self._patience_s, priority="urgent")
 
     def _judge(self) -> None:
         tally, report = self._tally(), self._report
-        streams = [(tally, self._load.sent)]
-        streams += [(tally.of_senders.get(name, ChaosTally()), sent) for name, sent in self._returned.items()]
+        streams, others = [(tally, self._load.sent)], self._returned | self._load.to_shared
+        streams += [(tally.of_senders.get(name, ChaosTally()), sent) for name, sent in others.items()]
+        keys = {name: sent for name, sent in self._load.to_shared.items() if name != "crowd"}
+        streams += [(self._tally(name), sent) for name, sent in keys.items()]
+        tally.of_senders.get("crowd", ChaosTally()).reordered = 0  # it is promised no order
         counts = {
             "lost": sum(stream.lost(sent) for stream, sent in streams),
             "duplicated": sum(stream.duplicated for stream, _ in streams),

@@ -13,6 +13,7 @@ Kind = Literal["kill", "freeze", "segfault", "kill_fork_server", "kill_superviso
 AnyKind = Kind | Literal["freeze_supervisor", "kill_sender"]
 
 NODE_KINDS = ("kill_fork_server", "kill_supervisor", "freeze_supervisor")
+_VICTIMS = ("worker", "sink", "crowd", "keys/0")
 _ACTOR_MIX: tuple[Kind, ...] = ("kill", "freeze", "segfault", "kill", "segfault")  # freezes take longest
 
 
@@ -63,5 +64,5 @@ def plan(
         begin, end = messages * place // len(kinds), messages * (place + 1) // len(kinds)
         strike_at = begin + round((end - begin) * rng.uniform(0.2, 0.9))
         second_blow = rng.uniform(0, 0.9) if place in doubled else None
-        rounds.append(Round(kind, rng.choice(("worker", "sink")), strike_at, end, second_blow))
+        rounds.append(Round(kind, rng.choice(_VICTIMS), strike_at, end, second_blow))
     return rounds

@@ -14,7 +14,7 @@ class ChaosTally(BaseModel):
     duplicated: int = 0
     reordered: int = 0
     of_senders: dict[str, ChaosTally] = {}
-    """The streams of the senders that were killed."""
+    """The streams of the shared processes, and of the senders that were killed."""
 
     def see(self, number: int) -> None:
         if number >= self.expected:

@@ -148,6 +148,7 @@ class TreeView:
                 vars(item) | {"recipient": line(item.recipient), "stuck": item.for_s >= self._stuck_s}
                 for item in handling
             ],
+            "handling_count": len(status.handling),
             "rate": rate,
             "memory_bytes": sum(sizes.get(pid, 0) for pid in status.pids) or None,
             "behind": (status.oldest_wait_s or 0) >= self._stuck_s,

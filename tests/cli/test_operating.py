@@ -45,6 +45,19 @@ replicas = 2
 name = "keys"
 actor = "actors:Stuck"
 keyed = true
+
+[[children]]
+name = "shared"
+actor = "actors:Stuck"
+keyed = true
+max_live = 1
+concurrency = 2
+
+[[children]]
+name = "limited"
+actor = "actors:Stuck"
+key_rate_limit = 1
+rate_period_s = 600
 """
 
 
@@ -73,6 +86,19 @@ def test_status_and_stack_show_what_is_stuck_and_leave_it_be(cli):
     assert cli("result", behind).stdout == "through\n"
     after = cli.json("status")["stuck"]
     assert (after["pids"], after["handling"], after["oldest_wait_s"]) == (status["pids"], [], None)
+
+
+def test_status_lists_each_running_message_and_names_the_limits(cli):
+    ids = [cli("send", f"shared/{key}", "wait_at_gate", '"shared"').stdout.strip() for key in "abc"]
+    for host in "aba":
+        cli("send", "limited", "wait_at_gate", '"."', "--rate-key", host)
+    until(lambda: cli.json("status")["limited"]["handled"] == 2)
+    shown = cli("status", "--running").stdout
+    assert [each in shown for each in ids] == [True, True, False]
+    assert "shared: 1 of its keys wait for a process: max_live = 1 and concurrency = 2" in shown
+    assert "limited: 1 of its messages wait for key_rate_limit = 1 in 600 s." in shown
+    (cli.folder / "shared").touch()
+    assert cli("result", ids[2]).stdout == "through\n"
 
 
 def test_a_pool_has_a_stack_for_each_replica_and_a_frozen_one_says_so(cli):

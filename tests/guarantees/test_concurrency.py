@@ -6,6 +6,7 @@ import signal
 import pytest
 from support import kill, notes, pid_of, until
 from support.actors.concurrent import Job, Keys, Ledger, Many, Sink
+from support.machine import can_confine
 
 from bulkheads import CallFailed, Child, InvalidSpec, Sandbox, StartFailed, Supervisor
 from bulkheads.protocols import frames
@@ -309,6 +310,17 @@ def test_a_record_names_its_key_and_its_message(rig, caplog):
 def test_what_cannot_be_shared_is_refused(settings, mend):
     with pytest.raises(InvalidSpec, match=mend):
         Child("a", Many, **settings)
+
+
+@can_confine
+def test_a_sandboxed_process_runs_many(run, tmp_path):
+    (folder := tmp_path / "open").mkdir()
+    rig = Rig(run, folder, sandbox=Sandbox(write=[folder], recipients=["sink"]))
+    replies = [rig.submit(name, "relay", gate="gate") for name in "xyz"]
+    until(lambda: len(rig.log("began")) == 3)
+    assert failure(rig.submit("bad", "stepped", then="raise")).reason == "crashed"
+    assert column(rig.release(replies), "attempt") == {1}
+    assert sorted(rig.node.ref("sink").call("kept")) == ["x", "y", "z"]
 
 
 def test_state_needs_keys(run):

@@ -238,6 +238,10 @@ def test_embedding(page, monkeypatch):
     assert asyncio.run(serve()) == {"node": node}
 
 
+def test_concurrency(page):
+    assert page.run("class Fetch") == ["760"]
+
+
 def test_keyed(page):
     assert page.run("class Chat")
 

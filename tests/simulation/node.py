@@ -209,6 +209,10 @@ class Node:
     def processes(self):
         return [process for server in self.forks.servers.values() for process in server.processes.values()]
 
+    @property
+    def runners(self):
+        return [runner for process in self.processes for runner in (process, *process.consumers.values())]
+
     # Sockets
 
     def attach(self, handle):

@@ -21,7 +21,7 @@ JOB_KINDS = ("work", "bulk")
 _ENDINGS = {"slow": 3, "gil": 0.5, "reject": 2, "retry": 2, "retry_free": 2, "stop": 0.5}
 _CRASHES = {"raise": 2, "segfault": 2, "hang": 0.3, "hang_with_gil": 0.3}
 _DEEDS = {"send": 25, "publish": 4, "call": 6, "forward": 5, "step": 4, "spawn": 1, "helper": 1, "watch": 1}
-_OPTIONS = {"delay": 4, "ttl": 4, "key": 5, "notify": 2, "batch": 20}
+_OPTIONS = {"delay": 4, "ttl": 4, "key": 5, "notify": 2, "batch": 20, "rate_key": 15}
 
 
 @dataclass(eq=False)
@@ -70,9 +70,15 @@ class Run:
     succeeded: bool = False
     guilty: bool = False
     """It may cost the message an attempt."""
+    was_held_up: bool = False
+    """So it may be overdue, though it does not hang."""
 
     def __repr__(self):
         return f"run {self.number} of {self.job} in {self.actor}"
+
+
+def has_order(spec):
+    return spec.replicas == 1 and (spec.keyed or spec.concurrency == 1)
 
 
 class Plan:
@@ -132,10 +138,14 @@ class Plan:
                 "replicas": pick({1: 4, 2: 1, 3: 0.5}),
                 "subscribe": pick({(): 2, (TOPIC,): 1, ("system.crashed",): 0.2}),
             }
+        rates = {"rate_limit": pick({None: 8, 10: 1}), "key_rate_limit": pick({None: 8, 3: 1})}
         self.specs[name] = spec = Child(
             name,
             "simulated:Actor",
             **shape,
+            concurrency=pick({1: 3, 2: 1, 5: 1}),
+            **rates,
+            **({"rate_period_s": 0.1} if any(rates.values()) else {}),
             restart=pick({"permanent": 8, "transient": 1, "temporary": 1}),
             max_attempts=pick({1: 1, 2: 1, 3: 3}),
             retry_backoff_s=pick({0: 1, 0.02: 2}),
@@ -161,6 +171,8 @@ class Plan:
         """The same children, in another order, with other strategies and sizes of pool."""
         world = self._world
         if isinstance(spec, Child):
+            if spec.keyed or spec.replicas > 1:
+                spec = replace(spec, concurrency=world.pick({spec.concurrency: 2, 1: 1, 3: 1}))
             return replace(spec, replicas=world.random.randint(2, 4)) if spec.replicas > 1 else spec
         children = world.random.sample(
             [self.rearranged(child) for child in spec.children], len(spec.children)
@@ -193,6 +205,8 @@ class Plan:
                 headers.expires_at = world.wall + world.random.uniform(0, 0.3)
             case "key":
                 headers.keyed, envelope.id = True, derived_id(recipient, str(job.number))
+            case "rate_key":
+                headers.rate_key = world.random.choice("pq")
             case "batch":
                 envelope.kind = "bulk"
             case "notify" if not headers.published:

@@ -6,7 +6,7 @@ from msgspec.msgpack import decode
 
 from bulkheads.supervisor.journal import schema
 
-from .plan import JOB_KINDS, TOPIC
+from .plan import JOB_KINDS, TOPIC, has_order
 from .world import require
 
 
@@ -32,12 +32,12 @@ class Referee:
         shown.setdefault(run, how)
         require(len(shown) == 1, "once", f"two runs of one message took effect: {shown}")
 
-    def began(self, run, envelope, processes):
+    def began(self, run, envelope, runners):
         job, spec = run.job, self._plan.specs[run.actor]
         runs = job.runs[run.actor]
         if job.cause:
             self._show(job.cause, "output")
-        for other in processes:
+        for other in runners:
             is_running = other.run and other.run.job is job and other.name == run.actor
             require(not is_running, "old_incarnation", f"{run} began while {other.id} was still on it")
         if spec.max_attempts == 1:
@@ -78,17 +78,17 @@ class Referee:
         for run in (self._plan.runs[number] for number in numbers):
             self._show(run, "state")
             job = run.job
-            if job.stream and job.option != "delay" and not job.revivals:
+            if job.stream and job.option not in ("delay", "rate_key") and not job.revivals:
                 before = last.get(lane := (job.stream, job.priority), job)
                 require(before.number <= job.number, "order", f"{name} handled {before} before {job}")
                 last[lane] = job
 
     def killing(self, process, reason):
         self._world.seen[f"killed_{reason}"] += 1
-        if reason == "overdue" and process and process.run and process.run.job.deed == "helper":
-            return  # it may really be overdue, having waited for the last helper of that name to stop
+        if reason in ("overdue", "stuck") and process and any(run.was_held_up for run in process.runs):
+            return
         if process and reason not in ("shutdown", "cancel", "lingering", "dismissed"):
-            require(process.sick, "healthy_killed", f"{process.spec.name} as {reason}, in {process.run}")
+            require(process.sick, "healthy_killed", f"{process.spec.name} as {reason}, in {process.runs}")
 
     def after_turn(self, core):
         self._latest_wall = max(self._latest_wall, self._world.wall)
@@ -204,7 +204,7 @@ class Referee:
             box = core.messages.mailboxes.get(name)
             state = core.journal.state(name) if spec.durable else box and box.state
             self.saw_state(name, numbers := decode(state) if state else [])
-            if spec.durable and spec.replicas == 1:
+            if spec.durable and has_order(spec):
                 acknowledged = [run.number for run in handled[name]]
                 require(numbers == acknowledged, "once", f"{name} holds {numbers}, and did {acknowledged}")
         for (_, name, life), shown in self._shown.items():

@@ -118,7 +118,7 @@ class Scenario:
 
     def _victims(self):
         processes = self.node.processes
-        busy = [process for process in processes if process.run]
+        busy = [process for process in processes if process.runs]
         choices = busy if busy and self.world.chance(0.5) else processes
         return self.world.random.sample(choices, min(1, len(choices)))
 
@@ -191,7 +191,7 @@ class Scenario:
         pending = self.node.core.messages.pending._by_id
         # The latest too, since spilled mail is not in `pending`.
         if jobs := [job for job in self._sent if job.envelope.id in pending] + self._sent[-6:]:
-            running = [process.run.job for process in self.node.processes if process.run]
+            running = [run.job for process in self.node.processes for run in process.runs]
             job = self.world.random.choice([job for job in jobs if job in running] * 5 + jobs)
             job.cancelled = True
             self._ask(frames.Cancel(job.envelope.id))

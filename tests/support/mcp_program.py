@@ -1,5 +1,6 @@
 """An MCP server written with the SDK, for the tests to start: `mcp_program.py FOLDER [stubborn | PORT]`."""
 
+import asyncio
 import gc
 import os
 import signal
@@ -82,6 +83,15 @@ async def hold(until: str) -> str:
     while not (folder / until).exists():
         time.sleep(0.01)
     return "let go"
+
+
+@server.tool()
+async def meet(others: int) -> str:
+    """Returns once so many more have come."""
+    note("meet")
+    while (folder / "calls").read_text().count("meet") <= others:
+        await asyncio.sleep(0.01)
+    return "met"
 
 
 @server.tool()

@@ -15,7 +15,7 @@ from ..mail.keyed_mailbox import KeyedMailbox, KeyMailbox
 from ..mail.messages import MessageTable
 from ..mail.retries import Retries
 from .exits import ExitCause
-from .process import Consumer, Process
+from .process import Consumer, Phase, Process
 from .process_table import ProcessTable
 from .shared import SharedProcesses
 
@@ -127,7 +127,11 @@ class KeyScheduler:
         """Put a key to sleep between messages."""
         assert isinstance(consumer.box, KeyMailbox)
         consumer.box.keyed_box.leaving[consumer.box] = None
-        if consumer.process.is_shared:
+        if consumer.phase is Phase.REQUESTED:  # its process is not up, and knows nothing of it
+            cause = ExitCause(Exit.NORMAL, Failure("normal", "it was put to sleep"), 0, was_told=True)
+            self._process_table.settle(consumer, cause)
+            self.on_asleep(consumer, cause)
+        elif consumer.process.is_shared:
             self._shared.close(consumer)
         else:
             self._process_table.drain(consumer.process)

@@ -67,8 +67,6 @@ class SharedProcesses:
     def close(self, consumer: Consumer) -> None:
         """End a key between messages. The others in its process go on."""
         if consumer.phase is not Phase.ENDING:
-            if consumer.phase is Phase.REQUESTED:
-                self._open(consumer)
             consumer.phase = Phase.ENDING
             if not consumer.in_flight:
                 consumer.busy_since = self._tick.now

@@ -18,7 +18,7 @@ export function explain(entry) {
     case "stuck":
       return `Handling ${longest.kind} for ${duration(longest.for_s)}${entry.queued ? `, with ${waiting}` : ""}`;
     case "behind":
-      return `${waiting}, the oldest for ${duration(entry.oldest_wait_s)}`;
+      return entry.waiting_for ?? `${waiting}, the oldest for ${duration(entry.oldest_wait_s)}`;
     case "paused":
       return `${waiting} until it is resumed`;
     case "stopped":
@@ -46,9 +46,12 @@ export function actorPanel(name, entry, details) {
       link(href("crashes", { name }), "Crashes"),
       isActor && link(href("letters", { recipient: name }), "Dead letters"),
     ),
+    entry.waiting_for && note(entry.waiting_for),
     entry.handling.length > 0 &&
       section(
-        "Handling",
+        entry.handling_count > entry.handling.length
+          ? `Handling ${number(entry.handling_count)}, the longest first`
+          : "Handling",
         entry.handling.map((item) => handling(item, entry)),
       ),
     details?.stack && section("Where it is", report(details.stack)),
@@ -68,7 +71,7 @@ function handling(item, entry) {
   const confirm = `Cancel this ${item.kind} message? Its handler is stopped, and it does not run again.`;
   return h(
     "div.held",
-    { key: item.pid },
+    { key: item.message_id },
     h(
       "span",
       h("code", item.kind),
@@ -88,7 +91,8 @@ function actorFacts(entry) {
   ];
   return {
     Class: h("code", entry.actor),
-    [entry.keyed ? "Live keys" : "Pids"]: entry.keyed ? number(entry.pids.length) : entry.pids.join(", "),
+    [entry.keyed ? "Processes" : "Pids"]: entry.keyed ? number(entry.pids.length) : entry.pids.join(", "),
+    Concurrency: entry.concurrency > 1 && number(entry.concurrency),
     Waiting: waiting.filter(Boolean).join(", "),
     Handled: `${number(entry.handled)}${entry.rate ? `, at ${rate(entry.rate)} a second` : ""}`,
     "Given up on": number(entry.dead),

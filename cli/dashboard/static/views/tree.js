@@ -280,13 +280,13 @@ function doing(entry, isOpen) {
     const trouble = entry.troubled > 0 && badge(`${number(entry.troubled)} to look at`, "bad");
     return [h("span.quiet", count(entry.actors, "actor")), " ", trouble];
   }
-  const [longest, ...others] = entry.handling;
+  const [longest] = entry.handling;
   if (!longest) return h("span.none", entry.state === "running" ? "idle" : "–");
   const key = entry.keyed && longest.recipient.slice(entry.name.length + 1);
   return h(
     "div.doing",
     h("code", key ? `${longest.kind} (${key})` : longest.kind),
     h("span", { class: longest.stuck ? "bad" : "quiet" }, duration(longest.for_s)),
-    others.length > 0 && h("span.none", `+${others.length}`),
+    entry.handling_count > 1 && h("span.none", `+${number(entry.handling_count - 1)}`),
   );
 }
