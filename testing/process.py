@@ -117,7 +117,8 @@ class FakeProcess(FakeActor):
             current_stub.set(stub)
             spec = stand_in_for(spec)
         client = functools.cache(lambda: self._around.network.new_client(self._clock))
-        self.has_calls = lambda: client.cache_info().currsize and client().requests
+        self.has_calls = lambda: init.is_shared or (client.cache_info().currsize and client().requests)
+        self.awaits_answer = lambda: connection._askers
 
         def new_context(name: str, consumer: int) -> Context:
             sender = ActorSender(spec, name, connection, client, (), consumer)

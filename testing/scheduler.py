@@ -63,6 +63,7 @@ class FakeActor:
         self.dead = False
         self.unwinding = False
         self.has_calls: Ready = lambda: False
+        self.awaits_answer: Ready = lambda: False
         self.loop: Any = None
         self.signal: Callable[[], None] | None = None
         """It is run in the main thread, wherever that waits."""
@@ -81,7 +82,7 @@ class FakeActor:
 
     @property
     def has_the_floor(self) -> bool:
-        if self.helpers or not self.out_of_sight:
+        if self.helpers or not self.out_of_sight or (self.awaits_answer() and not self.runs):
             return False
         return not self.has_calls() or time.monotonic() - self.seen_at < _GRACE_S
 

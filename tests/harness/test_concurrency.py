@@ -1,12 +1,15 @@
 """The harness runs a shared process as a node does, on its own clock."""
 
 import asyncio
+import threading
 
 import pytest
 from pydantic import BaseModel
 
 from bulkheads import Actor, CallFailed, Child, handler
 from bulkheads.testing import Harness
+
+BOTH = threading.Barrier(2)
 
 
 class Total(BaseModel):
@@ -19,6 +22,10 @@ class Payer(Actor):
         await self.ctx.astep("card", lambda: self.ctx.ref("bank").acall("debit", cents))
         await asyncio.sleep(cents)
         return self.ctx.message.attempt
+
+    @handler
+    async def meet(self) -> None:
+        await asyncio.to_thread(BOTH.wait, 10)
 
     @handler
     def wait(self, seconds: int) -> float:
@@ -59,6 +66,13 @@ def test_a_crash_point_kills_the_process_and_charges_nobody():
         assert (h.state("a", "x"), h.state("a", "y")) == (Total(cents=10), Total(cents=2))
         h.ref("a", "x").call("wait", 0)
         assert h.actor("a", "x") is not first
+
+
+def test_mail_arrives_while_a_handler_waits_for_the_world():
+    with Harness(Child("a", Payer, concurrency=2, max_attempts=1)) as h:
+        first = h.ref("a").submit("meet")
+        h.ref("a").call("meet", delay_s=0.1)
+        assert first.result() is None
 
 
 def test_a_deadline_ends_one_message():

@@ -46,7 +46,7 @@ def preload_class(path):
     from bulkheads.runtime.usercode import loading
     loading.resolve(path)
 
-def run(process, endpoint, cursor_fd, rules=None):
+def run(process, endpoint, cursor_fd, on_interrupt, rules=None):
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     sock.connect(endpoint)
     scope = dict(globals(), process=process, cursor_fd=cursor_fd, sock=sock, result=None)
