@@ -103,6 +103,7 @@ class Agent(Actor, settings.AgentSettings):
         With `stream`, the model's text is emitted as it comes, if the caller is streaming.
         Raises `AgentFailed`, `ProviderRefused`, or a `Retry` that waits: let those leave the handler.
         """
+        self.ctx._connection.warn_if_on_loop("ask", "aask")
         try:
             return run_now(self.__run_loop(task, None, **options))
         except (Reject, Retry) as error:

@@ -384,6 +384,12 @@ class Emitted(Frame):
     """By message."""
 
 
+class Began(Frame):
+    """Under a rate limit. A busy shared process may begin a message long after it was given it."""
+
+    consumer: Count
+
+
 class KeyOpened(Frame):
     consumer: Count
 
@@ -494,6 +500,7 @@ ToNode = (
     | Results
     | RecordActivity
     | Emitted
+    | Began
     | KeyOpened
     | ConsumerEnded
     | LoopBlocked

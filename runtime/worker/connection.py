@@ -7,6 +7,7 @@ gives back the mail behind it, so that neither waits on it.
 from __future__ import annotations
 
 import asyncio
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -58,6 +59,7 @@ class ActorConnection:
         self._loop_thread = 0
         self._items: dict[str, list[bytes]] = {}
         self._askers: dict[int, Callable[[frames.Answer], object]] = {}
+        self._has_warned = False
         self._epoch = self._asked = self._told = 0
         self._needs_watcher = watches
         self._watcher: threading.Thread | None = None
@@ -150,6 +152,12 @@ class ActorConnection:
     def is_on_loop(self) -> bool:
         """The caller runs on the loop that reads frames."""
         return self.loop is not None and asyncio._get_running_loop() is self.loop
+
+    def warn_if_on_loop(self, blocking: str, twin: str) -> None:
+        if self.is_shared and self.is_on_loop and not self._has_warned:
+            self._has_warned = True
+            text = "`%s` in an async handler holds up all the others in its process. Use `await %s`."
+            logging.getLogger("bulkheads").warning(text, blocking, twin)
 
     @property
     def is_read_by_another(self) -> bool:

@@ -71,10 +71,8 @@ class Context:
         # A task that outlives its handler must not take the next message for its own.
         work = current_invocation.get() or self._running
         if work is None or not work.open:
-            mend = (
-                " With concurrency, start its threads through a ThreadPoolExecutor."
-                * self._connection.is_shared
-            )
+            mend = " With concurrency, start its threads through a ThreadPoolExecutor."
+            mend *= self._connection.is_shared and work is None
             raise BulkheadsError(f"ctx.{what} needs a message, so it works only while a handler runs.{mend}")
         return work
 
@@ -137,6 +135,7 @@ class Context:
 
         The handler's next run then takes this sleep for done.
         """
+        self._connection.warn_if_on_loop("ctx.sleep", "ctx.asleep")
         work, step, until, fits = self._plan_sleep(duration_s)
         while (rest_s := until - self._sender.clock.monotonic()) > 0:
             self._connection.poll()

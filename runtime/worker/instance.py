@@ -78,6 +78,10 @@ class Instance:
         except TypeError:
             check_arguments(of.spec, of.cls)  # if that is the cause, this names the mend
             raise
+        except RuntimeError as error:
+            if error.args == ("no running event loop",):
+                error.args = (f"{error}. __init__ has none, so make that in an async handler, on first use",)
+            raise
         getattr(actor, "__ready__", lambda: None)()
         if state:
             state.settle()

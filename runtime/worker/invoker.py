@@ -113,7 +113,7 @@ class Invoker:
                     )
                     yielded = _listed(work, kept)
             return self._finish(work, handler.signature, value, yielded, parks)
-        except (Exception, DeadLetterNow) as error:
+        except (Exception, DeadLetterNow, BaseExceptionGroup) as error:
             if (failed := self._verdict(work, error, parks)) is None:
                 raise
             return failed
@@ -132,7 +132,7 @@ class Invoker:
                     work, await yields.arun(value) if hasattr(value, "__aiter__") else yields.run(value)
                 )
             return self._finish(work, handler.signature, value, yielded, parks)
-        except (Exception, DeadLetterNow) as error:
+        except (Exception, DeadLetterNow, BaseExceptionGroup) as error:
             if (failed := self._verdict(work, error, parks)) is None:
                 raise
             return failed
@@ -175,7 +175,7 @@ class Invoker:
 
     def _verdict(self, work: Invocation, error: BaseException, parks: list[Park]) -> AttemptFailure | None:
         """None if it is a crash."""
-        if (cause := error if isinstance(error, _VERDICTS) else first_raised(parks)) is None:
+        if (cause := _verdict_in(error) or first_raised(parks)) is None:
             return None
         self._undo(work)
         return _attempt_failure_for(cause)
@@ -327,6 +327,19 @@ def _attempt_failure_for(error: BaseException) -> AttemptFailure:
     return AttemptFailure(failure_of(error, "rejected"))
 
 
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]
+
+
+def _verdict_in(error: BaseException) -> BaseException | None:
+    """A task group wraps what its tasks raise. One that gives up counts for more than one that would wait."""
+    if all(isinstance(leaf, _VERDICTS) for leaf in _leaves(error)):
+        return min(_leaves(error), key=lambda leaf: isinstance(leaf, Retry))
+    return None
+
+
 def failure_of(error: BaseException, reason: str) -> Failure:
     """An exception as data, without the frames of ours that lead to the user's code."""
     trace = error.__traceback__
@@ -334,6 +347,8 @@ def failure_of(error: BaseException, reason: str) -> Failure:
         trace = trace.tb_next
     try:
         text = str(error)
+        if isinstance(error, BaseExceptionGroup):
+            text += f": {_leaves(error)[0]!r}"
     except Exception:
         text = "(its __str__ failed)"
     lines = traceback.format_exception(type(error), error, trace) if trace else []

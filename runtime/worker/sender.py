@@ -158,6 +158,7 @@ class ActorSender:
         self.send(envelope)
 
     def call(self, envelope: Envelope, timeout_s: float | None) -> Outcome:
+        self._connection.warn_if_on_loop("call", "acall")
         return self.client_for(envelope).call(envelope, timeout_s)
 
     def submit(

@@ -181,6 +181,9 @@ class SharedRunner:
         began_at, results, failure = work.began_at, no_results(), None
         try:
             work.check_interrupted()
+            if self.of.spec.rate_limit or self.of.spec.key_rate_limit:
+                with connection.lock:
+                    connection.send(frames.Began(consumer.number))
             if handler.is_async:
                 work.task = asyncio.current_task()
                 end = await consumer.instance.invoker.arun(work, handler)

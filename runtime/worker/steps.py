@@ -60,6 +60,9 @@ class Steps:
     async def arun(
         self, work: Invocation, name: str, fn: Callable[[], Awaitable[T]], repeat: bool, keep_state: bool
     ) -> T:
+        if inspect.iscoroutine(fn):
+            fn.close()
+            raise TypeError(f"The step {name!r} takes a function, and not its call. Write `lambda: f(...)`.")
         if self._begin(work, name, repeat):
             try:
                 _check_saved(work, name, await self._connection.aask(self._save(work, name, None)))
@@ -69,7 +72,7 @@ class Steps:
         if (stored := self._recall(work, name, fn)) is not None:
             return _result(name, stored)  # type: ignore[no-any-return]
         with self._recording(work, name, repeat, fn if keep_state is not False else None, blocks=False):
-            value = await fn()
+            value = await value if inspect.isawaitable(value := fn()) else value
         result, request = self._encode(work, name, value)
         self._end(work, name, await self._connection.aask(request))
         return result  # type: ignore[no-any-return]

@@ -263,6 +263,8 @@ class Core:
                     self._slots.ready(process)
                     if process.is_shared:
                         self._shared.on_ready(process)
+            case frames.Began() if consumer := process.consumers.get(frame.consumer):
+                self.messages.rates.begin(consumer.box, consumer.in_flight)
             case frames.KeyOpened() if process.is_shared and (
                 consumer := process.consumers.get(frame.consumer)
             ):
@@ -404,7 +406,8 @@ class Core:
             "queued": sum(bool(envelope.serial) for box in boxes for envelope in box)
             + sum(bool(e.serial) for box in boxes if box is box.child for e in messages.processes.held(box))
             + sum(len(run.serials) for box in boxes for run in box.spilled())
-            + sum(bool(envelope.serial) for envelope in self.cluster.unclaimed),
+            + sum(bool(envelope.serial) for envelope in self.cluster.unclaimed)
+            + self.journal.endings_to_commit,
             "malformed_frames": self.malformed_frames,
             "storage_error": self.journal.trouble,
             "journal_bytes": self.journal.size_bytes(),

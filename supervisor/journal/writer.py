@@ -335,6 +335,10 @@ class Journal:
     def end(self, ending: Completion) -> None:
         self._endings.append(ending)
 
+    @property
+    def endings_to_commit(self) -> int:
+        return sum(len(ending.serials) for ending in self._endings)
+
     def save_last_batches(self) -> None:
         """See that no batch taken so far is taken again, even if it had nothing to store."""
         self._needs_last_batches = bool(self.last_batches)

@@ -6,7 +6,7 @@ import threading
 import pytest
 from pydantic import BaseModel
 
-from bulkheads import Actor, CallFailed, Child, handler
+from bulkheads import Actor, CallFailed, Child, Reject, Retry, handler
 from bulkheads.testing import Harness
 
 BOTH = threading.Barrier(2)
@@ -84,3 +84,46 @@ def test_a_deadline_ends_one_message():
         with pytest.raises(CallFailed, match="handler_timeout_s=60"):
             slow.result()
         assert h.actor("a") is first
+
+
+class Careless(Actor):
+    @handler
+    async def grouped(self, kinds: list[str]) -> None:
+        async def fail(kind):
+            raise {"reject": Reject, "retry": Retry, "bug": KeyError}[kind]("no")
+
+        async with asyncio.TaskGroup() as group:
+            for kind in kinds:
+                group.create_task(fail(kind))
+
+    @handler
+    async def stepped(self) -> int:
+        return await self.ctx.astep("plain", lambda: 5)
+
+    @handler
+    async def blocking(self) -> None:
+        self.ctx.sleep(0.01)
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.parametrize(
+    ("kinds", "reason", "attempts", "text"),
+    [
+        (["retry", "reject"], "rejected", 1, "no"),
+        (["retry"], "retries_exhausted", 3, "no"),
+        (["bug", "reject"], "crashed", 3, "KeyError"),
+    ],
+)
+def test_a_verdict_gets_out_of_a_task_group(concurrency, kinds, reason, attempts, text):
+    with Harness(Child("a", Careless, concurrency=concurrency)) as h:
+        with pytest.raises(CallFailed):
+            h.ref("a").call("grouped", kinds)
+        (letter,) = h.dead_letters()
+        assert (letter.reason, letter.attempts) == (reason, attempts) and text in letter.error
+
+
+def test_astep_takes_a_plain_function_and_a_blocking_wait_names_its_twin(caplog):
+    with Harness(Child("a", Careless, concurrency=2)) as h:
+        assert h.ref("a").call("stepped") == 5
+        h.ref("a").call("blocking")
+    assert "Use `await ctx.asleep`" in caplog.text

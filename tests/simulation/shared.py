@@ -101,6 +101,8 @@ class Consumer(Runner):
         self._results = results = frames.Results(self._world.wall, [], {}, {}, [], [], consumer=self.number)
         self._world.seen["side_by_side"] += bool(self.process.runs)
         self._is_handling = True
+        if self.spec.rate_limit or self.spec.key_rate_limit:
+            self.process.send(frames.Began(self.number))
         if mail[0].kind == "bulk":
             yield from self._handle_batch(mail)
         else:

@@ -164,6 +164,20 @@ def test_the_limit_holds_across_a_restart(run, how):
     assert (node.status()["a"].handled, node.status()["a"].queued) == (3, 1)
 
 
+class Stalling(Actor):
+    @handler
+    async def begin(self, stall_s: float) -> float:
+        began_at = time.monotonic()
+        time.sleep(stall_s)
+        return began_at
+
+
+def test_a_stalled_process_makes_no_burst(run):
+    ref = run(Child("a", Stalling, concurrency=20, rate_limit=3, rate_period_s=0.2)).ref("a")
+    began = sorted(reply.result(30) for reply in [ref.submit("begin", s) for s in [0.7] + [0] * 9])
+    assert min(later - first for first, later in zip(began, began[3:], strict=False)) > 0.19
+
+
 def test_bad_limits_are_refused(harness):
     with pytest.raises(InvalidSpec, match="rate_limit"):
         Child("a", Fetcher, rate_limit=0)

@@ -187,6 +187,7 @@ class Dispatch:
             process.holders.update((envelope.id, consumer) for envelope in mail)
             self._shared.give(consumer, frame)
         else:
+            self._messages.rates.begin(box, mail, once_synced=True)
             self._tick.held_frames.append((process.id, frame))
 
     def _loaded(self, box: Mailbox, mail: list[Envelope]) -> list[Envelope]:
@@ -243,6 +244,7 @@ class Dispatch:
         if count:
             consumer.busy_since = self._tick.now
         if consumer.number:
+            self._messages.rates.begin(box, done)
             for envelope in done:
                 del process.holders[envelope.id]
             if isinstance(box, KeyMailbox):

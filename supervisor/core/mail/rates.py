@@ -1,4 +1,4 @@
-"""Rate limits. Each delivery counts, and is stored with the commit that it waits for.
+"""Rate limits. Each delivery counts until a period after it began, and is stored before it goes.
 
 An ordinary child's waiting mail is moved out of its lanes into its `Throttle`, and comes back when it can be
 delivered. A key's mail stays in its lanes, and the key itself waits there.
@@ -7,6 +7,7 @@ delivered. A key's mail stays in its lanes, and the key itself waits there.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Iterable
 from functools import partial
@@ -139,14 +140,23 @@ class RateLimits:
         spendings: dict[str, Spending] = {}
         for envelope in mail:
             key = _rate_key(envelope)
-            spending = spendings.setdefault(key, Spending(key, 0, self._tick.now + period_s))
+            spending = spendings.setdefault(key, Spending(key, 0, math.inf))
             spending.count += 1
             self._pending.state(envelope.id).spending = spending
         for key, spending in spendings.items():
             self._throttle(child).move_turn(mail[0].priority, key, to_end=True)
             self._journal.save_spending(child.name, key, spending.count, self._tick.wall + period_s)
-            self._note_spent(child, spending)
-            self._tick.once_synced.append(partial(self._count_from_now, spending, period_s))
+
+    def begin(self, box: Mailbox, mail: Iterable[Envelope], *, once_synced: bool = False) -> None:
+        """Its period starts, unless it has already."""
+        period_s = box.spec.rate_period_s
+        for envelope in mail if box.child in self._throttles else ():
+            state = self._pending.find_state(envelope.id)
+            if state and (spending := state.spending) and spending.until == math.inf:
+                spending.until = self._tick.now + period_s
+                self._note_spent(box.child, spending)
+                if once_synced:
+                    self._tick.once_synced.append(partial(self._count_from_now, spending, period_s))
 
     def refund(self, box: Mailbox, mail: Iterable[Envelope]) -> None:
         """It has come back without having begun."""

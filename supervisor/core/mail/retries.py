@@ -138,6 +138,7 @@ class Retries:
         process, box, held, again = consumer.process, consumer.box, list(consumer.in_flight), []
         consumer.in_flight.clear()
         is_batch = consumer.exclusive and len(held) > 1
+        self._messages.rates.begin(box, held)
         if not (is_batch and cause.begun):
             self._messages.rates.refund(box, held[cause.begun :])
         if cause.company:
