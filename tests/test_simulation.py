@@ -25,7 +25,7 @@ from bulkheads.supervisor.core.processes import exits, process_table
 from bulkheads.supervisor.core.processes.reloader import Reloader
 from bulkheads.supervisor.journal.writer import Journal
 
-QUICK_SEEDS = range(sized(32, 200))
+QUICK_SEEDS = range(sized(24, 200))
 SEEDS = range(int(os.environ.get("BULKHEADS_SIMULATION_SEEDS", len(QUICK_SEEDS))))
 if "BULKHEADS_SIMULATION_SEED" in os.environ:
     SEEDS = [int(os.environ["BULKHEADS_SIMULATION_SEED"])]

@@ -21,7 +21,7 @@ JOB_KINDS = ("work", "bulk")
 _ENDINGS = {"slow": 3, "gil": 0.5, "reject": 2, "retry": 2, "retry_free": 2, "stop": 0.5}
 _CRASHES = {"raise": 2, "segfault": 2, "hang": 0.3, "hang_with_gil": 0.3}
 _DEEDS = {"send": 25, "publish": 4, "call": 6, "forward": 5, "step": 4, "spawn": 1, "helper": 1, "watch": 1}
-_OPTIONS = {"delay": 4, "ttl": 4, "key": 5, "notify": 2, "batch": 20, "rate_key": 15}
+_OPTIONS = {"delay": 4, "ttl": 4, "key": 5, "notify": 2, "batch": 40, "rate_key": 15}
 
 
 @dataclass(eq=False)
