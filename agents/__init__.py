@@ -1,4 +1,4 @@
-"""LLM agents and teams, as supervised actors. The `anthropic` SDK is imported only where an agent runs."""
+"""LLM agents and teams, as supervised actors. An SDK is imported only where an agent runs."""
 
 from .agent import Agent
 from .budget.actor import Budget
@@ -8,6 +8,8 @@ from .conversation.messages import Conversation
 from .delegation.subagents import Earlier, delegate, subagent
 from .delegation.tasks import Task
 from .errors import AgentFailed, DelegationFailed, ProviderRefused, WorkflowFailed
+from .frameworks import async_http_client, http_client
+from .frameworks.durable import durable
 from .mcp.server import McpServer
 from .programs import JsonProgram, Output, Program, run_program
 from .simple import ChatAgent, SimpleAgent
@@ -50,7 +52,10 @@ __all__ = [
     "Work",
     "Workflow",
     "WorkflowFailed",
+    "async_http_client",
     "delegate",
+    "durable",
+    "http_client",
     "mermaid",
     "run_program",
     "subagent",

@@ -19,10 +19,11 @@ from .delegation.tasks import Task
 from .errors import drop_own_frames
 from .ignored import refuse_ignored
 from .limits import limits_of, within
+from .media import Media
 from .output import output_schema_for
 from .text import steady
 from .tools.results import as_text
-from .tools.runner import toolbox_of
+from .tools.toolbox import toolbox_for, toolbox_of
 from .waits import Waits
 
 T = TypeVar("T")
@@ -43,14 +44,16 @@ class Agent(Actor, settings.AgentSettings):
     @classmethod
     def __preload__(cls) -> None:
         from . import loop, model_call  # noqa: F401
-        from .providers import warmup
+        from .providers import choice, warmup
 
+        choice.provider_class(cls.provider)
         warmup.warm_up(cls)
         settings.validators()
         toolbox_of(cls)
 
     def __ready__(self) -> None:
-        from .model_call import ProviderState
+        from .metering import Pacing
+        from .providers.choice import provider_for
 
         cls: type = type(self)
         if not schema_of(cls).handlers:
@@ -62,15 +65,17 @@ class Agent(Actor, settings.AgentSettings):
         inherited = dict(vars(self).pop("_inherited", {}))
         max_depth = inherited.pop("max_depth", None)
         own = {name for name, value in vars(self).items() if value is not None}
-        if self.api_key_env in settings.KEY_VARIABLES:
+        if self.api_key_env in settings.KEY_VARIABLES.get(
+            settings.vendor_of(inherited.get("provider", self.provider)), ()
+        ):
             own.add("base_url")  # it asked for the usual key, and not for that to go to its parent's server
-        vars(self).update(settings.inheritable(inherited, own))
+        vars(self).update(settings.inheritable(inherited, own, self.provider))
         settings.check_settings(self)
         refuse_ignored(self, Agent)
         if max_depth is not None:
             self.max_depth = min(self.max_depth, max_depth)
-        toolbox_of(type(self))
-        self.__provider = ProviderState(self)
+        toolbox_for(self)
+        self.__provider, self.__pacing = provider_for(self), Pacing()
         self.__talking = threading.Lock()
         self.__atalking = asyncio.Lock()
 
@@ -217,17 +222,18 @@ class Agent(Actor, settings.AgentSettings):
         from .loop import AgentLoop
         from .model_call import ModelCaller
 
+        state = getattr(self, "state", None)
+        kept = state if isinstance(state, Conversation) and not within.get() else None
+        task = (media := Media(self.ctx, kept)).labelled(task)
         text, output_schema = as_text(task), output_schema_for(output)
         step = limits_of(self.ctx).name("ask", name or (steady(task), output_schema.schema))
         if not text.strip():
             raise Reject("the task is empty, so there is nothing to ask", reason="invalid_payload")
-        state = getattr(self, "state", None)
-        kept = state if isinstance(state, Conversation) and not within.get() else None
         limit = self.max_result_tokens if max_result_tokens is None else max_result_tokens
         if not (limit is None or (isinstance(limit, int) and limit >= 1)):
             raise ValueError(f"max_result_tokens={limit!r:.80} must be a whole number, 1 or more.")
         waits = Waits(self.ctx, blocks=loop is None)
-        caller = ModelCaller(self, self.__provider, waits)
+        caller = ModelCaller(self, self.__provider, self.__pacing, waits, media)
         asking = AgentLoop(self, waits, caller, step, text, output_schema, limit, check, kept, loop, stream)
         with self.__talking if kept and not loop else contextlib.nullcontext():
             async with self.__atalking if kept and loop else contextlib.nullcontext():

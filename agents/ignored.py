@@ -10,27 +10,31 @@ from typing import Any
 
 from bulkheads import InvalidSpec, handlers
 
-from .tools.runner import toolbox_of
+from .settings import AgentSettings
+from .tools.toolbox import is_tool_list, toolbox_of
 
 _MENDS = {
     "instructions": "Call it `system`.",
     "system_prompt": "Call it `system`.",
-    "tools": "Make each tool a method with @tool.",
-    "temperature": "Remove it, since the API no longer takes one. `effort` sets how hard the model thinks.",
+    "tools": "Make it a list of plain functions, or each tool a method with @tool.",
+    "temperature": "If the model takes one, put it in `request_options`. `effort` sets how hard it thinks.",
 }
 
 
 def refuse_ignored(agent: Any, base: type) -> None:
     cls, box = type(agent), toolbox_of(type(agent))
     for name, mend in _MENDS.items():
-        if not any(name in vars(owner) for owner in (agent, *cls.__mro__)):
+        if not any(name in vars(owner) for owner in (agent, *cls.__mro__) if owner is not AgentSettings):
             continue
         value, offered = inspect.getattr_static(agent, name), {*handlers(cls), *box.methods, *box.subagents}
+        if name == "tools" and is_tool_list(value):
+            continue
         if value is None or name in offered or (isinstance(value, str) and value.strip() in agent.system):
             continue
         members = (member for own in cls.__mro__ if own not in base.__mro__ for member in vars(own).values())
         if not any(_reads(code, name) for member in members for code in _codes_of(member)):
-            raise InvalidSpec(f"{cls.__name__}.{name} is not a setting, and nothing reads it. {mend}")
+            what = "a list of functions" if name == "tools" else "a setting"
+            raise InvalidSpec(f"{cls.__name__}.{name} is not {what}, and nothing reads it. {mend}")
 
 
 def _codes_of(member: Any) -> Iterator[CodeType]:

@@ -34,6 +34,8 @@ class RunLimits:
         """It has only replayed so far. To leave now would gain no time, and might never get further."""
         self.tasks: set[asyncio.Future[None]] = set()
         """One for each `aask` that is under way."""
+        self.has_budget: bool | None = None
+        """Whether the default one was listed, when this run last looked."""
         self.places: asyncio.Semaphore | None = None
         self._whole_s = ctx.time_left_s or 0.0
         self._names: Counter[str] = Counter()

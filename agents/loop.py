@@ -34,7 +34,7 @@ from .errors import AgentFailed, ProviderRefused
 from .limits import limits_of, need_time
 from .model_call import ModelCaller
 from .output import InvalidOutput, OutputSchema
-from .providers.anthropic_api import STALE_THINKING, TOO_COMPLEX, TOO_LONG
+from .providers.failures import STALE_THINKING, TOO_COMPLEX, TOO_LONG
 from .settings import AgentSettings
 from .text import BYTES_PER_TOKEN, count_tokens, sendable, shorten
 from .tools.runner import ToolRunner
@@ -99,6 +99,8 @@ class AgentLoop:
         self._open_turn = OpenTurn(ctx.message.id, functools.partial(ctx._draft, self.step))
         self._open_turn.others, self._open_turn.first_todo = self._waiting.calls, kept.todo if kept else ""
         self._open_turn.has_effects = ctx.has_step(BINDING_STEP)
+        self.model_caller.media.drop_unused()
+        self.model_caller.media.keep(self.task)
         try:
             return await self._attempt()
         except BaseException as error:
@@ -162,6 +164,7 @@ class AgentLoop:
             self.finished,
             self._waiting,
             open_turn,
+            self.model_caller.media,
             keeps=kept is not None,
         )
         self._take_steps(len(agent.mcp), "the tools of its MCP servers")

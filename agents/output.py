@@ -110,6 +110,10 @@ def _parts(schema: Schema) -> Iterator[Schema]:
             yield from _parts(part)
 
 
+def is_all_required(schema: Schema) -> bool:
+    return all(len(part.get("properties", {})) == len(part.get("required", ())) for part in _parts(schema))
+
+
 def _is_enforceable(schema: Schema) -> bool:
     parts = list(_parts(schema))
     optional = sum(len(part.get("properties", {})) - len(part.get("required", ())) for part in parts)

@@ -157,7 +157,7 @@ def _describe(activity: Activity) -> tuple[str, SpanKind, Attributes]:
     if used := Usage.of(activity):
         attributes: Attributes = {
             "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": "anthropic",
+            "gen_ai.provider.name": str(details.get("provider", "anthropic")),
             "gen_ai.request.model": name,
             "gen_ai.agent.name": details["agent"],
             "gen_ai.usage.input_tokens": used.prompt_tokens,

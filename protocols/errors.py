@@ -141,11 +141,14 @@ class Park(Retry):
             made.append(self)
 
 
-parks_made: ContextVar[list[Park]] = ContextVar("bulkheads_parks")
-"""By the handler or the step that is running. One that was raised parks its message, whatever catches it."""
+parks_made: ContextVar[list[BaseException]] = ContextVar("bulkheads_parks")
+"""By the handler or the step that is running. One that was raised parks its message, whatever catches it.
+
+Any other verdict that is added stands in the same way.
+"""
 
 
-def first_raised(parks: list[Park]) -> Park | None:
+def first_raised(parks: list[BaseException]) -> BaseException | None:
     """A catch-all `except`, or a framework's, may have hidden it or put another error in its place."""
     return next((park for park in parks if park.__traceback__), None)
 

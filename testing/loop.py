@@ -8,6 +8,8 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
+import anyio.to_thread
+
 from .scheduler import FakeActor, Killed, Scheduler
 
 _LAST_ROUNDS = 10
@@ -32,6 +34,11 @@ class _Selector(selectors.DefaultSelector):
         return poll(0)
 
 
+async def _anyio_threads() -> anyio.CapacityLimiter:
+    """Starlette and Pydantic AI run plain functions in these, and not through `run_in_executor`."""
+    return anyio.to_thread.current_default_thread_limiter()
+
+
 class FakeEventLoop(asyncio.SelectorEventLoop):
     def __init__(self, scheduler: Scheduler, actor: FakeActor) -> None:
         self._scheduler = scheduler
@@ -41,6 +48,7 @@ class FakeEventLoop(asyncio.SelectorEventLoop):
         super().__init__(self._watch)
         self._own_files = len(self._watch.get_map())
         self._clock_resolution = 1e-6  # or rounding could leave a timer forever just short of due
+        self._anyio_threads = self.run_until_complete(_anyio_threads())
 
     def time(self) -> float:
         return self._scheduler.now
@@ -57,7 +65,8 @@ class FakeEventLoop(asyncio.SelectorEventLoop):
     def awaits_outside(self, parked_threads: int) -> bool:
         """Whether a handler waits for more than this many parked threads."""
         has_files = len(self._watch.get_map()) > self._own_files
-        return self._watch.waits and self.has_handler() and (self._jobs > parked_threads or has_files)
+        jobs = self._jobs + self._anyio_threads.borrowed_tokens
+        return self._watch.waits and self.has_handler() and (jobs > parked_threads or has_files)
 
     def dispose(self) -> None:
         """End its tasks in silence, as the end of a process would."""

@@ -34,7 +34,9 @@ def pytest_collection():
 @pytest.fixture(autouse=True, scope="session")
 def _surroundings(request, tmp_path_factory):
     for name in list(os.environ):
-        if name.startswith("ANTHROPIC_") or name.lower().endswith("_proxy"):
+        if name.startswith(("ANTHROPIC_", "OPENAI_", "LANGSMITH_", "LANGCHAIN_")) or name.lower().endswith(
+            "_proxy"
+        ):
             del os.environ[name]
     # `nohup` and `&` leave these ignored, and so they would be in each process that a test means to signal.
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):

@@ -18,6 +18,7 @@ MINUTE_S = 60
 MAX_TRACES = 2_000
 MAX_TICKETS = 2_000
 HOLD_S = 900
+BATCH_HOLD_S = 4 * 86_400
 _HELD_WAIT_S = 0.25
 
 Holder = tuple[int, float]
@@ -42,6 +43,7 @@ class ReserveRequest:
     max_tokens: int
     price: Price | None = None
     holder: Holder | None = None
+    is_batched: bool = False
 
 
 @dataclass
@@ -78,9 +80,13 @@ class Reservation:
     """Its holder is dead, so it holds nothing. The reply may be stored, so a receipt can still come."""
     model: str = ""
     max_tokens: int = 0
+    is_batched: bool = False
 
     def cost_usd(self, tokens: Tokens) -> float:
-        return cost_usd(self.price, self.model, tokens) or 0.0
+        return cost_usd(self.price, self.model, tokens, self.is_batched) or 0.0
+
+    def holds(self, now: float) -> bool:
+        return abs(now - self.at) < (BATCH_HOLD_S if self.is_batched else HOLD_S) and not self.is_orphan
 
 
 class BudgetState(BaseModel):
@@ -98,28 +104,36 @@ class BudgetState(BaseModel):
 
     def reserve(self, limits: Limits, claim: ReserveRequest, now: float) -> Grant:
         price = claim.price or limits.prices.get(claim.model)
-        charged = cost_usd(price, claim.model, Tokens(claim.prompt_tokens))
+        charged = cost_usd(price, claim.model, Tokens(claim.prompt_tokens), claim.is_batched)
         if charged is None and (limits.max_spend_usd is not None or limits.max_trace_spend_usd is not None):
             text = f"there is a spend cap, and no price for {claim.model!r}. Add it to the budget's prices."
             return Grant(refused=text)
+        if claim.is_batched and claim.ticket in self.tickets:
+            return Grant(price)  # it is submitted once, however often it is asked for
         if (old := self.tickets.pop(claim.ticket, None)) and not old.is_orphan:
             self._charge_cut_off(limits, old, now)  # its agent died in that request
         if refusal := self._over_cap(limits, claim.trace_id, now):
             return refusal
-        if (wait_s := self._wait_s(limits, claim.prompt_tokens, now)) > 0:
+        if claim.is_batched:  # a batch has limits of its own, and its tickets must last
+            if len(self.holds(now)) >= MAX_TICKETS // 2:
+                return Grant(wait_s=_HELD_WAIT_S)
+        elif (wait_s := self._wait_s(limits, claim.prompt_tokens, now)) > 0:
             return Grant(wait_s=wait_s)
         ticket = Reservation(
             now, claim.trace_id, price, claim.prompt_tokens, charged or 0.0, 0.0, claim.holder
         )
-        ticket.model, ticket.max_tokens = claim.model, claim.max_tokens
+        ticket.model, ticket.max_tokens, ticket.is_batched = claim.model, claim.max_tokens, claim.is_batched
         ticket.held_usd = ticket.cost_usd(Tokens(claim.prompt_tokens, claim.max_tokens)) - ticket.charged_usd
         self.tickets[claim.ticket] = ticket
         if len(self.tickets) > MAX_TICKETS:
-            del self.tickets[next(iter(self.tickets))]
+            del self.tickets[
+                next(key for key, t in self.tickets.items() if not (t.is_batched and t.holds(now)))
+            ]
         self.requests += 1
         self.unpriced_requests += charged is None
         self._spend(limits, claim.trace_id, ticket.charged_usd)
-        self._use(now, 1, claim.prompt_tokens)
+        if not claim.is_batched:
+            self._use(now, 1, claim.prompt_tokens)
         return Grant(price)
 
     def settle(self, limits: Limits, receipt: Receipt, now: float) -> None:
@@ -130,6 +144,8 @@ class BudgetState(BaseModel):
         if receipt.retry_after_s:
             self.pause = now, max(self._resume_at(now), now + receipt.retry_after_s)
         self._spend(limits, ticket.trace_id, ticket.cost_usd(used) - ticket.charged_usd)
+        if ticket.is_batched:
+            return
         if int(ticket.at) in self.window:
             self._use(ticket.at, 0, used.input_tokens + used.cache_write_tokens - ticket.tokens)
         self._use(now, 0, used.output_tokens)
@@ -141,7 +157,7 @@ class BudgetState(BaseModel):
             self._add_to_trace(limits, trace_id, -usd)
 
     def holds(self, now: float) -> list[Reservation]:
-        return [held for held in self.tickets.values() if abs(now - held.at) < HOLD_S and not held.is_orphan]
+        return [held for held in self.tickets.values() if held.holds(now)]
 
     def drop_orphans(self, limits: Limits, is_dead: Callable[[Holder], bool], now: float) -> bool:
         """False if there were none."""

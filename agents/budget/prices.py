@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import asdict, dataclass
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _OUTPUT_TOKENS_PER_S = 80
+_BATCH_SHARE = 0.5
 
 
 def likely_output(duration_s: float, max_tokens: int) -> int:
@@ -28,6 +30,9 @@ class Tokens:
     @property
     def prompt_tokens(self) -> int:
         return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens
+
+    def become(self, other: Tokens) -> None:
+        vars(self).update(vars(other))
 
 
 class Price(BaseModel):
@@ -51,14 +56,15 @@ class Price(BaseModel):
         ) / 1e6
 
 
-def cost_usd(price: Price | None, model: str, tokens: Tokens) -> float | None:
-    """At the user's own price, or else at Anthropic's listed one. None if there is neither."""
+def cost_usd(price: Price | None, model: str, tokens: Tokens, is_batched: bool = False) -> float | None:
+    """At the user's own price, or else at the model's maker's listed one. None if there is neither."""
+    share = _BATCH_SHARE if is_batched else 1
     if price:
-        return price.cost_usd(tokens)
+        return price.cost_usd(tokens) * share
     import genai_prices  # here, since callers import this module too
 
     usage = genai_prices.Usage(**asdict(tokens) | {"input_tokens": tokens.prompt_tokens})
-    try:
-        return float(genai_prices.calc_price(usage, model, provider_id="anthropic").total_price)
-    except LookupError:
-        return None
+    for maker in ("anthropic", "openai"):
+        with contextlib.suppress(LookupError):
+            return float(genai_prices.calc_price(usage, model, provider_id=maker).total_price) * share
+    return None

@@ -6,6 +6,7 @@ has changed all the same, the blocks that it would invalidate are left out.
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +15,17 @@ from pydantic import BaseModel
 
 from ...protocols import codec
 from ..budget.prices import Tokens
-from ..text import count_tokens, digest
+from ..text import count_tokens, digest, render
 
 Block = dict[str, Any]
 Message = dict[str, Any]
 
 REPAIR = "That reply is not valid: "
+INVALID_JSON = "invalid JSON"
+"""The one key in the input of a call whose arguments could not be read."""
+MEDIA_LABEL = re.compile(r"\[(image/[a-z]+|application/pdf) ([0-9a-f]{32})\]")
 
+_TOKENS_PER_FILE = 1_600
 _NOT_APPLIED = "(What its tools sent to other actors, or changed in my state, was not applied.)"
 _THINKING = ("thinking", "redacted_thinking")
 _CACHED = {"type": "ephemeral"}
@@ -144,7 +149,7 @@ class Transcript:
 
     def trim(self, max_tokens: int) -> None:
         """Drop the oldest tasks, whole, until the messages fit."""
-        sizes = [count_tokens(message) for message in self.messages]
+        sizes = [_size_of(message) for message in self.messages]
         left, start = sum(sizes), 0
         while start < len(sizes) and (left > max_tokens or not _begins_task(self.messages[start])):
             left, start = left - sizes[start], start + 1
@@ -156,7 +161,7 @@ class Transcript:
     def tokens(self) -> int:
         """About how large the next request is."""
         count, size = self._measured
-        return (size or count_tokens([self._system, self._tools])) + count_tokens(self.messages[count:])
+        return (size or count_tokens([self._system, self._tools])) + _size_of(self.messages[count:])
 
     def request(self, *, cache: bool) -> dict[str, Any]:
         request: dict[str, Any] = {"model": self.model, "messages": self.messages}
@@ -181,6 +186,10 @@ class Transcript:
             sizes[names.get(block.get("tool_use_id", ""), "messages")] += count_tokens(block)
         total = sizes.total()
         return {part: round(prompt_tokens * size / total) for part, size in sizes.most_common(100) if size}
+
+
+def _size_of(value: Any) -> int:
+    return count_tokens(text := render(value)) + _TOKENS_PER_FILE * len(MEDIA_LABEL.findall(text))
 
 
 def blocks_of(message: Message) -> list[Block]:

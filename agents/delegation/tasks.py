@@ -35,7 +35,7 @@ from ...runtime.usercode.annotations import is_annotated
 from .. import cancelling
 from ..errors import reason_of
 from ..limits import limits_of
-from ..settings import SUB_AGENT_RESULT_TOKENS, AgentSettings, inheritable, usage_name
+from ..settings import PARENTS_CLIENT, SUB_AGENT_RESULT_TOKENS, AgentSettings, inheritable, usage_name
 from ..text import digest, shorten, steady
 
 Target = type[Actor] | Child | str
@@ -44,6 +44,7 @@ Kind = Callable[..., Any] | str | None
 STEPS_PER_TASK = 2
 
 _INHERITED = ("base_url", "api_key_env", "model", "price", "budget")
+_INHERITED_IF_SET = ("provider", "sdk_client", "request_options", "batch_api")
 _WAITING = "it is waiting for work that it delegated"
 _FAILURE_CHARS = 300
 _CHECK_S = 0.5
@@ -330,11 +331,17 @@ class TaskGroup:
                 usage_name(parent, self._ctx),
                 {name: getattr(parent, name) for name in _INHERITED},
             )
+            for name in _INHERITED_IF_SET:
+                if (value := getattr(parent, name)) != getattr(AgentSettings, name):
+                    offered[name] = (
+                        PARENTS_CLIENT if name == "sdk_client" and type(value) is not str else value
+                    )
             offered["max_result_tokens"] = SUB_AGENT_RESULT_TOKENS
             offered["workspace"] = str(parent.workspace or self._ctx.workspace)
         bases = [base for base in cls.__mro__ if base is not AgentSettings]
         own = {*child.args, *(name for base in bases for name in vars(base))}
-        inherited = inheritable(offered | {"label": f"{label}/{child.name}"}, own)
+        provider = child.args.get("provider", cls.provider)  # type: ignore[attr-defined]
+        inherited = inheritable(offered | {"label": f"{label}/{child.name}"}, own, provider)
         return inherited | {"max_depth": parent.max_depth - 1} if parent else inherited
 
 

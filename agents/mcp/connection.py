@@ -22,7 +22,7 @@ from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 from bulkheads import Reject, Retry, StartFailed
 
 from ..text import digest, sendable, shorten
-from .content import offer_of, text_of_resource, text_of_result
+from .content import files_of_result, offer_of, text_of_resource, text_of_result
 from .messages import Call, Resource, SeenListing, ToolAnswer, ToolListing, Updates
 from .options import LOST_IN_CALL, MAX_RESOURCES, UNKNOWN_OUTCOME, Options
 from .remote import Remote
@@ -92,7 +92,7 @@ class McpConnection:
                 if isinstance(error, ConnectionClosedError):
                     _lose(error)
                 return ToolAnswer(_describe(error), True)
-        return ToolAnswer(text_of_result(result), result.is_error)
+        return ToolAnswer(text_of_result(result), result.is_error, files_of_result(result))
 
     @contextlib.asynccontextmanager
     async def _beside_other_calls(self) -> AsyncIterator[None]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import base64
+import contextlib
 import json
 from typing import Any
 
 from mcp import types
 
+from ..media import type_of
 from ..text import render, sendable, shorten
 from .messages import ToolListing
 
@@ -23,10 +26,26 @@ def offer_of(tool: types.Tool) -> ToolListing:
 
 
 def text_of_result(result: types.CallToolResult) -> str:
-    parts = [_text_of(block) for block in result.content]
+    parts = [_text_of(block) for block in result.content if result.is_error or not _file_of(block)]
     if result.structured_content is not None and not _is_repeated(result.structured_content, parts):
         parts.append(render(result.structured_content))
     return _joined(parts, MAX_RESULT_CHARS)
+
+
+def files_of_result(result: types.CallToolResult) -> list[bytes]:
+    return [] if result.is_error else list(filter(None, map(_file_of, result.content)))
+
+
+def _file_of(part: object) -> bytes | None:
+    """If it is one that a model can be shown."""
+    match part:
+        case (
+            types.ImageContent(data=encoded)
+            | types.EmbeddedResource(resource=types.BlobResourceContents(blob=encoded))
+        ) if len(encoded) <= MAX_RESULT_CHARS:
+            with contextlib.suppress(ValueError):
+                return data if type_of(data := base64.b64decode(encoded)) else None
+    return None
 
 
 def text_of_resource(result: types.ReadResourceResult) -> str:

@@ -18,6 +18,8 @@ class Call:
 class ToolAnswer:
     text: str
     is_error: bool = False
+    files: list[bytes] = field(default_factory=list)
+    """Its images and PDFs."""
 
 
 @dataclass

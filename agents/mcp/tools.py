@@ -62,7 +62,7 @@ class McpTool:
         name = offered_name(access.server, offer.name)
         self.definition = definition(name, offer.description, self.arguments.schema)
 
-    async def call(self, waits: Waits, step: str, /, **arguments: Any) -> str:
+    async def call(self, waits: Waits, step: str, /, **arguments: Any) -> str | list[str | bytes]:
         """The step is the idempotency key, so after a kill the agent rejoins the call that it had made."""
         call, key = Call(self._name, arguments), f"{waits.ctx.message.id}/{step}"
         try:
@@ -73,7 +73,7 @@ class McpTool:
             raise ToolError(f"The server failed ({error.reason}). {UNKNOWN_OUTCOME}") from None
         if answer.is_error:
             raise ToolError(answer.text)
-        return answer.text
+        return [*filter(None, [answer.text]), *answer.files] if answer.files else answer.text
 
 
 @dataclass

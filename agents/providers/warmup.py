@@ -22,7 +22,9 @@ from ..budget.prices import Tokens, cost_usd
 from ..conversation.messages import Transcript, text_block
 from ..output import OutputSchema, output_schema_for
 from ..settings import AgentSettings, check_settings
-from .anthropic_api import Provider, ProviderUnavailable, tls_context
+from .anthropic_api import AnthropicProvider
+from .failures import ProviderUnavailable
+from .provider import tls_context
 
 log = logging.getLogger("bulkheads.agents")
 
@@ -87,19 +89,18 @@ def _rehearse_connection() -> None:
         pool.request("POST", "http://127.0.0.1", content=b"{}")
 
 
-class _MockProvider(Provider):
+class _MockProvider(AnthropicProvider):
     """It has one response ready, and takes nothing from the environment."""
 
     def __init__(self, response: httpx2.Response) -> None:
-        self._variable = self._key = "none"
-        self._client = anthropic.Anthropic(
-            api_key=self._key,
-            webhook_key=self._key,
+        client = anthropic.Anthropic(
+            api_key="none",
+            webhook_key="none",
             base_url="http://127.0.0.1",
-            max_retries=0,
             http_client=httpx2.Client(transport=httpx2.MockTransport(lambda _: response), trust_env=False),
             open_telemetry=False,
         )
+        super().__init__(AgentSettings(), client)
 
 
 def _reply() -> httpx2.Response:

@@ -13,9 +13,9 @@ from socketserver import ThreadingTCPServer
 from time import monotonic
 from typing import Any
 
-from . import wire
-from .replies import Error, Response
+from .replies import Response
 from .request import Json
+from .wire import Wire
 
 MAX_BODY_BYTES = 32 * 2**20
 PING_EVERY_S = 0.05
@@ -85,19 +85,17 @@ class HttpConnection(BaseHTTPRequestHandler):
             left -= size
         return body if int(declared) <= MAX_BODY_BYTES else None
 
-    def send_json(self, status: int, body: Json, headers: dict[str, str] | None = None) -> None:
+    def send_whole(self, status: int, body: Json | bytes, headers: dict[str, str] | None = None) -> None:
         request_id = f"req_{token_hex(12)}"
-        data = json.dumps(body if status == 200 else body | {"request_id": request_id}).encode()
-        self._begin(status, {"content-length": str(len(data)), "request-id": request_id} | (headers or {}))
-        self.wfile.write(data)
+        if isinstance(body, dict):
+            body = json.dumps(body if status == 200 else body | {"request_id": request_id}).encode()
+        self._begin(status, {"content-length": str(len(body)), "request-id": request_id} | (headers or {}))
+        self.wfile.write(body)
 
-    def send_failure(self, error: Error) -> None:
-        self.send_json(error.status, wire.error_of(error), error.headers)
-
-    def send_all_but_last(self, reply: Response, message: Json, streamed: bool) -> bytes:
+    def send_all_but_last(self, wire: Wire, streamed: bool) -> bytes:
         """Write a whole reply but for its last chunk, which is returned for `end`."""
-        data = json.dumps(message).encode()
-        *chunks, last = map(wire.sse, wire.events_of(reply, message)) if streamed else (data[:-1], data[-1:])
+        data = json.dumps(wire.whole).encode()
+        *chunks, last = wire.events if streamed else (data[:-1], data[-1:])
         self._begin_chunks(streamed)
         self._write(*chunks)
         return last
@@ -105,19 +103,16 @@ class HttpConnection(BaseHTTPRequestHandler):
     def end(self, *chunks: bytes) -> None:
         self._write(*chunks, b"")
 
-    def send_broken(self, reply: Response, message: Json, streamed: bool) -> None:
+    def send_broken(self, reply: Response, wire: Wire, streamed: bool) -> None:
         if streamed:
-            events = wire.events_of(reply, message)
-            opening, ping = wire.sse(events[0]), wire.sse(wire.PING)
-            half = b"".join(map(wire.sse, wire.first_half(events)))
+            opening, ping, half = wire.events[0], wire.ping, b"".join(wire.events[: wire.half])
         else:
-            data = json.dumps(message).encode()
+            data = json.dumps(wire.whole).encode()
             opening, ping, half = b" ", b" ", data[: len(data) // 2]
         self._begin_chunks(streamed)
         match reply.breakage:
             case "error_event":
-                assert reply.error
-                self.end(half, wire.sse(wire.error_of(reply.error)))
+                self.end(half, wire.failure)
             case "early_end":
                 self.end(half)
             case "empty_body":

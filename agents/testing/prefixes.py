@@ -14,6 +14,7 @@ from .replies import to_json
 from .request import Json, blocks_of
 
 CHARS_PER_TOKEN = 4
+_TOKENS_PER_FILE = 1_000
 THINKING = ("thinking", "redacted_thinking")
 
 
@@ -68,6 +69,8 @@ def _counted_text(block: Json) -> str:
     match block.get("type"):
         case "text" | "thinking" as kind:
             return str(block[kind])
+        case "image" | "document":
+            return " " * (_TOKENS_PER_FILE * CHARS_PER_TOKEN)
         case "tool_use":
             return to_json(block["input"])
         case "tool_result":

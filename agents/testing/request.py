@@ -27,29 +27,38 @@ class ToolResult:
 
 @dataclass(eq=False, repr=False)
 class Request:
-    """Header names are in lower case. `status` and `usage` are set just before the answer is written."""
+    """Header names are in lower case. `status` and `usage` are set just before the answer is written.
+
+    `body` is as it was sent. The properties read it in the format of the Messages API, whatever its `path`.
+    """
 
     body: Json
     headers: dict[str, str] = field(default_factory=dict)
     at: float = field(default_factory=time)
     status: int | None = None
     usage: Json = field(default_factory=dict)
+    path: str = "/v1/messages"
+    _translated: Json | None = None
+
+    @property
+    def _view(self) -> Json:
+        return self._translated or self.body
 
     @property
     def model(self) -> str:
-        return str(self.body.get("model", ""))
+        return str(self._view.get("model", ""))
 
     @property
     def system(self) -> str:
-        return text_of(self.body.get("system"))
+        return text_of(self._view.get("system"))
 
     @property
     def messages(self) -> list[Json]:
-        return list(self.body.get("messages") or [])
+        return list(self._view.get("messages") or [])
 
     @property
     def tools(self) -> list[str]:
-        return [tool["name"] for tool in self.body.get("tools") or []]
+        return [tool["name"] for tool in self._view.get("tools") or []]
 
     @property
     def prompt(self) -> str:

@@ -1,10 +1,10 @@
-"""A reply in the API's formats: a whole message, or the events of a stream."""
+"""A reply in the formats of the Messages API: a whole message, or the events of a stream."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from .prefixes import CHARS_PER_TOKEN, Prefix, count_tokens
 from .replies import Error, Part, Response
@@ -17,6 +17,29 @@ DELTAS = {
     "tool_use": ("input_json_delta", "partial_json"),
 }
 PING: Json = {"type": "ping"}
+
+
+@dataclass(frozen=True)
+class Wire:
+    """One reply, in one API's formats."""
+
+    whole: Json
+    events: list[bytes]
+    half: int
+    """How many events a broken stream gives."""
+    ping: bytes
+    failure: bytes
+    """The event of its error, if it has one."""
+
+
+def messages(reply: Response, message: Json, body: Json) -> Wire:
+    events, failure = events_of(reply, message), sse(error_of(reply.error)) if reply.error else b""
+    return Wire(message, list(map(sse, events)), len(first_half(events)), sse(PING), failure)
+
+
+def pieces(text: str) -> list[str]:
+    size = -(-len(text) // DELTAS_PER_BLOCK) or 1
+    return [text[start : start + size] for start in range(0, len(text) or 1, size)]
 
 
 def with_thinking(reply: Response) -> Response:
@@ -104,8 +127,6 @@ def _blank(block: Json) -> Json:
 
 def _deltas(part: Part, block: Json) -> Iterator[Json]:
     kind, field = DELTAS[part.kind]
-    size = -(-len(part.text) // DELTAS_PER_BLOCK) or 1
-    for start in range(0, len(part.text) or 1, size):
-        yield {"type": kind, field: part.text[start : start + size]}
+    yield from ({"type": kind, field: piece} for piece in pieces(part.text))
     if part.kind == "thinking":
         yield {"type": "signature_delta", "signature": block["signature"]}

@@ -1,4 +1,4 @@
-"""Tools: typed methods that a model may call."""
+"""Tools: typed methods and functions that a model may call."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 import pydantic_core
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
-from bulkheads import InvalidSpec
+from bulkheads import Decision, InvalidSpec
 
 from ...protocols.paths import fields_of
 from ...runtime.usercode.annotations import hints_of, parameters_of
@@ -53,11 +53,25 @@ def tool(method: Any = None, /, **options: Any) -> Any:
 
     def mark(function: F) -> F:
         if not inspect.isfunction(function):
-            raise InvalidSpec(f"@tool goes on a method that takes self, not on {function!r}.")
+            raise InvalidSpec(f"@tool goes on a function, or a method that takes self, not on {function!r}.")
         setattr(function, MARK, chosen)
         return function
 
     return mark if method is None else mark(method)
+
+
+def arguments_for(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that it takes."""
+    takes = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in takes}
+
+
+def refusal_text(decision: Decision) -> str | None:
+    """For the model."""
+    if decision.timed_out:
+        return "This call needs a person's approval, and nobody answered in time. It was not made."
+    return None if decision else f"A person refused this call. {decision.note}".strip()
 
 
 class Arguments:
@@ -114,9 +128,11 @@ def definition(name: str, description: str, schema: dict[str, Any]) -> dict[str,
 
 
 class MethodTool:
-    def __init__(self, name: str, method: Callable[..., Any]) -> None:
+    def __init__(self, name: str, method: Callable[..., Any], *, is_method: bool = True) -> None:
+        self.function = None if is_method else method
         self.options: ToolOptions = getattr(method, MARK, ToolOptions())
-        parameters = parameters_of(inner := inspect.unwrap(method))[1:]
+        parameters = parameters_of(inner := inspect.unwrap(getattr(method, "__func__", method)))
+        parameters = parameters[is_method or inspect.ismethod(method) :]
         try:
             if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
                 raise TypeError("each argument needs a name of its own, so *args and **kwargs will not do")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
 import pydantic_core
@@ -34,20 +34,20 @@ def as_data(value: Any) -> Any:
         raise Unreadable(f"it cannot be written as JSON ({error})") from None
 
 
-def drain(value: Any) -> Any:
+def drain(value: Any, labelled: Callable[[Any], Any]) -> Any:
     """What a generator gives, or any other value as it is. A tool's work may be in its generator."""
     if isinstance(value, AsyncIterable) and not isinstance(value, Iterable):
-        return _drain_async(value)
+        return _drain_async(value, labelled)
     # Each as it comes, since making the next may change it.
-    return _items(map(as_data, value)) if isinstance(value, Iterator) else value
+    return _items(map(as_data, map(labelled, value))) if isinstance(value, Iterator) else value
 
 
-async def _drain_async(source: AsyncIterable[Any]) -> list[Any]:
+async def _drain_async(source: AsyncIterable[Any], labelled: Callable[[Any], Any]) -> list[Any]:
     items: list[Any] = []
     async for item in source:
         if len(items) == MAX_ITEMS:
             raise Unreadable(_TOO_MANY)
-        items.append(as_data(item))
+        items.append(as_data(labelled(item)))
     return items
 
 

@@ -5,34 +5,35 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import inspect
 import logging
 import re
 import time
 from collections.abc import Callable
 from typing import Any
 
-from bulkheads import InvalidSpec, Park, Reject, Retry
+from bulkheads import Park, Reject, Retry
 
 from ...protocols import codec
 from ...protocols.frames import BINDING_STEP
 from ...runtime.client.waiting import run_now
 from ...runtime.worker import step_effects
 from ..conversation.finished import EarlierCalls, FinishedCall, Result, common, describe
-from ..conversation.messages import Block, Message, ModelReply
+from ..conversation.messages import INVALID_JSON, MEDIA_LABEL, Block, Message, ModelReply
 from ..conversation.unfinished import WITHDRAW, OpenTurn, waiting_text
 from ..conversation.waiting import WaitingCalls
-from ..delegation.subagents import Delegator, subagent
+from ..delegation.subagents import Delegator
 from ..delegation.tasks import Task, TaskResult
 from ..errors import HALTS, ProviderRefused
 from ..limits import need_time, only_once
 from ..mcp.tools import McpTool, Servers
+from ..media import Media
 from ..settings import AgentSettings, usage_name
 from ..text import count_tokens, digest, render, shorten, steady
 from ..waits import Waits
-from .definition import MARK, MethodTool, ToolError
+from .definition import MethodTool, ToolError, arguments_for, refusal_text
 from .results import Unreadable, as_text, drain
 from .running import UserCode, is_async
+from .toolbox import BUILT_IN, WORKSPACE_TOOLS, toolbox_for
 from .workspace import Workspace
 
 log = logging.getLogger("bulkheads.agents")
@@ -40,35 +41,6 @@ log = logging.getLogger("bulkheads.agents")
 _ERROR_CHARS = 2_000
 _HALTS = HALTS - {"provider_error"}
 """That one may be the fault of what the model asked, so the model is told."""
-
-
-class Toolbox:
-    def __init__(self, cls: type) -> None:
-        self.methods: dict[str, MethodTool] = {}
-        self.subagents: dict[str, subagent] = {}
-        self.definitions: list[Block] = []
-        for name in sorted(dir(cls)):  # in a steady order, as the cache and thinking blocks depend on it
-            member = inspect.getattr_static(cls, name)
-            if isinstance(member, subagent):
-                self.subagents[name] = member
-                self.definitions.append(member._offer(name))
-            elif marked := _marked_method(cls, name):
-                self.methods[name] = MethodTool(name, marked)
-                self.definitions.append(self.methods[name].definition)
-        for name in BUILT_IN.keys() & {*self.methods, *self.subagents}:
-            raise InvalidSpec(f"{cls.__name__}.{name} has the name of a built-in tool. Rename it.")
-
-
-def _marked_method(cls: type, name: str) -> Any:
-    """An override is a tool if the method that it overrides is."""
-    members = (vars(base).get(name) for base in cls.__mro__)
-    found = next((m for m in members if inspect.isfunction(m) and hasattr(m, MARK)), None)
-    return found if callable(inspect.getattr_static(cls, name)) else None
-
-
-WORKSPACE_TOOLS = {name: MethodTool(name, getattr(Workspace, name)) for name in ("read_result", "write_todo")}
-BUILT_IN = WORKSPACE_TOOLS | {WITHDRAW: MethodTool(WITHDRAW, WaitingCalls.withdraw_waiting_call)}
-toolbox_of: Callable[[type], Toolbox] = functools.cache(Toolbox)
 
 
 class ToolRunner:
@@ -89,10 +61,11 @@ class ToolRunner:
         finished: list[FinishedCall],
         waiting: WaitingCalls,
         open_turn: OpenTurn,
+        media: Media,
         *,
         keeps: bool,
     ) -> None:
-        self._waiting = waiting
+        self._waiting, self._media = waiting, media
         self._open_turn = open_turn
         self._keeps = keeps
         self._shown: dict[str, Block | None] = {}
@@ -103,7 +76,7 @@ class ToolRunner:
         self._task = task
         self._earlier = earlier
         self._finished = finished
-        self._box = box = toolbox_of(type(agent))
+        self._box = box = toolbox_for(agent)
         # Offered from the first turn, since a change of tools would cost the cache and the thinking.
         has_tools = box.definitions or agent.mcp
         wanted = {"read_result": has_tools and agent.max_tool_result_tokens, "write_todo": agent.todo}
@@ -276,6 +249,8 @@ class ToolRunner:
         if (tool := self._methods.get(call["name"])) is None:
             names = ", ".join(definition["name"] for definition in self.definitions) or "none"
             raise ToolError(f"There is no such tool. The tools are: {names}.")
+        if INVALID_JSON in call["input"]:
+            raise ToolError("The arguments are not a JSON object.")
         return tool, tool.arguments.read(call["input"])
 
     async def _refusal(
@@ -285,7 +260,7 @@ class ToolRunner:
         tool, ctx = self._methods[call["name"]], self._ctx
         needs = tool.options.approval
         if callable(needs) and not await self._waits.keep(
-            f"{step}/needs", lambda: bool(needs(**_named(needs, arguments)))
+            f"{step}/needs", lambda: bool(needs(**arguments_for(needs, arguments)))
         ):
             return None
         about = {"Tool": tool.definition["description"], "Task": self._task, "Model": turn.said}
@@ -295,9 +270,7 @@ class ToolRunner:
         details = {key: shown[key] for key in (*call["input"], *shown) if key in shown}
         name = f"{step}/{digest(call['name'], steady(details))}"
         decision = await self._waits.approval(question, details, name, tool.options.approval_timeout_s)
-        if decision.timed_out:
-            return "This call needs a person's approval, and nobody answered in time. It was not made."
-        return None if decision else f"A person refused this call. {decision.note}".strip()
+        return refusal_text(decision)
 
     async def _call_once(self, waits: Waits, step: str, call: Block, arguments: dict[str, Any]) -> Result:
         repeat = self._methods[call["name"]].options.repeat
@@ -312,6 +285,8 @@ class ToolRunner:
     def _method_for(self, waits: Waits, step: str, name: str) -> Callable[..., Any]:
         if isinstance(tool := self._methods[name], McpTool):
             return functools.partial(tool.call, waits, step)
+        if tool.function:
+            return tool.function
         owner = (
             self._workspace if name in WORKSPACE_TOOLS else self._waiting if name == WITHDRAW else self._agent
         )
@@ -327,7 +302,9 @@ class ToolRunner:
             # Our own coroutine needs no loop to block on.
             blocks = waits.blocks and not isinstance(tool, McpTool)
             value = await code.run(step, lambda: method(**arguments), blocks=blocks)
-            result = as_text(await code.run(step, lambda: drain(value), blocks=blocks)), False
+            value = await code.run(step, lambda: drain(value, self._media.labelled), blocks=blocks)
+            result = as_text(self._media.labelled(value)), False
+            await self._media.store(result[0], waits)
         except (Reject, Retry):
             raise
         except Unreadable as error:
@@ -350,20 +327,14 @@ class ToolRunner:
             text = shorten(text, _ERROR_CHARS)
             details["error"] = shorten(text, 300)
         elif call["name"] not in WORKSPACE_TOOLS:
-            text = self._workspace.put_away(text)
+            labels, text = MEDIA_LABEL.finditer(text), self._workspace.put_away(text)
+            text = "\n".join([text, *(label[0] for label in labels if label[0] not in text)])
         name = call["name"] if call["name"] in {*self._methods, *self._box.subagents} else "(unknown)"
         self._ctx.record("tool", name, duration_s=time.monotonic() - began, **details)
         if self._keeps:  # inside the step, since a cancel kills the process as soon as that is stored
             self._note(call, (text, failed))
             self._open_turn.store()
         return text, failed
-
-
-def _named(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those that it takes."""
-    takes = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in takes.values())
-    return {name: value for name, value in arguments.items() if takes_all or name in takes}
 
 
 def _told(error: Exception) -> Result:

@@ -26,8 +26,8 @@ _HARMLESS = (
     *("PATH", "LANG", "LANGUAGE", "LC_*", "TZ", "TERM", "NO_COLOR", "LD_LIBRARY_PATH", "BULKHEADS_RUN"),
     *("PYTHONHOME", "PYTHONPATH", "PYTHONUTF8", "PYTHONDONTWRITEBYTECODE", "SSL_CERT_FILE", "SSL_CERT_DIR"),
 )
-_WITH_NETWORK = ("ANTHROPIC_BASE_URL",)
-"""Without it, an agent would take a gateway's key and its prompts to the hosted API."""
+_WITH_NETWORK = ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL")
+"""Without these, an agent would take a gateway's key and its prompts to the hosted API."""
 
 
 def environment(sandbox: Sandbox, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
@@ -117,9 +118,12 @@ class Context:
     @property
     def workspace(self) -> Path:
         """A folder of this actor's own in the state directory, made on first use. Replicas share it."""
-        folder = workspace_of(self._state_dir, self.name)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder := self._workspace_path).mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder
+
+    @property
+    def _workspace_path(self) -> Path:
+        return workspace_of(self._state_dir, self.name)
 
     @property
     def time_left_s(self) -> float | None:
@@ -167,7 +171,7 @@ class Context:
         work, left_s = self._single_work("sleep"), self.time_left_s
         if not (duration_s := seconds(duration_s, "duration_s")):
             return work, "", 0.0, True
-        step = _numbered(work, f"sleep:{duration_s}")
+        step = numbered(work, f"sleep:{duration_s}")
         if self.has_step(step):
             duration_s = min(duration_s, self.step(step, self.now) - self.now())
         return work, step, self._sender.clock.monotonic() + duration_s, left_s is None or duration_s < left_s
@@ -227,7 +231,7 @@ class Context:
         if not (isinstance(question, str) and question.strip()):
             raise InvalidMessage(f"An approval needs a question, as text, not {question!r:.80}.")
         if name is None:
-            name = _numbered(work, repr((question, approvals.encode_details(details))))
+            name = numbered(work, repr((question, approvals.encode_details(details))))
         asking = approvals.Approvals(self.name, work, self._steps, self._connection, blocks)
         return asking.ask(_scoped(name), question, details, seconds(timeout_s, "timeout_s"))
 
@@ -403,6 +407,9 @@ class Context:
             self._connection.transport.wake()
 
 
+current_context: ContextVar[Context] = ContextVar("bulkheads_context")
+"""Of the actor whose code this is."""
+
 NewContext = Callable[[str, int], Context]
 """Takes an address, and the number of its consumer."""
 
@@ -420,7 +427,7 @@ def _scoped(name: str) -> str:
     return f"{name}@{derived_id(*scope[0])[:16]}" if scope else name
 
 
-def _numbered(work: Invocation, name: str) -> str:
+def numbered(work: Invocation, name: str) -> str:
     """Counted within its step. A finished step is skipped, which must not shift what comes after it."""
     work.counts = work.counts or Counter()
     scope = step_effects.scope.get()

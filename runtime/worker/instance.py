@@ -12,7 +12,7 @@ from ..usercode import loading
 from ..usercode.handlers import SHARED_TWIN
 from ..usercode.schema import check_arguments, check_class, take_settings
 from . import log_capture
-from .context import Context
+from .context import Context, current_context
 from .invoker import Invoker
 from .state import ActorState
 
@@ -65,6 +65,7 @@ class Instance:
     ) -> None:
         """Runs `__init__`. `wait_for` runs what a handler returns on the event loop, from outside that."""
         self.ctx = ctx
+        current_context.set(ctx)
         self.actor = actor = of.cls.__new__(of.cls)
         actor.ctx = ctx
         self.state = ctx._steps.state = state = (

@@ -30,7 +30,7 @@ from .context import Context
 from .generators import GeneratorRunner
 from .sender import Invocation, current_invocation
 from .state import refuse_undeclared
-from .steps import DeadLetterNow
+from .steps import DeadLetterNow, Unwind
 
 _READY = FLAT | {dict, list}
 """Types of reply that are neither awaited nor streamed, and are known for that quickly."""
@@ -98,7 +98,7 @@ class Invoker:
         )
 
     def _run(self, work: Invocation, handler: Handler) -> End:
-        parks: list[Park] = []
+        parks: list[BaseException] = []
         try:
             value, yielded = self._call(work, handler, parks), None
             if type(value) not in _READY or handler.signature.item:
@@ -113,7 +113,7 @@ class Invoker:
                     )
                     yielded = _listed(work, kept)
             return self._finish(work, handler.signature, value, yielded, parks)
-        except (Exception, DeadLetterNow, BaseExceptionGroup) as error:
+        except (Exception, DeadLetterNow, Unwind, BaseExceptionGroup) as error:
             if (failed := self._verdict(work, error, parks)) is None:
                 raise
             return failed
@@ -121,7 +121,7 @@ class Invoker:
     async def arun(self, work: Invocation, handler: Handler) -> End | list[End]:
         if handler.is_batch:
             return await self._arun_batch(work, handler)
-        parks: list[Park] = []
+        parks: list[BaseException] = []
         try:
             value, yielded = self._call(work, handler, parks), None
             if isinstance(value, AttemptFailure):
@@ -132,12 +132,12 @@ class Invoker:
                     work, await yields.arun(value) if hasattr(value, "__aiter__") else yields.run(value)
                 )
             return self._finish(work, handler.signature, value, yielded, parks)
-        except (Exception, DeadLetterNow, BaseExceptionGroup) as error:
+        except (Exception, DeadLetterNow, Unwind, BaseExceptionGroup) as error:
             if (failed := self._verdict(work, error, parks)) is None:
                 raise
             return failed
 
-    def _call(self, work: Invocation, handler: Handler, parks: list[Park]) -> Any:
+    def _call(self, work: Invocation, handler: Handler, parks: list[BaseException]) -> Any:
         envelope, signature = work.envelope, handler.signature
         current_invocation.set(work)
         parks_made.set(parks)
@@ -159,10 +159,17 @@ class Invoker:
         return GeneratorRunner(self._ctx, work, item) if item and value is not None else None
 
     def _finish(
-        self, work: Invocation, signature: Signature, value: Any, yielded: bytes | None, parks: list[Park]
+        self,
+        work: Invocation,
+        signature: Signature,
+        value: Any,
+        yielded: bytes | None,
+        parks: list[BaseException],
     ) -> bytes:
         if parks and (swallowed := first_raised(parks)):
             raise swallowed
+        if work.at_end:
+            work.end_notes()
         if yielded is not None:
             reply = yielded
         elif work.forwarded or (value is None and signature.reply.takes_none):
@@ -173,8 +180,11 @@ class Invoker:
             work.state, work.has_effects = self._state.capture(), True
         return reply
 
-    def _verdict(self, work: Invocation, error: BaseException, parks: list[Park]) -> AttemptFailure | None:
+    def _verdict(
+        self, work: Invocation, error: BaseException, parks: list[BaseException]
+    ) -> AttemptFailure | None:
         """None if it is a crash."""
+        work.end_notes()
         if (cause := _verdict_in(error) or first_raised(parks)) is None:
             return None
         self._undo(work)

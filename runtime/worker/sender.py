@@ -50,6 +50,7 @@ class Invocation(Struct, gc=False):
     """The task that runs it, for only as long as one does: this is not collected as part of a cycle."""
     notes: dict[Any, Any] | None = None
     """For what is built on actors, and keeps something for each run."""
+    at_end: Callable[[], None] | None = None
     has_effects: bool = False
     """Any of the fields below is set."""
     output: list[Envelope] | None = None
@@ -63,6 +64,12 @@ class Invocation(Struct, gc=False):
         if self.interrupted and not self.has_heard:
             self.has_heard = True
             raise CancelledError
+
+    def end_notes(self) -> None:
+        """They may refer to this, which is not collected as part of a cycle."""
+        at_end, self.at_end = self.at_end, None
+        if at_end:
+            at_end()
 
     def defer(self, effect: frames.Effect) -> None:
         self.effects, self.has_effects = [*(self.effects or ()), effect], True

@@ -205,7 +205,7 @@ class SharedRunner:
             raise
         except BaseException as error:
             failure = failure_of(error, "interrupted" if work.interrupted else "crashed")
-        work.open, work.task, work.notes = False, None, None
+        work.open, work.task, work.notes, work.at_end = False, None, None, None
         connection.readers_left.pop(message_id, None)
         if failure:
             consumer.work = None

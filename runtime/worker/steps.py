@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from ...protocols import codec, frames, models
 from ...protocols.decoding import Decoder
 from ...protocols.envelope import Failure
-from ...protocols.errors import ChildError, InvalidMessage, Park, first_raised, parks_made
+from ...protocols.errors import ChildError, InvalidMessage, first_raised, parks_made
 from ...protocols.paths import NotRoundTrippable
 from ..client.envelopes import check_name
 from ..usercode import loading
@@ -34,6 +34,10 @@ class DeadLetterNow(BaseException):
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
+
+
+class Unwind(BaseException):
+    """Leaves the handler through code that catches every `Exception`. The reason is in `parks_made`."""
 
 
 class Steps:
@@ -122,14 +126,14 @@ class Steps:
         token = step_effects.active_steps.set((*step_effects.active_steps.get(), own))
         outer = step_effects.scope.get()
         scoped = step_effects.scope.set(((*(outer[0] if outer else ()), name), Counter()))
-        parks: list[Park] = []
+        parks: list[BaseException] = []
         outer_parks, watching = parks_made.get([]), parks_made.set(parks)
         try:
             with owners.recording(own, recorded, blocks=blocks) if owners else contextlib.nullcontext():
                 yield
             if swallowed := first_raised(parks):  # what it gave instead must not be stored as its result
                 raise swallowed
-        except Exception:
+        except (Exception, Unwind):
             if own:
                 work.failed[name] = own
             if not repeat:  # its outcome is known, so it may be run again

@@ -448,10 +448,10 @@ class Node:
 
     def approvals(self, *, limit: int | None = 1000) -> list[Approval]:
         """The questions that wait for a person, oldest first."""
-        return self.history.approvals(limit=limit)
+        return self._caught_up().approvals(limit=limit)
 
     async def aapprovals(self, *, limit: int | None = 1000) -> list[Approval]:
-        return await asyncio.to_thread(self.approvals, limit=limit)
+        return await asyncio.to_thread((await self._acaught_up()).approvals, limit=limit)
 
     def approve(self, approval_id: str, note: str = "", *, by: str = "") -> None:
         """The first answer stands. Raises `UnknownMessage` if no such approval is open."""

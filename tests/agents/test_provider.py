@@ -25,7 +25,8 @@ from bulkheads.agents import Budget, Price, usage
 from bulkheads.agents.backoff import backoff_s
 from bulkheads.agents.budget.policy import Receipt, ReserveRequest
 from bulkheads.agents.budget.prices import Tokens
-from bulkheads.agents.providers.anthropic_api import Provider
+from bulkheads.agents.providers.anthropic_api import AnthropicProvider
+from bulkheads.agents.settings import AgentSettings
 from bulkheads.agents.testing import ModelServer, broken, fail, refuse, say, spend_limit, think, use
 from bulkheads.testing import Harness
 
@@ -242,7 +243,7 @@ def test_a_certificate_that_is_not_trusted_is_not_retried(harness_rig, tmp_path)
 
 
 def test_the_client_is_closed_with_its_agent(harness_rig):
-    client = Provider(None, None)._client
+    client = AnthropicProvider(AgentSettings())._client
     gc.collect()
     assert client.is_closed()
 

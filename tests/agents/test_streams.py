@@ -14,7 +14,9 @@ from support.agents import failure_of
 from bulkheads import Child
 from bulkheads.agents import McpServer, SimpleAgent, usage
 from bulkheads.agents.budget import prices
-from bulkheads.agents.providers.anthropic_api import Provider, ProviderUnavailable
+from bulkheads.agents.providers.anthropic_api import AnthropicProvider
+from bulkheads.agents.providers.failures import ProviderUnavailable
+from bulkheads.agents.settings import AgentSettings
 from bulkheads.agents.testing import broken, use
 from bulkheads.protocols import frames
 from bulkheads.supervisor.core.processes.process import MAX_REPLY_S, Consumer, Process, diagnose
@@ -75,7 +77,9 @@ def test_hidden_thinking_may_be_long_and_empty_text_may_not(harness_rig, kind):
 
     stall_s, request = 0.4, {"model": "m", "max_tokens": 1, "messages": []}
     with serving(answer) as url:
-        provider = Provider(url, "OTHER_KEY")
+        provider = AnthropicProvider(
+            type("Own", (AgentSettings,), {"base_url": url, "api_key_env": "OTHER_KEY"})()
+        )
         if kind == "thinking":
             assert provider.send(request, stall_s, None).stop_reason == "end_turn"
         else:

@@ -1,0 +1,207 @@
+"""`@durable`: another framework's tool, as a step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+import pydantic_core
+
+from bulkheads import BulkheadsError, InvalidMessage, InvalidSpec, Reject, Retry
+
+from ...protocols.paths import fields_of
+from ...runtime.client.waiting import run_now
+from ...runtime.usercode import loading
+from ..limits import limits_of, need_time, only_once
+from ..text import count_tokens, digest, render, shorten
+from ..tools.definition import ToolOptions, arguments_for, refusal_text
+from ..waits import Waits
+from .run import FrameworkRun, current_run
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FRAMEWORKS = ("pydantic_ai", "agents", "langchain", "langchain_core", "langgraph", "mcp", "bulkheads")
+"""Their objects, such as a run's context, are no argument of the model's."""
+_STEPS = 2
+
+
+@overload
+def durable(function: F, /) -> F: ...
+@overload
+def durable(
+    *,
+    repeat: bool = True,
+    approval: bool | Callable[..., bool] = False,
+    approval_timeout_s: float = ToolOptions.approval_timeout_s,
+) -> Callable[[F], F]: ...
+def durable(function: Any = None, /, **options: Any) -> Any:
+    """Inside a handler, each call of this function is a step. The options are those of `@tool`.
+
+    Put it under the framework's own decorator. A call that is refused returns a text that says so.
+    """
+    chosen = ToolOptions(**options)
+    return functools.partial(_wrap, chosen) if function is None else _wrap(chosen, function)
+
+
+def _wrap(options: ToolOptions, function: Any) -> Any:
+    if not inspect.isroutine(function):
+        raise InvalidSpec(
+            f"@durable takes a function, not a {type(function).__name__}. "
+            "Put it under the framework's decorator."
+        )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidSpec(f"@durable cannot store what {function.__name__} yields. Return a list.")
+    tool = _DurableTool(function, options)
+
+    @functools.wraps(function)
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        run = tool.run()
+        return run_now(tool.call(run, args, kwargs, blocks=True)) if run else function(*args, **kwargs)
+
+    @functools.wraps(function)
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        run = tool.run()
+        return await (tool.call(run, args, kwargs, blocks=False) if run else function(*args, **kwargs))
+
+    return awaited if inspect.iscoroutinefunction(function) else plain
+
+
+class _DurableTool:
+    def __init__(self, function: Any, options: ToolOptions) -> None:
+        self._function, self._options, self._name = function, options, function.__name__
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._injected = {p.name for p in parameters if p.name == "self" or _is_injected(p.annotation)}
+
+    def run(self) -> FrameworkRun | None:
+        if (run := current_run()) is None and self._options.approval:
+            raise BulkheadsError(
+                f"{self._name} needs an approval, so it can be called only inside a handler."
+            )
+        return run
+
+    async def call(self, run: FrameworkRun, args: Any, kwargs: Any, *, blocks: bool) -> Any:
+        (bound := self._signature.bind(*args, **kwargs)).apply_defaults()
+        given = bound.arguments.items()
+        shown = {k: _data(v) for k, v in given if k not in self._injected and not _is_injected(type(v))}
+        step = run.name(f"tool:{self._name:.64}:{digest(self._function.__qualname__, shown)}")
+        waits, ctx = Waits(run.ctx, blocks), run.ctx
+        with run.leaving():
+            limits_of(ctx).take_steps(_STEPS, "another tool call")
+            if ctx.has_step(f"{step}/raised"):
+                raise ctx.step(f"{step}/raised", lambda: StoredError("", [], {})).rebuilt()
+            if ctx.has_step(step):
+                return ctx.step(step, self._function)
+        async with run.calling(waits):
+            if refusal := await self._refusal(waits, step, shown, bound.arguments):
+                return refusal
+            need_time(ctx, repeat=self._options.repeat)
+            return await self._make(
+                run, waits, step, functools.partial(self._function, *args, **kwargs), shown
+            )
+
+    async def _refusal(self, waits: Waits, step: str, shown: Any, arguments: dict[str, Any]) -> str | None:
+        needs = self._options.approval
+        if callable(needs):
+            decide = needs
+            needs = await waits.keep(
+                f"{step}/needs", lambda: bool(decide(**arguments_for(decide, arguments)))
+            )
+        if not needs:
+            return None
+        lines = [f"May {waits.ctx.name.partition('/')[0]} call {self._name}?"]
+        if about := inspect.getdoc(self._function):
+            lines.append(f"Tool: {shorten(' '.join(about.split()), 2_000)}")
+        return refusal_text(
+            await waits.approval("\n".join(lines), shown, step, self._options.approval_timeout_s)
+        )
+
+    async def _make(
+        self, run: FrameworkRun, waits: Waits, step: str, call: Callable[[], Any], shown: Any
+    ) -> Any:
+        began, repeat, has_returned = time.monotonic(), self._options.repeat, False
+
+        def record(**ending: Any) -> None:
+            text = shorten(render(shown), 300)
+            run.ctx.record("tool", self._name, duration_s=time.monotonic() - began, input=text, **ending)
+
+        async def work() -> Any:
+            nonlocal has_returned
+            value, has_returned = call() if waits.blocks else await call(), True
+            record(tokens=count_tokens(value))
+            return value
+
+        limits_of(run.ctx).is_fresh, token = False, only_once.set(only_once.get() or not repeat)
+        try:
+            stepping: Awaitable[Any] = waits.step(step, work, repeat=repeat, keep_state=True)
+            return await (stepping if repeat else waits.to_the_end(stepping))
+        except (Reject, Retry):
+            raise
+        except Exception as error:
+            if has_returned and isinstance(error, InvalidMessage):  # the model would be told to call it again
+                raise Reject(f"{self._name} has run, but {error}", reason="invalid_reply") from None
+            record(tokens=0, error=shorten(f"{type(error).__name__}: {error}", 300))
+            run.errors[f"{step}/raised"] = StoredError.of(error)
+            raise
+        finally:
+            only_once.reset(token)
+
+
+@dataclass
+class StoredError:
+    """Steps store it, so it stays here, and new fields have defaults."""
+
+    path: str
+    args: list[Any]
+    attributes: dict[str, Any]
+    text: str = ""
+
+    @classmethod
+    def of(cls, error: Exception) -> StoredError:
+        args = list(error.args) if all(map(_is_plain, error.args)) else [str(error)]
+        attributes = {name: value for name, value in vars(error).items() if _is_plain(value)}
+        return cls(f"{type(error).__module__}:{type(error).__qualname__}", args, attributes, str(error))
+
+    def rebuilt(self) -> Exception:
+        """Of its own class, if one can be made that reads the same."""
+        with contextlib.suppress(Exception):
+            cls: Any = loading.resolve(self.path)
+            error: Exception = cls.__new__(cls)
+            error.args = tuple(self.args)
+            vars(error).update(self.attributes)
+            if str(error) != self.text:
+                error.args = (self.text,)
+            if str(error) == self.text:
+                return error
+        stand_in: type[Exception] = type(self.path.rpartition(":")[2].rpartition(".")[2], (Exception,), {})
+        return stand_in(self.text)
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or type(value) in (str, bool, float) or (type(value) is int and abs(value) < 2**63)
+
+
+def _is_injected(annotation: Any) -> bool:
+    if isinstance(annotation, str):
+        return annotation.partition(" ")[0].endswith("RunnableConfig")
+    return str(getattr(annotation, "__module__", "")).partition(".")[0] in _FRAMEWORKS
+
+
+def _data(value: Any) -> Any:
+    """The same in every run. An object that is no data is known only by its class."""
+    if _is_injected(type(value)):
+        return type(value).__name__
+    if (fields := value if isinstance(value, dict) else fields_of(value)) is not None:
+        return {render(_data(key)): _data(part) for key, part in fields.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_data, value), key=render)
+    if isinstance(value, list | tuple):
+        return list(map(_data, value))
+    return pydantic_core.to_jsonable_python(
+        value, bytes_mode="base64", fallback=lambda each: type(each).__name__
+    )
