@@ -8,7 +8,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 # Without bytecode, every process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-full test-live check bench bench-in-flight clean
+.PHONY: demo test test-slow test-full test-live check bench bench-in-flight bench-frameworks clean
 
 demo: .venv/demo/ready
 	@.venv/demo/bin/bulkheads demo $(if $(FOLDER),"$$FOLDER")
@@ -37,6 +37,9 @@ bench: .venv/bench/ready
 
 bench-in-flight: .venv/bench/ready
 	.venv/bench/bin/python benchmarks/in_flight.py $(ARGS)
+
+bench-frameworks: .venv/bench/ready
+	.venv/bench/bin/python benchmarks/frameworks.py $(ARGS)
 
 clean:
 	rm -rf .venv

@@ -38,6 +38,9 @@ def _surroundings(request, tmp_path_factory):
             "_proxy"
         ):
             del os.environ[name]
+    os.environ.update(
+        PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1", OPENAI_AGENTS_DISABLE_TRACING="1"
+    )
     # `nohup` and `&` leave these ignored, and so they would be in each process that a test means to signal.
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:

@@ -126,6 +126,7 @@ class ModelServer:
         try:
             with TemporaryDirectory(prefix="model-server-") as no_profiles:
                 os.environ.update(self.env, ANTHROPIC_CONFIG_DIR=no_profiles)
+                os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"  # it would upload each run to OpenAI
                 yield self
         finally:
             _take_ambient()

@@ -1,4 +1,4 @@
-"""The actors around `support_agent`, which knows nothing of them."""
+"""The actors around `support_agent`."""
 
 from pydantic import BaseModel
 from support_agent import Triage, agent
@@ -9,8 +9,7 @@ from bulkheads import Actor, handler
 class Desk(Actor):
     @handler
     def triage(self, ticket: str) -> str:
-        # As a step, a run that has finished is not paid for again when this handler is retried.
-        triage = self.ctx.step("agent", lambda: agent.run_sync(ticket).output)
+        triage = agent.run_sync(ticket).output
         place = self.ctx.ref("queues").call(Queues.file, triage, idempotency_key=self.ctx.message.id)
         return f"{triage.reply} You are number {place} for {triage.team}."
 

@@ -1,9 +1,11 @@
-"""A Pydantic AI agent, as it might stand in any project."""
+"""A Pydantic AI agent, as it might stand in any project, with the capability that makes it resume."""
 
 from typing import Literal
 
 from pydantic import BaseModel
 from pydantic_ai import Agent
+
+from bulkheads.agents.pydantic_ai import BulkheadsDurability
 
 ORDERS = {"A-17": "shipped on Monday", "B-42": "charged twice, not yet shipped"}
 
@@ -13,7 +15,13 @@ class Triage(BaseModel):
     reply: str
 
 
-agent = Agent("anthropic:claude-sonnet-5-5", instructions="You sort support tickets.", output_type=Triage)
+agent = Agent(
+    "anthropic:claude-sonnet-5-5",
+    instructions="You sort support tickets.",
+    output_type=Triage,
+    name="support",
+    capabilities=[BulkheadsDurability()],
+)
 
 
 @agent.tool_plain

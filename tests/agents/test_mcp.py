@@ -47,6 +47,13 @@ def folder(notes_server):
     return notes_server
 
 
+def test_an_image_reaches_the_model_as_one(rig, folder):
+    rig.add(SimpleAgent, [use("notes-chart"), say("seen")], mcp=["notes"]).call("run", "go")
+    (result,) = blocks(rig.server.requests[-1], "tool_result")
+    text, image = result["content"]
+    assert text["text"].startswith("Sales.\n[image/png ") and image["source"]["data"] == "iVBORw0KGgoAAAAA"
+
+
 def results(rig, turn=-1):
     return [(result.text, result.is_error) for result in rig.server.finished[turn].tool_results]
 

@@ -15,8 +15,8 @@ import pytest
 from pydantic import BaseModel
 from support import kill, note, notes, pid_of, until, wait_for_file
 
-from bulkheads import CallFailed, Child, handler
-from bulkheads.agents import Agent, Budget, tool, usage
+from bulkheads import Actor, CallFailed, Child, handler
+from bulkheads.agents import Agent, Budget, async_http_client, durable, tool, usage
 
 LIVE = Path(__file__).parents[2] / ".venv" / "live"
 CONTEXT_TOKENS = 2048
@@ -115,20 +115,14 @@ def server(tmp_path_factory):
             process.kill()
 
 
-@pytest.fixture
-def hire(run, server, monkeypatch):
+@pytest.fixture(params=["anthropic", "openai"])
+def hire(request, run, server, monkeypatch):
     monkeypatch.setenv(Small.api_key_env, "dummy")
+    url = server.url + "/v1" * (request.param == "openai")
 
     def start(cls, *others, attempts=3, **args):
-        return run(
-            *others,
-            Child(
-                "agent",
-                cls,
-                max_attempts=attempts,
-                args={"base_url": server.url, "api_key_env": "ANTHROPIC_API_KEY"} | args,
-            ),
-        )
+        args = {"provider": request.param, "base_url": url} | args
+        return run(*others, Child("agent", cls, max_attempts=attempts, args=args))
 
     return start
 
@@ -214,3 +208,41 @@ def test_a_tool_result_that_overflows_the_context_ends_the_attempt(hire, calls):
         node.ref("agent").call("answer", QUESTION, timeout_s=100)
     assert failure.value.reason == "context_limit"
     assert story(node) == ["tool_use", "get_weather", "model_context_window_exceeded"]
+
+
+class Foreign(Actor):
+    def __init__(self, url: str, calls: str, gate: str) -> None:
+        import pydantic_ai
+        from pydantic_ai.models.openai import OpenAIChatModel
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        @durable
+        def get_weather(city: str) -> str:
+            """Get the current weather in a city."""
+            note(calls, city)
+            wait_for_file(gate)
+            return f"It is 17 degrees and raining in {city}."
+
+        provider = OpenAIProvider(f"{url}/v1", "dummy", http_client=async_http_client())
+        model = OpenAIChatModel(Small.model, provider=provider)
+        self.agent = pydantic_ai.Agent(model, instructions=Forecaster.system, tools=[get_weather])
+
+    @handler
+    async def answer(self, question: str) -> str:
+        return (await self.agent.run(question)).output
+
+
+def test_another_frameworks_agent_resumes_after_a_kill(run, server, calls, tmp_path):
+    node = run(
+        Child("agent", Foreign, args={"url": server.url, "calls": calls, "gate": str(tmp_path / "gate")})
+    )
+    read, written = server.tokens()
+    reply = node.ref("agent").submit("answer", QUESTION)
+    until(lambda: notes(calls), 100)
+    kill(pid_of(node, "agent"))
+    until(lambda: len(notes(calls)) == 2, 100)
+    (tmp_path / "gate").touch()
+    assert "17" in reply.result(100)
+    used = usage(node.history)["agent"]
+    assert story(node) == ["tool_use", "get_weather", "end_turn"]
+    assert server.tokens() == (read + used.input_tokens, written + used.output_tokens)

@@ -293,14 +293,29 @@ def test_observer(page):
         assert node.ref("observer").call("changes") == []
 
 
-def test_other_frameworks(page, harness):
-    agent = mock.Mock(**{"run_sync.return_value.output": "billing"})
-    page.module("support_agent", Triage=str, agent=agent)
-    page.run("class Desk")
-    node = harness(page.Desk)
-    node.crash("desk", after_step="agent")
-    assert node.ref("desk").call("triage", "Help") == "billing"
-    agent.run_sync.assert_called_once_with("Help")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_other_frameworks(page, model, harness):
+    bank = mock.Mock(**{"refund.return_value": "paid"})
+    page.run("def look_up", orders={"A": "charged twice"}, bank=bank)
+    for name in ("GraphDesk", "PydanticDesk", "RunnerDesk", "Editor"):
+        page.run(f"class {name}")
+        tools = [] if name == "Editor" else [use("look_up", order="A"), use("refund", order="A")]
+        model.script = [*(tools or ["A draft."]), "Refunded."]
+        node = harness(Child("desk", getattr(page, name)))
+        node.crash("desk", before_commit=True)
+        reply = node.ref("desk").submit("answer", "Help")
+        for approval in node.approvals():
+            node.approve(approval.id)
+        assert reply.result() == "Refunded."
+    assert bank.refund.call_count == 3
+
+
+def test_providers(page, model):
+    model.script = lambda request: request.path
+    with Harness(page.toml()) as node:
+        assert node.ref("hosted").call("run", "Hi") == "/v1/chat/completions"
+        assert (node.ref("overnight").call("run", "Hi"), len(model.batches)) == ("/v1/messages", 1)
 
 
 def test_programs(page, start_node):

@@ -18,12 +18,15 @@ ID = r"\b[0-9a-f]{20}\b"
 VARYING = re.compile(rf"{ID}|pid \d+|\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d|in \d+\.\d\ds( \([\d:]+\))?")
 
 
-def test_the_readmes_example_survives_its_segfault(tmp_path):
-    (block,) = blocks(ROOT / "README.md", language="python")
+@pytest.mark.parametrize(
+    ("place", "logged"), [(0, "SIGSEGV"), pytest.param(1, "SIGKILL", marks=pytest.mark.slow)]
+)
+def test_the_readmes_examples_survive_their_deaths(tmp_path, place, logged):
+    block = list(blocks(ROOT / "README.md", language="python"))[place]
     (tmp_path / "example.py").write_text(block.text)
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout.splitlines()) == (0, stated_output(block.text))
-    assert "SIGSEGV" in done.stderr
+    assert logged in done.stderr
 
 
 @pytest.fixture

@@ -11,8 +11,7 @@ pytestmark = [pytest.mark.sdk, pytest.mark.slow]
 EXAMPLE = ROOT / "examples" / "foreign_agent"
 
 
-def test_a_killed_run_starts_again_and_a_finished_one_does_not(tmp_path):
-    assert "bulkheads" not in (EXAMPLE / "support_agent.py").read_text()
+def test_a_killed_run_resumes(tmp_path):
     command = [sys.executable, EXAMPLE / "offline.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr
@@ -20,7 +19,6 @@ def test_a_killed_run_starts_again_and_a_finished_one_does_not(tmp_path):
         "The model is asked for turn 0.",
         "The model is asked for turn 1.",
         "SIGKILL, during the run.",
-        "The model is asked for turn 0.",
         "The model is asked for turn 1.",
         "SIGKILL, after the run.",
         "Your order was charged twice, not yet shipped. You are number 1 for billing.",

@@ -67,6 +67,12 @@ def mixed() -> types.CallToolResult:
 
 
 @server.tool()
+def chart() -> types.CallToolResult:
+    image = types.ImageContent(data="iVBORw0KGgoAAAAA", mime_type="image/png")
+    return types.CallToolResult(content=[types.TextContent(text="Sales."), image])
+
+
+@server.tool()
 def variables(names: list[str]) -> dict[str, str | None]:
     return {name: os.environ.get(name) for name in names}
 
