@@ -34,7 +34,9 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1", LANGSMITH_TRACING="false")
     print(
-        "| Framework | Under | Bare run (ms) | Durable run (ms) | Added to each call (ms) |\n|---|---|--:|--:|--:|"
+        "| Framework | Under | Bare run (ms) | Durable run (ms) | Added to each call (ms) |",
+        "|---|---|--:|--:|--:|",
+        sep="\n",
     )
     with ModelServer(script, max_records=1) as server, server.sealed():
         for framework in options.only or FRAMEWORKS:

@@ -39,12 +39,19 @@ def durable(
     approval: bool | Callable[..., bool] = False,
     approval_timeout_s: float = ToolOptions.approval_timeout_s,
 ) -> Callable[[F], F]: ...
-def durable(function: Any = None, /, **options: Any) -> Any:
+def durable(
+    function: Any = None,
+    /,
+    *,
+    repeat: bool = True,
+    approval: bool | Callable[..., bool] = False,
+    approval_timeout_s: float = ToolOptions.approval_timeout_s,
+) -> Any:
     """Inside a handler, each call of this function is a step. The options are those of `@tool`.
 
     Put it under the framework's own decorator. A call that is refused returns a text that says so.
     """
-    chosen = ToolOptions(**options)
+    chosen = ToolOptions(repeat, approval, approval_timeout_s)
     return functools.partial(_wrap, chosen) if function is None else _wrap(chosen, function)
 
 

@@ -10,7 +10,7 @@ from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from support import TESTS, notes
 
-from bulkheads import Actor, CallFailed, Reject, handler
+from bulkheads import Actor, CallFailed, Child, Reject, handler
 from bulkheads.agents.pydantic_ai import BulkheadsDurability
 from bulkheads.protocols import frames
 from bulkheads.testing import Harness
@@ -83,7 +83,8 @@ class Librarian(Actor):
             return ModelResponse([TextPart(str(messages[-1].parts[0].content)) if messages[1:] else call])
 
         server = MCPToolset(
-            StdioTransport(sys.executable, [str(TESTS / "support/mcp_program.py"), folder]), id="notes"
+            StdioTransport(sys.executable, [str(TESTS / "support/mcp_program.py"), folder], keep_alive=False),
+            id="notes",
         )
         self.agent = Agent(
             FunctionModel(respond), name="a", toolsets=[server], capabilities=[BulkheadsDurability()]
@@ -96,8 +97,6 @@ class Librarian(Actor):
 
 @pytest.mark.slow
 def test_an_mcp_tool_is_not_called_again(harness, tmp_path):
-    from bulkheads import Child
-
     h = harness(Child("a", Librarian, args={"folder": str(tmp_path)}))
     h.crash("a", before_commit=True)
     assert (h.ref("a").call("run"), len(notes(tmp_path / "calls"))) == ("5", 1)

@@ -21,7 +21,7 @@ JOB_KINDS = ("work", "bulk")
 _ENDINGS = {"slow": 3, "gil": 0.5, "reject": 2, "retry": 2, "retry_free": 2, "stop": 0.5}
 _CRASHES = {"raise": 2, "segfault": 2, "hang": 0.3, "hang_with_gil": 0.3}
 _DEEDS = {"send": 25, "publish": 4, "call": 6, "forward": 5, "step": 4, "spawn": 1, "helper": 1, "watch": 1}
-_OPTIONS = {"delay": 4, "ttl": 4, "key": 5, "notify": 2, "batch": 40, "rate_key": 15}
+_OPTIONS = {"delay": 4, "ttl": 4, "key": 5, "notify": 2, "batch": 20, "rate_key": 15}
 
 
 @dataclass(eq=False)
@@ -209,6 +209,8 @@ class Plan:
                 headers.rate_key = world.random.choice("pq")
             case "batch":
                 envelope.kind = "bulk"
+                if "segfault" in self._endings and world.chance(0.15):  # or few batches would ever crash
+                    job.ending, job.always = "segfault", True
             case "notify" if not headers.published:
                 headers.notify = self.any_name(), "result"
         envelope.headers = None if headers == Headers() and "/" not in recipient else headers
