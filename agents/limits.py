@@ -25,6 +25,9 @@ within: contextvars.ContextVar[str] = contextvars.ContextVar("within", default="
 only_once: contextvars.ContextVar[bool] = contextvars.ContextVar("only_once", default=False)
 """A tool that must not repeat is running, and to leave the handler would begin it again."""
 
+is_metered: contextvars.ContextVar[bool] = contextvars.ContextVar("is_metered", default=False)
+"""An `Agent` is sending this request, so an `http_client` inside its `sdk_client` must let it by."""
+
 _lock = threading.Lock()
 
 

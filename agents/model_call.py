@@ -14,6 +14,7 @@ from .batches.turns import through_batch
 from .budget.prices import Tokens
 from .conversation.messages import ModelReply, Transcript
 from .errors import ProviderRefused
+from .limits import is_metered
 from .media import Media
 from .metering import Meter, Pacing
 from .providers.failures import ProviderUnavailable
@@ -95,7 +96,11 @@ class ModelCaller:
         if waits.blocks or self.provider.has_own_client:
             blocking = Waits(self._ctx, blocks=True)
             on_text = (lambda text: run_now(speak(blocking, text))) if speak else None
-            return await waits.in_thread(lambda: self.provider.send(request, stall_s, on_text, used))
+            token = is_metered.set(True)
+            try:
+                return await waits.in_thread(lambda: self.provider.send(request, stall_s, on_text, used))
+            finally:
+                is_metered.reset(token)
         kept = connection.notes if connection.is_on_loop else None
         return await self.provider.asend(request, stall_s, speak and partial(speak, waits), used, kept)
 

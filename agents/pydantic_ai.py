@@ -20,6 +20,7 @@ from pydantic_ai.durable_exec import (
 from ..runtime.worker.steps import Unwind
 from .frameworks.call import is_stored_outside
 from .frameworks.run import REPLY, FrameworkRun, current_run
+from .frameworks.run_data import RunData
 from .limits import limits_of
 from .text import digest
 from .waits import Waits
@@ -67,7 +68,8 @@ class _Backend(JournalCallableOperationBackend[None]):
             return await body()
         is_reply, waits = isinstance(operation_id, ModelRequestId), Waits(run.ctx, blocks=False)
         tool = cache_key[0] if isinstance(operation_id, ToolsetCallToolId) else ""
-        about = digest(name, tool, _place_of(run, cache_key))
+        ctx = next((part for part in cache_key if isinstance(part, RunContext)), None)
+        about, data = digest(name, tool, ctx and _place_of(run, ctx)), RunData(run, ctx if tool else None)
         step = run.name(
             f"{REPLY if is_reply else 'unit:'}{name.replace('/', '_').replace('@', '_'):.120}:{about}"
         )
@@ -80,21 +82,19 @@ class _Backend(JournalCallableOperationBackend[None]):
                 is_stored_outside.reset(token)
             if is_reply:
                 await run.before_storing_reply(step, waits)
-            return [result]
+            return data.with_changes(result)
 
         with run.leaving():
             limits_of(run.ctx).take_steps(1, "the agent's next step")
             if run.ctx.has_step(step):
-                return run.ctx.step(step, list[object])[0]
+                return data.replay(run.ctx.step(step, lambda: data.with_changes(None)))
         async with run.calling(waits):
             stored: Any = await waits.step(step, work, keep_state=not is_reply)
-            return stored[0]
+            return stored.value
 
 
-def _place_of(run: FrameworkRun, cache_key: tuple[object, ...]) -> object:
+def _place_of(run: FrameworkRun, ctx: RunContext[Any]) -> object:
     """In which run of an agent, and where in that. Runs side by side get there in any order."""
-    if (ctx := next((part for part in cache_key if isinstance(part, RunContext)), None)) is None:
-        return None
     if ctx.run_id not in run.numbers:
         run.numbers[ctx.run_id] = run.name(f"run:{digest(ctx.prompt if isinstance(ctx.prompt, str) else '')}")
     return run.numbers[ctx.run_id], ctx.run_step, ctx.tool_call_id

@@ -27,7 +27,17 @@ PARENTS_CLIENT = "(its parent's)"
 """Stands for an `sdk_client` that cannot be passed to a sub-agent's process."""
 
 _OF_PROVIDER = {"base_url", "api_key_env", "sdk_client", "model", "price", "request_options", "batch_api"}
-_OUR_OPTIONS = ("model", "messages", "input", "system", "instructions", "tools", "stream", "max_tokens")
+_OUR_OPTIONS = (
+    "model",
+    "messages",
+    "input",
+    "system",
+    "instructions",
+    "tools",
+    "stream",
+    "max_tokens",
+    "timeout",
+)
 
 
 class AgentSettings:

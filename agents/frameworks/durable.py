@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import inspect
+import itertools
+import textwrap
 import time
+import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
@@ -19,9 +23,10 @@ from ...runtime.client.waiting import run_now
 from ...runtime.usercode import loading
 from ..limits import limits_of, need_time, only_once
 from ..text import count_tokens, digest, render, shorten
-from ..tools.definition import ToolOptions, arguments_for, refusal_text
+from ..tools.definition import MARK, ToolOptions, arguments_for, refusal_text
 from ..waits import Waits
 from .run import FrameworkRun, current_run
+from .run_data import RunData
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -63,6 +68,10 @@ def _wrap(options: ToolOptions, function: Any) -> Any:
         )
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidSpec(f"@durable cannot store what {function.__name__} yields. Return a list.")
+    if registrar := _registered_by(function):
+        raise InvalidSpec(
+            f"@{registrar} has taken {function.__name__} without @durable. Put @durable under it."
+        )
     tool = _DurableTool(function, options)
 
     @functools.wraps(function)
@@ -76,6 +85,16 @@ def _wrap(options: ToolOptions, function: Any) -> Any:
         return await (tool.call(run, args, kwargs, blocks=False) if run else function(*args, **kwargs))
 
     return awaited if inspect.iscoroutinefunction(function) else plain
+
+
+def _registered_by(function: Any) -> str | None:
+    """Some decorators keep a function and return it as it was. Only the source shows that they ran."""
+    with contextlib.suppress(OSError, TypeError, SyntaxError, AttributeError):
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        names = [ast.unparse(getattr(each, "func", each)) for each in definition.decorator_list]
+        below = itertools.dropwhile(lambda name: not name.endswith("durable"), names)
+        return next((name for name in below if ".tool" in name and not hasattr(function, MARK)), None)
+    return None
 
 
 class _DurableTool:
@@ -96,21 +115,36 @@ class _DurableTool:
         (bound := self._signature.bind(*args, **kwargs)).apply_defaults()
         given = bound.arguments.items()
         shown = {k: _data(v) for k, v in given if k not in self._injected and not _is_injected(type(v))}
-        step = run.name(f"tool:{self._name:.64}:{digest(self._function.__qualname__, shown)}")
-        waits, ctx = Waits(run.ctx, blocks), run.ctx
+        call = f"tool:{self._name:.64}:{digest(self._function.__qualname__, shown)}"
+        step, waits, ctx = run.name(f"{call}:{self._enclosed()}"), Waits(run.ctx, blocks), run.ctx
+        contexts = (v for v in bound.arguments.values() if _is_injected(type(v)))
+        data = RunData(run, next((v for v in contexts if hasattr(v, "deps") or hasattr(v, "context")), None))
         with run.leaving():
             limits_of(ctx).take_steps(_STEPS, "another tool call")
             if ctx.has_step(f"{step}/raised"):
                 raise ctx.step(f"{step}/raised", lambda: StoredError("", [], {})).rebuilt()
             if ctx.has_step(step):
-                return ctx.step(step, self._function)
+                return data.replay(ctx.step(step, self._function))
+            if not self._options.repeat and any(self._enclosed() not in name for name in run.unclaimed(call)):
+                raise Reject(
+                    f"{self._name} has been called with these arguments, but with other values in the "
+                    "variables that it closes over, so this may be the same call. Pass those as arguments, "
+                    "or make them in a step."
+                )
         async with run.calling(waits):
             if refusal := await self._refusal(waits, step, shown, bound.arguments):
                 return refusal
             need_time(ctx, repeat=self._options.repeat)
-            return await self._make(
-                run, waits, step, functools.partial(self._function, *args, **kwargs), shown
-            )
+            made = functools.partial(self._function, *args, **kwargs)
+            return (await self._make(run, waits, step, made, shown, data)).value
+
+    def _enclosed(self) -> str:
+        """The texts and ids that it closes over tell apart the tools that one factory makes for each user."""
+        values = []
+        for cell in getattr(self._function, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # it is empty
+                values.append(cell.cell_contents)
+        return digest([value for value in values if isinstance(value, str | int | uuid.UUID)])
 
     async def _refusal(self, waits: Waits, step: str, shown: Any, arguments: dict[str, Any]) -> str | None:
         needs = self._options.approval
@@ -129,7 +163,7 @@ class _DurableTool:
         )
 
     async def _make(
-        self, run: FrameworkRun, waits: Waits, step: str, call: Callable[[], Any], shown: Any
+        self, run: FrameworkRun, waits: Waits, step: str, call: Callable[[], Any], shown: Any, data: RunData
     ) -> Any:
         began, repeat, has_returned = time.monotonic(), self._options.repeat, False
 
@@ -141,7 +175,7 @@ class _DurableTool:
             nonlocal has_returned
             value, has_returned = call() if waits.blocks else await call(), True
             record(tokens=count_tokens(value))
-            return value
+            return data.with_changes(value)
 
         limits_of(run.ctx).is_fresh, token = False, only_once.set(only_once.get() or not repeat)
         try:
@@ -196,7 +230,10 @@ def _is_plain(value: Any) -> bool:
 def _is_injected(annotation: Any) -> bool:
     if isinstance(annotation, str):
         return annotation.partition(" ")[0].endswith("RunnableConfig")
-    return str(getattr(annotation, "__module__", "")).partition(".")[0] in _FRAMEWORKS
+    marks = getattr(annotation, "__metadata__", ())  # as in Annotated[dict, InjectedState]
+    return any(
+        str(getattr(each, "__module__", "")).partition(".")[0] in _FRAMEWORKS for each in (annotation, *marks)
+    )
 
 
 def _data(value: Any) -> Any:

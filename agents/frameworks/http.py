@@ -8,6 +8,7 @@ from typing import Any
 import httpx2
 
 from ...runtime.client.waiting import run_now
+from ..limits import is_metered
 from ..metering import Pacing
 from ..settings import AgentSettings, check_settings
 from .call import ModelCall
@@ -28,7 +29,7 @@ class _Calls:
         self._pacing: defaultdict[bytes, Pacing] = defaultdict(Pacing)
 
     def of(self, http: httpx2.Request) -> ModelCall | None:
-        if (run := current_run()) and (request := ModelRequest.of(http)):
+        if not is_metered.get() and (run := current_run()) and (request := ModelRequest.of(http)):
             return ModelCall(run, request, self._settings, self._pacing[http.url.netloc], blocks=self._blocks)
         return None
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import itertools
 import logging
 import threading
 from collections.abc import AsyncIterator, Iterator
@@ -18,6 +19,7 @@ from typing import Any
 from bulkheads import Context, Reject, Retry
 
 from ...protocols.errors import parks_made
+from ...runtime.worker import step_effects
 from ...runtime.worker.context import current_context, numbered
 from ...runtime.worker.sender import open_work
 from ...runtime.worker.steps import DeadLetterNow, Unwind
@@ -41,17 +43,30 @@ class FrameworkRun:
         self.errors: dict[str, Any] = {}
         """Of tools, by their steps. They are stored once a model has answered them."""
         self.numbers: dict[object, str] = {}
+        self.applied: dict[tuple[int, str], int] = {}
+        """For `RunData`: the order of the last change that was replayed in each field."""
         self._work = ctx._work("step")
         self._verdict: BaseException | None = None
         self._changed = ctx._sender.clock.condition("the calls that are running")
         self._running: list[int] = []
         self._named: set[str] = set()
         self._paid_scopes: set[str] = set()
+        self._order = itertools.count(len(self._work.past.steps) if self._work.past else 0)
         self._work.at_end = self._report_unused
 
     @property
     def is_open(self) -> bool:
         return self._work.open
+
+    def next_order(self) -> int:
+        return next(self._order)
+
+    def unclaimed(self, prefix: str) -> list[str]:
+        """The stored steps that this run has not come to."""
+        steps = list(self._work.past.steps) if self._work.past else []
+        return [
+            name for name in steps if name.startswith(prefix) and name not in self._named and _is_main(name)
+        ]
 
     def name(self, about: str) -> str:
         """Numbered within the step that it is in."""
@@ -114,17 +129,18 @@ class FrameworkRun:
 
     def _report_unused(self) -> None:
         """Those inside a step that was skipped are not missed, so only where a new reply was paid for."""
-        steps = self._work.past.steps if self._work.past and self._paid_scopes else {}
-        replies = (name for name in list(steps) if name.startswith(REPLY) and "/" not in name)
-        if unused := [
-            n for n in replies if n not in self._named and n.partition("@")[2] in self._paid_scopes
-        ]:
+        if unused := [name for name in self.unclaimed(REPLY) if name.partition("@")[2] in self._paid_scopes]:
             text = (
                 f"{len(unused):,} stored replies were not used, and new ones were paid for. If a prompt or a "
                 "tool's result differs from run to run, as with a clock, make it in a step."
             )
             self.ctx.record("replay", "unused replies", steps=unused[:_UNUSED_SHOWN], error=text)
             log.warning("%s", text)
+
+
+def _is_main(step: str) -> bool:
+    """And not one that is kept beside it."""
+    return "/" not in step and not step.endswith(step_effects.SUFFIX)
 
 
 def current_run() -> FrameworkRun | None:

@@ -53,6 +53,7 @@ class Provider(abc.ABC):
 
     def __init__(self, agent: AgentSettings, own_client: Any = None) -> None:
         self._options = dict(agent.request_options)
+        self._options |= self._options.pop("extra_body", {})
         self._headers = self._options.pop("extra_headers", None)
         self.has_own_client = own_client is not None
         self._failures = (self.sdk.APIError, httpx2.HTTPError, ProviderUnavailable, ApiError)

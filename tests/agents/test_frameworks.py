@@ -2,16 +2,20 @@
 
 import inspect
 import threading
+import uuid
 from collections import Counter
+from dataclasses import dataclass
 
 import pytest
+from pydantic_ai import Agent, RunContext
 from support import kill, notes, pid_of, until
 from support.actors import frameworks
 from support.actors.frameworks import Desk
 from support.agents import failure_of
 
-from bulkheads import Actor, BulkheadsError, Child, InvalidSpec, handler
+from bulkheads import Actor, BulkheadsError, Child, InvalidSpec, Retry, handler
 from bulkheads.agents import Budget, durable, http_client, usage
+from bulkheads.agents.pydantic_ai import BulkheadsDurability
 from bulkheads.agents.testing import ModelServer, broken, fail, say, spend_limit, use
 
 pytestmark = [pytest.mark.sdk, pytest.mark.filterwarnings("ignore")]
@@ -230,6 +234,70 @@ def test_a_result_that_cannot_be_stored_ends_the_message_whatever_catches_it(har
     )
 
 
+@dataclass
+class Cart:
+    items: list
+    lock: object = None
+
+
+def add_item(ctx: RunContext[Cart], item: str) -> str:
+    ctx.deps.items.append(item)
+    return "added"
+
+
+@durable(approval=True, repeat=False)
+def check_out(ctx: RunContext[Cart]) -> str:
+    return f"ordered {sorted(ctx.deps.items)}"
+
+
+class Shop(Actor):
+    @handler
+    async def buy(self, hooks: bool) -> str:
+        tools = [add_item if hooks else durable(add_item), check_out]
+        capabilities = [BulkheadsDurability()] * hooks
+        agent = Agent(frameworks.pydantic_model("chat"), name="a", tools=tools, capabilities=capabilities)
+        return (await agent.run("Buy.", deps=Cart([], threading.Lock()))).output
+
+    @handler
+    def balances(self, repeat: bool) -> list[str]:
+        def tool_for(user):
+            return durable(repeat=repeat)(lambda: f"balance of {user}")
+
+        users = ["alice", "bob"] if self.ctx.message.attempt == 1 else ["bob", "alice"]
+        results = [tool_for(user)() for user in users]
+        if self.ctx.message.attempt == 1:
+            raise Retry(after_s=0)
+        return results
+
+    @handler
+    def pay(self) -> None:
+        reference = str(uuid.uuid4())
+        durable(repeat=False)(lambda: frameworks.noted(reference))()
+        raise Retry(after_s=0)
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+def test_what_a_tool_changed_in_its_runs_data_is_replayed(harness, model, hooks):
+    model.script = [
+        use("add_item", item="book") + use("add_item", item="pen"),
+        use("check_out"),
+        lambda r: r.last_text,
+    ]
+    reply = (h := harness(Shop)).ref("shop").submit("buy", hooks)
+    approve(h)
+    assert reply.result() == "ordered ['book', 'pen']"
+
+
+@pytest.mark.parametrize("repeat", [True, False])
+def test_closures_keep_their_own_results(harness, repeat):
+    assert harness(Shop).ref("shop").call("balances", repeat) == ["balance of bob", "balance of alice"]
+
+
+def test_a_call_that_may_have_been_made_is_not_made_again(harness, model):
+    assert "Pass those as arguments" in str(failure_of(harness(Shop).ref("shop").submit("pay")))
+    assert len(model.tools_run()) == 1
+
+
 def test_outside_a_handler_they_are_plain(model):
     model.script = ["plain", "plain"]
     assert [frameworks.bare_openai("Hi.", "chat", streams) for streams in (False, False)] == ["plain"] * 2
@@ -244,5 +312,11 @@ def test_mistakes_are_named():
 
     with pytest.raises(InvalidSpec, match="under the framework's decorator"):
         durable(tool(frameworks.look_up))
+    with pytest.raises(InvalidSpec, match="Put @durable under it"):
+
+        @durable(approval=True)
+        @Agent().tool_plain
+        def pay() -> None: ...
+
     with pytest.raises(InvalidSpec, match="budget"):
         http_client(budget=True)

@@ -165,6 +165,7 @@ def test_an_own_client_is_used_and_its_key_scrubbed(rig, kind):
     agent = rig.add(OwnClient, [fail(500), f"It is {rig.server.key}"])
     assert agent.call(kind, "Go.") == "It is [key]"
     assert [request.headers["x-own"] for request in rig.server.requests] == ["yes", "yes"]
+    assert usage(rig.node.history)[agent.name].requests == 2
 
 
 def test_a_sub_agent_gets_a_client_only_by_its_name(rig):

@@ -6,7 +6,7 @@ import os
 from pydantic import BaseModel
 
 from bulkheads import handler
-from bulkheads.agents import Agent, Conversation, subagent, tool
+from bulkheads.agents import Agent, Conversation, http_client, subagent, tool
 
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -36,7 +36,9 @@ async def wipe() -> str:
 def own_client():
     import openai
 
-    return openai.OpenAI(base_url=os.environ["OPENAI_BASE_URL"], default_headers={"x-own": "yes"})
+    return openai.OpenAI(
+        base_url=os.environ["OPENAI_BASE_URL"], default_headers={"x-own": "yes"}, http_client=http_client()
+    )
 
 
 class Helper(Agent):
