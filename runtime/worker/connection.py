@@ -22,6 +22,7 @@ from .transport import ActorTransport
 
 Order = frames.Deliver | frames.OpenKey | frames.CloseKey | frames.Interrupt
 
+_LOOK_AGAIN_S = 0.001
 _WATCH_S = 0.02
 _WATCH_IDLE_ROUNDS = 10
 _TOLD_UNHEARD = 256
@@ -59,7 +60,7 @@ class ActorConnection:
         self._loop_thread = 0
         self._items: dict[str, list[bytes]] = {}
         self._askers: dict[int, Callable[[frames.Answer], object]] = {}
-        self._has_warned = False
+        self._has_warned = self._will_look_again = False
         self._epoch = self._asked = self._told = 0
         self._needs_watcher = watches
         self._watcher: threading.Thread | None = None
@@ -129,13 +130,21 @@ class ActorConnection:
 
     def _on_readable(self) -> None:
         if not self.lock.acquire(blocking=self.is_shared):
-            return  # its holder may be waiting for an answer, and then reads all
+            # Its holder may be waiting for an answer, so the loop cannot wait. Nor need that holder read.
+            if self.loop and not self._will_look_again:
+                self._will_look_again = True
+                self.loop.call_later(_LOOK_AGAIN_S, self._look_again)
+            return
         try:
             self.read()
         finally:
             self.lock.release()
         if self.idling and self.loop and (self.has_news or not self.is_shared):
             self.loop.stop()
+
+    def _look_again(self) -> None:
+        self._will_look_again = False
+        self._on_readable()
 
     @property
     def has_news(self) -> bool:

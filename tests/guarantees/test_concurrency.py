@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from support import kill, notes, pid_of, until
-from support.actors.concurrent import Job, Keys, Ledger, Many, Sink
+from support.actors.concurrent import Contended, Job, Keys, Ledger, Many, Sink
 from support.machine import can_confine
 
 from bulkheads import CallFailed, Child, InvalidSpec, Sandbox, StartFailed, Supervisor
@@ -321,6 +321,10 @@ def test_a_sandboxed_process_runs_many(run, tmp_path):
     assert failure(rig.submit("bad", "stepped", then="raise")).reason == "crashed"
     assert column(rig.release(replies), "attempt") == {1}
     assert sorted(rig.node.ref("sink").call("kept")) == ["x", "y", "z"]
+
+
+def test_an_async_handler_hears_its_answer_though_a_thread_had_the_connection(run):
+    assert run(Child("a", Contended)).ref("a").call("ask", timeout_s=10)
 
 
 def test_state_needs_keys(run):

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from bulkheads import Actor, Park, Reject, Retry, handler
-from support import note, wait_for_file
+from support import note, until, wait_for_file
 
 
 class Job(BaseModel):
@@ -170,6 +170,26 @@ class Ledger(Actor):
 
     def on_stop(self):
         self.db.close()
+
+
+class Contended(Actor):
+    @handler
+    async def ask(self) -> bool:
+        """Another thread has the connection when the answer comes, and its own send takes the edge."""
+        connection, is_held = self.ctx._connection, threading.Event()
+
+        def hold():
+            with connection.lock:
+                is_held.set()
+                until(connection.transport.readable)
+                connection.transport.wake()
+                time.sleep(0.1)
+
+        asking = asyncio.ensure_future(self.ctx.astatus("a"))
+        await asyncio.sleep(0)
+        threading.Thread(target=hold).start()
+        is_held.wait()
+        return await asking is not None
 
 
 class Sink(Actor):
