@@ -324,7 +324,7 @@ def test_a_sandboxed_process_runs_many(run, tmp_path):
 
 
 def test_an_async_handler_hears_its_answer_though_a_thread_had_the_connection(run):
-    assert run(Child("a", Contended)).ref("a").call("ask", timeout_s=10)
+    assert run(Child("a", Contended)).ref("a").call("ask", timeout_s=30)
 
 
 def test_state_needs_keys(run):

@@ -185,6 +185,7 @@ class Contended(Actor):
                 connection.transport.wake()
                 time.sleep(0.1)
 
+        await asyncio.sleep(0.2)  # past the watcher's one send, which would wake the loop
         asking = asyncio.ensure_future(self.ctx.astatus("a"))
         await asyncio.sleep(0)
         threading.Thread(target=hold).start()
