@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
+import sys
 import textwrap
 import time
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from types import CellType
 from typing import Any, TypeVar, overload
 
 import pydantic_core
@@ -30,7 +33,7 @@ from .run_data import RunData
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FRAMEWORKS = ("pydantic_ai", "agents", "langchain", "langchain_core", "langgraph", "mcp", "bulkheads")
+_FRAMEWORKS = ("pydantic_ai", "agents", "langchain", "langchain_core", "langgraph", "mcp")
 """Their objects, such as a run's context, are no argument of the model's."""
 _STEPS = 2
 
@@ -97,12 +100,20 @@ def _registered_by(function: Any) -> str | None:
     return None
 
 
+def _cells_read_by(function: Any) -> list[CellType]:
+    """Not those that it assigns, such as a counter, since a replay leaves those behind."""
+    assigned = {each.argval for each in dis.get_instructions(function) if each.opname == "STORE_DEREF"}
+    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+    return [cell for name, cell in cells if name not in assigned]
+
+
 class _DurableTool:
     def __init__(self, function: Any, options: ToolOptions) -> None:
         self._function, self._options, self._name = function, options, function.__name__
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters.values()
         self._injected = {p.name for p in parameters if p.name == "self" or _is_injected(p.annotation)}
+        self._cells = _cells_read_by(function) if getattr(function, "__closure__", None) else []
 
     def run(self) -> FrameworkRun | None:
         if (run := current_run()) is None and self._options.approval:
@@ -141,7 +152,7 @@ class _DurableTool:
     def _enclosed(self) -> str:
         """The texts and ids that it closes over tell apart the tools that one factory makes for each user."""
         values = []
-        for cell in getattr(self._function, "__closure__", None) or ():
+        for cell in self._cells:
             with contextlib.suppress(ValueError):  # it is empty
                 values.append(cell.cell_contents)
         return digest([value for value in values if isinstance(value, str | int | uuid.UUID)])
@@ -231,9 +242,15 @@ def _is_injected(annotation: Any) -> bool:
     if isinstance(annotation, str):
         return annotation.partition(" ")[0].endswith("RunnableConfig")
     marks = getattr(annotation, "__metadata__", ())  # as in Annotated[dict, InjectedState]
-    return any(
-        str(getattr(each, "__module__", "")).partition(".")[0] in _FRAMEWORKS for each in (annotation, *marks)
-    )
+    return any(_is_framework(str(getattr(each, "__module__", ""))) for each in (annotation, *marks))
+
+
+@functools.cache
+def _is_framework(module: str) -> bool:
+    """An application may have a package of its own that is named `agents`."""
+    package = module.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package == "bulkheads" or (package in _FRAMEWORKS and loading.is_installed(file))
 
 
 def _data(value: Any) -> Any:

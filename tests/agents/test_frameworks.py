@@ -270,6 +270,20 @@ class Shop(Actor):
         return results
 
     @handler
+    def count(self) -> list[int]:
+        calls = 0
+
+        @durable(repeat=False)
+        def tick(name):
+            nonlocal calls
+            return (calls := calls + 1)
+
+        results = [tick("a"), tick("b")]
+        if self.ctx.message.attempt == 1:
+            raise Retry(after_s=0)
+        return results
+
+    @handler
     def pay(self) -> None:
         reference = str(uuid.uuid4())
         durable(repeat=False)(lambda: frameworks.noted(reference))()
@@ -291,6 +305,10 @@ def test_what_a_tool_changed_in_its_runs_data_is_replayed(harness, model, hooks)
 @pytest.mark.parametrize("repeat", [True, False])
 def test_closures_keep_their_own_results(harness, repeat):
     assert harness(Shop).ref("shop").call("balances", repeat) == ["balance of bob", "balance of alice"]
+
+
+def test_a_counter_that_a_tool_keeps_does_not_name_its_calls(harness):
+    assert harness(Shop).ref("shop").call("count") == [1, 2]
 
 
 def test_a_call_that_may_have_been_made_is_not_made_again(harness, model):
