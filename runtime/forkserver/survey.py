@@ -22,7 +22,7 @@ from _thread import get_ident
 from collections.abc import Callable, Iterator, Sequence
 from importlib import _bootstrap
 from importlib.machinery import ExtensionFileLoader
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from ...protocols.class_paths import MAIN_ALIAS
@@ -35,8 +35,8 @@ from .snapshots import Snapshot, globals_of
 
 _SIGNALS = tuple(_signal.valid_signals())
 _OURS = __name__.partition(".")[0]
-_CONTEXT_KEYS = "opentelemetry.context"
-"""It draws keys for a dictionary, which need be unique only within a process. The model's SDK imports it."""
+_HARMLESS_DRAWS = {"opentelemetry.context", "openai.lib.bedrock"}
+"""The models' SDKs import them. Each draws keys that only tell values apart within one process."""
 
 
 def survey(paths: Sequence[str]) -> ImportReport:
@@ -165,7 +165,9 @@ class _Watcher:
         with contextlib.suppress(Exception):  # the import itself says what is wrong with it
             full = importlib.util.resolve_name("." * level + name, globals["__package__"]) if level else name
             members = (f"{full}.{member}" for member in fromlist or ())
-            self._note_imports(*filter(sys.modules.__contains__, (full, *members)))
+            self._note_imports(
+                *filter(sys.modules.__contains__, (full, *members, *_homes_of(full, fromlist)))
+            )
         return original(name, globals, locals, fromlist, level)
 
     def _note_imports(self, *names: str) -> None:
@@ -268,7 +270,7 @@ class _Watcher:
         """A seed, an id or a secret would be the same in every actor. The standard library renews its own."""
         if (module := self._module) and module.name.partition(".")[0] not in sys.stdlib_module_names:
             callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-            if _CONTEXT_KEYS not in itertools.islice(callers, 6):
+            if _HARMLESS_DRAWS.isdisjoint(itertools.islice(callers, 6)):
                 self._report.private.add(module.name)
 
     def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -283,6 +285,14 @@ class _Watcher:
             path = "" if isinstance(args[0], int) else os.fsdecode(args[0])
             if self._library and path and "__pycache__" not in path and not os.path.lexists(path):
                 self._created.append(path)
+
+
+def _homes_of(module: str, members: Any) -> Iterator[str]:
+    """A package may import a member at its first use, so only the first to ask would be seen to need that."""
+    found = globals_of(sys.modules.get(module))
+    for value in map(found.get, members or ()) if "__getattr__" in found else ():
+        if issubclass(type(value), type | FunctionType):
+            yield value.__module__
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

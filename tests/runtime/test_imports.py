@@ -112,6 +112,17 @@ def test_a_library_is_shared_unless_its_import_leaves_something(project):
     assert project.value("bystander", "os.getenv('SET_BY_A_LIBRARY')") is None
 
 
+def test_a_member_that_a_package_imports_lazily_counts_for_all_who_use_it(project):
+    project.library("drawn", "import uuid; ID = uuid.uuid4()\nclass Thing: pass")
+    lazy = "def __getattr__(name):\n    if name != 'Thing': raise AttributeError(name)\n"
+    project.library("lazy", lazy + "    globals()[name] = __import__('drawn').Thing\n    return Thing")
+    for name in ("first", "second"):
+        project.library(name, "from lazy import Thing")
+    project.library("plain")
+    project.start(project.child("a", "import first, second, plain"))
+    assert project.shares("a", "plain") and not project.shares("a", "second")
+
+
 def test_a_shared_librarys_generator_is_each_actors_own(project):
     """aiohttp makes one, and the model's SDK imports aiohttp wherever that is installed."""
     project.library("dice", "import random; ANY, FIXED = random.Random(), random.Random(7)")
