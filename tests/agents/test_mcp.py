@@ -181,7 +181,7 @@ def test_a_kill_while_idle_replaces_both_and_leaves_no_orphan(rig, folder, victi
     kill(server if victim == "server" else actor)
     wait_for_restart(rig.node, "notes", restarts)
     assert not any(map(is_alive, [actor, server, its_child]))
-    assert call(rig.node.ref("notes"), "add", a=2, b=3) == {"text": "5", "is_error": False}
+    assert call(rig.node.ref("notes"), "add", a=2, b=3) == {"text": "5", "is_error": False, "files": []}
 
 
 @pytest.mark.slow
@@ -249,7 +249,7 @@ def test_pushed_updates_reach_the_next_turn(rig, tmp_path, legacy):
 def test_a_server_in_a_sandbox(rig, tmp_path):
     rules = Sandbox(read=[PROGRAM[1]], write=[str(tmp_path)])
     server = rig.add(McpServer, command=[*PROGRAM, str(tmp_path)], child={"sandbox": rules})
-    assert call(server, "add", a=1, b=2) == {"text": "3", "is_error": False}
+    assert call(server, "add", a=1, b=2) == {"text": "3", "is_error": False, "files": []}
 
 
 @pytest.mark.slow
