@@ -10,6 +10,8 @@ from typing import Any
 import pydantic_core
 
 BYTES_PER_TOKEN = 4
+TOKENS_PER_FILE = 1_600
+"""Of an image or a PDF."""
 
 
 def sendable(text: str) -> str:

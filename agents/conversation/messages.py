@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from ...protocols import codec
 from ..budget.prices import Tokens
-from ..text import count_tokens, digest, render
+from ..text import TOKENS_PER_FILE, count_tokens, digest, render
 
 Block = dict[str, Any]
 Message = dict[str, Any]
@@ -25,7 +25,6 @@ INVALID_JSON = "invalid JSON"
 """The one key in the input of a call whose arguments could not be read."""
 MEDIA_LABEL = re.compile(r"\[(image/[a-z]+|application/pdf) ([0-9a-f]{32})\]")
 
-_TOKENS_PER_FILE = 1_600
 _NOT_APPLIED = "(What its tools sent to other actors, or changed in my state, was not applied.)"
 _THINKING = ("thinking", "redacted_thinking")
 _CACHED = {"type": "ephemeral"}
@@ -189,7 +188,7 @@ class Transcript:
 
 
 def _size_of(value: Any) -> int:
-    return count_tokens(text := render(value)) + _TOKENS_PER_FILE * len(MEDIA_LABEL.findall(text))
+    return count_tokens(text := render(value)) + TOKENS_PER_FILE * len(MEDIA_LABEL.findall(text))
 
 
 def blocks_of(message: Message) -> list[Block]:

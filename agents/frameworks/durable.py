@@ -21,12 +21,11 @@ import pydantic_core
 
 from bulkheads import BulkheadsError, InvalidMessage, InvalidSpec, Reject, Retry
 
-from ...protocols.paths import fields_of
 from ...runtime.client.waiting import run_now
 from ...runtime.usercode import loading
 from ..limits import limits_of, need_time, only_once
 from ..text import count_tokens, digest, render, shorten
-from ..tools.definition import MARK, ToolOptions, arguments_for, refusal_text
+from ..tools.definition import MARK, ToolOptions, arguments_for, as_plain, refusal_text
 from ..waits import Waits
 from .run import FrameworkRun, current_run
 from .run_data import RunData
@@ -255,14 +254,7 @@ def _is_framework(module: str) -> bool:
 
 def _data(value: Any) -> Any:
     """The same in every run. An object that is no data is known only by its class."""
-    if _is_injected(type(value)):
-        return type(value).__name__
-    if (fields := value if isinstance(value, dict) else fields_of(value)) is not None:
-        return {render(_data(key)): _data(part) for key, part in fields.items()}
-    if isinstance(value, set | frozenset):
-        return sorted(map(_data, value), key=render)
-    if isinstance(value, list | tuple):
-        return list(map(_data, value))
-    return pydantic_core.to_jsonable_python(
-        value, bytes_mode="base64", fallback=lambda each: type(each).__name__
+    leaf = functools.partial(
+        pydantic_core.to_jsonable_python, bytes_mode="base64", fallback=lambda each: type(each).__name__
     )
+    return as_plain(value, leaf, lambda part: _is_injected(type(part)))

@@ -13,7 +13,7 @@ import msgspec
 from ..providers.chat_format import ChatReader
 from ..providers.messages_format import MessagesReader
 from ..providers.responses_format import ResponsesReader
-from ..text import BYTES_PER_TOKEN
+from ..text import BYTES_PER_TOKEN, TOKENS_PER_FILE
 
 Reader = MessagesReader | ChatReader | ResponsesReader
 
@@ -25,7 +25,7 @@ _APIS: dict[str, tuple[str, type[Reader]]] = {
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _INVENTED_ID = re.compile(rb"pyd_ai_[0-9a-f]{32}")
 _FILE = re.compile(rb"[A-Za-z0-9+/]{4000,}")
-_BYTES_PER_FILE = 1_600 * BYTES_PER_TOKEN
+_BYTES_PER_FILE = TOKENS_PER_FILE * BYTES_PER_TOKEN
 _ANSWERED_CALL = ("tool_use_id", "tool_call_id", "call_id")
 
 

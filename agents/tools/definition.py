@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import typing
@@ -97,20 +98,29 @@ class Arguments:
     def shown(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """What `read` gave, as plain data and under the names that the schema has."""
         fields = self._model.model_fields
-        return {str(fields[field].alias): _shown(arguments[key]) for field, key in self._names.items()}
+        return {
+            str(fields[field].alias): as_plain(arguments[key], _shown) for field, key in self._names.items()
+        }
+
+
+def as_plain(
+    value: Any, leaf: Callable[[Any], Any], is_opaque: Callable[[Any], bool] = lambda _: False
+) -> Any:
+    """Not by its serializers, which may leave out or change what the tool will get."""
+    inner = functools.partial(as_plain, leaf=leaf, is_opaque=is_opaque)
+    if is_opaque(value):
+        return type(value).__name__
+    if (fields := value if isinstance(value, dict) else fields_of(value)) is not None:
+        return {render(inner(key)): inner(part) for key, part in fields.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(inner, value), key=render)
+    if isinstance(value, list | tuple):
+        return list(map(inner, value))
+    return leaf(value)
 
 
 def _shown(value: Any) -> Any:
-    """Not by its serializers, which may leave out or change what the tool will get."""
-    if (fields := value if isinstance(value, dict) else fields_of(value)) is not None:
-        return {render(_shown(key)): _shown(part) for key, part in fields.items()}
-    if isinstance(value, set | frozenset):
-        return sorted(map(_shown, value), key=render)
-    if isinstance(value, list | tuple):
-        return list(map(_shown, value))
-    return (
-        pydantic_core.to_jsonable_python(value, fallback=repr) if type(value) is not bytes else render(value)
-    )
+    return render(value) if type(value) is bytes else pydantic_core.to_jsonable_python(value, fallback=repr)
 
 
 def _field(key: str, annotation: Any, default: Any) -> Any:
