@@ -392,6 +392,8 @@ def test_a_cancelled_ask_stops_and_is_recorded_and_settled_first(rig, tmp_path, 
     agent = rig.add(Napper, [first[during]], budget=budget.name, stall_s=100)
     reply = agent.submit("give_up", str(gate))
     until(lambda: rig.server.requests and rig.server.requests[0].status)
+    if during == "backoff":  # the agent has read the error
+        until(lambda: agent.name in usage(rig.node.history))
     if during != "tool":
         gate.touch()
     assert (reply.result(30), budget.call("report")["held_usd"]) == ("cancelled", 0)
