@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         Event as Event,
         Handling as Handling,
         LogEntry as LogEntry,
+        Match as Match,
         Message as Message,
         NodeStatus as NodeStatus,
         Replay as Replay,
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
         Status as Status,
         Timer as Timer,
         TraceSummary as TraceSummary,
+        TranscriptEntry as TranscriptEntry,
     )
     from .protocols.specs import Child as Child, Sandbox as Sandbox, Supervisor as Supervisor
     from .runtime.actor import Actor as Actor
@@ -80,8 +82,8 @@ _NAMES = {
     "StorageFull UnknownActor UnknownMessage",
     "protocols.instances": "register_codec",
     "protocols.records": "Activity Approval Attempt DeadLetter Decision Down Event Handling LogEntry "
-    "Message NodeStatus Replay Result Retried Span Stack Stats Status Timer "
-    "TraceSummary",
+    "Match Message NodeStatus Replay Result Retried Span Stack Stats Status Timer "
+    "TraceSummary TranscriptEntry",
     "protocols.specs": "Child Sandbox Supervisor",
     "runtime.actor": "Actor",
     "runtime.client.ref": "Ref",

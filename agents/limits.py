@@ -42,7 +42,7 @@ class RunLimits:
         self.places: asyncio.Semaphore | None = None
         self._whole_s = ctx.time_left_s or 0.0
         self._names: Counter[str] = Counter()
-        self._steps = 0
+        self._steps = self._tasks_numbered = 0
 
     def name(self, kind: str, about: Any) -> str:
         """By content and not by place, so that an `ask` that a later run skips leaves the others theirs."""
@@ -61,6 +61,12 @@ class RunLimits:
                     reason="step_limit",
                 )
             self._steps += count
+
+    def number_tasks(self, count: int) -> int:
+        """The first of their numbers, by which a trace tells a task that is done again from another."""
+        with _lock:
+            self._tasks_numbered += count
+            return self._tasks_numbered - count + 1
 
     def is_short(self, left_s: float | None, share: float) -> bool:
         return not self.is_fresh and left_s is not None and left_s < self._whole_s * share

@@ -7,15 +7,17 @@ the turn that it had reached. A failure is a step too, and only that moves on to
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
-from bulkheads import Reject
+from bulkheads import BulkheadsError, Reject
 
 from ..protocols.frames import BINDING_STEP
+from ..protocols.transcripts import Entry
 from ..runtime.client.waiting import run_now
 from .conversation.finished import EarlierCalls, FinishedCall
 from .conversation.messages import (
@@ -23,11 +25,12 @@ from .conversation.messages import (
     Block,
     Conversation,
     LoopWatch,
+    ModelContext,
     ModelReply,
-    Transcript,
     result_block,
     text_block,
 )
+from .conversation.summary import as_messages, is_only_summary, summarise
 from .conversation.unfinished import RESUMED, Held, OpenTurn, ended_text, without_refused
 from .conversation.waiting import WaitingCalls
 from .errors import AgentFailed, ProviderRefused
@@ -40,6 +43,7 @@ from .text import BYTES_PER_TOKEN, count_tokens, sendable, shorten
 from .tools.runner import ToolRunner
 from .tools.running import is_async
 from .tools.workspace import KEPT, Workspace
+from .transcript import Recorder, message_entries, reply_entries, setting_entries
 from .waits import Waits
 
 Check = Callable[[Any], object]
@@ -101,9 +105,15 @@ class AgentLoop:
         self._open_turn.has_effects = ctx.has_step(BINDING_STEP)
         self.model_caller.media.drop_unused()
         self.model_caller.media.keep(self.task)
+        self._recorder = Recorder(ctx, self.step, self._scrub, kept is not None, self.model_caller.media.find)
+        self._recorded_settings = ""
+        if kept and kept.messages and not kept.has_transcript:
+            self._recorder.record("earlier", message_entries(kept.messages), is_answering=False)
         try:
             return await self._attempt()
         except BaseException as error:
+            with contextlib.suppress(BulkheadsError):  # its handler has ended without it
+                self._note_stop(error)
             if kept and self._open_turn.opening:
                 if isinstance(error, Reject | AgentFailed):
                     self._open_turn.note_failure(error.reason)
@@ -112,6 +122,23 @@ class AgentLoop:
                     self._open_turn.draft(), counts=True
                 )  # the handler may catch this, and succeed
             raise
+
+    def _note_stop(self, error: BaseException) -> None:
+        """What was said is kept. A turn that only waits is to go on, and so has no end yet."""
+        if isinstance(error, Reject | AgentFailed):
+            self._recorder.record(
+                "failed",
+                [Entry("note", f"It failed ({error.reason}): {error}", failed=True)],
+                is_answering=False,
+            )
+        elif not isinstance(error, Exception):
+            said = self._open_turn.said = self._scrub("".join(self.model_caller.spoken))
+            entries = [Entry("assistant", said, self.agent.model)] * bool(said)
+            self._recorder.record(
+                "stopped", [*entries, Entry("note", "It was interrupted.")], is_answering=False
+            )
+            if said and self.kept:
+                self._open_turn.store()
 
     async def _attempt(self) -> Any:
         ctx, failures, earlier = self.ctx, list[FailedConversation](), EarlierCalls(self.ctx)
@@ -165,13 +192,14 @@ class AgentLoop:
             self._waiting,
             open_turn,
             self.model_caller.media,
+            self._recorder,
             keeps=kept is not None,
         )
         self._take_steps(len(agent.mcp), "the tools of its MCP servers")
         await runner.catch_up(f"{step}/tools", None)
-        transcript = Transcript(agent.model, sendable(agent.system.strip()), runner.definitions, kept)
-        self._make_room(transcript, failures)
-        todo, repairs, watch, held = open_turn.todo, 0, LoopWatch(), Held(transcript.messages)
+        context = ModelContext(agent.model, sendable(agent.system.strip()), runner.definitions, kept)
+        await self._make_room(step, context, failures)
+        todo, repairs, watch, held = open_turn.todo, 0, LoopWatch(), Held(context.messages)
         if kept and any(map(held.has_any, self._stored_turns(step))):
             said, warnings, summary = RESUMED, [], []
         else:
@@ -184,19 +212,17 @@ class AgentLoop:
         if kept and not self.ctx.has_step(f"{step}/1"):
             open_turn.store()
         opening = [said, *warnings, *summary, *self.output_schema.instructions(self.max_result_tokens)]
-        transcript, news = await self._catch_up(f"{step}/0", runner, transcript)
-        transcript.add_user(
-            [*news, *map(text_block, opening), *self._ended_calls(), *self._todo_blocks(todo)]
-        )
+        context, news = await self._catch_up(f"{step}/0", runner, context)
+        context.add_user([*news, *map(text_block, opening), *self._ended_calls(), *self._todo_blocks(todo)])
 
         for number in itertools.count(1):
             self._take_steps(_STEPS_PER_TURN, "another turn")
             is_replay = self.ctx.has_step(f"{step}/{number}")
-            turn = await self._next_turn(f"{step}/{number}", transcript)
+            turn = await self._next_turn(f"{step}/{number}", context)
             if turn.stop_reason == _OFF_SCHEMA:  # none of its calls may be run, and so none be kept
                 turn = replace(turn, content=[block for block in turn.content if block["type"] == "text"])
             rest, shown = (held if is_replay else Held([])).rest_of(turn)
-            transcript.add_reply(rest)
+            context.add_reply(rest)
             if turn.stop_reason == "tool_use" and turn.calls:
                 name, times = watch.most_repeated(turn.calls)
                 if times > agent.max_repeats:
@@ -206,10 +232,10 @@ class AgentLoop:
                 open_turn.begin_round(rest)
                 results = await runner.answer(f"{step}/{number}", turn, shown)
                 todo = open_turn.todo
-                transcript, news = await self._catch_up(f"{step}/{number}", runner, transcript)
+                context, news = await self._catch_up(f"{step}/{number}", runner, context)
                 pairs = zip(shown, results, strict=True)
                 if answers := [result_block(call, result) for call, result in pairs if call]:
-                    transcript.add_results(answers, [*news, *self._todo_blocks(todo)])
+                    context.add_results(answers, [*news, *self._todo_blocks(todo)])
             elif turn.stop_reason in ("pause_turn", "compaction") and not turn.calls:
                 self._need_turn(number)
             else:
@@ -222,8 +248,8 @@ class AgentLoop:
                     mend = "Continue." if invalid.reason == "empty_reply" else "Give it again, corrected."
                     repairs, repair = repairs + 1, text_block(f"{REPAIR}{invalid}\n{mend}")
                 earlier.recall(call for call in self.finished if not call.repeat)
-                transcript, news = await self._catch_up(f"{step}/{number}", runner, transcript)
-                transcript.add_user([repair, *news, *self._todo_blocks(todo)])
+                context, news = await self._catch_up(f"{step}/{number}", runner, context)
+                context.add_user([repair, *news, *self._todo_blocks(todo)])
 
         if self.check:
             self._take_steps(1, "its check")
@@ -232,7 +258,11 @@ class AgentLoop:
         if complaint:
             raise _Ended("check_failed", f"its result failed the check: {complaint}")
         if kept:
-            kept.messages, kept.todo, kept.binding = transcript.messages, todo, transcript.binding
+            kept.messages, kept.todo, kept.binding = context.messages, todo, context.binding
+            kept.has_transcript = True
+            if self.stream and self.ctx.streaming:  # the handler may yet be cancelled
+                open_turn.said = turn.text
+                open_turn.store()
             if kept.waiting != self._waiting.calls:
                 kept.waiting = self._waiting.calls
         return result
@@ -243,53 +273,90 @@ class AgentLoop:
             yield ctx.step(name, lambda: ModelReply(""))
 
     async def _catch_up(
-        self, step: str, runner: ToolRunner, transcript: Transcript
-    ) -> tuple[Transcript, list[Block]]:
-        """If the tools have changed, a new transcript goes on without the thinking that was bound to them."""
+        self, step: str, runner: ToolRunner, context: ModelContext
+    ) -> tuple[ModelContext, list[Block]]:
+        """If the tools have changed, a new context goes on without the thinking that was bound to them."""
         agent, before = self.agent, runner.definitions
         self._take_steps(len(agent.mcp), "news from its MCP servers")
-        news = await runner.catch_up(step, transcript.messages)
+        news = await runner.catch_up(step, context.messages)
         if runner.definitions != before:
-            so_far = Conversation(messages=transcript.messages)
-            transcript = Transcript(agent.model, sendable(agent.system.strip()), runner.definitions, so_far)
-        return transcript, news
+            so_far = Conversation(messages=context.messages)
+            context = ModelContext(agent.model, sendable(agent.system.strip()), runner.definitions, so_far)
+        return context, news
 
-    def _make_room(self, transcript: Transcript, failures: list[FailedConversation]) -> None:
-        """Trim a kept conversation seldom and by much, since each trim costs its cache and its thinking."""
-        limit = self.agent.max_context_tokens
-        if transcript.tokens > limit * 0.75:
-            transcript.trim(limit // 2)
+    async def _make_room(self, step: str, context: ModelContext, failures: list[FailedConversation]) -> None:
+        """Shorten a kept conversation seldom and by much, since that costs its cache and its thinking."""
+        full = self.agent.max_context_tokens * 3 // 4
+        if context.tokens > full:
+            await self._shorten(step, context, (full - count_tokens([context.system, context.tools])) // 2)
         for failure in failures:
             if failure.reason == "context_limit":
-                transcript.trim(count_tokens(transcript.messages) // 4)
+                await self._shorten(step, context, count_tokens(context.messages) // 4)
             elif (
                 failure.reason == "refusal"
-                and (rest := without_refused(transcript.messages)) != transcript.messages
+                and (rest := without_refused(context.messages)) != context.messages
             ):
-                transcript.messages = rest
-                transcript.strip_thinking()
+                context.messages = rest
+                context.strip_thinking()
 
-    async def _next_turn(self, step: str, transcript: Transcript) -> ModelReply:
+    async def _shorten(self, step: str, context: ModelContext, max_tokens: int) -> None:
+        oldest, limit = context.oldest(max_tokens), self.agent.max_context_tokens
+        if not oldest or is_only_summary(oldest):
+            return
+        if self.agent.on_overflow == "drop":
+            context.replace_oldest(len(oldest), [])
+            return
+        if not self.ctx.has_step(f"{step}/1"):  # a cancel meanwhile is not to lose the user's message
+            self._open_turn.opening = [text_block(self._scrub(self.task))]
+            self._open_turn.store()
+        summary = await summarise(oldest, self._ask_aside, limit * 5 // 8, limit // 8)
+        self._recorder.record(step, [Entry("summary", summary, self.agent.model)], is_answering=False)
+        context.replace_oldest(len(oldest), as_messages(summary))
+
+    async def _ask_aside(self, name: str, prompt: str) -> ModelReply:
+        self._take_steps(_STEPS_PER_TURN, "a summary")
+        (context := ModelContext(self.agent.model, "", [], None)).add_user([text_block(prompt)])
+        return await self.model_caller.take_turn(
+            f"{self.step}/{name}", context, {"max_tokens": self.agent.max_tokens}, False
+        )
+
+    async def _take_turn(self, step: str, context: ModelContext) -> ModelReply:
+        news, context.news, task = context.news, [], self._scrub(self.task)
+        if not self.ctx.has_step(step):
+            entries = [
+                Entry("user" if text == task else "note", text, place=f"{step}/{n}")
+                for n, text in enumerate(news)
+            ]
+            if self._recorded_settings != context.binding:
+                entries[:0], self._recorded_settings = (
+                    setting_entries(context.system, context.tools),
+                    context.binding,
+                )
+            self._recorder.record(step, entries)
+
+        def record(turn: ModelReply) -> None:
+            entries = reply_entries(turn.content, context.model)
+            self._recorder.record(f"{step}/reply", entries, is_answering=bool(turn.calls))
+
+        return await self.model_caller.take_turn(step, context, self._extras(), self.stream, record)
+
+    async def _next_turn(self, step: str, context: ModelContext) -> ModelReply:
         limit = self.agent.max_context_tokens
-        if transcript.tokens > limit and not self.ctx.has_step(step):
-            why = f"its context grew to about {transcript.tokens:,} tokens, past max_context_tokens={limit:,}"
-            _overflow(transcript, why)
-        turn = await self.model_caller.take_turn(step, transcript, self._extras(), self.stream)
+        if context.tokens > limit and not self.ctx.has_step(step):
+            why = f"its context grew to about {context.tokens:,} tokens, past max_context_tokens={limit:,}"
+            _overflow(context, why)
+        turn = await self._take_turn(step, context)
         if turn.stop_reason == TOO_COMPLEX and self.is_enforced and self.output_schema.format:
             self.is_enforced = False  # the schema is in the prompt too
-            turn = await self.model_caller.take_turn(
-                f"{step}/unenforced", transcript, self._extras(), self.stream
-            )
-        if turn.stop_reason == STALE_THINKING and transcript.strip_thinking():
-            turn = await self.model_caller.take_turn(
-                f"{step}/stripped", transcript, self._extras(), self.stream
-            )
+            turn = await self._take_turn(f"{step}/unenforced", context)
+        if turn.stop_reason == STALE_THINKING and context.strip_thinking():
+            turn = await self._take_turn(f"{step}/stripped", context)
         if turn.stop_reason in (STALE_THINKING, TOO_COMPLEX):
             raise _Ended("provider_error", f"the provider refused the request: {turn.detail}", final=True)
         if turn.stop_reason == TOO_LONG and turn.content:
             raise _Ended("context_limit", "its reply filled what was left of the model's context. Be briefer")
         if turn.stop_reason == TOO_LONG:
-            _overflow(transcript, f"its context grew past what the model takes. {turn.detail}".strip())
+            _overflow(context, f"its context grew past what the model takes. {turn.detail}".strip())
         return turn
 
     def _extras(self) -> dict[str, Any]:
@@ -345,8 +412,8 @@ class _Ended(Exception):
         self.final = final
 
 
-def _overflow(transcript: Transcript, why: str) -> NoReturn:
-    if len(transcript.messages) == 1:  # a clean context would be no smaller
+def _overflow(context: ModelContext, why: str) -> NoReturn:
+    if len(context.messages) == 1:  # a clean context would be no smaller
         raise _Ended("context_limit", f"the task alone is too large: {why}", final=True)
     raise _Ended("context_limit", why)
 

@@ -81,7 +81,7 @@ class Media:
 
     def keep(self, text: str) -> None:
         for label in MEDIA_LABEL.finditer(text) if self._kept else ():
-            if not (path := self._folder() / label[2]).exists() and (data := self._find(label[2])):
+            if not (path := self._folder() / label[2]).exists() and (data := self.find(label[2])):
                 (self._ctx.workspace / path.parent.name).mkdir(mode=0o700, exist_ok=True)
                 (partial := path.with_suffix(".part")).write_bytes(data)
                 sync_path(partial)
@@ -117,12 +117,12 @@ class Media:
         return holder if shown == blocks else holder | {"content": shown}
 
     def _block(self, media_type: str, name: str) -> Block:
-        if (data := self._find(name)) is None:
+        if (data := self.find(name)) is None:
             return text_block(f"({name} is no longer kept.)")
         source = {"type": "base64", "media_type": media_type, "data": base64.b64encode(data).decode()}
         return {"type": "image" if media_type.startswith("image/") else "document", "source": source}
 
-    def _find(self, name: str) -> bytes | None:
+    def find(self, name: str) -> bytes | None:
         if name not in self._known and self._ctx.has_step(step := f"media:{name}"):
             self._known[name] = self._ctx.step(step, bytes)
         if name not in self._known and self._kept and (path := self._folder() / name).exists():

@@ -10,9 +10,10 @@ from typing import Any
 from bulkheads import Retry
 
 from ..runtime.client.waiting import run_now
+from .batches.files import TurnFiles
 from .batches.turns import through_batch
 from .budget.prices import Tokens
-from .conversation.messages import ModelReply, Transcript
+from .conversation.messages import ModelContext, ModelReply
 from .errors import ProviderRefused
 from .limits import is_metered
 from .media import Media
@@ -30,37 +31,51 @@ class ModelCaller:
     ) -> None:
         self._agent, self._pacing, self._waits, self._ctx = agent, pacing, waits, waits.ctx
         self.provider, self.media = provider, media
+        self.spoken: list[str] = []
+        """What has been emitted of the reply that is coming."""
 
     async def take_turn(
-        self, step: str, transcript: Transcript, extras: dict[str, Any], stream: bool
+        self,
+        step: str,
+        context: ModelContext,
+        extras: dict[str, Any],
+        stream: bool,
+        on_reply: Callable[[ModelReply], None] = lambda _: None,
     ) -> ModelReply:
-        meter = Meter(
-            self._agent, self._pacing, self._waits, step, lambda: transcript.tokens, transcript.shares
-        )
+        """`on_reply` is not called in a replay."""
+        meter = Meter(self._agent, self._pacing, self._waits, step, lambda: context.tokens, context.shares)
         stream = stream and self._ctx.streaming
         comes_whole = self._ctx.has_step(step) or self._agent.batch_api
 
+        ticket = ""
+
         async def ask() -> ModelReply:
-            request = transcript.request(cache=self._agent.cache) | extras
+            nonlocal ticket
+            request = context.request(cache=self._agent.cache) | extras
             request["messages"] = self.media.shown_in(request["messages"])
             if self._agent.batch_api:
-                turn, asked = await through_batch(meter, self.provider, request, transcript.fingerprint())
+                turn, asked, ticket = await through_batch(
+                    meter, self.provider, request, context.fingerprint()
+                )
             else:
-                turn, asked = await self._send_with_retries(meter, request, stream), transcript.fingerprint()
-            return self._fit_to_store(turn, asked)
+                turn, asked = await self._send_with_retries(meter, request, stream), context.fingerprint()
+            on_reply(turn := self._fit_to_store(turn, asked))
+            self.spoken = []
+            return turn
 
         turn = await self._waits.step(step, ask)
+        if ticket:
+            TurnFiles(self._ctx).remove(ticket)
         if stream and comes_whole and turn.text:
             await self._waits.emit(turn.text)
         await meter.pay(turn.tokens)
         return turn
 
     async def _send_with_retries(self, meter: Meter, request: dict[str, Any], stream: bool) -> ModelReply:
-        agent, ctx, has_spoken = self._agent, self._ctx, False
+        agent, ctx = self._agent, self._ctx
 
         async def speak(waits: Waits, text: str) -> None:
-            nonlocal has_spoken
-            has_spoken = True
+            self.spoken.append(text)
             await waits.emit(self.provider.scrub(text))
 
         while True:
@@ -73,7 +88,7 @@ class ModelCaller:
                     turn = await self._send(request, stall_s, speak if stream else None, used)
             except ProviderUnavailable as outage:
                 await meter.unavailable(outage)
-                if has_spoken:  # only a new run of the handler tells the caller that the text is void
+                if self.spoken:  # only a new run of the handler tells the caller that the text is void
                     raise Retry(str(outage), after_s=0, charge=False, reason="broken_stream") from None
             except ProviderRefused as refusal:
                 await meter.refused(str(refusal))

@@ -16,16 +16,22 @@ from pydantic_ai.durable_exec import (
     RoleBasedOperationConfig,
     ToolsetCallToolId,
 )
+from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ..runtime.worker.steps import Unwind
-from .frameworks.call import is_stored_outside
+from .conversation.messages import Block, ModelReply, text_block
+from .frameworks.call import stored_outside
+from .frameworks.recording import CallRecording
 from .frameworks.run import REPLY, FrameworkRun, current_run
 from .frameworks.run_data import RunData
 from .limits import limits_of
-from .text import digest
+from .providers.openai_shapes import call_block
+from .text import digest, render, sendable
 from .waits import Waits
 
 __all__ = ["BulkheadsDurability"]
+
+_ROLES = {"system-prompt": "system"}
 
 
 class BulkheadsDurability(BaseDurabilityCapability[Any]):
@@ -75,11 +81,13 @@ class _Backend(JournalCallableOperationBackend[None]):
         )
 
         async def work() -> object:
-            token = is_stored_outside.set(is_reply)
+            token = stored_outside.set((requests := list[str]()) if is_reply else None)
             try:
                 result = await body()
             finally:
-                is_stored_outside.reset(token)
+                stored_outside.reset(token)
+            if is_reply and ctx and not requests:  # it had no `http_client`, which records its own
+                _record(run, step, ctx.model.model_name, cache_key, result)
             if is_reply:
                 await run.before_storing_reply(step, waits)
             return data.with_changes(result)
@@ -98,3 +106,44 @@ def _place_of(run: FrameworkRun, ctx: RunContext[Any]) -> object:
     if ctx.run_id not in run.numbers:
         run.numbers[ctx.run_id] = run.name(f"run:{digest(ctx.prompt if isinstance(ctx.prompt, str) else '')}")
     return run.numbers[ctx.run_id], ctx.run_step, ctx.tool_call_id
+
+
+def _record(run: FrameworkRun, step: str, model: str, cache_key: tuple[Any, ...], result: Any) -> None:
+    _, history, _, parameters, *_ = cache_key
+    given = ModelMessagesTypeAdapter.dump_python(history, mode="json")
+    messages = [
+        {
+            "role": _ROLES.get(part["part_kind"], "user" if each["kind"] == "request" else "assistant"),
+            "content": _blocks(part),
+        }
+        for each in given
+        for part in each["parts"]
+    ]
+    tools = [
+        {"name": tool.name, "description": tool.description, "input_schema": tool.parameters_json_schema}
+        for tool in parameters.function_tools
+    ]
+    request = {"model": model, "system": given[-1].get("instructions"), "tools": tools, "messages": messages}
+    content = [block for part in result.get("response", result).get("parts", ()) for block in _blocks(part)]
+    CallRecording(run.recording, step, request, sendable).reply(ModelReply("", content))
+
+
+def _blocks(part: dict[str, Any]) -> list[Block]:
+    kind, content = part["part_kind"], part.get("content")
+    if kind == "tool-call":
+        return [call_block(part["tool_call_id"], part["tool_name"], part["args"])]
+    if kind == "thinking":
+        return [{"type": "thinking", "thinking": content}]
+    blocks = list(map(_block, content if kind == "user-prompt" and isinstance(content, list) else [content]))
+    if part.get("tool_name"):
+        result = {"tool_use_id": part["tool_call_id"], "content": blocks, "is_error": kind == "retry-prompt"}
+        return [{"type": "tool_result", **result}]
+    return blocks
+
+
+def _block(content: Any) -> Block:
+    match content:
+        case {"kind": "binary", "media_type": media_type, "data": str(data)}:
+            data = data.replace("-", "+").replace("_", "/")  # pydantic writes the alphabet for URLs
+            return {"type": "file", "source": {"type": "base64", "media_type": media_type, "data": data}}
+    return text_block(render(content))

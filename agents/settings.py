@@ -58,6 +58,7 @@ class AgentSettings:
     max_tokens: Count = 16_000
     max_turns: Annotated[int, Field(ge=1, le=500, strict=True)] = 30
     max_context_tokens: Count = 200_000
+    on_overflow: Literal["summary", "drop"] = "summary"
     max_result_tokens: Count | None = None
     max_tool_result_tokens: Count | None = 5_000
     max_repairs: Annotated[int, Field(ge=0, strict=True)] = 2

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,7 +20,7 @@ from .jsonio import parse_json, print_json
 from .text import safe
 
 if TYPE_CHECKING:
-    from bulkheads import Node
+    from bulkheads import History, Node
 
 __all__ = ["attach", "complain", "json_option", "parse_json", "print_json", "safe", "state_dir_option"]
 
@@ -82,6 +83,22 @@ def attach(state_dir: str | os.PathLike[str]) -> Node:
             f"No node is running in {Path(state_dir).absolute()}. "
             "Start one with `bulkheads run`, or name its directory with --state-dir."
         ) from None
+
+
+@contextlib.contextmanager
+def reading(state_dir: Path) -> Iterator[History]:
+    """The journal. Only to tell which pending messages are running does it join the node, if there is one."""
+    with contextlib.ExitStack() as handles:
+
+        @functools.cache
+        def join() -> Node | None:
+            with contextlib.suppress(bulkheads.BulkheadsError):
+                return handles.enter_context(attach(state_dir))
+            return None
+
+        history = bulkheads.History(state_dir)
+        history._running = lambda: node._running() if (node := join()) else set()
+        yield history
 
 
 def unwind_on_sigterm() -> None:

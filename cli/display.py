@@ -19,6 +19,7 @@ T = TypeVar("T")
 _COLOURS = {
     **dict.fromkeys(("running", "handled", "forwarded", "published", "done"), "green"),
     **dict.fromkeys(("starting", "restarting", "stopping", "paused", "pending", "cancelled"), "yellow"),
+    **dict.fromkeys(("queued", "delayed", "retrying", "parked"), "yellow"),
     **dict.fromkeys(("failing", "stopped", "dead", "failed"), "red"),
 }
 _MAX_INDENTS = 20  # or a long chain would print a square of spaces

@@ -11,6 +11,7 @@ import click
 
 from bulkheads import ChildError, DeadLetter, History, UnknownMessage
 
+from ..protocols.words import preview
 from .common import F, attach, json_option, print_json, state_dir_option
 from .display import block, clock, count, headline, remark, say, table
 from .jsonio import read_payload, to_json
@@ -72,7 +73,7 @@ def list_letters(limit: int | None, state_dir: Path, as_json: bool, **filters: A
     if as_json:
         _stream_array(letters)
     elif rows := [_row(letter) for letter in letters]:
-        table(["ID", "DIED", "RECIPIENT", "KIND", "REASON", "ATTEMPTS", "ERROR"], rows)
+        table(["ID", "DIED", "RECIPIENT", "KIND", "REASON", "ATTEMPTS", "PAYLOAD", "ERROR"], rows)
     elif limit != 0:
         say("No dead letters match." if any(filters.values()) else "No dead letters.")
     if next(matching, None):
@@ -81,7 +82,14 @@ def list_letters(limit: int | None, state_dir: Path, as_json: bool, **filters: A
 
 def _row(letter: DeadLetter) -> list[object]:
     names = [letter.recipient, letter.kind, letter.reason]
-    return [letter.id, clock(letter.dead_at), *names, letter.attempts, headline(letter.error)]
+    return [
+        letter.id,
+        clock(letter.dead_at),
+        *names,
+        letter.attempts,
+        preview(letter.payload)[:40],
+        headline(letter.error),
+    ]
 
 
 def _stream_array(letters: Iterator[DeadLetter]) -> None:

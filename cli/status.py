@@ -77,6 +77,7 @@ def _row(entry: Status, guide: str) -> list[object]:
         others = f" +{len(entry.handling) - 1}" if len(entry.handling) > 1 else ""
         doing = f"{longest.kind} {age(longest.for_s)}{others}"
     state = entry.state if entry.next_try_s is None else f"{entry.state} in {entry.next_try_s:.0f} s"
+    state += ", paused" * (entry.paused and entry.state != "paused")
     return [name, state, pids, entry.restarts, *mail, oldest, doing, headline(entry.last_error)]
 
 

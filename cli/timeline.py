@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import click
 
-from bulkheads import Activity, Attempt, Span
+from bulkheads import Activity, Approval, Attempt, History, Span, TraceSummary
 
+from ..protocols.traces import redone_under, summarise, walk
 from .display import block, clock, count, dollars, duration, headline, outline, say, state
 from .jsonio import to_json
 from .text import safe
@@ -21,17 +23,38 @@ Entry = Span | str
 """A message, or the text of something that happened to one."""
 
 
-def draw(roots: list[Span], verbose: bool) -> None:
-    spans = [span for span, *_ in outline(roots, lambda span: span.children)]
-    say(f"Trace {roots[0].trace_id}: {count(len(spans), 'message')}, from {clock(roots[0].sent_at)}")
+def open_approvals(history: History, roots: list[Span]) -> dict[str, list[Approval]]:
+    """By the ids of their messages."""
+    pending, found = {span.id for span in walk(roots) if span.state == "pending"}, dict[str, list[Approval]]()
+    for approval in history.approvals(limit=None) if pending else ():
+        if approval.message_id in pending:
+            found.setdefault(approval.message_id, []).append(approval)
+    return found
+
+
+def state_text(summary: TraceSummary) -> str:
+    return summary.state + f", with {count(summary.redone, 'task')} redone" * bool(summary.redone)
+
+
+def draw(roots: list[Span], verbose: bool, asking: dict[str, list[Approval]], chosen: str) -> None:
+    spans, summary = list(walk(roots)), summarise(roots)
+    redone = {child.id for span in spans for child in redone_under(span)}
+    say(
+        f"Trace {summary.id}: {count(len(spans), 'message')}, from {clock(summary.sent_at)}, {state_text(summary)}"
+    )
     top: list[Entry] = [*roots]
-    for entry, _, guide, indent in outline(top, lambda entry: _entries(entry, verbose)):
+    for entry, _, guide, indent in outline(top, lambda entry: _entries(entry, verbose, asking)):
         if isinstance(entry, str):
             first, *others = entry.split("\n")
             say(guide + first)
         else:
-            name = safe(f"{guide}{entry.recipient}.{entry.kind}  {entry.id}")
-            click.echo("  ".join([name, state(entry.state), ", ".join(_figures(entry))]).rstrip())
+            label = f"{entry.label}  " if entry.label else ""
+            name = safe(f"{guide}{label}{entry.recipient}.{entry.kind}  {entry.id}")
+            figures = [*_figures(entry), *["redone"] * (entry.id in redone)]
+            mark = "<--" * (entry.id == chosen != summary.id)
+            click.echo(
+                "  ".join(filter(None, [name, state(entry.phase or entry.state), ", ".join(figures), mark]))
+            )
             others = list(_details(entry, verbose))
         for text in others:
             block(text, indent)
@@ -45,16 +68,32 @@ def draw(roots: list[Span], verbose: bool) -> None:
         say(f"Not shown without -v: {count(folded, 'message')} to the budget")
 
 
-def _entries(span: Entry, verbose: bool) -> list[Entry]:
+def _entries(span: Entry, verbose: bool, asking: dict[str, list[Approval]]) -> list[Entry]:
     if isinstance(span, str):
         return []
     timed: list[tuple[float, Entry]] = [(record.at, _activity(record, verbose)) for record in span.activities]
     timed += [(child.sent_at, child) for child in span.children if verbose or not is_bookkeeping(child)]
-    timed += [(failure.at, _failure(failure)) for failure in span.failures]
+    timed += [(failure.at, _failure(failure)) for failure in span.failures if not is_for_approval(failure)]
+    timed += [(approval.asked_at, _waiting(approval)) for approval in asking.get(span.id, ())]
     is_told = bool(span.failures) and headline(span.failures[-1].error) == headline(span.error)
     if span.error and (verbose or not is_told):
         timed.append((math.inf, f"{span.reason}: {span.error if verbose else headline(span.error)}"))
     return [entry for _, entry in sorted(timed, key=lambda pair: pair[0])]
+
+
+def is_for_approval(failure: Attempt) -> bool:
+    """The approval has a row of its own."""
+    return failure.reason == "parked" and "`bulkheads approve " in headline(failure.error)
+
+
+def _waiting(approval: Approval) -> str:
+    label, question = (
+        f"{approval.label}  " if approval.label else "",
+        approval.question.strip().partition("\n")[0],
+    )
+    return safe(
+        f"{label}approval {approval.id}  waiting for {duration(max(0.0, time.time() - approval.asked_at))}: {question}"
+    )
 
 
 def is_bookkeeping(span: Span) -> bool:
@@ -68,10 +107,19 @@ def is_bookkeeping(span: Span) -> bool:
     )
 
 
+def began_at(span: Span) -> float:
+    """A dead letter that is retried has a new `sent_at`."""
+    return min(
+        [span.sent_at, *(each.at for each in span.failures), *(r.at - r.duration_s for r in span.activities)]
+    )
+
+
 def _figures(span: Span) -> Iterator[str]:
-    if span.wait_s is not None:
+    if span.failures and span.duration_s is not None:
+        yield f"took {duration((span.ended_at or 0) - began_at(span))} in all"
+        yield f"{duration(span.duration_s)} in its last run"
+    elif span.wait_s is not None and span.duration_s is not None:
         yield f"waited {duration(span.wait_s)}"
-    if span.duration_s is not None:
         yield f"took {duration(span.duration_s)}"
     elif span.ended_at is not None:
         yield f"ended after {duration(max(0.0, span.ended_at - span.sent_at))}"
@@ -93,7 +141,7 @@ def _failure(failure: Attempt) -> str:
     if not failure.free:
         return f"attempt {failure.number} {failure.reason}: {why}"
     if failure.reason == "parked":
-        return f"parked: {why}"
+        return f"parked: {why.removeprefix('Park: ')}"
     return f"free retry{'' if failure.reason == 'retry' else f' ({failure.reason})'}: {why}"
 
 
@@ -126,6 +174,10 @@ def _loop(record: Activity, to: str, number: int, of: int, why: str) -> str:
     return f"back to {to}, {number} of {of}: {' '.join(str(why).split())}"
 
 
+def _edit(record: Activity, before: object) -> str:
+    return f"retried with another. Until then it was {to_json(before):.2000}"
+
+
 def _program(record: Activity, exit_code: int) -> str:
     was_killed = isinstance(exit_code, int) and exit_code < 0
     ending = f"killed by signal {-exit_code}" if was_killed else f"exited with {exit_code}"
@@ -135,6 +187,7 @@ def _program(record: Activity, exit_code: int) -> str:
 # By kind: its details, since users may make records of the same kinds, and how it reads.
 _OWN_RECORDS: dict[str, tuple[str, Callable[..., str]]] = {
     "approval": ("question approved timed_out by note", _approval),
+    "edit": ("before", _edit),
     "loop": ("to number of why", _loop),
     "program": ("exit_code", _program),
 }

@@ -79,6 +79,9 @@ class Headers(Struct, gc=False, omit_defaults=True):
     """It is on loan from a pool's work queue, which gives it to another node if this one ends."""
     rate_key: Annotated[str, Meta(max_length=255)] = ""
     """Whom it counts for, under its recipient's rate limits."""
+    label: Annotated[str, Meta(max_length=255)] = ""
+    interrupts: bool = False
+    """It stops the answer that its recipient is giving."""
 
 
 class Envelope(Struct, array_like=True, gc=False):

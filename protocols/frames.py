@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from .addresses import child_of
 from .envelope import Count, Envelope, Failure, Outcome, Seconds
+from .transcripts import Entry
 
 PROTOCOL = 3
 
@@ -26,6 +27,10 @@ class GetStatus(Frame):
 
 
 class GetStats(Frame):
+    pass
+
+
+class GetRunning(Frame):
     pass
 
 
@@ -75,6 +80,10 @@ class RetryDeadLetter(Frame):
 
 class PurgeDeadLetters(Frame):
     ids: list[str]
+
+
+class Erase(Frame):
+    address: str
 
 
 class InjectFault(Frame):
@@ -137,6 +146,10 @@ class Wake(Frame):
     signal: str
 
 
+class EndConversation(Frame):
+    """From now on, retention may prune the asker's transcript so far."""
+
+
 class CatchUp(Frame):
     """Answered once the reader has taken all that this message has emitted, with whether there is one."""
 
@@ -174,6 +187,7 @@ class Exiting(Frame):
 Request = (
     GetStatus
     | GetStats
+    | GetRunning
     | GetNodes
     | ForgetNode
     | GetStacks
@@ -184,6 +198,7 @@ Request = (
     | Cancel
     | RetryDeadLetter
     | PurgeDeadLetters
+    | Erase
     | InjectFault
     | Sync
     | SaveStep
@@ -195,13 +210,14 @@ Request = (
     | Spawn
     | Watch
     | Wake
+    | EndConversation
     | IsParked
     | Decide
     | CatchUp
     | Reload
     | Exiting
 )
-Effect = Spawn | Watch | Wake
+Effect = Spawn | Watch | Wake | EndConversation
 """What a handler asks for that takes effect only if it succeeds."""
 
 
@@ -375,6 +391,18 @@ class RecordActivity(Frame):
     details: bytes
 
 
+class RecordEntries(Frame):
+    """For a transcript. One comes before each request to a model, even if it has no entries."""
+
+    message_id: str
+    thread: str
+    entries: list[Entry]
+    is_kept: bool = False
+    """They are of a kept conversation."""
+    is_answering: bool = True
+    """Its user's message is stored and its answer is not finished, so it may be interrupted."""
+
+
 ITEMS_AHEAD = 64
 """How many items a handler emits before it waits for its reader to catch up."""
 
@@ -499,6 +527,7 @@ ToNode = (
     | Heartbeat
     | Results
     | RecordActivity
+    | RecordEntries
     | Emitted
     | Began
     | KeyOpened

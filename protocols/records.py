@@ -90,6 +90,8 @@ class Status:
     concurrency: int = 1
     waiting_for: str | None = None
     """Why mail that is due is not being handled, if a limit is the cause. It names the setting."""
+    paused: bool = False
+    """Whatever its `state`."""
 
     def __post_init__(self) -> None:
         self.handling[:] = [Handling(**item) if isinstance(item, dict) else item for item in self.handling]
@@ -262,11 +264,17 @@ class Span:
     children: list[Span] = field(default_factory=list, repr=False)
     activities: list[Activity] = field(default_factory=list, repr=False)
     ended_at: float | None = None
+    label: str | None = None
+    """What its sender called it, such as a workflow's stage."""
+    phase: str | None = None
+    """While it is pending: "queued", "delayed", "running", "retrying" or "parked"."""
+    caught: bool = False
+    """It is a handler's call that failed, and that handler was told."""
 
 
 @dataclass(frozen=True)
 class TraceSummary:
-    """A trace in one line. `state` is "pending", "done", or "failed" if a message in it ended dead."""
+    """A trace in one line. `state` is "pending", "done", "cancelled" or "failed"."""
 
     id: str
     sent_at: float
@@ -276,6 +284,46 @@ class TraceSummary:
     state: str
     failed_at: str | None = None
     reason: str | None = None
+    redone: int = 0
+    """Tasks that failed, and were given again."""
+    preview: str = ""
+    """A line of the first message's payload."""
+
+
+@dataclass(frozen=True)
+class Match:
+    """A message that a search found. `state` is its span's, or while it is pending, the `phase`.
+
+    `where` is "id", "key", "payload", "reply", "error" or "transcript", and `line` is the text there.
+    """
+
+    id: str
+    trace_id: str
+    recipient: str
+    kind: str
+    sent_at: float
+    state: str
+    where: str
+    line: str
+
+
+@dataclass(frozen=True)
+class TranscriptEntry:
+    """One thing that was said to a model or by it. Those of one `ask` share a `thread`."""
+
+    id: int
+    at: float
+    actor: str
+    message_id: str
+    trace_id: str
+    thread: str
+    kind: str
+    text: str
+    name: str | None = None
+    """Of the model, of the tool, or a file's media type."""
+    call_id: str | None = None
+    failed: bool = False
+    data: bytes | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -309,7 +357,7 @@ class LogEntry:
 
 @dataclass(frozen=True)
 class Approval:
-    """A question that a parked message has for a person."""
+    """A question that a message has for a person, or with a `decision`, had."""
 
     id: str
     message_id: str
@@ -318,6 +366,12 @@ class Approval:
     details: Any
     asked_at: float
     expires_at: float
+    label: str | None = None
+    """The stage, if it is a workflow's sign-off."""
+    decision: Decision | None = None
+    answered_at: float | None = None
+    position: int = 0
+    """Its place in its list. Pass the approval or this as `after` to read on."""
 
 
 @dataclass(frozen=True)

@@ -266,6 +266,7 @@ class Settings(Checked):
     fsync: bool | None = None
     retention_s: float = 7 * 86_400
     retention_mb: float = 1024
+    transcripts: bool = True
     idempotency_s: float = 7 * 86_400
     dead_letter_alert: int = 5
     max_supervisor_restarts: int = 50
@@ -275,6 +276,7 @@ class Settings(Checked):
         "fsync": checks.optional(checks.flag),
         "retention_s": _SECONDS,
         "retention_mb": checks.amount(),
+        "transcripts": checks.flag,
         "idempotency_s": _SECONDS,
         "dead_letter_alert": checks.whole(1),
         "max_supervisor_restarts": checks.whole(0),

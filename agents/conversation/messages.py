@@ -1,4 +1,4 @@
-"""The messages of one conversation. No I/O.
+"""The messages of one conversation, as its model gets them.
 
 They are only ever appended to, since a thinking block is bound to all that came before it. Where that
 has changed all the same, the blocks that it would invalidate are left out.
@@ -13,7 +13,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ...protocols import codec
+from ...protocols import codec, frames
+from ...runtime.worker.context import current_context
 from ..budget.prices import Tokens
 from ..text import TOKENS_PER_FILE, count_tokens, digest, render
 
@@ -55,10 +56,17 @@ class Conversation(BaseModel):
     binding: str = ""
     """Stands for the model, system prompt and tools that its thinking blocks are bound to."""
     waiting: list[WaitingCall] = []
+    has_transcript: bool = False
+    """False while its messages are only those that it was given, or that an earlier release stored."""
 
     def clear(self) -> None:
-        """What waits for an approval still does, and is still not asked for twice."""
-        self.messages, self.todo = [], ""
+        """What waits for an approval still does, and is still not asked for twice.
+
+        The transcript so far is left to retention.
+        """
+        self.messages, self.todo, self.has_transcript = [], "", False
+        if (ctx := current_context.get(None)) and ctx._steps.state and ctx._steps.state.holds(self):
+            ctx._effect(frames.EndConversation())
 
     def __adopt__(self, draft: bytes, *, counts: bool) -> None:
         """`counts` says that what the turn's tools sent and changed is being committed."""
@@ -66,7 +74,7 @@ class Conversation(BaseModel):
         if turn["has_effects"] and not counts:
             turn["messages"][-1]["content"].append(text_block(_NOT_APPLIED))
         self.messages, self.todo = [*self.messages, *turn["messages"]], turn["todo"]
-        self.waiting = [WaitingCall(**call) for call in turn["waiting"]]
+        self.waiting, self.has_transcript = [WaitingCall(**call) for call in turn["waiting"]], True
 
 
 @dataclass
@@ -104,13 +112,15 @@ def result_block(call: Block, result: tuple[str, bool]) -> Block:
     return block | {"is_error": True} if failed else block
 
 
-class Transcript:
+class ModelContext:
     def __init__(self, model: str, system: str, tools: list[Block], kept: Conversation | None) -> None:
         self.model = model
-        self._system = system
-        self._tools = tools
+        self.system = system
+        self.tools = tools
         self.binding = digest(model, system, tools)
         self.messages: list[Message] = list(kept.messages) if kept else []
+        self.news: list[str] = []
+        """What has been added for the model since its last turn, apart from tools' results."""
         self._measured = 0, 0
         """A number of messages, and the size of the context with them, as the provider counted it."""
         if kept and kept.binding != self.binding:
@@ -118,6 +128,7 @@ class Transcript:
 
     def add_user(self, blocks: list[Block]) -> None:
         self.messages.append({"role": "user", "content": blocks})
+        self.news += filter(None, notes_in(self.messages[-1]))
 
     def add_results(self, results: list[Block], notes: list[Block]) -> None:
         """The notes go inside the last result. After it, they would make models end their turn empty."""
@@ -146,39 +157,41 @@ class Transcript:
         changed, self.messages, self._measured = stripped != self.messages, stripped, (0, 0)
         return changed
 
-    def trim(self, max_tokens: int) -> None:
-        """Drop the oldest tasks, whole, until the messages fit."""
-        sizes = [_size_of(message) for message in self.messages]
+    def oldest(self, max_tokens: int) -> list[Message]:
+        """The tasks, whole, that must go for the other messages to fit."""
+        sizes = [size_of(message) for message in self.messages]
         left, start = sum(sizes), 0
         while start < len(sizes) and (left > max_tokens or not _begins_task(self.messages[start])):
             left, start = left - sizes[start], start + 1
-        if start:
-            del self.messages[:start]
-            self.strip_thinking()
+        return self.messages[:start]
+
+    def replace_oldest(self, count: int, messages: list[Message]) -> None:
+        self.messages[:count] = messages
+        self.strip_thinking()
 
     @property
     def tokens(self) -> int:
         """About how large the next request is."""
         count, size = self._measured
-        return (size or count_tokens([self._system, self._tools])) + _size_of(self.messages[count:])
+        return (size or count_tokens([self.system, self.tools])) + size_of(self.messages[count:])
 
     def request(self, *, cache: bool) -> dict[str, Any]:
         request: dict[str, Any] = {"model": self.model, "messages": self.messages}
-        if self._tools:
-            request["tools"] = self._tools
-        if self._system:
+        if self.tools:
+            request["tools"] = self.tools
+        if self.system:
             # This mark lets different tasks share the tools and the system prompt.
-            request["system"] = [text_block(self._system) | ({"cache_control": _CACHED} if cache else {})]
+            request["system"] = [text_block(self.system) | ({"cache_control": _CACHED} if cache else {})]
         if cache:
             request["cache_control"] = _CACHED
         return request
 
     def shares(self, prompt_tokens: int) -> dict[str, int]:
         """The provider's count for this request, divided among its parts by their length."""
-        sizes = Counter({"system": count_tokens(self._system)})
-        sizes["tools"] = count_tokens(self._tools) if self._tools else 0
+        sizes = Counter({"system": count_tokens(self.system)})
+        sizes["tools"] = count_tokens(self.tools) if self.tools else 0
         names: dict[str, str] = {}
-        offered = {definition["name"] for definition in self._tools}
+        offered = {definition["name"] for definition in self.tools}
         for block in (block for message in self.messages for block in blocks_of(message)):
             if block["type"] == "tool_use" and block["name"] in offered:
                 names[block["id"]] = f"tool:{block['name']}"
@@ -187,7 +200,7 @@ class Transcript:
         return {part: round(prompt_tokens * size / total) for part, size in sizes.most_common(100) if size}
 
 
-def _size_of(value: Any) -> int:
+def size_of(value: Any) -> int:
     return count_tokens(text := render(value)) + TOKENS_PER_FILE * len(MEDIA_LABEL.findall(text))
 
 

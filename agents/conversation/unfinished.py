@@ -20,6 +20,7 @@ _NO_RESULT = "No result yet: "
 _NOT_MADE = f"{_NO_RESULT}the turn was interrupted before this call could finish."
 _BEGUN = f"{_NO_RESULT}this call was begun, and the turn was then interrupted. Its outcome is unknown."
 _STOPPED = "(This turn was interrupted before its answer.)"
+_CUT = "(This turn was interrupted here.)"
 _WAITS = "(This turn is waiting, and will go on by itself.)"
 _FAILED = "(This turn failed: {}.)"
 
@@ -39,6 +40,8 @@ class OpenTurn:
         self._rounds: list[tuple[ModelReply, dict[str, Result]]] = []
         self._waiting: list[WaitingCall] = []
         self._closing = _STOPPED
+        self.said = ""
+        """What its user has been sent of its answer."""
 
     def begin_round(self, turn: ModelReply) -> None:
         self._rounds.append((turn, {}))
@@ -82,7 +85,9 @@ class OpenTurn:
                 messages.append({"role": "assistant", "content": [*said, *turn.calls]})
                 messages.append({"role": "user", "content": answers})
         # The assistant's, since a user's text straight after a tool's result gets an empty reply.
-        messages.append({"role": "assistant", "content": [text_block(self._closing)]})
+        is_cut = self._closing == _STOPPED and self.said.strip()
+        closing = [self.said, _CUT] if is_cut else [self._closing]
+        messages.append({"role": "assistant", "content": list(map(text_block, closing))})
         waiting = [vars(call) for call in (*self.others, *self._waiting)]
         has_effects = self.has_effects and not self._waiting
         return codec.encode(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import typing
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -95,10 +95,14 @@ class Delegator:
     agent: AgentSettings | None
     max_parallel: int
 
-    def send_all(self, jobs: dict[str, Task], halts: Collection[str]) -> TaskGroup:
+    def send_all(
+        self, jobs: dict[str, Task], halts: Collection[str], labels: Mapping[str, str] = {}
+    ) -> TaskGroup:
         task_group = TaskGroup(self.ctx, self.agent, max_parallel=self.max_parallel)
         for place, (step, task) in enumerate(jobs.items()):
-            task_group.send(step, task, key=str(place % self.max_parallel), halts=halts)
+            task_group.send(
+                step, task, key=str(place % self.max_parallel), halts=halts, label=labels.get(step)
+            )
         return task_group
 
 
@@ -112,20 +116,21 @@ def run_group(
     limits.take_steps(len(tasks) * STEPS_PER_TASK, f"a group of {len(tasks):,} tasks")
     work = [(task._name, task._kind_name, callable(task.payload) or task.payload) for task in tasks]
     step = limits.name("group", name or work)
-    results: dict[int, Any] = {}
+    first_number, results = limits.number_tasks(len(tasks)), dict[int, Any]()
     runs, restarts, failure = [0] * len(tasks), 0, None
     while True:
         failed: dict[int, TaskResult] = {}
         while ready := _ready(tasks, results, failed):
-            jobs = {}
+            jobs, labels = {}, {}
             for place in ready:
                 task = tasks[place]
                 if callable(task.payload):
                     earlier = Earlier([results[before] for before in range(place)], failure)
                     task = dataclasses.replace(task, payload=task.payload(earlier))
-                jobs[f"{step}/{place}/{runs[place]}"] = task
+                jobs[own := f"{step}/{place}/{runs[place]}"] = task
+                labels[own] = f"task {first_number + place}: {task._name}"
                 runs[place] += 1
-            for place, ending in zip(ready, sender.send_all(jobs, HALTS).finish(), strict=True):
+            for place, ending in zip(ready, sender.send_all(jobs, HALTS, labels).finish(), strict=True):
                 if ending.reason:
                     failed[place] = ending
                 else:

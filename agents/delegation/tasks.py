@@ -142,6 +142,7 @@ class _StartedTask:
     task: Task
     timeout_s: float | None
     halts: Collection[str]
+    label: str | None
     sends: int = 0
     is_stale: bool = False
     """It was sent in an earlier life, and had no dead letter to retry."""
@@ -181,6 +182,7 @@ class TaskGroup:
         timeout_s: float | None = None,
         halts: Collection[str] = (),
         role: str | None = None,
+        label: str | None = None,
     ) -> None:
         """Tasks for one kind of helper run side by side if their keys differ. `halts` are reasons.
 
@@ -195,7 +197,9 @@ class TaskGroup:
         except ChildError as error:
             self._store(step, TaskResult(reason=error.reason, failure=str(error)))
             return
-        started = _StartedTask(step, to, task, timeout_s, halts)
+        started = _StartedTask(
+            step, to, task, timeout_s, halts, label and "".join(filter(str.isprintable, label))[:255]
+        )
         while ctx.has_step(f"{step}/sent/{started.sends + 1}"):
             started.sends += 1
         self._submit(started)
@@ -245,7 +249,9 @@ class TaskGroup:
             f"{sent}/{self._life}", lambda: ctx.retry_dead_letter(message_id), keep_state=False
         )
         kind = Unread(task._kind_name)
-        reply = started.to.submit(kind, task.payload, idempotency_key=f"{ctx.message.id}/{sent}")
+        reply = started.to.submit(
+            kind, task.payload, idempotency_key=f"{ctx.message.id}/{sent}", label=started.label or None
+        )
         ctx.step(sent, lambda: (self._life, reply.message_id), keep_state=False)
         self._waiting[reply] = started
 

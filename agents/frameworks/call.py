@@ -23,13 +23,16 @@ from ..providers.failures import ApiError, ProviderUnavailable, judge, judge_con
 from ..providers.reading import MALFORMED, Events, ended_early, or_malformed
 from ..settings import AgentSettings
 from ..waits import Waits
+from .recording import CallRecording
 from .requests import ModelRequest
 from .run import REPLY, FrameworkRun
 
 Send = Callable[[httpx2.Request], Awaitable[httpx2.Response]]
 
-is_stored_outside: contextvars.ContextVar[bool] = contextvars.ContextVar("is_stored_outside", default=False)
-"""The framework's own hooks store this reply."""
+stored_outside: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar(
+    "stored_outside", default=None
+)
+"""Set while the framework's own hooks store the reply. Each request adds its step to it."""
 
 _STEPS = 2
 _OF_THE_WIRE = ("content-encoding", "content-length", "transfer-encoding")
@@ -56,8 +59,10 @@ class ModelCall:
         blocks: bool,
     ) -> None:
         self._run, self._request, self._waits = run, request, Waits(run.ctx, blocks)
-        self._is_stored = not is_stored_outside.get()
+        self._is_stored = (outside := stored_outside.get()) is None
         self._step = run.name(f"{REPLY if self._is_stored else 'request:'}{request.digest()}")
+        if outside is not None:
+            outside.append(self._step)
         vars(agent := AgentSettings()).update(settings, provider=request.provider)
         agent.model, agent.max_tokens = str(request.body["model"]), request.max_tokens or agent.max_tokens
         self._meter = Meter(agent, pacing, self._waits, self._step, request.prompt_tokens)
@@ -72,6 +77,7 @@ class ModelCall:
                 await self._meter.pay(stored.tokens)
                 return self._response(200, {"content-type": stored.content_type}, content=stored.body)
         async with run.calling(self._waits):
+            self.recording = CallRecording(run.recording, self._step, self._request.body, self._scrub)
             while True:
                 await self._meter.begin()
                 self._awaiting.enter_context(ctx._awaiting_reply())
@@ -109,6 +115,7 @@ class ModelCall:
 
     async def finish(self, content_type: str, body: bytes, reply: ModelReply) -> None:
         self._meter.succeeded(reply.tokens, reply.stop_reason)
+        self.recording.reply(reply)
         with self._run.leaving(), self._awaiting:
             if self._is_stored:
                 await self._run.before_storing_reply(self._step, self._waits)
@@ -129,23 +136,26 @@ class ModelCall:
         if isinstance(outcome, ProviderUnavailable):
             await meter.unavailable(outcome)
             return True
-        await meter.refused(outcome.detail if isinstance(outcome, ModelReply) else str(outcome))
+        self.recording.fail("", why := outcome.detail if isinstance(outcome, ModelReply) else str(outcome))
+        await meter.refused(why)
         is_final = isinstance(outcome, ProviderRefused) and outcome.reason == "provider_spend_limit"
         if isinstance(outcome, ProviderRefused) and (is_final or not isinstance(error, ApiError)):
             raise outcome from None
         return False
 
-    async def break_off(self, error: BaseException, used: Tokens) -> None:
+    async def break_off(self, error: BaseException, used: Tokens, said: str) -> None:
         """Of a stream. Only a new run of the handler can take back what the framework has read."""
+        self.recording.fail(said, f"The reply was cut off ({type(error).__name__}).")
         with self._run.leaving():
             if await self.fail(error, used):
                 raise Retry(
                     "a model's stream broke", after_s=0, charge=False, reason="broken_stream"
                 ) from None
 
-    async def abandon(self, used: Tokens) -> None:
+    async def abandon(self, used: Tokens, said: str) -> None:
         if self._run.is_open:
             self._awaiting.close()
+            self.recording.fail(said, "Its stream was closed.")
             await self._meter.cut_off(used, "its stream was closed")
 
     def _scrub(self, text: str) -> str:
@@ -175,7 +185,7 @@ class PassingStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     ) -> None:
         self._call, self._response, self._hides_usage = call, response, hides_usage
         self._reader, self._events, self._passed = request.reader(), Events(), list[bytes]()
-        self._is_settled = False
+        self._is_settled, self._said = False, list[str]()
 
     def __iter__(self) -> Iterator[bytes]:
         chunks = self._response.iter_bytes()
@@ -205,7 +215,7 @@ class PassingStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
                 reply = reader.reply() if reader.has_ended or chunk is None else None
         except BaseException as error:
             self._is_settled = True
-            await self._call.break_off(error, self._used())
+            await self._call.break_off(error, self._used(), "".join(self._said))
         else:
             if reply:
                 self._is_settled = True
@@ -217,7 +227,7 @@ class PassingStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             if not (self._hides_usage and event and event.get("choices") == [] and event.get("usage")):
                 self._passed.append(self._call.scrubbed(raw))
             if event and not self._reader.has_ended:
-                self._reader.take(event)
+                self._said.append(self._reader.take(event))
 
     def _used(self) -> Tokens:
         return self._reader.tokens if self._reader.tokens.prompt_tokens else Tokens(0, len(self._passed))
@@ -233,4 +243,4 @@ class PassingStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     async def _end(self) -> None:
         if not self._is_settled:
             self._is_settled = True
-            await self._call.abandon(self._used())
+            await self._call.abandon(self._used(), "".join(self._said))

@@ -25,7 +25,7 @@ from ...runtime.client.waiting import run_now
 from ...runtime.usercode import loading
 from ..limits import limits_of, need_time, only_once
 from ..text import count_tokens, digest, render, shorten
-from ..tools.definition import MARK, ToolOptions, arguments_for, as_plain, refusal_text
+from ..tools.definition import MARK, ToolOptions, arguments_for, as_plain, question_for, refusal_text
 from ..waits import Waits
 from .run import FrameworkRun, current_run
 from .run_data import RunData
@@ -142,7 +142,7 @@ class _DurableTool:
                     "or make them in a step."
                 )
         async with run.calling(waits):
-            if refusal := await self._refusal(waits, step, shown, bound.arguments):
+            if refusal := await self._refusal(run, waits, step, shown, bound.arguments):
                 return refusal
             need_time(ctx, repeat=self._options.repeat)
             made = functools.partial(self._function, *args, **kwargs)
@@ -156,7 +156,9 @@ class _DurableTool:
                 values.append(cell.cell_contents)
         return digest([value for value in values if isinstance(value, str | int | uuid.UUID)])
 
-    async def _refusal(self, waits: Waits, step: str, shown: Any, arguments: dict[str, Any]) -> str | None:
+    async def _refusal(
+        self, run: FrameworkRun, waits: Waits, step: str, shown: Any, arguments: dict[str, Any]
+    ) -> str | None:
         needs = self._options.approval
         if callable(needs):
             decide = needs
@@ -165,12 +167,9 @@ class _DurableTool:
             )
         if not needs:
             return None
-        lines = [f"May {waits.ctx.name.partition('/')[0]} call {self._name}?"]
-        if about := inspect.getdoc(self._function):
-            lines.append(f"Tool: {shorten(' '.join(about.split()), 2_000)}")
-        return refusal_text(
-            await waits.approval("\n".join(lines), shown, step, self._options.approval_timeout_s)
-        )
+        about = {"Tool": inspect.getdoc(self._function) or ""} | run.recording.reason_for(self._name, shown)
+        question = question_for(waits.ctx.name.partition("/")[0], self._name, about)
+        return refusal_text(await waits.approval(question, shown, step, self._options.approval_timeout_s))
 
     async def _make(
         self, run: FrameworkRun, waits: Waits, step: str, call: Callable[[], Any], shown: Any, data: RunData

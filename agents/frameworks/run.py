@@ -25,6 +25,7 @@ from ...runtime.worker.sender import open_work
 from ...runtime.worker.steps import DeadLetterNow, Unwind
 from ..limits import limits_of
 from ..waits import Waits
+from .recording import RunRecording
 
 log = logging.getLogger("bulkheads.agents")
 
@@ -40,6 +41,7 @@ _lock = threading.Lock()
 class FrameworkRun:
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
+        self.recording = RunRecording(ctx)
         self.errors: dict[str, Any] = {}
         """Of tools, by their steps. They are stored once a model has answered them."""
         self.numbers: dict[object, str] = {}

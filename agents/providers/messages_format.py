@@ -7,8 +7,10 @@ from typing import Any
 from ..budget.prices import Tokens
 from ..conversation.messages import ModelReply
 from .failures import ApiError
+from .openai_shapes import call_block
 
 _USAGE = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_PIECES = ("text", "thinking", "partial_json")
 _BLOCK_FIELDS: dict[str, dict[str, type]] = {
     "text": {"text": str},
     "tool_use": {"id": str, "name": str, "input": dict},
@@ -31,12 +33,14 @@ def reply_of(message: dict[str, Any]) -> ModelReply:
 
 
 class MessagesReader:
-    """Follows a stream that another program reads. It keeps no content."""
+    """Follows a stream that another program reads."""
 
     def __init__(self) -> None:
         self.tokens, self.has_ended, self.is_whole = Tokens(), False, False
         self._usage: dict[str, Any] = {}
         self._stop_reason = ""
+        self._blocks: dict[int, tuple[dict[str, Any], list[str]]] = {}
+        """Each as it began, and the pieces that followed."""
 
     def take(self, event: dict[str, Any]) -> str:
         if event.get("type") == "error":
@@ -46,9 +50,20 @@ class MessagesReader:
             self.tokens = tokens_of(self._usage)
         self._stop_reason = event.get("delta", {}).get("stop_reason") or self._stop_reason
         self.has_ended = self.is_whole = event.get("type") == "message_stop"
-        return ""
+        if "content_block" in event:
+            self._blocks[event["index"]] = event["content_block"], []
+        delta = event.get("delta", {})
+        if event.get("index") in self._blocks:
+            self._blocks[event["index"]][1].extend(delta[name] for name in _PIECES if name in delta)
+        return str(delta.get("text", ""))
 
     def reply(self) -> ModelReply:
-        return ModelReply(self._stop_reason, tokens=self.tokens)
+        return ModelReply(self._stop_reason, [_joined(*each) for each in self._blocks.values()], self.tokens)
 
     whole = staticmethod(reply_of)
+
+
+def _joined(block: dict[str, Any], pieces: list[str]) -> dict[str, Any]:
+    if block["type"] in ("text", "thinking"):
+        return block | {block["type"]: block.get(block["type"], "") + "".join(pieces)}
+    return block | {"input": call_block("", "", "".join(pieces))["input"]} if any(pieces) else block

@@ -19,7 +19,7 @@ import httpx2
 from bulkheads import handlers
 
 from ..budget.prices import Tokens, cost_usd
-from ..conversation.messages import Transcript, text_block
+from ..conversation.messages import ModelContext, text_block
 from ..output import OutputSchema, output_schema_for
 from ..settings import AgentSettings, check_settings
 from .anthropic_api import AnthropicProvider
@@ -68,12 +68,12 @@ def _rehearse() -> None:
     _rehearse_connection()
     check_settings(AgentSettings())
     cost_usd(None, AgentSettings.model, Tokens(1, 1, 1, 1))
-    transcript = Transcript("m", "s", [{"name": "t", "input_schema": {"type": "object"}}], None)
-    transcript.add_user([text_block("t")])
+    context = ModelContext("m", "s", [{"name": "t", "input_schema": {"type": "object"}}], None)
+    context.add_user([text_block("t")])
     extras = {"max_tokens": 1, "output_config": {"format": OutputSchema(Tokens).format}}
-    request = transcript.request(cache=True) | extras
+    request = context.request(cache=True) | extras
 
-    transcript.add_reply(_MockProvider(_reply()).send(request, 1, None))
+    context.add_reply(_MockProvider(_reply()).send(request, 1, None))
     # The SDK's model of an error is the largest by far: 9 MB in each agent that has met one.
     error = {"type": "error", "error": {"type": "overloaded_error", "message": "m"}}
     with contextlib.suppress(ProviderUnavailable):

@@ -17,7 +17,7 @@ from bulkheads import Decision, InvalidSpec
 
 from ...protocols.paths import fields_of
 from ...runtime.usercode.annotations import hints_of, parameters_of
-from ..text import problems, render
+from ..text import problems, render, shorten
 from .schemas import accepted
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,6 +66,12 @@ def arguments_for(function: Callable[..., Any], arguments: dict[str, Any]) -> di
     takes = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in takes.values())
     return {name: value for name, value in arguments.items() if takes_all or name in takes}
+
+
+def question_for(agent: str, tool: str, about: dict[str, str]) -> str:
+    """Each of `about` is one line, so that none can pass for another."""
+    lines = [f"{name}: {shorten(' '.join(text.split()), 3_000)}" for name, text in about.items() if text]
+    return "\n".join([f"May {agent:.255} call {tool}?", *lines])
 
 
 def refusal_text(decision: Decision) -> str | None:

@@ -15,6 +15,7 @@ from bulkheads import Park, Reject, Retry
 
 from ...protocols import codec
 from ...protocols.frames import BINDING_STEP
+from ...protocols.transcripts import Entry
 from ...runtime.client.waiting import run_now
 from ...runtime.worker import step_effects
 from ..conversation.finished import EarlierCalls, FinishedCall, Result, common, describe
@@ -29,8 +30,9 @@ from ..mcp.tools import McpTool, Servers
 from ..media import Media
 from ..settings import AgentSettings, usage_name
 from ..text import count_tokens, digest, render, shorten, steady
+from ..transcript import Recorder
 from ..waits import Waits
-from .definition import MethodTool, ToolError, arguments_for, refusal_text
+from .definition import MethodTool, ToolError, arguments_for, question_for, refusal_text
 from .results import Unreadable, as_text, drain
 from .running import UserCode, is_async
 from .toolbox import BUILT_IN, WORKSPACE_TOOLS, toolbox_for
@@ -62,10 +64,13 @@ class ToolRunner:
         waiting: WaitingCalls,
         open_turn: OpenTurn,
         media: Media,
+        recorder: Recorder,
         *,
         keeps: bool,
     ) -> None:
-        self._waiting, self._media = waiting, media
+        self._waiting, self._media, self._recorder = waiting, media, recorder
+        self._places: dict[int, str] = {}
+        """In the transcript, by the identity of each call of this round."""
         self._open_turn = open_turn
         self._keeps = keeps
         self._shown: dict[str, Block | None] = {}
@@ -99,6 +104,7 @@ class ToolRunner:
         """`shown` has each call as the conversation is to hold it, or None if it holds it already."""
         calls, results = turn.calls, dict[int, Result]()
         self._shown = {call["id"]: each for call, each in zip(calls, shown, strict=True)}
+        self._places = {id(call): f"{step}/{place}/result" for place, call in enumerate(calls)}
         # The conversation will say that they were made, whatever becomes of the message.
         token = step_effects.binding.set(step_effects.binding.get() or self._keeps)
 
@@ -125,16 +131,16 @@ class ToolRunner:
         for place, call in enumerate(calls):  # first, since this turn may park and the other then go on
             if waits := await self._waits_already(steps[place], call):
                 del steps[place]
-                note(place, waits)
+                note(place, self._record(call, waits))
         for place in steps:
             if offered := self._box.subagents.get(calls[place]["name"]):
                 try:
                     if known := self._earlier.answer(self._describe("", calls[place])):
-                        note(place, known)
+                        note(place, self._record(calls[place], known))
                     else:
                         tasks[place] = offered._task_for(calls[place]["input"])
                 except ToolError as error:
-                    note(place, (str(error), True))
+                    note(place, self._record(calls[place], (str(error), True)))
         began = time.monotonic()
         self._note_begun([calls[place] for place in tasks if not self._ctx.has_step(steps[place])])
         delegator = Delegator(self._ctx, self._agent, self._agent.max_parallel)
@@ -197,7 +203,7 @@ class ToolRunner:
         stable = self._stable(call, arguments)
         this = describe(step, call, stable, repeat=options.repeat)
         if (known := self._earlier.answer(this)) and not ctx.has_step(step):
-            return known
+            return self._record(call, known)
         if options.approval and not ctx.has_step(step):
             if render(stable) != render(
                 tool.arguments.shown(arguments)
@@ -264,8 +270,7 @@ class ToolRunner:
         ):
             return None
         about = {"Tool": tool.definition["description"], "Task": self._task, "Model": turn.said}
-        lines = [f"{name}: {shorten(' '.join(text.split()), 2_000)}" for name, text in about.items() if text]
-        question = "\n".join([f"May {usage_name(self._agent, ctx)} call {call['name']}?", *lines])
+        question = question_for(usage_name(self._agent, ctx), call["name"], about)
         shown = tool.arguments.shown(arguments)
         details = {key: shown[key] for key in (*call["input"], *shown) if key in shown}
         name = f"{step}/{digest(call['name'], steady(details))}"
@@ -320,7 +325,14 @@ class ToolRunner:
         text = failure if ending.reason else as_text(codec.plain(ending.result))
         return self._hand_in(call, (text, bool(ending.reason)), began)
 
+    def _record(self, call: Block, result: Result) -> Result:
+        """Whole, though the model may be shown less."""
+        entry = Entry("result", result[0], call["name"], call["id"], result[1])
+        self._recorder.record(self._places[id(call)], [entry])
+        return result
+
     def _hand_in(self, call: Block, result: Result, began: float) -> Result:
+        self._record(call, result)
         text, failed = self._scrub(result[0]), result[1]
         details: dict[str, Any] = {"input": shorten(render(call["input"]), 300), "tokens": count_tokens(text)}
         if failed:

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from ...runtime.system.statedir import TASKS_FOLDER
 from ..text import BYTES_PER_TOKEN, count_tokens, digest
 from .definition import ToolError
 
@@ -73,7 +74,7 @@ class Workspace:
         return "Saved."
 
     def _folder(self) -> Path:
-        return self._workspace() / "tasks" / self._name
+        return self._workspace() / TASKS_FOLDER / self._name
 
     def _write(self, name: str, data: bytes) -> Path:
         folder = self._folder()

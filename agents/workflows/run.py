@@ -24,6 +24,7 @@ from bulkheads import Child, Context, InvalidMessage, Park
 
 from ...protocols import codec
 from ...protocols.spec_codec import encode_spec
+from ...runtime.client.waiting import run_now
 from ...runtime.usercode.validator import SchemaError, Validator
 from ...runtime.worker.approvals import MAX_DETAILS_BYTES
 from ..delegation.tasks import Target, Task, TaskGroup, TaskResult
@@ -153,7 +154,7 @@ class WorkflowRun:
         while True:  # past the failures of the run's earlier lives
             own = self._tasks[name] = f"{step}:{next(numbers)}"
             self._errands.send(
-                own, task, key=self._key(own, name), timeout_s=timeout_s, halts=_HALTS, role=name
+                own, task, key=self._key(own, name), timeout_s=timeout_s, halts=_HALTS, role=name, label=name
             )
             while (ending := self._errands.ending(own)) is None:
                 yield [own]
@@ -241,7 +242,10 @@ class WorkflowRun:
         step = f"{step}:{digest(steady(value))}"  # a retry may bring a result that nobody has seen
         while not self._ctx.has_step(step):
             try:
-                decision = self._ctx.approval(question, _shown(value), name=step, timeout_s=stage.timeout_s)
+                asking = self._ctx._approval(
+                    question, _shown(value), step, stage.timeout_s, blocks=True, label=stage.name
+                )
+                decision = run_now(asking)
             except Park as park:
                 yield [park.with_traceback(None)]  # as if never raised, since the run may yet go on
                 continue

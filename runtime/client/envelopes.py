@@ -32,6 +32,10 @@ class CallOptions(TypedDict, total=False):
     ttl_s: float | None
     rate_key: str | None
     """Whom it counts for under the recipient's rate limits, such as a host or a tenant."""
+    label: str | None
+    """What its trace calls it."""
+    interrupt: bool
+    """Stop the answer that an agent is giving, and keep what it has said and done."""
     version: int
     """The schema version of a payload given as plain data. By default, the one that is running."""
     traceparent: str | None
@@ -172,6 +176,8 @@ def apply_options(
     reply_to: Any = None,
     traceparent: Any = None,
     rate_key: Any = None,
+    label: Any = None,
+    interrupt: Any = False,
     **unknown: Any,
 ) -> None:
     for key in unknown:
@@ -190,6 +196,12 @@ def apply_options(
         _headers(envelope).expires_at = envelope.sent_at + seconds(ttl_s, "ttl_s")
     if rate_key is not None:
         _headers(envelope).rate_key = check_name(rate_key, "rate_key")
+    if label is not None:
+        _headers(envelope).label = check_name(label, "label")
+    if interrupt is not False:
+        if interrupt is not True or delay_s:
+            raise InvalidMessage(f"interrupt={interrupt!r:.80} must be True or False, and takes no delay_s.")
+        _headers(envelope).interrupts = True
     if version is not None:
         if type(version) is not int or not 1 <= version < 2**31:
             raise InvalidMessage(f"version={version!r:.80} must be a whole number, 1 or more.")

@@ -67,7 +67,7 @@ class Ref:
     """The address of an actor. It stays good across restarts, and is safe to share between threads.
 
     A kind is a handler's name, or the handler itself: then the payload is type-checked and the reply is
-    validated. Options are `priority`, `idempotency_key`, `delay_s`, `ttl_s`, `rate_key` and `version`.
+    validated. `SendOptions` has the options.
     """
 
     __slots__ = ("_now", "_sender", "name")

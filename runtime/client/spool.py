@@ -1,7 +1,7 @@
 """A handle's sends, in files of its own until the node confirms them, so that they outlive their sender.
 
 The handle locks each file. The node adopts those that nobody has locked, and the number of each send tells it
-which it has stored already.
+which it has stored already. A file is only appended to, so the node can blank what it has stored.
 """
 
 from __future__ import annotations
@@ -26,6 +26,9 @@ from ..system.files import Lock, sync_path
 FOLDER = "spool"
 SUFFIX = ".sends"
 DRAFT_SUFFIX = ".new"
+DAMAGED_SUFFIX = ".damaged"
+STORED_MARK = "+"
+"""After an origin, names the journal's mark of how many of its handle's spooled sends are stored."""
 MAX_BYTES = 256 * 2**20
 MAX_FILES = 10_000
 """Both are for all handles together, while no node runs."""
@@ -35,6 +38,8 @@ _MAX_SEND_BYTES = 128 * 2**20
 _EMPTY_AFTER_S = 0.25
 _HEAD = struct.Struct("!IIQ")
 """A send's length, its CRC-32 and its number."""
+_BLANK = 0xFFFFFFFF, 0
+"""The checksum and number of a record that stands for no send."""
 _unpack = msgspec.msgpack.Decoder(Envelope).decode
 
 
@@ -101,11 +106,7 @@ class Spool:
         is_spent = files and files[0].size and files[0].last <= number
         if is_spent and (now := time.monotonic()) - self._emptied_at >= _EMPTY_AFTER_S:
             self._emptied_at = now
-            with contextlib.suppress(OSError):
-                os.ftruncate(files[0].lock.fd, 0)
-                files[0].size = 0
-                if not os.fstat(files[0].lock.fd).st_nlink:  # somebody has removed it
-                    files.popleft().lock.release()
+            self._remove(files.popleft())
 
     def paths(self) -> list[Path]:
         """What to sync, for the sends to outlive a power cut too."""
@@ -152,9 +153,27 @@ def read(data: bytes) -> Iterator[tuple[int, Envelope] | None]:
         body, at = view[at + _HEAD.size : at + _HEAD.size + length], at + _HEAD.size + length
         if len(body) < length and length <= _MAX_SEND_BYTES:
             return
+        if (checksum, number) == _BLANK:
+            continue
         if not length or crc32(body) != checksum:
             yield None
             if not length:
                 return
         else:
             yield number, _unpack(body)
+
+
+def blank(path: Path, stored: int) -> None:
+    """Overwrite the sends up to this number. One head first makes them a blank, so a kill damages nothing."""
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        data, end = file.read(), 0
+        while end + _HEAD.size <= len(data):
+            length, _, number = _HEAD.unpack_from(data, end)
+            if not length or number > stored or end + _HEAD.size + length > len(data):
+                break
+            end += _HEAD.size + length
+        for at, part in (
+            ((0, _HEAD.pack(end - _HEAD.size, *_BLANK)), (_HEAD.size, bytes(end - _HEAD.size))) if end else ()
+        ):
+            os.pwrite(file.fileno(), part, at)
+            os.fsync(file.fileno())

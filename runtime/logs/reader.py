@@ -76,7 +76,7 @@ class LogReader:
     def _entries(self, parts: list[bytes], step: int) -> Iterator[LogEntry]:
         for part in parts[::step]:
             for line in part.splitlines()[::step]:
-                if (entry := _decode(line)) is None or not self._is_wanted(entry):
+                if (entry := decode(line)) is None or not self._is_wanted(entry):
                     continue
                 if entry.level is None and "\n" in entry.text:
                     yield from (
@@ -90,7 +90,7 @@ class LogReader:
         return self._name in names and self._trace_id in (None, entry.trace_id)
 
 
-def _decode(line: bytes) -> LogEntry | None:
+def decode(line: bytes) -> LogEntry | None:
     """A full disk can cut an entry short, and the next is then appended to what is left of it."""
     for start in (0, line.rfind(_ENTRY_START)):
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):

@@ -20,6 +20,8 @@ from .files import Lock, identity_of
 
 ADDRESS_FILE = "node.json"
 LOCK_FILE = "lock"
+TASKS_FOLDER = "tasks"
+"""In an agent's workspace. It has a folder for each message, named by its id."""
 SLOT_SUFFIX = ".slot"
 IPC = b"ipc://"
 

@@ -48,6 +48,7 @@ class Approvals:
     connection: ActorConnection
     blocks: bool
     """Then none of its coroutines ever suspends, and `run_now` can run them."""
+    label: str = ""
 
     async def _step(self, name: str, fn: Callable[[], Awaitable[T]]) -> T:
         if self.blocks:
@@ -63,6 +64,7 @@ class Approvals:
                 "Give a summary, or a file's path."
             )
         about = {"question": wire_text(question), "details": codec.decode(data), "actor": self.actor}
+        about |= {"label": self.label} if self.label else {}
 
         async def note_asked() -> dict[str, Any]:
             return about | {"asked_at": now(), "expires_at": now() + timeout_s, "life": life}

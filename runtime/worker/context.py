@@ -225,14 +225,21 @@ class Context:
         return await self._approval(question, details, name, timeout_s, blocks=False)
 
     def _approval(
-        self, question: str, details: Any, name: str | None, timeout_s: float, *, blocks: bool
+        self,
+        question: str,
+        details: Any,
+        name: str | None,
+        timeout_s: float,
+        *,
+        blocks: bool,
+        label: str = "",
     ) -> Awaitable[Decision]:
         work = self._single_work("approval")
         if not (isinstance(question, str) and question.strip()):
             raise InvalidMessage(f"An approval needs a question, as text, not {question!r:.80}.")
         if name is None:
             name = numbered(work, repr((question, approvals.encode_details(details))))
-        asking = approvals.Approvals(self.name, work, self._steps, self._connection, blocks)
+        asking = approvals.Approvals(self.name, work, self._steps, self._connection, blocks, label)
         return asking.ask(_scoped(name), question, details, seconds(timeout_s, "timeout_s"))
 
     def _ask(self, request: frames.Request) -> frames.Answer:
@@ -330,6 +337,7 @@ class Context:
             expires_at=headers.expires_at, answers=old.asked_id, route=route, notify=headers.notify
         )
         new.headers.stream, new.headers.rate_key = headers.stream, headers.rate_key
+        new.headers.interrupts = headers.interrupts
         new.headers.born_at = old.born_at if payload is SAME else 0.0
         self._sender.send(new)
         work.forwarded = True

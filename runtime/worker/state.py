@@ -19,6 +19,7 @@ from ...protocols import codec
 from ...protocols.envelope import DAMAGED
 from ...protocols.errors import InvalidMessage, StartFailed
 from ...protocols.paths import is_model
+from ...protocols.stored_state import StoredState, unpack_state
 from ..usercode.validator import SchemaError, Validator
 from .edits import format2
 from .edits.format import is_container, refill
@@ -32,17 +33,6 @@ log = logging.getLogger("bulkheads")
 
 KEEPER = "_bulkheads_state"
 _NONE: Any = object()
-
-
-class _Stored(msgspec.Struct, array_like=True, omit_defaults=True):
-    version: int
-    data: bytes
-    """Empty if there are drafts, and no message has succeeded yet."""
-    drafts_of: str = ""
-    drafts: dict[str, bytes] = {}
-
-
-_unpack = msgspec.msgpack.Decoder(_Stored).decode
 
 
 class _StateAttribute:
@@ -116,6 +106,9 @@ class ActorState:
         except KeyError:
             raise StartFailed(self._why_none) from None
 
+    def holds(self, value: Any) -> bool:
+        return self._root.get("state") is value
+
     def assign(self, value: Any) -> None:
         if self._loaded:
             # `__init__` gives only the first state. It may go on to read this, and to fill it in vain.
@@ -146,7 +139,7 @@ class ActorState:
                 f"or discard the state with `bulkheads restart {name} --reset-state`."
             )
         if stored is not None:
-            found = _unpack(stored)
+            found = unpack_state(stored)
             self._stored_version, self._stored = found.version, found.data
             self._drafts_of, self._drafts = found.drafts_of, found.drafts
             self._node_has_drafts = bool(found.drafts)
@@ -197,7 +190,7 @@ class ActorState:
         self._drafts_of, self._drafts = "", {}
 
     def _pack(self) -> bytes:
-        stored = _Stored(self._stored_version, self._stored, self._drafts_of, self._drafts)
+        stored = StoredState(self._stored_version, self._stored, self._drafts_of, self._drafts)
         return msgspec.msgpack.encode(stored)
 
     def draft(self, message_id: str, name: str, data: bytes) -> bytes:

@@ -212,7 +212,7 @@ class Pools:
         envelope.recipient, envelope.headers = box.name, envelope.headers or Headers()
         envelope.headers.pooled = True
         if is_keyed:
-            messages.journal.keep_outcome(envelope.id, None, self._tick.wall)
+            messages.journal.keep_outcome(envelope.id, None, envelope, self._tick.wall)
         if is_known and not messages.journal.dead_letter(envelope.id):
             self._pending.state(envelope.id).steps = messages.journal.steps(
                 envelope.id
@@ -280,7 +280,7 @@ class Pools:
         state.steps = {}
         messages.end_unhandled(envelope, "cancelled", _RETURNED)
         if envelope.headers and envelope.headers.keyed:
-            messages.journal.keep_outcome(envelope.id, None, self._tick.wall)
+            messages.journal.keep_outcome(envelope.id, None, envelope, self._tick.wall)
 
 
 def _why_not_again(box: Mailbox, deliveries: int) -> Failure | None:

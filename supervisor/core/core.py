@@ -23,6 +23,7 @@ from ..journal.snapshot import JournalSnapshot
 from ..journal.writer import Journal
 from ..tree import Tree
 from .cluster_link import ClusterLink
+from .erasures import Erasures
 from .mail import callers
 from .mail.cancellations import Cancellations
 from .mail.dispatch import Dispatch
@@ -110,8 +111,21 @@ class Core:
         self.reloader = reloader = Reloader(messages, processes, slots, children, watches, tree, read_tree)
         self._cancellations = cancellations = Cancellations(messages, processes, shared, retries)
         self._drains = drains = Drains(messages, tree)
+        self._erasures = erasures = Erasures(
+            messages, cancellations, self._keys, children, watches, processes.stacks
+        )
+        erasures.restore(saved.erasures)
         self.control = RequestHandler(
-            messages, processes, self._keys, children, reloader, tree, cancellations, drains, self._describe
+            messages,
+            processes,
+            self._keys,
+            children,
+            reloader,
+            tree,
+            cancellations,
+            drains,
+            erasures,
+            self._describe,
         )
         self._dispatch = Dispatch(messages, retries, shared, children.apply_effect, cancellations.cancel)
         if join_cluster:
@@ -160,8 +174,16 @@ class Core:
             self.reloader.advance()
             self.children.apply_commands()
 
+        if messages.interrupting:
+            self._cancellations.interrupt()
+        if self._erasures.is_active:
+            self._erasures.review(
+                may_remove=not (self.ingress.is_adopting or self.reloader.busy or self._stalled)
+            )
         while messages.mailboxes.has_changed and not self._stalled:
             box = messages.mailboxes.pop_changed()
+            if box.name in self._erasures.held:
+                continue
             self._dispatch.deliver(box)
             if isinstance(box, KeyMailbox):
                 self._keys.review(box)
@@ -256,6 +278,10 @@ class Core:
             case frames.RecordActivity():
                 if envelope := self.messages.pending.get(frame.message_id):
                     self.journal.record_activity(envelope, frame)
+            case frames.RecordEntries():
+                if envelope := self.messages.pending.get(frame.message_id):
+                    self.journal.record_entries(envelope, frame, self.tick.wall)
+                    self.messages.pending.state(envelope.id).is_answering = frame.is_answering
             case frames.Connected():
                 self.process_table.on_connected(process)
             case frames.Ready():
@@ -307,8 +333,10 @@ class Core:
 
     def _must_wait_for_disk(self, frame: frames.Frame, *, is_stored: bool) -> bool:
         """A question waits only for a moment, so as to count the batches that came before it."""
-        is_behind = self.ingress.has_staged or (
-            not is_stored and not self._stalled and not self.journal.error
+        is_behind = (
+            self.ingress.has_staged
+            or self._erasures.is_removing
+            or (not is_stored and not self._stalled and not self.journal.error)
         )
         is_question = isinstance(frame, frames.Ask) and isinstance(frame.request, QUESTIONS)
         return is_behind and not (is_question and self.tick.now - self._committed_at >= _SLOW_DISK_S)

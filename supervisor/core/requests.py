@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from ...protocols import approvals, control_frames, frames
+from ...protocols.addresses import child_of
 from ...protocols.envelope import Failure
 from ...protocols.errors import suggest
 from ...protocols.spec_codec import decode_spec
 from ..tree import Tree
+from .erasures import Erasures
 from .mail import dead_letters
 from .mail.cancellations import Cancellations
 from .mail.drains import Drains
@@ -19,12 +22,19 @@ from .mail.mailbox import Mailbox
 from .mail.messages import CANCELLED, MessageTable
 from .processes.children import ChildTable, Respond
 from .processes.key_scheduler import KeyScheduler
-from .processes.process import Process
+from .processes.process import Consumer, Process
 from .processes.process_table import ProcessTable
 from .processes.reloader import Reloader
 from .status import statuses
 
-QUESTIONS = frames.GetStatus | frames.GetStats | frames.GetNodes | frames.GetStacks | frames.Shutdown
+QUESTIONS = (
+    frames.GetStatus
+    | frames.GetStats
+    | frames.GetRunning
+    | frames.GetNodes
+    | frames.GetStacks
+    | frames.Shutdown
+)
 """They change nothing that is stored, so a full or a slow disk need not hold their answers up."""
 
 _SIGNALS = {"kill": "SIGKILL", "freeze": "SIGSTOP", "segfault": "SIGSEGV"}
@@ -44,6 +54,7 @@ class RequestHandler:
         tree: Tree,
         cancellations: Cancellations,
         drains: Drains,
+        erasures: Erasures,
         describe_node: Callable[[], dict[str, Any]],
     ) -> None:
         self._messages = messages
@@ -61,6 +72,7 @@ class RequestHandler:
         self.stop_requested = False
         self._cancellations = cancellations
         self._drains = drains
+        self._erasures = erasures
 
     def _answer(
         self, identity: str, ask: frames.Ask, error: Failure | None = None, value: Any = None
@@ -117,7 +129,7 @@ class RequestHandler:
             case frames.Spawn():
                 self._children.spawn(asker.box, request, respond)
                 return True
-            case frames.Watch() | frames.Wake():
+            case frames.Watch() | frames.Wake() | frames.EndConversation():
                 self._children.apply_effect(asker.box, request)
             case frames.GetStatus():
                 found = statuses(messages, self._tree, request.name, self._children.helpers)
@@ -162,6 +174,17 @@ class RequestHandler:
                 respond(None, self._messages.parking.wake(request.signal))
             case frames.GetStats():
                 respond(None, self._describe_node())
+            case frames.GetRunning():
+                consumers = (
+                    c for process in self._messages.processes.all() for c in process.consumers.values()
+                )
+                respond(
+                    None, [e.id for c in consumers for e in islice(c.in_flight, None if _is_batch(c) else 1)]
+                )
+            case frames.Erase() if elsewhere := self._elsewhere(request.address):
+                respond(elsewhere)
+            case frames.Erase():
+                self._erase(request.address, respond, is_repeat=ask.repeat)
             case frames.GetNodes():
                 respond(None, self._mailboxes.cluster.statuses())
             case frames.ForgetNode():
@@ -265,6 +288,22 @@ class RequestHandler:
             )
         return finish()
 
+    def _erase(self, address: str, respond: Callable[..., None], *, is_repeat: bool) -> None:
+        """A child that has left the tree has left its keys' states behind."""
+        name = child_of(address)
+
+        def finish(error: Failure | None, is_found: bool) -> None:
+            if not (error or is_found or is_repeat or name in self._mailboxes):
+                error = Failure(
+                    "not_found", f"No actor is named {name!r}. {suggest(name, self._mailboxes.names)}"
+                )
+            respond(error, is_found or is_repeat)
+
+        if isinstance(self._mailboxes.get(name), KeyedMailbox | None):
+            self._erasures.request(address, finish)
+        else:
+            respond(Failure("not_found", f"{name!r} is not keyed, and only a key can be erased."))
+
     def _after_reset(self, box: Mailbox, respond: Respond, error: Failure | None) -> None:
         box.forgets_state = False
         respond(error)
@@ -297,4 +336,13 @@ class RequestHandler:
             state.steps[step] = request.answer
             self._journal.save_step(request.message_id, step, request.answer)
             self._messages.parking.wake(approvals.signal(request.message_id))
+            asked = state.steps[approvals.asked_step(request.approval_id)] or b""
+            if envelope := self._pending.get(request.message_id):
+                self._journal.record_answer(
+                    request.approval_id, envelope, asked, request.answer, self._tick.wall
+                )
         return state.steps.get(step)
+
+
+def _is_batch(consumer: Consumer) -> bool:
+    return bool(consumer.in_flight) and consumer.in_flight[0].kind in consumer.box.batches

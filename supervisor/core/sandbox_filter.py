@@ -17,7 +17,14 @@ from .processes.process import Process
 _ID_LENGTH = 20
 _MAX_RECORD_BYTES = 17_000
 _NO_HEADERS = Headers()
-_HARMLESS = frames.Sync | frames.Exiting | frames.IsParked | frames.SaveState | frames.OwnMail
+_HARMLESS = (
+    frames.Sync
+    | frames.Exiting
+    | frames.IsParked
+    | frames.SaveState
+    | frames.OwnMail
+    | frames.EndConversation
+)
 
 
 class SandboxFilter:
@@ -57,6 +64,8 @@ class SandboxFilter:
             case frames.RecordActivity():
                 size = len(frame.kind) + len(frame.name) + len(frame.details)
                 return (size <= _MAX_RECORD_BYTES and _holds(process, frame.message_id)) or None
+            case frames.RecordEntries():
+                return _holds(process, frame.message_id) or None
             case frames.Emitted():
                 frame.items = {id: items for id, items in frame.items.items() if _holds(process, id)}
             case frames.Await():

@@ -49,6 +49,7 @@ from ...runtime.client.envelopes import (
     SAME,
     CallOptions,
     build_publication,
+    check_address,
     check_name,
     check_timeout,
     version_of,
@@ -60,10 +61,12 @@ from ...runtime.system import statedir
 from ..journal.history import History
 from .host import Host, log
 from .replay import build_replay, describe_replay
+from .stacks import with_source
 
 TEMPORARY_DRAIN_S = 5.0
 _STOP_FLUSH_S = 10.0
 _POLL_S = 0.05
+_RUNNING_S = 1.0
 
 
 Fault = Literal["kill", "freeze", "segfault", "kill_fork_server", "kill_supervisor"]
@@ -90,6 +93,7 @@ class Node:
         """One for each process, since a fork may inherit one that is held."""
         self.state_dir = state_dir
         self.history = History(state_dir)
+        self.history._running = self._running
         atexit.register(self._leave)
 
     def __enter__(self) -> Self:
@@ -301,6 +305,13 @@ class Node:
                 await self._client.outgoing.aflush()
         return self.history
 
+    def _running(self) -> set[str]:
+        """A reading of the journal waits only for a moment, and not at all for a node that is down."""
+        with contextlib.suppress(BulkheadsError, TimeoutError):
+            if self.alive:
+                return set(self._ask(frames.GetRunning(), _RUNNING_S))
+        return set()
+
     def _is_behind(self) -> bool:
         if self._client.connection.down and not self.state_dir.exists():
             raise NodeDown(self._client.connection.down)
@@ -446,29 +457,50 @@ class Node:
 
     # Approvals
 
-    def approvals(self, *, limit: int | None = 1000) -> list[Approval]:
-        """The questions that wait for a person, oldest first."""
-        return self._caught_up().approvals(limit=limit)
+    def approvals(
+        self,
+        *,
+        limit: int | None = 1000,
+        after: Approval | int | None = None,
+        actor: str | None = None,
+        word: str = "",
+        answered: bool = False,
+    ) -> list[Approval]:
+        """The questions that wait for a person, oldest first, or those that were `answered`, latest first."""
+        return self._caught_up().approvals(
+            limit=limit, after=after, actor=actor, word=word, answered=answered
+        )
 
-    async def aapprovals(self, *, limit: int | None = 1000) -> list[Approval]:
-        return await asyncio.to_thread((await self._acaught_up()).approvals, limit=limit)
+    async def aapprovals(
+        self,
+        *,
+        limit: int | None = 1000,
+        after: Approval | int | None = None,
+        actor: str | None = None,
+        word: str = "",
+        answered: bool = False,
+    ) -> list[Approval]:
+        read = (await self._acaught_up()).approvals
+        return await asyncio.to_thread(
+            read, limit=limit, after=after, actor=actor, word=word, answered=answered
+        )
 
     def approve(self, approval_id: str, note: str = "", *, by: str = "") -> None:
         """The first answer stands. Raises `UnknownMessage` if no such approval is open."""
         request = self._decision(approval_id, True, note, by)
-        _check_it_stands(request, self._ask(request))
+        self._check_it_stands(request, self._ask(request))
 
     async def aapprove(self, approval_id: str, note: str = "", *, by: str = "") -> None:
         request = await asyncio.to_thread(self._decision, approval_id, True, note, by)
-        _check_it_stands(request, await self._aask(request))
+        await asyncio.to_thread(self._check_it_stands, request, await self._aask(request))
 
     def reject(self, approval_id: str, note: str = "", *, by: str = "") -> None:
         request = self._decision(approval_id, False, note, by)
-        _check_it_stands(request, self._ask(request))
+        self._check_it_stands(request, self._ask(request))
 
     async def areject(self, approval_id: str, note: str = "", *, by: str = "") -> None:
         request = await asyncio.to_thread(self._decision, approval_id, False, note, by)
-        _check_it_stands(request, await self._aask(request))
+        await asyncio.to_thread(self._check_it_stands, request, await self._aask(request))
 
     def _decision(self, approval_id: str, approved: bool, note: str, by: str) -> frames.Decide:
         decision = Decision(approved, as_text(note or ""), as_text(by or ""))
@@ -476,6 +508,30 @@ class Node:
             raise InvalidMessage(f"An answer's note, and its `by`, may have {MAX_NOTE_CHARS:,} characters.")
         asked = self.history.approval(approval_id)
         return frames.Decide(asked.message_id, asked.id, codec.encode(vars(decision)))
+
+    def _check_it_stands(self, request: frames.Decide, standing: bytes | None) -> None:
+        if standing != request.answer:
+            self.history.approval(request.approval_id)  # this raises, and tells the answer that stands
+            raise UnknownMessage(f"The approval {request.approval_id} has just ended.")
+
+    # Keys
+
+    def keys(self, name: str, *, after: str | None = None, limit: int | None = 1000) -> list[str]:
+        """A keyed child's keys that have anything stored. Pass the last one as `after` to read on."""
+        return self._caught_up().keys(name, after=after, limit=limit)
+
+    async def akeys(self, name: str, *, after: str | None = None, limit: int | None = 1000) -> list[str]:
+        return await asyncio.to_thread((await self._acaught_up()).keys, name, after=after, limit=limit)
+
+    def erase(self, name: str, key: str, *, timeout_s: float | None = None) -> bool:
+        """Cancel a key's mail, and remove all that is stored of it and its sub-agents. False if nothing was.
+
+        After `timeout_s` it raises `TimeoutError`, and the erasure goes on.
+        """
+        return bool(self._ask(_erase(name, key), check_timeout(timeout_s)))
+
+    async def aerase(self, name: str, key: str, *, timeout_s: float | None = None) -> bool:
+        return bool(await self._aask(_erase(name, key), check_timeout(timeout_s)))
 
     # The tree
 
@@ -509,10 +565,10 @@ class Node:
 
     def stack(self, name: str) -> list[Stack]:
         """Where each process of this actor is now. None of them is disturbed."""
-        return [Stack(**fields) for fields in self._ask(frames.GetStacks(_name(name)))]
+        return [_stack(**fields) for fields in self._ask(frames.GetStacks(_name(name)))]
 
     async def astack(self, name: str) -> list[Stack]:
-        return [Stack(**fields) for fields in await self._aask(frames.GetStacks(_name(name)))]
+        return [_stack(**fields) for fields in await self._aask(frames.GetStacks(_name(name)))]
 
     def start_child(self, supervisor: str, spec: Spec) -> None:
         """Add a child, last in this supervisor's list, and return once it is up."""
@@ -624,6 +680,16 @@ def _purge(ids: Iterable[str]) -> frames.PurgeDeadLetters:
     return frames.PurgeDeadLetters([as_text(found) for found in ([ids] if isinstance(ids, str) else ids)])
 
 
+def _stack(actor: str, pid: int, text: str, problem: str | None) -> Stack:
+    return Stack(actor, pid, with_source(text), problem)
+
+
+def _erase(name: str, key: str) -> frames.Erase:
+    if key is None:
+        raise InvalidMessage("erase needs a key, and was given None.")
+    return frames.Erase(check_address(name, key))
+
+
 def _start_child(supervisor: str, spec: Spec) -> frames.StartChild:
     if not isinstance(spec, Child | Supervisor):
         raise InvalidSpec(f"start_child takes Child(name, actor), not {spec!r:.80}.")
@@ -648,8 +714,3 @@ def as_text(value: object) -> str:
 
 def _name(value: object) -> str:
     return addresses.normal(str(value)) if addresses.SLASH in str(value) else as_text(value)
-
-
-def _check_it_stands(request: frames.Decide, standing: bytes | None) -> None:
-    if standing != request.answer:
-        raise UnknownMessage(f"The approval {request.approval_id} has just been answered, or has ended.")

@@ -11,9 +11,9 @@ import contextlib
 import os
 import sqlite3
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 from zlib import crc32
 
 from msgspec.structs import replace
@@ -47,6 +47,20 @@ class BlobStore:
         except (FileNotFoundError, struct.error):
             return ELSEWHERE
         return data if len(data) == length and checksum in (0, crc32(data)) else ELSEWHERE
+
+    def serials(self, part: Part) -> list[int]:
+        """Of the messages that have such a file now."""
+        names = (
+            (name.partition(".") for name in os.listdir(self._folder)) if os.path.isdir(self._folder) else ()
+        )
+        return [int(serial) for serial, _, suffix in names if suffix == part and serial.isdecimal()]
+
+    def delete_all_but(self, is_kept: Callable[[int], bool]) -> None:
+        """For another thread, so `survey` must follow."""
+        for part in get_args(Part):
+            for serial in self.serials(part):
+                if not is_kept(serial):
+                    os.unlink(f"{self._folder}/{serial}.{part}")
 
     def take_unsynced(self) -> list[str]:
         """The files that have been written since this was last asked, and their folders."""

@@ -1,28 +1,49 @@
-"""Read a journal: traces, dead letters, events and timers. It needs no running node, and changes nothing."""
+"""Read a journal. It needs no running node, and changes nothing."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from ...protocols import addresses, approvals
 from ...protocols.control_frames import wire_text
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
-from ...protocols.errors import UnknownMessage
-from ...protocols.records import Activity, Approval, DeadLetter, Event, LogEntry, Span, Timer, TraceSummary
+from ...protocols.errors import UnknownMessage, suggest
+from ...protocols.records import (
+    Activity,
+    Approval,
+    DeadLetter,
+    Event,
+    LogEntry,
+    Match,
+    Span,
+    Timer,
+    TraceSummary,
+    TranscriptEntry,
+)
+from ...protocols.stored_state import unpack_state
+from ...protocols.traces import STATES
+from ...protocols.words import Word
 from ...runtime.logs.reader import LogReader
 from . import checksums, schema
+from .approvals import read_answered, read_open
 from .blobs import BlobStore
-from .index import JournalIndex
-from .lookup import MessageLookup
+from .keys import addresses_under
+from .search import Filters, Search
 from .spans import SpanReader, plain, read_activities
 from .tail import Bookmark, FinishedPage, read_page
+from .transcripts import TranscriptReader
 
+_MOST_PASSED_OVER = 1000
+"""Traces that have a dead letter, and yet did not fail."""
 _RECENT_ROWS = 2000
 _PAGE_ROWS = 2000
 _FOLLOW_S = 0.05
@@ -34,6 +55,11 @@ class History:
     def __init__(self, state_dir: str | os.PathLike[str]) -> None:
         self._path = Path(state_dir).absolute() / schema.FILE_NAME
         self._blobs = BlobStore(self._path)
+        self._running: Callable[[], Container[str]] = frozenset
+        """Whoever has a handle on the node replaces it."""
+
+    def _spans(self, db: sqlite3.Connection) -> SpanReader:
+        return SpanReader(db, self._blobs, self._running)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
@@ -60,15 +86,30 @@ class History:
         if isinstance(after, str):
             after = self.dead_letter(after)
         position = after.position if isinstance(after, DeadLetter) else after or 0
-        where, values = _where(reason=reason, kind=kind, trace_id=trace_id)
-        if recipient is not None:  # a keyed child's name stands for all its keys, and "0" follows the slash
-            name = addresses.normal(str(recipient).strip())
-            name = name if addresses.SLASH in name else _text(name)
-            where += " AND (recipient = ? OR (recipient >= ? AND recipient < ?))"
-            values += [name, f"{name}/", f"{name}0"]
+        where, values = _where(reason=reason, kind=kind, trace_id=trace_id, recipient=recipient)
         query = f"SELECT {_LETTER} FROM dead WHERE position > ? {where} ORDER BY position LIMIT ?"
         with self._reading() as db:
             return [_letter(*row) for row in db.execute(query, (position, *values, _bounded(limit)))]
+
+    def _dead_ids(self, through: int, **filters: str | None) -> list[str]:
+        where, values = _where(**filters)
+        with self._reading() as db:
+            query = f"SELECT id FROM dead WHERE position <= ? {where} ORDER BY position"
+            return [found for (found,) in db.execute(query, (through, *values))]
+
+    def _dead_total(self, before: int = 0, **filters: str | None) -> tuple[int, int, int]:
+        """How many there are, how many of them up to the position `before`, and the last position."""
+        where, values = _where(**filters)
+        query = f"SELECT count(*), total(position <= ?), coalesce(max(position), 0) FROM dead WHERE 1 {where}"
+        with self._reading() as db:
+            total, earlier, last = db.execute(query, (before, *values)).fetchone()
+        return total, int(earlier), last
+
+    def _dead_counts(self) -> dict[str, int]:
+        """For each child."""
+        child = "substr(recipient, 1, instr(recipient || '/', '/') - 1)"
+        with self._reading() as db:
+            return dict(db.execute(f"SELECT {child}, count(*) FROM dead GROUP BY 1"))
 
     def dead_letter(self, message_id: str) -> DeadLetter:
         with self._reading() as db:
@@ -82,32 +123,103 @@ class History:
     def message(self, message_id: str) -> Span:
         """One message and how it has fared, without the messages that it caused."""
         with self._reading() as db:
-            index = JournalIndex(db)
-            lookup = MessageLookup(db, index, self._blobs)
-            return SpanReader(db, index, lookup).span(_find(db, lookup, message_id))
+            spans = self._spans(db)
+            if found := spans.find(_text(message_id)):
+                return spans.message(found)
+        raise _unknown(message_id)
 
     def trace(self, id: str) -> list[Span]:
-        """The causal tree. It has one root, unless part of it was pruned or was not durable."""
-        wanted = _text(id)
+        """The causal tree of a message, a trace or an approval. It has one root, unless part is missing."""
+        wanted = self._message_of(id)
         with self._reading() as db:
-            index = JournalIndex(db)
-            lookup = MessageLookup(db, index, self._blobs)
-            found = lookup.message(wanted) or _buried(db, wanted)
-            if spans := SpanReader(db, index, lookup).tree(found.trace_id if found else wanted):
-                return spans
+            spans = self._spans(db)
+            if roots := spans.tree(found.trace_id if (found := spans.find(wanted)) else wanted):
+                return roots
         raise _unknown(id)
 
+    def _message_of(self, id: str) -> str:
+        """An approval's id stands for its message."""
+        with contextlib.suppress(UnknownMessage):
+            return self.approval(id, answered=True).message_id
+        return id if addresses.SLASH in str(id) else _text(id)
+
     def traces(self, *, failed: bool = False, limit: int = 20) -> list[TraceSummary]:
-        """The latest traces, newest first. With `failed`, those that have a dead letter."""
+        """The latest traces, newest first. With `failed`, those that failed and have a dead letter."""
         with self._reading() as db:
-            index = JournalIndex(db)
-            reader = SpanReader(db, index, MessageLookup(db, index, self._blobs))
-            trace_ids: dict[str, None] = {}
-            for trace_id in _failed_traces(db) if failed else _recent_traces(db):
-                if len(trace_ids) >= limit:
-                    break
-                trace_ids[trace_id] = None
-            return [reader.summary(trace_id) for trace_id in trace_ids]
+            trace_ids = _distinct(_failed_traces(db) if failed else _recent_traces(db))
+            found = map(self._spans(db).summary, itertools.islice(trace_ids, limit + _MOST_PASSED_OVER))
+            return list(itertools.islice((t for t in found if not failed or t.state == "failed"), limit))
+
+    def search(
+        self,
+        word: str = "",
+        *,
+        actor: str | None = None,
+        kind: str | None = None,
+        state: str | None = None,
+        since: float | datetime | None = None,
+        until: float | datetime | None = None,
+    ) -> Iterator[Match]:
+        """The messages that have this text in a payload, reply, error or transcript, newest first.
+
+        It reads only as far as it is asked to, so take a page with `itertools.islice`.
+        """
+        found = self._search(word, actor=actor, kind=kind, state=state, since=since, until=until)
+        return (match for match in found if isinstance(match, Match))
+
+    def _search(
+        self, word: object, *, actor: Any, kind: Any, state: Any, since: Any, until: Any
+    ) -> Iterator[Match | float]:
+        if state not in (None, *STATES):
+            raise ValueError(f"{state!r:.80} is not a state. {suggest(state, STATES)}")
+        since, until = (at.timestamp() if isinstance(at, datetime) else at for at in (since, until))
+        filters = Filters(
+            actor and _name(actor), kind, state, since or 0.0, math.inf if until is None else until
+        )
+        text = _text(word)
+        return Search(self._reading, self._spans, self._blobs, self._message_of(text), filters).run()
+
+    def transcript(
+        self,
+        name_or_id: str,
+        key: str | None = None,
+        *,
+        after: int = 0,
+        last: int | None = None,
+        follow: bool | Callable[[], bool] = False,
+    ) -> Iterator[TranscriptEntry]:
+        """What an actor's models were told and said, or those of a message or a trace, oldest first.
+
+        A system prompt and tools are left out while they stay the same. `last` begins that many entries from
+        the end. `follow` is as for `logs`.
+        """
+        reader = self._transcript(name_or_id, key)
+        if last is not None:
+            after = max(after, reader.id_before(_bounded(last)))
+        return reader.read(after, lambda: (follow() if callable(follow) else follow) and self._path.exists())
+
+    def _transcript(self, name_or_id: str, key: str | None = None) -> TranscriptReader:
+        name = self._message_of(_name(name_or_id)) if key is None else addresses.address(name_or_id, key)
+        return TranscriptReader(self._reading, name)
+
+    def keys(self, name: str, *, after: str | None = None, limit: int | None = 1000) -> list[str]:
+        """A keyed child's keys that have state, a transcript, mail or a dead letter.
+
+        Pass the last one as `after` to read on.
+        """
+        child = _text(name)
+        start = "" if after is None else addresses.address(child, after)
+        with self._reading() as db:
+            found = addresses_under(db, self._spans(db).lookup, child, start, _bounded(limit))
+        return [addresses.key_of(address) or "" for address in found]
+
+    def state(self, name: str, key: str | None = None) -> Any:
+        """An actor's stored state as plain data, or None if it has none."""
+        address = _name(name) if key is None else addresses.address(name, key)
+        with self._reading() as db:
+            row = db.execute("SELECT body FROM states WHERE name = ?", (address,)).fetchone()
+            data = row and unpack_state(checksums.verify_any(row[0])).data
+        return plain(data) if data else None
 
     def events(
         self,
@@ -186,41 +298,54 @@ class History:
         with self._reading() as db:
             return read_page(db, Bookmark(*after or ()), max_lag)
 
-    def approvals(self, *, limit: int | None = 1000) -> list[Approval]:
-        """The questions that wait for a person, oldest first."""
-        return self._approvals("*", limit)
+    def approvals(
+        self,
+        *,
+        limit: int | None = 1000,
+        after: Approval | int | None = None,
+        actor: str | None = None,
+        word: str = "",
+        answered: bool = False,
+    ) -> list[Approval]:
+        """The questions that wait for a person, oldest first, or those that were `answered`, latest first.
 
-    def approval(self, approval_id: str) -> Approval:
-        if approvals.ASKED.fullmatch(approvals.asked_step(wanted := _text(approval_id))):
-            for found in self._approvals(wanted, 1):
-                return found
-        raise UnknownMessage(
-            f"No approval with the id {approval_id!r:.80} is open. It may have been answered, or have timed "
-            "out. See `bulkheads approvals`."
-        )
-
-    def _approvals(self, pattern: str, limit: int | None) -> list[Approval]:
-        query = (
-            "SELECT rowid FROM steps AS asked WHERE name GLOB ? AND id NOT IN (SELECT id FROM dead) "
-            "AND NOT EXISTS "
-            "(SELECT 1 FROM steps WHERE id = asked.id AND name = replace(asked.name, ':asked', ':answer'))"
-        )
-        found: list[Approval] = []
+        Pass the last one as `after` to read on.
+        """
+        position = after.position if isinstance(after, Approval) else after or 0
+        name, wanted, most = actor and _name(actor), Word(_text(word)), _bounded(limit)
         with self._reading() as db:
-            lookup = MessageLookup(db, JournalIndex(db), self._blobs)
-            rows = f"SELECT id, name, value FROM steps WHERE rowid IN ({query}) ORDER BY rowid"
-            for message_id, name, value in db.execute(rows, (approvals.asked_step(pattern),)):
-                if len(found) == _bounded(limit):
-                    break
-                # A sandboxed actor can store anything.
-                with contextlib.suppress(TypeError, KeyError, ValueError, checksums.Damage):
-                    asked, message = plain(bytes(checksums.verify_any(value))), lookup.message(message_id)
-                    texts = message.recipient if message else str(asked["actor"]), str(asked["question"])
-                    times = float(asked["asked_at"]), float(asked["expires_at"])
-                    one = Approval(name.split(":")[1], message_id, *texts, asked["details"], *times)
-                    if 0 <= one.asked_at < 1e11 and time.time() < one.expires_at < 1e11:
-                        found.append(one)
-        return found
+            found = (
+                each
+                for each in self._approvals(db, "*", answered, position)
+                if name in (None, each.actor, addresses.child_of(each.actor))
+                and wanted.line_in(
+                    [each.id, each.question, each.details, getattr(each.decision, "__dict__", None)]
+                )
+            )
+            return list(itertools.islice(found, None if most < 0 else most))
+
+    def approval(self, approval_id: str, *, answered: bool = False) -> Approval:
+        """An open one, or with `answered`, either kind. Otherwise the error tells the answer that stands."""
+        if approvals.ASKED.fullmatch(approvals.asked_step(wanted := _text(approval_id))):
+            with self._reading() as db:
+                for found in itertools.chain(
+                    self._approvals(db, wanted, True), self._approvals(db, wanted, False)
+                ):
+                    if found.decision is None or answered:
+                        return found
+                    raise UnknownMessage(approvals.answer_text(found))
+        raise UnknownMessage(
+            f"No approval with the id {approval_id!r:.80} is open. It may have timed out, or its message "
+            "have ended. See `bulkheads approvals`."
+        )
+
+    def _approvals(
+        self, db: sqlite3.Connection, wanted: str, answered: bool, after: int = 0
+    ) -> Iterator[Approval]:
+        if answered:
+            yield from read_answered(db, wanted, after)
+        else:
+            yield from read_open(db, self._spans(db).lookup, wanted, after)
 
     def timers(self) -> list[Timer]:
         with self._reading() as db:
@@ -230,7 +355,9 @@ class History:
 
     def _envelope(self, message_id: str) -> Envelope:
         with self._reading() as db:
-            return _find(db, MessageLookup(db, JournalIndex(db), self._blobs), message_id)
+            if found := self._spans(db).find(_text(message_id)):
+                return found
+        raise _unknown(message_id)
 
 
 _LETTER = "position, at, attempts, failure, envelope"
@@ -267,20 +394,26 @@ def _bounded(limit: int | None) -> int:
     return -1 if limit is None else min(limit, 2**62)
 
 
-def _where(**filters: str | None) -> tuple[str, list[Any]]:
+def _name(value: object) -> str:
+    name = addresses.normal(str(value).strip())
+    return name if addresses.SLASH in name else _text(name)
+
+
+def _where(recipient: str | None = None, **filters: str | None) -> tuple[str, list[Any]]:
     given = {column: _text(value) for column, value in filters.items() if value is not None}
-    return "".join(f" AND {column} = ?" for column in given), list(given.values())
+    where, values = "".join(f" AND {column} = ?" for column in given), list(given.values())
+    if recipient is not None:  # a keyed child's name stands for all its keys, and "0" follows the slash
+        where += " AND (recipient = ? OR (recipient >= ? AND recipient < ?))"
+        values += [name := _name(recipient), f"{name}/", f"{name}0"]
+    return where, values
 
 
-def _buried(db: sqlite3.Connection, message_id: str) -> Envelope | None:
-    row = db.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
-    return schema.unpack_envelope(row[0]) if row else None
-
-
-def _find(db: sqlite3.Connection, lookup: MessageLookup, message_id: str) -> Envelope:
-    if found := lookup.message(_text(message_id)) or _buried(db, _text(message_id)):
-        return found
-    raise _unknown(message_id)
+def _distinct(items: Iterable[str]) -> Iterator[str]:
+    seen: set[str] = set()
+    for item in items:
+        if item not in seen:
+            seen.add(item)
+            yield item
 
 
 def _unknown(message_id: str) -> UnknownMessage:

@@ -51,6 +51,11 @@ class MessageLookup:
                 return self.blobs.whole(found)
         return None
 
+    def lives(self, message_id: str) -> list[Envelope]:
+        """All that have had this id, without their large payloads."""
+        found = (self._ids_in(row).get(message_id) for row in self._rows(message_id[:BUCKET_CHARS]))
+        return list(filter(None, found))
+
     def last_hop(self, message_id: str) -> Envelope | None:
         """The message with this id, or the last one that it was forwarded as."""
         first = self.message(message_id)
@@ -69,6 +74,13 @@ class MessageLookup:
         """The messages of a trace, in the order stored, without their large payloads."""
         for row in self._rows(trace_id[:BUCKET_CHARS]):
             yield from (envelope for envelope in self._mail_in(row) if envelope.trace_id == trace_id)
+
+    def traces(self, trace_ids: set[str]) -> Iterator[Envelope]:
+        """Those of many traces, with each row read once."""
+        for row in sorted(
+            {row for bucket in {t[:BUCKET_CHARS] for t in trace_ids} for row in self._rows(bucket)}
+        ):
+            yield from (envelope for envelope in self._read_mail(row) if envelope.trace_id in trace_ids)
 
     def ending(self, serial: int) -> tuple[Completion, int] | None:
         """How the message ended, and its place in that record."""
@@ -92,8 +104,8 @@ class MessageLookup:
     def reply(self, ending: Completion, place: int) -> bytes:
         return ending.replies.get(place, NO_REPLY) or self.blobs.read(ending.serials[place], "reply")
 
-    def unfinished(self) -> Iterator[Envelope]:
-        """Every message that has not ended, in the order stored."""
+    def unfinished(self, *, whole: bool = True) -> Iterator[Envelope]:
+        """Every message that has not ended, in the order stored. Unless `whole`, without large payloads."""
         serials, read_to = self._index.unfinished, 0
         overlapping = (
             "SELECT serial, count FROM mail WHERE serial < ?2 AND serial >= "
@@ -103,7 +115,8 @@ class MessageLookup:
             for first, count in self._db.execute(overlapping, (page * PAGE, (page + 1) * PAGE)).fetchall():
                 if first > read_to and serials.count_in(first, count):
                     read_to = first
-                    yield from (self.blobs.whole(e) for e in self._read_mail(first) if e.serial in serials)
+                    mail = (e for e in self._read_mail(first) if e.serial in serials)
+                    yield from map(self.blobs.whole, mail) if whole else mail
 
     def fetch(self, serials: Iterable[int]) -> list[Envelope]:
         """The unfinished messages with these serials. Those never change, so this outlasts commits."""

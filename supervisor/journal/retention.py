@@ -1,6 +1,7 @@
 """Prune finished history by age and size, a little at a time, and give the space back to the disk.
 
-Unfinished mail, dead letters, states and the keys that are within `idempotency_s` are never pruned.
+Unfinished mail, dead letters, states, kept conversations and the keys that are within `idempotency_s` are
+never pruned.
 """
 
 from __future__ import annotations
@@ -11,13 +12,17 @@ from collections import deque
 from ...protocols.cluster import MAX_WAIT_S
 from ...protocols.envelope import NO_REPLY, Failure, Outcome
 from ...protocols.specs import Settings
+from . import transcripts
 from .blobs import BlobStore
 from .index import SerialSet
 from .schema import BUCKET_CHARS, pack, unpack_mail, unpack_outcome
 from .volume import Volume
 
 MAX_EVENTS = 100_000
+MAX_ANSWERS = 100_000
+MAX_HELPERS = 500_000
 ACTIVITY_SHARE = 0.25
+TRANSCRIPT_SHARE = 0.25
 REPLY_SHARE = 0.5
 """Of `retention_mb`, for the replies that repeats of idempotency keys get."""
 LAST_BATCH_LIFE_S = 30 * 86_400
@@ -64,6 +69,7 @@ class Retention:
         if abs(now - self._revisited_at) > _REVISIT_S:
             self._revisited_at, self._passed = now, 0
             db.execute("DELETE FROM marks WHERE at < ?", (now - LAST_BATCH_LIFE_S,))
+            db.execute("DELETE FROM helpers WHERE id <= (SELECT max(id) FROM helpers) - ?", (MAX_HELPERS,))
             db.execute("DELETE FROM rates WHERE until < ?", (now,))
             db.execute("DELETE FROM arrivals WHERE at < ?", (now - 2 * MAX_WAIT_S,))
         used, free = page_bytes(db)
@@ -101,11 +107,10 @@ class Retention:
         ).rowcount
         events = _prune_log(db, "events", MAX_EVENTS, oldest)
         activities = _prune_log(db, "activities", int(limit * ACTIVITY_SHARE), oldest)
-        return self._shorten_outcomes(db, int(limit * REPLY_SHARE)) or _ROWS_AT_ONCE in (
-            keys,
-            events,
-            activities,
-        )
+        entries = transcripts.prune(db, int(limit * TRANSCRIPT_SHARE), oldest, _ROWS_AT_ONCE)
+        answers = _prune_log(db, "answers", MAX_ANSWERS, oldest, "position", spares_last=False)
+        is_behind = _ROWS_AT_ONCE in (keys, events, activities, entries, answers)
+        return self._shorten_outcomes(db, int(limit * REPLY_SHARE)) or is_behind
 
     def _shorten_outcomes(self, db: sqlite3.Connection, span: int) -> bool:
         """Keep the key and drop the reply. Rowids go up by each row's size, so `span` is in bytes."""
@@ -168,15 +173,17 @@ class Retention:
             self._blobs.doom(ended)
 
 
-def _prune_log(db: sqlite3.Connection, table: str, span: int, oldest: float) -> int:
+def _prune_log(
+    db: sqlite3.Connection, table: str, span: int, oldest: float, key: str = "id", *, spares_last: bool = True
+) -> int:
     """Delete rows that are too old, or over `span` ids from the last, which stays so that none is reused."""
-    (last,) = db.execute(f"SELECT coalesce(max(id), 0) FROM {table}").fetchone()
-    head = f"SELECT id, at FROM {table} ORDER BY id LIMIT ?"
-    doomed = f"SELECT id FROM ({head}) WHERE id < ? AND (id <= ? OR at < ?)"
-    if not db.execute(doomed, (1, last, last - span, oldest)).fetchall():
+    (last,) = db.execute(f"SELECT coalesce(max({key}), 0) FROM {table}").fetchone()
+    head = f"SELECT {key} AS number, at FROM {table} ORDER BY {key} LIMIT ?"
+    doomed = f"SELECT number FROM ({head}) WHERE number <= ? AND (number <= ? OR at < ?)"
+    bounds = (last - spares_last, last - span, oldest)
+    if not db.execute(doomed, (1, *bounds)).fetchall():
         return 0
-    bounds = (_ROWS_AT_ONCE, last, last - span, oldest)
-    return db.execute(f"DELETE FROM {table} WHERE id IN ({doomed})", bounds).rowcount
+    return db.execute(f"DELETE FROM {table} WHERE {key} IN ({doomed})", (_ROWS_AT_ONCE, *bounds)).rowcount
 
 
 def _prune_lookups(db: sqlite3.Connection, serials: list[int], lookups: list[int]) -> None:

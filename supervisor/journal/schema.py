@@ -93,6 +93,29 @@ UPGRADES = (
     BEGIN UPDATE totals SET dead_bytes = dead_bytes + length(new.failure) + length(new.envelope); END;
     CREATE TRIGGER uncount_letter AFTER DELETE ON dead
     BEGIN UPDATE totals SET dead_bytes = dead_bytes - length(old.failure) - length(old.envelope); END;
+    CREATE TABLE transcripts (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, at REAL, actor TEXT, message_id TEXT, trace_id TEXT,
+        thread TEXT, kind TEXT, name TEXT, call_id TEXT, failed INTEGER, digest BLOB, place BLOB,
+        is_kept INTEGER, UNIQUE (message_id, place)
+    );
+    INSERT INTO sqlite_sequence VALUES ('transcripts', 0);
+    CREATE INDEX transcripts_by_actor ON transcripts (actor);
+    CREATE INDEX transcripts_by_trace ON transcripts (trace_id);
+    CREATE INDEX transcripts_by_content ON transcripts (digest, actor);
+    CREATE INDEX transcripts_to_prune ON transcripts (id) WHERE NOT is_kept;
+    CREATE TABLE contents (digest BLOB PRIMARY KEY, body BLOB);
+    CREATE TRIGGER forget_content AFTER DELETE ON transcripts
+    WHEN NOT EXISTS (SELECT 1 FROM transcripts WHERE digest = old.digest)
+    BEGIN DELETE FROM contents WHERE digest = old.digest; END;
+    CREATE TABLE answers (
+        position INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE, message_id TEXT, actor TEXT, at REAL,
+        answer BLOB, asked BLOB
+    );
+    ALTER TABLE outcomes ADD COLUMN recipient TEXT;
+    ALTER TABLE outcomes ADD COLUMN sender TEXT;
+    CREATE TABLE helpers (id INTEGER PRIMARY KEY, name TEXT, owner TEXT, UNIQUE (name, owner));
+    CREATE INDEX helpers_by_owner ON helpers (owner);
+    CREATE TABLE erasures (address TEXT PRIMARY KEY) WITHOUT ROWID;
     """,
 )
 """`TABLES` is `_FIRST_FORMAT`, and each of these makes the next. A reader copes with the older ones too."""

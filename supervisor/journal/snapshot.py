@@ -39,6 +39,8 @@ class JournalSnapshot:
     timers: list[tuple[float, Envelope]]
     versions: dict[str, VersionHistory]
     rates: list[tuple[str, str, int, float]]
+    erasures: list[str]
+    """The keys that were being erased. "" stands for those of which only freed bytes are left."""
     dead_letters: int
     last_event: int
 
@@ -73,6 +75,7 @@ def load(db: sqlite3.Connection, blobs: BlobStore) -> JournalSnapshot:
         ],
         versions={name: unpack_versions(body) for name, body in db.execute("SELECT * FROM versions")},
         rates=db.execute("SELECT * FROM rates ORDER BY until").fetchall() if is_new else [],
+        erasures=[address for (address,) in db.execute("SELECT * FROM erasures")] if is_new else [],
         dead_letters=db.execute("SELECT count(*) FROM dead").fetchone()[0],
         last_event=db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0],
     )

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import sqlite3
+import time
+from collections.abc import Callable, Container
 from typing import Any
 
 from ...protocols import codec
 from ...protocols.envelope import PRIORITY_NAMES, Envelope
 from ...protocols.records import Activity, Attempt, Span, TraceSummary
+from ...protocols.traces import summarise
+from ...protocols.words import preview
+from .blobs import BlobStore
 from .index import JournalIndex
 from .lookup import MessageLookup
-from .schema import unpack_envelope, unpack_failure
+from .schema import RetryState, unpack_envelope, unpack_failure, unpack_progress
+
+_CLOCK_SLACK_S = 0.005
+"""A handler's end is worked out from durations, and a dead letter's is read from the clock."""
 
 
 def plain(data: bytes) -> Any:
@@ -27,51 +37,69 @@ def read_activities(db: sqlite3.Connection, condition: str, *values: Any) -> lis
 
 
 class SpanReader:
-    def __init__(self, db: sqlite3.Connection, index: JournalIndex, lookup: MessageLookup) -> None:
+    """`running` gives the ids of the messages that handlers have now, which only a live node knows."""
+
+    def __init__(
+        self, db: sqlite3.Connection, blobs: BlobStore, running: Callable[[], Container[str]]
+    ) -> None:
         self._db = db
-        self._index = index
-        self._lookup = lookup
+        self._index = JournalIndex(db)
+        self.lookup = MessageLookup(db, self._index, blobs)
+        self._running = functools.cache(running)
+
+    def find(self, message_id: str) -> Envelope | None:
+        if found := self.lookup.message(message_id):
+            return found
+        row = self._db.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
+        return unpack_envelope(row[0]) if row else None
 
     def tree(self, trace_id: str) -> list[Span]:
-        spans: dict[str, Span] = {}
-        for envelope in self._messages(trace_id):
-            earlier = spans.get(envelope.id)  # a retried dead letter keeps its id, and shows as one span
-            spans[envelope.id] = span = self.span(envelope)
-            if earlier:
-                span.failures[:0] = earlier.failures
+        spans = self._spans(self._messages(trace_id), has_values=True)
         for activity in read_activities(self._db, "trace_id = ? ORDER BY id", trace_id):
             if activity.message_id in spans:
                 spans[activity.message_id].activities.append(activity)
-        roots: list[Span] = []
-        for span in spans.values():
-            parent = spans.get(span.parent_id or "")
-            (parent.children if parent else roots).append(span)
-        return roots
+        return _roots(spans)
 
     def summary(self, trace_id: str) -> TraceSummary:
-        mail = list({envelope.id: envelope for envelope in self._messages(trace_id)}.values())
-        dead = self._db.execute(
-            "SELECT recipient, reason FROM dead WHERE trace_id = ?", (trace_id,)
-        ).fetchall()
-        endings = ((e, found[0]) for e in mail if e.serial and (found := self._lookup.ending(e.serial)))
-        dead = dead or [
-            (e.recipient, end.failure.reason) for e, end in endings if end.state == "dead" and end.failure
-        ]
-        is_pending = any(envelope.serial in self._index.unfinished for envelope in mail)
-        state = "failed" if dead else "pending" if is_pending else "done"
-        failed_at, reason = dead[0] if dead else (None, None)
-        first = mail[0]
-        return TraceSummary(
-            trace_id, first.sent_at, first.recipient, first.kind, len(mail), state, failed_at, reason
-        )
+        mail = self._messages(trace_id)
+        roots = _roots(self._spans(mail, has_values=False))
+        payload = next(envelope.payload for envelope in reversed(mail) if envelope.id == roots[0].id)
+        return summarise(roots, preview(plain(payload)) if payload else "(a large payload)")
+
+    def message(self, envelope: Envelope) -> Span:
+        """With its activities, and the failures from before its dead letter was retried."""
+        lives = [life for life in self.lookup.lives(envelope.id) if life.serial < envelope.serial]
+        span = self._spans([*lives, envelope], has_values=True)[envelope.id]
+        where = "trace_id = ? AND message_id = ? ORDER BY id"
+        span.activities.extend(read_activities(self._db, where, envelope.trace_id, envelope.id))
+        return span
+
+    def state_of(self, envelope: Envelope) -> tuple[str, ...]:
+        """Its state, and its phase if it has one."""
+        fate = self._fate(envelope, 0, has_values=False)
+        return (fate["state"], fate["phase"]) if "phase" in fate else (fate["state"],)
 
     def _messages(self, trace_id: str) -> list[Envelope]:
-        mail = list(self._lookup.trace(trace_id))
+        mail = list(self.lookup.trace(trace_id))
         stored = {envelope.id for envelope in mail}
         buried = self._db.execute("SELECT id, envelope FROM dead WHERE trace_id = ?", (trace_id,))
         return mail + [unpack_envelope(body) for message_id, body in buried if message_id not in stored]
 
-    def span(self, envelope: Envelope) -> Span:
+    def _spans(self, mail: list[Envelope], *, has_values: bool) -> dict[str, Span]:
+        spans: dict[str, Span] = {}
+        for envelope in mail:
+            earlier = spans.get(envelope.id)  # a retried dead letter keeps its id, and shows as one span
+            spans[envelope.id] = span = self._span(envelope, has_values)
+            if earlier:
+                span.failures[:0] = earlier.failures
+        for envelope in {envelope.id: envelope for envelope in mail if envelope.reply_to}.values():
+            call, asked = spans[envelope.id], spans.get(envelope.asked_id)
+            if call.reason and (caller := asked and spans.get(asked.parent_id or "")):
+                is_heard = caller.ended_at is None or (call.ended_at or 0) <= caller.ended_at + _CLOCK_SLACK_S
+                spans[call.id] = dataclasses.replace(call, caught=is_heard and call.reason != "cancelled")
+        return spans
+
+    def _span(self, envelope: Envelope, has_values: bool) -> Span:
         rows = self._db.execute("SELECT * FROM attempts WHERE serial = ? ORDER BY rowid", (envelope.serial,))
         failures = [Attempt(number, at, why, error, any(free)) for _, number, at, why, error, *free in rows]
         headers = envelope.headers
@@ -82,19 +110,31 @@ class SpanReader:
             sender=envelope.sender,
             recipient=envelope.recipient,
             kind=envelope.kind,
-            payload=plain(self._lookup.blobs.whole(envelope).payload),
+            payload=plain(self.lookup.blobs.whole(envelope).payload) if has_values else None,
             priority=PRIORITY_NAMES[envelope.priority],
             version=envelope.version or 1,
             sent_at=envelope.sent_at,
             replay_of=(headers.replay_of or None) if headers else None,
+            label=(headers.label or None) if headers else None,
             failures=failures,
-            **self._fate(envelope, sum(not failure.free for failure in failures)),
+            **self._fate(envelope, sum(not failure.free for failure in failures), has_values=has_values),
         )
 
-    def _fate(self, envelope: Envelope, failed: int) -> dict[str, Any]:
+    def _phase(self, envelope: Envelope) -> str:
+        row = self._db.execute("SELECT body FROM progress WHERE serial = ?", (envelope.serial,)).fetchone()
+        progress = unpack_progress(row[0]) if row else RetryState()
+        if progress.parked is not None:
+            return "parked"
+        if envelope.id in self._running():
+            return "running"
+        if progress.retry_at:
+            return "retrying"
+        return "delayed" if envelope.headers and envelope.headers.due_at > time.time() else "queued"
+
+    def _fate(self, envelope: Envelope, failed: int, *, has_values: bool) -> dict[str, Any]:
         if envelope.serial in self._index.unfinished:
-            return {"state": "pending", "attempts": failed}
-        found = self._lookup.ending(envelope.serial) if envelope.serial else None
+            return {"state": "pending", "phase": self._phase(envelope), "attempts": failed}
+        found = self.lookup.ending(envelope.serial) if envelope.serial else None
         if found is None or found[0].state == "dead":
             query = "SELECT attempts, failure, at FROM dead WHERE id = ?"
             if buried := self._db.execute(query, (envelope.id,)).fetchone():
@@ -114,8 +154,8 @@ class SpanReader:
             return {"state": ending.state, "attempts": failed, "ended_at": ending.started_at, **why}
         if envelope.headers and envelope.headers.published:
             return {"state": "published", "attempts": 0}
+        reply = plain(self.lookup.reply(ending, place)) if has_values else None
         if not ending.durations_s:  # it set a timer, or another node ran it
-            reply = plain(self._lookup.reply(ending, place))
             return {"state": "handled", "attempts": 0, "ended_at": ending.started_at, "reply": reply}
         return {
             "state": ending.state,
@@ -123,5 +163,13 @@ class SpanReader:
             "wait_s": max(0.0, ending.started_at + sum(ending.durations_s[:place]) - envelope.sent_at),
             "duration_s": ending.durations_s[place],
             "ended_at": ending.started_at + sum(ending.durations_s[: place + 1]),
-            "reply": plain(self._lookup.reply(ending, place)),
+            "reply": reply,
         }
+
+
+def _roots(spans: dict[str, Span]) -> list[Span]:
+    roots: list[Span] = []
+    for span in spans.values():
+        parent = spans.get(span.parent_id or "")
+        (parent.children if parent else roots).append(span)
+    return roots

@@ -12,6 +12,7 @@ import contextlib
 import os
 import sqlite3
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from ...protocols.errors import JournalError
@@ -59,6 +60,7 @@ class Syncer:
         self._wanted = 0
         self._folders = [str(path.parent), str(path.parent.parent)]
         self._files: list[str] = []
+        self._work: Callable[[], None] = self._checkpoint
         self._changed = threading.Condition()
         self.keep_mark()
         threading.Thread(target=self._run, name="bulkheads-sync", daemon=True).start()
@@ -89,8 +91,12 @@ class Syncer:
             self._changed.notify_all()
 
     def checkpoint(self) -> None:
+        self.run(self._checkpoint)
+
+    def run(self, work: Callable[[], None]) -> None:
+        """Once all is synced. It has the writer's connection to itself."""
         with self._changed:
-            self.is_busy = True
+            self._work, self.is_busy = work, True
             self._changed.notify_all()
 
     def wait(self) -> None:
@@ -116,7 +122,8 @@ class Syncer:
                     _sync_all(self._files)
                     self.is_busy = False
                 else:
-                    self._checkpoint()
+                    self._work()
+                    self.is_busy = False
             except (OSError, sqlite3.Error) as error:
                 self.failure = error  # after a failed sync, nothing tells what the disk holds
             with self._changed:
@@ -137,7 +144,6 @@ class Syncer:
         except sqlite3.DatabaseError as error:
             if schema.is_damage(error):
                 raise
-        self.is_busy = False
 
 
 def _sync_all(paths: list[str]) -> None:

@@ -11,14 +11,15 @@ import contextlib
 import sqlite3
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ...protocols.envelope import DAMAGED, Envelope, Failure, Outcome, payload_bytes
-from ...protocols.frames import RecordActivity
+from ...protocols.frames import RecordActivity, RecordEntries
 from ...protocols.records import Event
 from ...protocols.specs import Settings
-from . import checksums, former_keys, schema
+from . import checksums, former_keys, schema, transcripts
 from .blobs import BlobStore
 from .index import JournalIndex
 from .lookup import MessageLookup
@@ -40,7 +41,8 @@ _CHECKPOINT_S = 1.0
 _IDLE_PRUNE_S = 10.0
 _LOG_BYTES = 8 * 2**20
 _KEEP_OUTCOME = (
-    "REPLACE INTO outcomes (rowid, id, at, body) SELECT coalesce(max(rowid), 0) + ?, ?, ?, ? FROM outcomes"
+    "REPLACE INTO outcomes (rowid, id, at, body, recipient, sender) "
+    "SELECT coalesce(max(rowid), 0) + ?, ?, ?, ?, ?, ? FROM outcomes"
 )
 """Rowids go up by the size of each row, so retention can tell from them how much there is."""
 
@@ -73,8 +75,8 @@ class Journal:
         self._needs_last_batches = False
         self._mail: list[Envelope] = []
         self._endings: list[Completion] = []
-        self._changes: list[tuple[str, Sequence[Any]]] = []
-        self._outcomes: dict[str, tuple[float, Outcome | None]] = {}
+        self._changes: list[tuple[str, Any]] = []
+        self._outcomes: dict[str, tuple[float, Outcome | None, str, str]] = {}
         self._states: dict[str, bytes | None] = {}
         self._unchecked_bytes = 0
         self._tidied_at = 0.0
@@ -154,6 +156,31 @@ class Journal:
         if self._syncer and self._syncer.fsync:
             self._syncer.sync(self.position)
 
+    def run_alone(self, work: Callable[[sqlite3.Connection], T], now: float) -> Future[T] | None:
+        """Lend the connection to the thread that syncs, with no commit meanwhile. None if it cannot be now.
+
+        `work` may change any row but those of unfinished mail. Call `reread` once it has ended.
+        """
+        if self.is_busy or not self.commit(now, waits=False):
+            return None
+        self._prune(now)  # no row after the checkpoint may lose a message
+        if self.error:
+            return None
+        done: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                done.set_result(work(self._db))
+            except Exception as error:
+                done.set_exception(error)
+
+        self._syncer.run(run) if self._syncer else run()
+        return done
+
+    def reread(self) -> None:
+        self._retention.forget()
+        self._blobs.survey(self._db)
+
     @property
     def trouble(self) -> str | None:
         """Why mail is refused, while it is."""
@@ -213,15 +240,15 @@ class Journal:
                 return False
             self.wait()
         last_batches = pack(self.last_batches) if mail else b""
-        writes: list[tuple[str, Sequence[Any]]] = [
+        writes: list[tuple[str, Any]] = [
             ("INSERT INTO mail VALUES (?, ?, ?, ?, ?)", (part[0].serial, len(part), now, last_batches, body))
             for part, body in mail
         ]
         for row, (_, body) in enumerate(endings, self.index.next_ending):
             writes.append(("INSERT INTO endings VALUES (?, ?)", (row, body)))
-        for key, (at, outcome) in self._outcomes.items():
+        for key, (at, outcome, *whose) in self._outcomes.items():
             kept = pack(outcome) if outcome else None
-            writes.append((_KEEP_OUTCOME, (len(kept or b"") + 1, key, at, kept)))
+            writes.append((_KEEP_OUTCOME, (len(kept or b"") + 1, key, at, kept, *whose)))
         if self.last_batches and not mail:
             writes += [(SAVE_LAST_BATCH, (*mark, now)) for mark in self.last_batches.items()]
         if self.seen_ids.unsaved:
@@ -343,9 +370,9 @@ class Journal:
         """See that no batch taken so far is taken again, even if it had nothing to store."""
         self._needs_last_batches = bool(self.last_batches)
 
-    def keep_outcome(self, message_id: str, outcome: Outcome | None, now: float) -> None:
+    def keep_outcome(self, message_id: str, outcome: Outcome | None, of: Envelope, now: float) -> None:
         """Keep an outcome by id, for as long as idempotency keys are kept. None forgets it."""
-        self._outcomes[message_id] = now, outcome
+        self._outcomes[message_id] = now, outcome, of.recipient, of.sender
 
     def kept_outcome(self, message_id: str, now: float) -> Outcome | None:
         if message_id in self._outcomes:
@@ -381,6 +408,19 @@ class Journal:
             *(size, record.at, *about, record.duration_s, record.details),
         )
 
+    def record_entries(self, envelope: Envelope, record: RecordEntries, now: float) -> None:
+        if self._settings.transcripts and envelope.serial:
+            self._changes += transcripts.writes(envelope, record, now)
+
+    def end_conversation(self, actor: str) -> None:
+        self._change("UPDATE transcripts SET is_kept = 0 WHERE actor = ? AND is_kept", actor)
+
+    def record_answer(
+        self, approval_id: str, envelope: Envelope, asked: bytes, answer: bytes, now: float
+    ) -> None:
+        row = (approval_id, envelope.id, envelope.recipient, now, checksums.add(answer), checksums.add(asked))
+        self._change("REPLACE INTO answers VALUES (NULL, ?, ?, ?, ?, ?, ?)", *row)
+
     def save_spending(self, name: str, key: str, count: int, until: float) -> None:
         self._change("INSERT INTO rates VALUES (?, ?, ?, ?)", name, key, count, until)
 
@@ -406,6 +446,8 @@ class Journal:
     def save_state(self, name: str, state: bytes | None) -> None:
         self._states[name] = state  # a key's mailbox may be dropped and made again before this is stored
         self._put("states", {"name": name}, None if state is None else (checksums.add(state),))
+        if state is None:
+            self.end_conversation(name)
 
     def save_versions(self, name: str, history: schema.VersionHistory) -> None:
         self._put("versions", {"name": name}, (pack(history),))
@@ -414,6 +456,16 @@ class Journal:
         self._change(
             "REPLACE INTO children VALUES (NULL, ?, ?, ?, ?)", name, parent, checksums.add(spec), owner
         )
+
+    def save_helper(self, name: str, owner: str, *, is_inherited: bool) -> None:
+        """It works for the actor `owner` or, if that is a helper too, for whoever that works for."""
+        owners = (
+            "SELECT NULL, ?, owner FROM helpers WHERE name = ?" if is_inherited else "VALUES (NULL, ?, ?)"
+        )
+        self._change(f"INSERT OR IGNORE INTO helpers {owners}", name, owner)
+
+    def save_erasure(self, address: str) -> None:
+        self._put("erasures", {"address": address}, ())
 
     def drop_added(self, name: str) -> None:
         self._put("children", {"name": name}, None)
@@ -488,6 +540,14 @@ class Journal:
         query = "SELECT name FROM states WHERE name >= ? AND name < ? ORDER BY rowid DESC LIMIT 1"
         found = self._reader.execute(query, (f"{child}/", f"{child}0")).fetchone()  # "0" follows the slash
         return found[0] if found else None
+
+    def helpers_of(self, owner: str) -> set[str]:
+        """Those that have worked for nobody else."""
+        query = (
+            "SELECT name FROM helpers AS own WHERE owner = ?1 "
+            "AND NOT EXISTS (SELECT 1 FROM helpers WHERE name = own.name AND owner != ?1)"
+        )
+        return {name for (name,) in self._reader.execute(query, (owner,))}
 
     def steps(self, message_id: str) -> dict[str, bytes | None]:
         query = "SELECT name, value FROM steps WHERE id = ? ORDER BY rowid"

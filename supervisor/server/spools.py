@@ -64,7 +64,7 @@ class SpoolFolder:
         self.has_more &= is_stored
         with contextlib.suppress(OSError):
             if is_stored and is_damaged:
-                path = path.rename(path.with_suffix(".damaged"))
+                path = path.rename(path.with_suffix(spool.DAMAGED_SUFFIX))
                 self._on_damage(
                     f"Some of the sends in {path} are damaged, and were not delivered. The others were."
                 )

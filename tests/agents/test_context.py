@@ -11,7 +11,7 @@ from support.actors.agents import Chat, Plain, Redeployed, Worker
 from support.agents import blocks, failure_of, tasks_in
 
 from bulkheads.agents import usage
-from bulkheads.agents.conversation.messages import REPAIR, Conversation, Transcript
+from bulkheads.agents.conversation.messages import REPAIR, Conversation, ModelContext
 from bulkheads.agents.testing import fail, refuse, too_long, use
 from bulkheads.agents.tools import workspace
 from bulkheads.agents.tools.definition import ToolError
@@ -119,9 +119,9 @@ def test_a_conversation_that_the_model_finds_too_long_is_trimmed_whatever_the_sy
 def test_a_trim_does_not_take_a_repair_for_a_task():
     texts = ["x" * 4000, "wrong", f"{REPAIR}no", "right", "Task 2", "two"]
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-    transcript = Transcript("m", "", [], Conversation(messages=messages))
-    transcript.trim(500)
-    assert [message["content"][0]["text"] for message in transcript.messages] == ["Task 2", "two"]
+    context = ModelContext("m", "", [], Conversation(messages=messages))
+    context.trim(500)
+    assert [message["content"][0]["text"] for message in context.messages] == ["Task 2", "two"]
 
 
 def test_toml_alone_declares_agents(rig, tmp_path):

@@ -82,6 +82,11 @@ class SlowSyncer:
         self.is_busy = True
         self._later(lambda: setattr(self, "is_busy", False))
 
+    def run(self, work):
+        self.synced = self._wanted
+        work()
+        self.checkpoint()
+
     def _later(self, end):
         def finish():
             end()

@@ -215,7 +215,7 @@ def test_mail_that_was_passed_over_is_pruned_once_it_ends(open_desk, tmp_path):
 def test_a_key_outlives_its_history_and_ends_at_its_own_age(open_desk):
     desk = open_desk(retention_s=10, idempotency_s=100)
     (keyed,) = desk.send()
-    desk.journal.keep_outcome(keyed.id, outcome := Outcome(keyed.id, b"\x07"), desk.now)
+    desk.journal.keep_outcome(keyed.id, outcome := Outcome(keyed.id, b"\x07"), keyed, desk.now)
     desk.handle([keyed])
     desk.tidy()
     desk.tidy(after_s=50)

@@ -33,7 +33,7 @@ class Cancellations:
         self._journal = messages.journal
         self._process_table, self._shared = process_table, shared
 
-    def cancel(self, message_id: str) -> bool:
+    def cancel(self, message_id: str, *, at_once: bool = False) -> bool:
         """False if the message has ended already."""
         messages = self._messages
         lookup = self._journal.lookup()
@@ -56,9 +56,23 @@ class Cancellations:
             stop_by = self._tick.now + (consumer.process.spec.handler_timeout_s or _STEP_PATIENCE_S)
             stop = partial(self._stop_work, consumer, envelope, calls, stop_by)
             is_stream = envelope.asked_id in messages.streams.open_streams
-            grace_s = min(streams.GRACE_S, box.spec.shutdown_s) if is_stream else _GRACE_S
+            grace_s = min(streams.GRACE_S, box.spec.shutdown_s) if is_stream and not at_once else _GRACE_S
             self._tick.steady_timers.set(("cancel", envelope.id), self._tick.now + grace_s, stop)
         return True
+
+    def interrupt(self) -> None:
+        """Cancel the answers that are ahead of interrupting mail.
+
+        An agent stores its user's message before it asks its model, so that is never lost.
+        """
+        messages = self._messages
+        for box, waiting in list(messages.interrupting.items()):
+            running = next(iter(messages.processes.held(box)), None)
+            state = running and self._pending.find_state(running.id)
+            if running is waiting or waiting.id not in self._pending or waiting.id in box.later:
+                del messages.interrupting[box]
+            elif running and state and state.is_answering and running.sent_at <= waiting.sent_at:
+                self.cancel(running.id, at_once=True)
 
     def cancel_own_call(self, process: Process, message_id: str) -> bool:
         """False unless a message that this process holds made that call, and it has not ended."""

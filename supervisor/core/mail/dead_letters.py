@@ -5,7 +5,8 @@ from __future__ import annotations
 import msgspec
 
 from ....protocols import frames, tracecontext
-from ....protocols.envelope import DAMAGED, Failure, Headers, is_derived_id
+from ....protocols.envelope import DAMAGED, NO_REPLY, Failure, Headers, is_derived_id
+from ....protocols.traces import EDIT
 from ..sandbox_filter import is_still_forbidden
 from .messages import MessageTable
 
@@ -27,6 +28,7 @@ def retry(messages: MessageTable, request: frames.RetryDeadLetter) -> Failure | 
         topic=old.headers.topic,
         every_s=old.headers.every_s,
         replay_of=old.headers.replay_of,
+        label=old.headers.label,
         answers=old.headers.answers,
         published=old.headers.published,
         forbidden=old.headers.forbidden if is_still_forbidden(messages, old) else "",
@@ -36,13 +38,16 @@ def retry(messages: MessageTable, request: frames.RetryDeadLetter) -> Failure | 
     new = msgspec.structs.replace(old, reply_to="", headers=headers, attempt=1, serial=0, sent_at=sent_at)
     if request.payload is not None:
         new.payload, new.version = request.payload, request.version
+        if new.payload != old.payload:
+            before = frames.pack({"before": msgspec.Raw(old.payload or NO_REPLY)})
+            journal.record_activity(old, frames.RecordActivity(old.id, *EDIT, wall, 0.0, before))
     elif not old.version:
         new.headers = msgspec.structs.replace(headers or Headers(), born_at=old.born_at)
     tracecontext.hang(new, old)
     journal.remove_dead_letter(old.id)
     messages.dead_letters -= 1
     if is_derived_id(old.asked_id):
-        journal.keep_outcome(old.asked_id, None, wall)
+        journal.keep_outcome(old.asked_id, None, old, wall)
     if steps := journal.steps(old.id):
         # Whoever retries it has decided that a step whose outcome is unknown may run again.
         unknown = {name.partition("\t")[0] for name, value in steps.items() if value == DAMAGED}

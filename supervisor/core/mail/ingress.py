@@ -11,6 +11,7 @@ from typing import Protocol
 
 from ....protocols import frames
 from ....protocols.envelope import Envelope, Failure, headers_of, payload_bytes, recipient_of
+from ....runtime.client.spool import STORED_MARK
 from . import callers
 from .credits import Credits
 from .mailbox import Mailbox
@@ -18,8 +19,6 @@ from .messages import MessageTable
 
 _MAX_EARLY_BATCHES = 10_000
 _FORGOTTEN = Failure("interrupted", "the journal no longer has its outcome")
-_SPOOLED = "+"
-"""After an origin, names the last_batch of how many of its handle's spooled sends are stored."""
 _GONE = 2**61
 """As a batch's number, it makes a repeat of any batch of that handle that is still on its way."""
 _LOOK_FOR_SPOOLS_S = 0.25
@@ -66,7 +65,7 @@ class Ingress:
 
     def _sender(self, origin: str) -> ClientState:
         if (sender := self.senders.get(origin) or self._staged_from.get(origin)) is None:
-            last_batch, spooled = map(self._messages.journal.last_batch, (origin, origin + _SPOOLED))
+            last_batch, spooled = map(self._messages.journal.last_batch, (origin, origin + STORED_MARK))
             sender = self.senders[origin] = ClientState(last_batch, last_batch, spooled, spooled)
         return sender
 
@@ -161,7 +160,7 @@ class Ingress:
         self._mail, self._staged_from = [], {}
         last_batches = {origin: sender.staged for origin, sender in staged_from.items()}
         last_batches |= {
-            origin + _SPOOLED: sender.spooled for origin, sender in staged_from.items() if sender.spooled
+            origin + STORED_MARK: sender.spooled for origin, sender in staged_from.items() if sender.spooled
         }
         if not messages.journal.accept(stored, last_batches, self._tick.wall, frees_room=bool(afterwards)):
             for origin, sender in staged_from.items():

@@ -71,6 +71,8 @@ class MessageTable:
         self.timers = Timers(tick, journal, pending, self._send_timed, self._cancel_timed)
         self.streams = StreamTable(tick)
         self.versions = Versions(journal, tick.wall)
+        self.interrupting: dict[Mailbox, Envelope] = {}
+        """For each mailbox, the latest message that was sent with `interrupt`, until it has run."""
         self.dead_letters = 0
         self._ids = count_ids(new_origin())
 
@@ -135,7 +137,7 @@ class MessageTable:
             self.pending.add_alias(key, first)
             self.pending.state(first.id).afterwards.append(partial(self._end_second_name, key))
         elif outcome := journal.kept_outcome(former, wall):
-            journal.keep_outcome(key, Outcome(key, outcome.reply, outcome.failure), wall)
+            journal.keep_outcome(key, Outcome(key, outcome.reply, outcome.failure), envelope, wall)
         return bool(first or outcome)
 
     def _end_second_name(self, key: str) -> None:
@@ -224,6 +226,8 @@ class MessageTable:
             )
         else:
             box.put(envelope)
+        if headers.interrupts and box.has_order and not isinstance(box, RemoteMailbox):
+            self.interrupting[box] = envelope
         if headers.rate_key and box.is_limited:
             self.rates.count(box.child, envelope, 1)
             self.pending.state(envelope.id).afterwards.append(
@@ -284,7 +288,7 @@ class MessageTable:
         # Its caller hears of it at once and still has the payload, so this needs no dead letter.
         self.end_unhandled(envelope, "cancelled", failure)
         if envelope.headers and envelope.headers.keyed:
-            self.journal.keep_outcome(envelope.id, None, self.tick.wall)
+            self.journal.keep_outcome(envelope.id, None, envelope, self.tick.wall)
         return None
 
     def expire(self, box: Mailbox, envelope: Envelope) -> None:
@@ -369,7 +373,7 @@ class MessageTable:
             if headers.stream:
                 self.streams.close(outcome.id)
             if headers.keyed or is_derived_id(headers.answers):
-                self.journal.keep_outcome(outcome.id, outcome, self.tick.wall)
+                self.journal.keep_outcome(outcome.id, outcome, envelope, self.tick.wall)
             for to in filter(
                 None, (headers.notify, *(state.progress.also_notify if state and state.progress else ()))
             ):

@@ -22,6 +22,8 @@ class MessageState:
     progress: RetryState | None = None
     steps: dict[str, bytes | None] = field(default_factory=dict)
     has_new_step: bool = False
+    is_answering: bool = False
+    """Its handler has asked a model in this attempt, and so may be interrupted."""
     is_lent: bool = False
     """It is this node's own job for a pool, and has come back through the work queue."""
     waiters: list[tuple[str, str]] = field(default_factory=list)

@@ -54,7 +54,7 @@ class Retries:
         self._mailboxes.mark_changed(box)
         for envelope in mail:
             if state := self._pending.find_state(envelope.id):
-                state.calls, state.has_new_step = {}, False
+                state.calls, state.has_new_step, state.is_answering = {}, False, False
                 if state.progress and state.progress.started:
                     state.progress.started = False
                     self._pending.save_progress(envelope)

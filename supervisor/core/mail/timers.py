@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ....protocols.addresses import child_of
 from ....protocols.envelope import Envelope
 from ...journal.writer import Journal
 from ..tick import Tick
@@ -61,10 +60,8 @@ class Timers:
         self._tick.wall_timers.drop(("timer", timer_id))
         return True
 
-    def cancel_all_to(self, name: str) -> None:
-        for request in [
-            request for request in self._requests.values() if child_of(request.recipient) == name
-        ]:
+    def cancel_where(self, is_chosen: Callable[[Envelope], bool]) -> None:
+        for request in list(filter(is_chosen, self._requests.values())):
             self.cancel(request.id)
 
     def _fire(self, request: Envelope, at: float) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from ....protocols import control_frames, frames
+from ....protocols.addresses import child_of
 from ....protocols.envelope import Failure
 from ....protocols.errors import InvalidSpec
 from ....protocols.spec_codec import decode_spec, reencode_spec
@@ -150,11 +151,11 @@ class ChildTable:
             self._forget(name)
 
     def _forget(self, name: str) -> None:
-        self._messages.timers.cancel_all_to(name)
+        self._messages.timers.cancel_where(lambda request: child_of(request.recipient) == name)
         self._journal.forget_child(name)
         self._messages.versions.history.pop(name, None)
         self._owners.pop(name, None)
-        self._watches.forget(name)
+        self._watches.forget(lambda address: child_of(address) == name)
 
     def follow_new_tree(self) -> list[Mailbox]:
         """Give each mailbox its new spec. Returns those that are no longer listed, which are still open."""
@@ -248,7 +249,7 @@ class ChildTable:
                     Failure(reason, f"A different child is named {spec.name!r}. Choose another name.")
                 )
             if spec.name in self._owners and request.mode == "helper":
-                self.lend(spec.name, request.owner_id)
+                self._lend_to(by, spec.name, request.owner_id)
             return respond(None)
         parent = self._tree.view(supervisor)
         if not (parent and isinstance(parent.spec, Supervisor)):
@@ -256,7 +257,7 @@ class ChildTable:
         if (refusal := self.refusal(supervisor, spec)) or request.mode == "check":
             return respond(refusal)
         if request.mode == "helper":
-            self.lend(spec.name, request.owner_id)
+            self._lend_to(by, spec.name, request.owner_id)
         errors: list[Failure | None] = []
         self._tree.start_child(errors.append, supervisor, spec, self._tick.now)
         self.apply_commands()
@@ -267,6 +268,13 @@ class ChildTable:
     @property
     def helpers(self) -> set[str]:
         return set(self._owners)
+
+    def _lend_to(self, by: Mailbox, helper: str, message_id: str) -> None:
+        """Whose it was is kept for longer, since its records and its workspace go if that key is erased."""
+        if message_id not in self._owners.get(helper, ()):
+            is_helper = by.child.name in self._owners
+            self._journal.save_helper(helper, by.child.name if is_helper else by.name, is_inherited=is_helper)
+        self.lend(helper, message_id)
 
     def lend(self, helper: str, message_id: str) -> None:
         """Keep a helper until this message ends."""
@@ -325,6 +333,8 @@ class ChildTable:
             self.spawn(by, effect, report)
         elif isinstance(effect, frames.Wake):
             self._messages.parking.wake(effect.signal)
+        elif isinstance(effect, frames.EndConversation):
+            self._journal.end_conversation(by.name)
         else:
             self._watches.watch(by.name, effect.name, effect.kind)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from ....protocols import frames
 from ....protocols.addresses import child_of, node_of, on_node
@@ -34,12 +35,10 @@ class Watches:
         elif box is None or (box.is_stopped and not self._messages.processes.under(box)):
             self._notify({watcher: kind}, Down(name, "stopped" if box else "unknown_actor"))
 
-    def forget(self, name: str) -> None:
-        """Drop the watches on a child that has left, and its own."""
+    def forget(self, is_gone: Callable[[str], bool]) -> None:
+        """Drop the watches on the actors that are gone, and their own."""
         for watched, watchers in list(self._watchers.items()):
-            for watcher in [
-                watcher for watcher in watchers if name in (child_of(watched), child_of(watcher))
-            ]:
+            for watcher in [watcher for watcher in watchers if is_gone(watched) or is_gone(watcher)]:
                 del watchers[watcher]
                 self._journal.save_watch(watched, watcher, "")
             if not watchers:
