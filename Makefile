@@ -8,7 +8,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 # Without bytecode, every process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-full test-live check bench bench-in-flight bench-frameworks clean
+.PHONY: demo test test-slow test-full test-live check bench bench-in-flight bench-frameworks bench-history clean
 
 demo: .venv/demo/ready
 	@.venv/demo/bin/bulkheads demo $(if $(FOLDER),"$$FOLDER")
@@ -40,6 +40,9 @@ bench-in-flight: .venv/bench/ready
 
 bench-frameworks: .venv/bench/ready
 	.venv/bench/bin/python benchmarks/frameworks.py $(ARGS)
+
+bench-history: .venv/bench/ready
+	.venv/bench/bin/python benchmarks/history.py $(ARGS)
 
 clean:
 	rm -rf .venv

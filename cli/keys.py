@@ -17,7 +17,7 @@ from .display import remark, say
 @state_dir_option
 @json_option
 def keys(name: str, after: str | None, limit: int, state_dir: Path, as_json: bool) -> None:
-    """List the keys of NAME that have state, a transcript, mail or a dead letter. Works while the node is down."""
+    """List the keys of NAME that have anything stored. Works while the node is down."""
     found = History(state_dir).keys(name, after=after, limit=limit + 1)
     if as_json:
         print_json(found[:limit])
@@ -47,7 +47,7 @@ def state(name: str, key: str | None, state_dir: Path) -> None:
 @click.argument("key")
 @state_dir_option
 def erase(name: str, key: str, state_dir: Path) -> None:
-    """Cancel the mail of one KEY of NAME, and remove all that is stored of it and its sub-agents, for good."""
+    """Cancel the mail of a KEY of NAME, and remove for good all that it and its sub-agents have stored."""
     with attach(state_dir) as node:
         say(
             "Erased."

@@ -44,6 +44,7 @@ def _message_options(command: F) -> F:
         click.option("--ttl", "ttl_s", type=seconds, help="Dead-letter it if it waits for longer."),
         click.option("--delay", "delay_s", type=seconds, default=0, help="Deliver it after this long."),
         click.option("--idempotency-key", help="A repeat with this key is the same message."),
+        click.option("--interrupt", is_flag=True, help="Stop the answer that an agent is giving."),
         click.option("--rate-key", help="What it counts against under key_rate_limit, such as a host."),
         click.option("--priority", type=click.Choice(["low", "normal", "high", "urgent"]), default="normal"),
         click.argument("payload", metavar="[JSON]", required=False),

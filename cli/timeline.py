@@ -39,9 +39,8 @@ def state_text(summary: TraceSummary) -> str:
 def draw(roots: list[Span], verbose: bool, asking: dict[str, list[Approval]], chosen: str) -> None:
     spans, summary = list(walk(roots)), summarise(roots)
     redone = {child.id for span in spans for child in redone_under(span)}
-    say(
-        f"Trace {summary.id}: {count(len(spans), 'message')}, from {clock(summary.sent_at)}, {state_text(summary)}"
-    )
+    figures = [count(len(spans), "message"), f"from {clock(summary.sent_at)}", state_text(summary)]
+    say(f"Trace {summary.id}: {', '.join(figures)}")
     top: list[Entry] = [*roots]
     for entry, _, guide, indent in outline(top, lambda entry: _entries(entry, verbose, asking)):
         if isinstance(entry, str):
@@ -91,9 +90,8 @@ def _waiting(approval: Approval) -> str:
         f"{approval.label}  " if approval.label else "",
         approval.question.strip().partition("\n")[0],
     )
-    return safe(
-        f"{label}approval {approval.id}  waiting for {duration(max(0.0, time.time() - approval.asked_at))}: {question}"
-    )
+    waited = duration(max(0.0, time.time() - approval.asked_at))
+    return safe(f"{label}approval {approval.id}  waiting for {waited}: {question}")
 
 
 def is_bookkeeping(span: Span) -> bool:
@@ -110,7 +108,11 @@ def is_bookkeeping(span: Span) -> bool:
 def began_at(span: Span) -> float:
     """A dead letter that is retried has a new `sent_at`."""
     return min(
-        [span.sent_at, *(each.at for each in span.failures), *(r.at - r.duration_s for r in span.activities)]
+        [
+            span.sent_at,
+            *(each.at for each in span.failures),
+            *(r.at - r.duration_s for r in span.activities if r.at < span.sent_at),
+        ]
     )
 
 
@@ -156,7 +158,9 @@ def _activity(record: Activity, verbose: bool) -> str:
     elif record.kind == "tool" and type(details.get("tokens")) is int and details["tokens"] < 2**40:
         figures.append(f"gave {count(details.pop('tokens'), 'token')}")
         figures += [f"for {details.pop('input')}"] if isinstance(details.get("input"), str) else []
-    elif (kind := _OWN_RECORDS.get(record.kind)) and details.keys() == set(kind[0].split()):
+    elif (kind := _OWN_RECORDS.get(record.kind)) and details.keys() - _OPTIONAL.get(
+        record.kind, set()
+    ) == set(kind[0].split()):
         return safe(f"{record.kind} {record.name}  {kind[1](record, **details)}")
     figures += [to_json(details)] if details else []
     lines = [f"{record.kind} {record.name}  {', '.join(figures)}".rstrip()]
@@ -164,10 +168,12 @@ def _activity(record: Activity, verbose: bool) -> str:
     return "\n".join(map(safe, lines))
 
 
-def _approval(record: Activity, question: str, approved: bool, timed_out: bool, by: str, note: str) -> str:
+def _approval(
+    record: Activity, question: str, approved: bool, timed_out: bool, by: str, note: str, label: str = ""
+) -> str:
     outcome = "timed out" if timed_out else "approved" if approved else "rejected"
     text = f"{outcome}{f' by {by}' if by else ''} after {duration(record.duration_s)}: {question}"
-    return f"{text} (note: {note})" if note else text
+    return f"{label}: " * bool(label) + text + f" (note: {note})" * bool(note)
 
 
 def _loop(record: Activity, to: str, number: int, of: int, why: str) -> str:
@@ -191,6 +197,7 @@ _OWN_RECORDS: dict[str, tuple[str, Callable[..., str]]] = {
     "loop": ("to number of why", _loop),
     "program": ("exit_code", _program),
 }
+_OPTIONAL = {"approval": {"label"}}
 
 
 def _usage_of(record: Activity) -> Usage | None:

@@ -8,10 +8,13 @@ from typing import Any
 
 from bulkheads import BulkheadsError, ChildError, Node, UnknownMessage
 
+from ...protocols.addresses import child_of, key_of
 from ...protocols.errors import suggest
 from ..approvals import os_user
 from ..display import count
 from ..jsonio import parse_json
+from .journal import LETTER_FILTERS
+from .queries import filters
 
 Body = dict[str, Any]
 
@@ -53,12 +56,14 @@ def _retry(node: Node, body: Body) -> str:
     return "Queued the message again."
 
 
-def _retry_many(node: Node, body: Body) -> str:
-    ids = body.get("ids")
-    if not (isinstance(ids, list) and all(isinstance(id, str) for id in ids)):
-        raise ValueError('The request needs "ids", as a list of text.')
+def _retry_matching(node: Node, body: Body) -> str:
+    """Up to the position `through`, so only those that the page has counted."""
+    if type(through := body.get("through")) is not int or not 0 <= through < 2**62:
+        raise ValueError('The request needs "through", as a whole number.')
+    given = filters({key: _text(body, key) for key in LETTER_FILTERS if key in body}, *LETTER_FILTERS)
+    ids = node.history._dead_ids(through, **given)
     gone, refusals = 0, []
-    for id in dict.fromkeys(ids):
+    for id in ids:
         try:
             node.retry_dead_letter(id)
         except UnknownMessage:
@@ -66,10 +71,16 @@ def _retry_many(node: Node, body: Body) -> str:
         except ChildError as error:  # one refusal must not hold up the rest
             refusals.append(str(error))
     note = f" {gone} had already left the queue." if gone else ""
-    text = f"Queued {count(len(set(ids)) - gone - len(refusals), 'message')} again.{note}"
+    text = f"Queued {count(len(ids) - gone - len(refusals), 'message')} again.{note}"
     if refusals:
         raise BulkheadsError(f"{text} {len(refusals)} could not be retried. {refusals[0]}")
     return text
+
+
+def _erase(node: Node, body: Body) -> str:
+    if (key := key_of(address := _text(body, "address"))) is None:
+        raise ValueError(f"{address!r:.80} has no key.")
+    return "Erased." if node.erase(child_of(address), key) else "Nothing was stored of that key."
 
 
 def _approve(node: Node, body: Body) -> str:
@@ -94,7 +105,8 @@ ACTIONS = {
     "resume": Action(_resume, ("name",)),
     "cancel": Action(_cancel, ("id",)),
     "retry": Action(_retry, ("id", "payload")),
-    "retry-many": Action(_retry_many, ("ids",)),
+    "retry-matching": Action(_retry_matching, ("through", *LETTER_FILTERS)),
+    "erase": Action(_erase, ("address",)),
     "approve": Action(_approve, ("id", "note")),
     "reject": Action(_reject, ("id", "note")),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from ..common import attach
 T = TypeVar("T")
 
 _MAX_PENDING = 16
+_RUNNING_S = 1.0
 
 
 class NodeLink:
@@ -31,6 +33,12 @@ class NodeLink:
         answer: Future[T] = Future()
         threading.Thread(target=self._answer, args=(question, answer), daemon=True).start()
         return answer
+
+    def running(self) -> set[str]:
+        """The ids of the messages that handlers have, as far as the node tells in a moment."""
+        with contextlib.suppress(BulkheadsError, TimeoutError):
+            return self.ask(Node._running).result(_RUNNING_S)
+        return set()
 
     def close(self) -> None:
         if self._node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import socket
 from collections.abc import Callable
@@ -12,18 +13,20 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from bulkheads import BulkheadsError, History, InvalidMessage, NodeDown, UnknownMessage
 
 from ..jsonio import parse_json
-from . import journal
+from . import conversations, journal, traces
 from .actions import ACTIONS
 from .excerpts import report
 from .guard import AccessCheck
 from .link import NodeLink
+from .queries import Json, Query
+from .searches import Searches
 from .shared import Shared, encode
 from .spending import SpendingTables
 from .tree import TreeView
@@ -31,12 +34,14 @@ from .tree import TreeView
 _STATIC = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _ERROR_CODES = {UnknownMessage: 404, NodeDown: 503, InvalidMessage: 400, ValueError: 400, BulkheadsError: 409}
+_BYTES = "application/octet-stream"
 _MAX_BODY_BYTES = 2**20
 _ACTION_S = 30.0
 
 
 def serve(listener: socket.socket, token: str, state_dir: Path, stuck_s: float) -> None:
     link, history = NodeLink(state_dir), History(state_dir)
+    history._running = link.running
     config = uvicorn.Config(
         _application(token, history, link, TreeView(link, history, stuck_s)),
         log_level="error",
@@ -54,7 +59,7 @@ def serve(listener: socket.socket, token: str, state_dir: Path, stuck_s: float) 
 
 
 def _application(token: str, history: History, link: NodeLink, tree: TreeView) -> ASGIApp:
-    shared, spending = Shared(), SpendingTables(history)
+    shared, spending, searches = Shared(), SpendingTables(history), Searches(history)
 
     def live() -> bytes:
         return shared.get("tree", tree.read)
@@ -66,9 +71,23 @@ def _application(token: str, history: History, link: NodeLink, tree: TreeView) -
         name = request.query_params.get("name", "")
         return _json(shared.get(("actor", name), lambda: tree.actor(name)))
 
-    def reading(read: Callable[[History, journal.Query], object], request: Request) -> Response:
+    def reading(read: Callable[[History, Query], object], request: Request) -> Response:
         query = dict(request.query_params)
         return _json(shared.get((read, *sorted(query.items())), lambda: read(history, query)))
+
+    def crashes(request: Request) -> Response:
+        name = request.query_params.get("name", "").strip()
+        if name:
+            live()  # for the children of a supervisor
+        return _json(shared.get(("crashes", name), lambda: journal.crashes(history, tree.names_under(name))))
+
+    def export(request: Request) -> Response:
+        return StreamingResponse(conversations.export(history, request.query_params), media_type=_BYTES)
+
+    def file(request: Request) -> Response:
+        return Response(
+            base64.b64decode(conversations.entry(history, request.query_params)["data"]), media_type=_BYTES
+        )
 
     async def act(name: str, request: Request) -> Response:
         action, body = ACTIONS[name], await _body(request)
@@ -82,16 +101,24 @@ def _application(token: str, history: History, link: NodeLink, tree: TreeView) -
             )
         finally:
             shared.forget()
+            searches.forget()
 
-    readings = [journal.crashes, journal.crash, journal.traces, journal.trace, journal.message]
-    readings += [journal.letters, journal.letter, journal.approvals, journal.approval]
+    readings = [journal.crash, journal.letters, journal.letter, journal.approvals, journal.approval]
+    readings += [traces.traces, traces.trace, traces.message]
+    readings += [conversations.transcript, conversations.entry, conversations.keys, conversations.state]
     assets = _assets()
     routes = [
         *assets,
         Route("/api/tree", lambda _: _json(live())),
         Route("/api/node", summary),
         Route("/api/actor", actor),
-        Route("/api/usage", lambda _: _json(encode(spending.read()))),
+        Route("/api/crashes", crashes),
+        Route("/api/export", export),
+        Route("/api/file", file),
+        Route("/api/search", lambda request: _json(encode(searches.read(request.query_params)))),
+        Route(
+            "/api/usage", lambda request: _json(encode(spending.read(request.query_params.get("sort", ""))))
+        ),
         *(Route(f"/api/{read.__name__}", partial(reading, read)) for read in readings),
         *(Route(f"/api/{name}", partial(act, name), methods=["POST"]) for name in ACTIONS),
     ]
@@ -109,7 +136,7 @@ def _assets() -> list[Route]:
     return [route(path) for path in _STATIC.rglob("*") if path.suffix in _MEDIA_TYPES]
 
 
-async def _body(request: Request) -> journal.Json:
+async def _body(request: Request) -> Json:
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
@@ -125,7 +152,7 @@ def _on_error(_: Request, error: Exception) -> Response:
 
 
 def _error(code: int, text: str) -> Response:
-    return _json(encode({"error": report(text, 2000)}), code)
+    return _json(encode({"error": report(text)}), code)
 
 
 def _json(body: bytes, code: int = 200) -> Response:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from bulkheads import BulkheadsError, History, JournalError, Node, Stack, Stats, Status
 
 from ...runtime.system.statedir import shares_pids
+from .conversations import state as stored_state
 from .excerpts import line, report
 from .link import NodeLink
 from .memory import Memory
@@ -22,7 +23,7 @@ _PULSE_READINGS = 60
 _GAP_S = 15.0  # readings further apart than this were not one watch, and give no present rate
 _RECENT_CRASH_S = 60.0
 _MAX_HANDLING = 50
-_MAX_COUNTED_LETTERS = 100  # counting them reads their payloads
+_MAX_COUNTED_APPROVALS = 100  # counting them reads their details
 _STACK_S = 10.0
 _STACK_WAIT_S = 0.3
 _OUTPUT_LINES = 30
@@ -49,7 +50,7 @@ class TreeView:
 
     def __init__(self, link: NodeLink, history: History, stuck_s: float) -> None:
         self._link = link
-        self._stack: tuple[tuple[int, str], float, Future[list[Stack]]] | None = None
+        self._stack: tuple[tuple[int, str, int], float, Future[list[Stack]]] | None = None
         self._history = history
         self._stuck_s = stuck_s
         self._lock = threading.Lock()
@@ -74,15 +75,29 @@ class TreeView:
             finally:
                 if state != "silent":
                     self._pending = None
-            dead = asking = 0
-            with contextlib.suppress(
-                JournalError
-            ):  # the journal's own views say so, and the tree still helps
-                dead = len(self._history.dead_letters(limit=_MAX_COUNTED_LETTERS))
-                asking = len(self._history.approvals(limit=_MAX_COUNTED_LETTERS))
-            counts = {"dead": dead, "dead_is_more": dead == _MAX_COUNTED_LETTERS}
-            counts |= {"approvals": asking, "approvals_is_more": asking == _MAX_COUNTED_LETTERS}
-            return self._latest | counts | {"state": state, "why": why}
+            dead, asking = dict[str, int](), 0
+            with contextlib.suppress(JournalError):  # the journal's own views say so
+                dead, asking = (
+                    self._history._dead_counts(),
+                    len(self._history.approvals(limit=_MAX_COUNTED_APPROVALS)),
+                )
+            counts = {
+                "dead": sum(dead.values()),
+                "approvals": asking,
+                "approvals_is_more": asking == _MAX_COUNTED_APPROVALS,
+            }
+            rows = [row | {"letters": dead.get(row["name"], 0)} for row in self._latest["rows"]]
+            return self._latest | counts | {"rows": rows, "state": state, "why": why}
+
+    def names_under(self, name: str) -> set[str] | None:
+        """With its own. None for all that the node has had."""
+        statuses, names = self._readings[-1].statuses if self._readings else {}, {name}
+        if not name or name == next(iter(statuses), None):
+            return None
+        for status in statuses.values():  # each follows its supervisor
+            if status.parent in names:
+                names.add(status.name)
+        return names
 
     def actor(self, name: str) -> dict[str, Any]:
         """What is too long to send for every row."""
@@ -94,22 +109,25 @@ class TreeView:
                 error += f"\n\n{crash.details.get('traceback', '')}"
         return {
             "last_error": report(error.strip()),
-            "stack": self._stack_if_stuck(status) if status else "",
+            **stored_state(self._history, {"name": name}),
+            "stacks": self._stacks_if_stuck(status) if status else [],
             "output": [{"at": e.at, "text": report(e.text, 1000)} for e in entries if e.stream != "node"],
         }
 
-    def _stack_if_stuck(self, status: Status) -> str:
+    def _stacks_if_stuck(self, status: Status) -> list[dict[str, Any]]:
         """Taken seldom and not waited for, since an actor that holds the GIL is slow to answer."""
-        longest = max(status.handling, key=lambda work: work.for_s, default=None)
-        if longest is None or longest.for_s < self._stuck_s:
-            return ""
-        about, now = (longest.pid, longest.message_id), time.monotonic()
+        if not (pids := {work.pid for work in status.handling if work.for_s >= self._stuck_s}):
+            return []
+        longest = max(status.handling, key=lambda work: work.for_s)
+        about, now = (longest.pid, longest.message_id, len(pids)), time.monotonic()
         if self._stack is None or self._stack[0] != about or now - self._stack[1] > _STACK_S:
-            self._stack = about, now, self._link.ask(lambda node: node.stack(longest.recipient))
+            self._stack = about, now, self._link.ask(lambda node: node.stack(status.name))
         with contextlib.suppress(TimeoutError, BulkheadsError):
-            stacks = self._stack[2].result(_STACK_WAIT_S)
-            return report("".join(s.problem or s.text for s in stacks if s.pid == longest.pid))
-        return ""
+            stacks = [stack for stack in self._stack[2].result(_STACK_WAIT_S) if stack.pid in pids]
+            return [
+                {"pid": s.pid, "actor": line(s.actor), "text": report(s.problem or s.text)} for s in stacks
+            ]
+        return []
 
     def _take(self, reading: _Reading) -> None:
         before = self._readings[-1] if self._readings else reading

@@ -1,30 +1,20 @@
 """The agent of one conversation. It runs in the daemon."""
 
-from pydantic import BaseModel
-
 from bulkheads import handler
-from bulkheads.agents import Agent, Conversation
-
-
-class Line(BaseModel):
-    role: str
-    text: str
+from bulkheads.agents import Agent, Conversation, tool
 
 
 class Assistant(Agent):
     system = "You are a helpful assistant. Keep your answers short."
     state: Conversation
 
+    @tool(approval=True, repeat=False)
+    def send_email(self, to: str, body: str) -> str:
+        """Send an email for the user, who is asked to confirm it first."""
+        with (self.ctx.workspace / "outbox.txt").open("a", encoding="utf-8") as outbox:
+            outbox.write(f"To: {to}\n\n{body}\n\n")
+        return "Sent."
+
     @handler
     async def say(self, text: str) -> str:
         return await self.aask(text, stream=True)
-
-    @handler
-    async def transcript(self) -> list[Line]:
-        lines = []
-        for message in self.state.messages:
-            texts = [block["text"] for block in message["content"] if block["type"] == "text"]
-            # What follows a user's own words is the agent's instructions to the model.
-            texts = texts[:1] if message["role"] == "user" else texts
-            lines.append(Line(role=message["role"], text="".join(texts)))
-        return lines

@@ -98,6 +98,7 @@ class Approvals:
         """In the trace. Returns the `sent_at` that the message has now."""
         envelope, now = self.work.envelope, self.connection.clock.time()
         texts = {"question": asked["question"], "note": decision.note, "by": decision.by}
+        texts |= {"label": self.label} if self.label else {}
         data = codec.encode(vars(decision) | {key: text[:300] for key, text in texts.items()})
         waited_s = max(0.0, now - asked["asked_at"])
         self.connection.tell(frames.RecordActivity(envelope.id, "approval", approval_id, now, waited_s, data))

@@ -36,6 +36,7 @@ class _Erasure:
     address: str
     askers: list[Respond] = field(default_factory=list)
     traces: set[str] = field(default_factory=set)
+    notices: frozenset[str] = frozenset()
     others_until: float = math.inf
     is_output_read: bool | None = False
     """None while that is being asked."""
@@ -128,7 +129,7 @@ class Erasures:
         messages, now = self._messages, self._tick.now
         listed, helpers = self._children.helpers, self._journal.helpers_of(each.address)
         helpers = {name for name in helpers if name in listed or name not in self._mailboxes}
-        owner = Owner(each.address, frozenset(helpers), waits_for_others=each.others_until == math.inf)
+        owner = Owner(each.address, frozenset(helpers), each.others_until == math.inf, each.notices)
         messages.timers.cancel_where(owner.has)
         self._watches.forget(owner.is_named)
         pending = [envelope for _, envelope in messages.pending.items()]
@@ -201,6 +202,7 @@ class Erasures:
         for address, unfinished in erased.unfinished.items():
             each, lookup = self._open[address], self._journal.lookup()
             each.is_found |= address in erased.found
+            each.notices = erased.notices.get(address, each.notices)
             each.traces.update(unfinished.values())
             each.others_until = min(each.others_until, self._tick.now + OTHERS_S)
             for message_id in unfinished:

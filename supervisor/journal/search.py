@@ -111,7 +111,7 @@ class Search:
         merged = heapq.merge(*tables, key=lambda found: -found.at)
         for found in itertools.chain([_Found(math.inf, first)] * bool(first), merged):
             if found.match is None:
-                yield min(self._shares.values())
+                yield self._shares["mail"]
             elif found.match.id not in self._seen:
                 self._seen.add(found.match.id)
                 yield found.match

@@ -97,11 +97,11 @@ def test_a_refusal_of_thinking_that_is_not_there_is_not_stored_for_ever(rig):
     rig.wait_until_handled(agent)
 
 
-def test_a_long_conversation_loses_its_oldest_tasks_whole(rig):
+def test_a_long_conversation_that_drops_loses_its_oldest_tasks_whole(rig):
     def script(request):
         return "fine" if request.tool_results else use("repeat", text="x", times=2000)
 
-    chat = rig.add(Chat, script, max_context_tokens=5000)
+    chat = rig.add(Chat, script, max_context_tokens=5000, on_overflow="drop")
     replies = [chat.submit("run", f"Task {number}") for number in range(10)]
     assert [(reply.result(), rig.failures(reply)) for reply in replies] == [("fine", [])] * 10
     kept = tasks_in(rig.server.requests[-1])
@@ -111,7 +111,7 @@ def test_a_long_conversation_loses_its_oldest_tasks_whole(rig):
 
 
 def test_a_conversation_that_the_model_finds_too_long_is_trimmed_whatever_the_system_prompts_size(rig):
-    chat = rig.add(Chat, ["one", "two", too_long(), "three"], system="rules " * 5000)
+    chat = rig.add(Chat, ["one", "two", too_long(), "three"], system="rules " * 5000, on_overflow="drop")
     assert [chat.call("run", f"Task {number}") for number in (1, 2, 3)] == ["one", "two", "three"]
     assert tasks_in(rig.server.requests[-1]) == ["Task 3"]
 
@@ -120,8 +120,7 @@ def test_a_trim_does_not_take_a_repair_for_a_task():
     texts = ["x" * 4000, "wrong", f"{REPAIR}no", "right", "Task 2", "two"]
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     context = ModelContext("m", "", [], Conversation(messages=messages))
-    context.trim(500)
-    assert [message["content"][0]["text"] for message in context.messages] == ["Task 2", "two"]
+    assert [message["content"][0]["text"] for message in context.oldest(500)] == texts[:4]
 
 
 def test_toml_alone_declares_agents(rig, tmp_path):

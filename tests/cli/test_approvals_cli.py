@@ -51,9 +51,10 @@ def test_approvals_are_listed_answered_and_traced(cli):
         reply = node.ref("flow").submit("run", "x")
         (first,) = until(node.approvals)
         assert re.search(rf"{first.id} .* flow +Ship\\x1b\[31m it\?", cli("approvals"))
-        assert '"stdout": "hi\\n"' in cli("approvals", first.id)
+        assert "  stdout:\n  | hi\n" in cli("approvals", first.id)
         assert cli("reject", first.id, "--note", "louder") == f"Rejected {first.id}.\n"
-        assert "may have been answered" in cli("approve", first.id, code=1)
+        assert f"was rejected by {user}" in cli("approve", first.id, code=1)
+        assert cli("approvals", "--answered").endswith(f"The note on {first.id}:\n  louder\n")
         assert cli("approve", until(node.approvals)[0].id).startswith("Approved")
         reply.result(60)
         node.ref("asker").send("ask", {"question": "Pay?", "details": "a\nb"})
@@ -63,10 +64,10 @@ def test_approvals_are_listed_answered_and_traced(cli):
         == [json.loads(cli("approvals", last.id, "--json"))]
         == [vars(last)]
     )
-    assert cli("approvals", last.id).endswith("question:\n  Pay?\ndetails:\n  a\n  b\n")
+    assert cli("approvals", last.id).endswith("question:\n  Pay?\ndetails:\n  | a\n  | b\n")
     assert "No node is running" in cli("approve", last.id, code=1)
     trace = cli("trace", reply.message_id)
-    assert re.search(rf"approval {first.id}  rejected by {user} after .*it\? \(note: louder\)", trace)
+    assert re.search(rf"approval {first.id}  ship: rejected by {user} after .*it\? \(note: louder\)", trace)
     assert "loop ship  back to say, 1 of 3: louder" in trace
     assert len(re.findall(r"program echo  took .*, exited with 0", trace)) == 2
     assert f"approved by {user}" in trace

@@ -19,7 +19,10 @@ from bulkheads.cli.dashboard.actions import ACTIONS
 from bulkheads.cli.dashboard.excerpts import MAX_CHARS, excerpt, report
 from bulkheads.cli.dashboard.shared import Shared
 
-READINGS = "tree node actor usage crashes crash traces trace message letters letter".split()
+READINGS = (
+    "tree node actor usage crashes crash traces trace message letters letter approvals approval".split()
+)
+READINGS += "search transcript entry export file keys state".split()
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +83,7 @@ def test_the_page_is_public_and_locked_down_and_no_other_file_is_served(web):
 def test_actions_are_posts_and_bad_ones_are_explained(web):
     assert {web.request(f"/api/{route}?name=worker")[0] for route in ACTIONS} == {405}
     assert '"name"' in web.post("restart", 400, name=3)["error"]
-    assert '"ids"' in web.post("retry-many", 400, ids="all")["error"]
+    assert '"through"' in web.post("retry-matching", 400, through="all")["error"]
     assert "nobody" in web.post("restart", 409, name="nobody")["error"]
     assert "No dead letter" in web.post("retry", 404, id="nothing")["error"]
     for body in (b"", b"[]", b"\xff", b"[" * 100_000, b" " * 2**20 + b"{}"):
@@ -101,7 +104,8 @@ def test_a_stuck_handler_stands_out_and_can_be_cancelled(web, node, tmp_path):
     assert [(item["kind"], item["message_id"]) for item in row["handling"]] == [("hold", held)]
     assert (row["parent"], row["queued"], row["parked"]) == ("inner", 2, 1)
     assert row["memory_bytes"] > 0
-    until(lambda: "in hold" in web.get("actor", name="slow")["stack"])
+    (stack,) = until(lambda: web.get("actor", name="slow")["stacks"])
+    assert stack["text"].startswith("At ") and "wait_for_file(path)" in stack["text"]
     web.post("cancel", id=held)
     assert behind.result(30) == 4
 
@@ -133,12 +137,13 @@ def test_a_crash_has_its_report_and_its_attempts(web, node):
 
 
 @pytest.mark.slow
-def test_a_long_trace_is_flat_and_cut(web, node):
-    message_id = node.ref("worker").send("chain", 2009)
+def test_a_long_trace_is_flat_and_paged(web, node):
+    message_id = node.ref("worker").send("chain", 1009)
     node.drain()
-    trace = web.get("trace", id=message_id)
-    assert [row["depth"] for row in trace["rows"]] == list(range(2000))
-    assert (trace["messages"], trace["left_out"]) == (2010, 10)
+    pages = [web.get("trace", id=message_id, page=page) for page in (1, 2, 3)]
+    assert [row["depth"] for page in pages for row in page["rows"]] == list(range(1010))
+    last = web.get("trace", id=(last_id := pages[-1]["rows"][-1]["id"]))
+    assert (last["messages"], last["page"], last["chosen"]["id"]) == (1010, 3, last_id)
 
 
 def test_dead_letters_are_filtered_paged_mended_and_counted(web, node):
@@ -153,12 +158,12 @@ def test_dead_letters_are_filtered_paged_mended_and_counted(web, node):
     web.post("retry", id=ids[0], payload=str(2**70 + 1))
     assert node.result(ids[0]) == 2**71 + 2
     assert web.get("node")["dead"] == 52
-    assert (
-        web.post("retry-many", ids=ids[:3])["text"]
-        == "Queued 2 messages again. 1 had already left the queue."
-    )
+    assert [(page["total"], page["first"]) for page in (first, second)] == [(52, 1), (52, 51)]
+    later = bury(node, "double", "later")
+    retried = web.post("retry-matching", reason="invalid_payload", through=first["through"])
+    assert retried["text"] == "Queued 51 messages again."
     node.drain()
-    assert [letter.id for letter in node.dead_letters()[-2:]] == ids[1:3]
+    assert [letter.id for letter in node.dead_letters()[1:]] == [later, *ids[1:]]
 
 
 def test_odd_and_huge_payloads_arrive_as_text(web, node):

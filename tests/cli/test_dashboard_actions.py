@@ -39,13 +39,14 @@ def test_a_misspelt_key_is_refused_and_nothing_is_done(web, node):
 
 
 def test_one_letter_that_cannot_be_retried_does_not_hold_up_the_page(web, node):
-    blocked, other = bury(node, idempotency_key="k"), bury(node)
+    node.purge_dead_letters(letter.id for letter in node.dead_letters())
+    _, other = bury(node, idempotency_key="k"), bury(node)
     node.pause("worker")
     died_at = node.history.dead_letter(other).dead_at
     # Once its key is forgotten, a new message can take it.
     worker = node.ref("worker")
     until(lambda: worker.send("reject", "no", idempotency_key="k") and node.status()["worker"].queued)
-    error = web.post("retry-many", 409, ids=[blocked, other])["error"]
+    error = web.post("retry-matching", 409, through=node.history.dead_letter(other).position)["error"]
     assert error.startswith("Queued 1 message again. 1 could not be retried. A new message with the key")
     node.resume("worker")
     until(lambda: any(letter.id == other and letter.dead_at > died_at for letter in node.dead_letters()))

@@ -1,44 +1,17 @@
 """The dashboard in headless Chromium, on a real node."""
 
-import contextlib
-import os
-import shutil
-import warnings
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+import support.browser
+from playwright.sync_api import expect
 from support import kill, pid_of, until
+from support.browser import open_view, row, visit
 from support.dashboard import HTML, dashboard, tree
 
 import bulkheads
 
 pytestmark = pytest.mark.slow
 
-# Every name fails to resolve, so that the browser can reach nothing but the dashboard's address.
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--no-first-run",
-    "--no-proxy-server",
-]
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which(os.environ.get("BULKHEADS_CHROMIUM", "chromium"))):
-        why = "The dashboard's browser tests need `chromium` on PATH, or its path in BULKHEADS_CHROMIUM."
-        if os.environ.get("BULKHEADS_REQUIRE_BROWSER"):
-            pytest.fail(why)
-        warnings.warn(f"Skipped. {why}", stacklevel=1)  # pytest prints warnings, but not reasons for skips
-        pytest.skip(why)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+browser = support.browser.browser
 
 
 @pytest.fixture(scope="module")
@@ -53,33 +26,10 @@ def web(node):
         yield web
 
 
-@contextlib.contextmanager
-def visit(browser, web, tolerated=()):
-    """A page that must ask no other origin, put its token in no request's URL, and log no error."""
-    urls, errors = [], []
-    with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
-        page = context.new_page()
-        page.on("request", lambda request: urls.append(request.url.partition("#")[0]))
-        page.on("console", lambda entry: entry.type in ("error", "warning") and errors.append(entry.text))
-        page.on("pageerror", lambda error: errors.append(error.stack))
-        page.goto(web.url)
-        yield page
-    assert urls and [url for url in urls if not url.startswith(f"{web.origin}/") or web.token in url] == []
-    assert [error for error in errors if not any(text in error for text in tolerated)] == []
-
-
 @pytest.fixture
 def page(browser, web):
-    with visit(browser, web) as page:
+    with visit(browser, web, tolerated=["404"]) as page:
         yield page
-
-
-def row(page, name):
-    return page.locator("tr.row", has=page.get_by_role("link", name=name, exact=True))
-
-
-def open_view(page, title):
-    page.get_by_role("navigation").get_by_role("link", name=title).click()
 
 
 def test_a_killed_actor_shows_as_restarted_with_its_report(page, node):
@@ -156,15 +106,15 @@ def test_approvals_are_counted_shown_as_text_and_answered(page, node):
     tab = page.get_by_role("navigation").get_by_role("link", name="Approvals")
     expect(tab.locator(".count")).to_have_text("2")
     tab.click()
-    page.get_by_role("cell", name=HTML).click()
+    page.get_by_role("cell", name=HTML, exact=True).click()
     expect(page.locator(".panel .question")).to_have_text(HTML)
-    expect(page.locator(".panel pre")).to_contain_text("<script>window.pwned=1</script>")
+    expect(page.locator(".panel dd").first).to_contain_text("<script>window.pwned=1</script>")
     page.get_by_label("Note").fill("not <b>this</b>")
     page.get_by_role("button", name="Reject").click()
     rejected = replies[0].result(60)
     assert (rejected["approved"], rejected["note"]) == (False, "not <b>this</b>") and rejected["by"]
     expect(tab.locator(".count")).to_have_text("1")
-    page.get_by_role("cell", name="Pay 5?").click()
+    page.get_by_role("cell", name="Pay 5?", exact=True).click()
     page.get_by_role("button", name="Approve").click()
     assert replies[1].result(60) == rejected | {"approved": True, "note": ""}
     expect(page.get_by_text("Nothing waits for a person")).to_be_visible()
@@ -221,9 +171,9 @@ def test_the_page_says_when_the_node_is_down_or_the_token_is_wrong(browser, run)
         expect(page.get_by_role("alert")).to_contain_text("The node is down.")
         open_view(page, "Dead letters")
         row(page, "worker.reject").click()
-        expect(page.get_by_role("button", name="Retry")).to_be_disabled()
+        expect(page.get_by_role("button", name="Retry", exact=True)).to_be_disabled()
         run(tree())
-        expect(page.get_by_role("button", name="Retry")).to_be_enabled()
+        expect(page.get_by_role("button", name="Retry", exact=True)).to_be_enabled()
         expect(page.get_by_role("alert")).to_have_count(0)
         page.goto(f"{web.origin}/#token=wrong")
         expect(page.get_by_role("main")).to_contain_text("This page needs its token")

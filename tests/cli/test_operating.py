@@ -155,7 +155,7 @@ def test_names_are_completed_from_the_node(cli):
         words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
         return cli(env={"_BULKHEADS_COMPLETE": "bash_complete", **words}).stdout.split()
 
-    assert complete("bulkheads sta") == ["plain,status", "plain,stack"]
+    assert complete("bulkheads sta") == ["plain,status", "plain,stack", "plain,state"]
     assert complete("bulkheads stack ke") == ["plain,keeper", "plain,keys"]
     assert complete("bulkheads --state-dir nowhere call ke") == []
 

@@ -199,7 +199,7 @@ def test_trace_shows_users_records_and_calls_no_free_run_an_attempt(past):
         'query orders  took 250.0 ms, {"rows": 3, "note": "\\u001b]',
         "model not an agent's  {",
         "free retry: Retry: the printer is busy",
-        "parked: Park: nobody has signed",
+        "parked: nobody has signed",
         "tickets.reserve",
     ), shown
     assert not re.search("attempt|model call|budget|[\x1b\x9b\u202e]", shown)

@@ -180,9 +180,4 @@ def test_a_confirmed_send_leaves_the_spool(run):
     for _ in range(20):
         node.ref("a").send("take", bytes(2**20))
     node.flush()
-    until(
-        lambda: (
-            not sum(path.stat().st_size for path in spooled(node.state_dir)[-1:])
-            and len(spooled(node.state_dir)) == 1
-        )
-    )
+    until(lambda: not spooled(node.state_dir))

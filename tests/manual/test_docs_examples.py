@@ -79,6 +79,20 @@ class Row(BaseModel):
     key: int | None
 
 
+def test_transcripts(page):
+    server = ModelServer(say("Hello."))
+    with server, server.sealed(), Harness(Child("chat", Talker, keyed=True)) as node:
+        page.run("interrupt=True", node=node)
+        assert page.reply.result() == "Hello."
+        assert "user No, the other order." in page.run("history.transcript", node=node)
+
+
+class Talker(Agent):
+    @handler
+    def say(self, text: str) -> str:
+        return self.ask(text)
+
+
 def test_actors(page, harness):
     cards = []
     page.run("class Billing", charge_card=lambda invoice: cards.append(invoice) or "r-1")

@@ -8,15 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
+import support.browser
+from playwright.sync_api import expect
 from support import ROOT, is_alive, kill, until
 from support.cli import Project
 from support.web import uvicorn
 
 import bulkheads
-from bulkheads.agents.testing import ModelServer, broken, say
+from bulkheads.agents.testing import ModelServer, broken, say, use
 
 pytestmark = [pytest.mark.sdk, pytest.mark.slow]
 
+browser = support.browser.browser
 EXAMPLE = ROOT / "examples" / "chat"
 CONVERSATIONS = ["1", "two words", "ünï?code", "%41"]
 
@@ -38,6 +41,10 @@ class Model:
         if "break" in request.last_text and not self.has_broken:
             self.has_broken = True
             return broken("dropped", say("Words that are to be taken back."))
+        if request.last_text == "Go on and on.":
+            return broken("stalled", say("word " * 2000), stall_s=100)
+        if request.last_text == "Write to me.":
+            return use("send_email", to="me@example.invalid", body="<b>Hello</b>")
         # The agent's instructions follow the user's line.
         return say(reply_to(request.last_text.splitlines()[0]))
 
@@ -141,3 +148,35 @@ def test_no_accepted_turn_is_lost_repeated_or_reordered(service):
         assert transcript(client, name) == conversation_of(accepted)
     assert transcript(client, "late") == conversation_of(["Anyone there?"])
     assert node.dead_letters() == []
+
+
+def test_the_page_streams_stops_interrupts_and_asks_for_an_approval(service, browser):
+    _, node, client, _ = service
+    with browser.new_context(viewport={"width": 390, "height": 800}) as context:
+        page = context.new_page()
+        page.goto(f"{client.base_url}/#page")
+
+        def send(text):
+            page.get_by_label("Message").fill(text)
+            page.keyboard.press("Enter")
+
+        send("Go on and on.")
+        expect(page.locator(".assistant")).to_contain_text("word word")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".note")).to_have_text("Stopped.")
+        send("Go on and on.")
+        expect(page.locator(".assistant").nth(1)).to_contain_text("word word")
+        send("Write to me.")
+        expect(page.locator("fieldset")).to_contain_text("body: <b>Hello</b>")
+        assert (
+            client.post(
+                f"/chats/other/approvals/{node.approvals()[0].id}", json={"approved": True}
+            ).status_code
+            == 404
+        )
+        page.get_by_role("button", name="Approve").click()
+        expect(page.locator(".assistant").last).to_contain_text("You said Sent.")
+        page.reload()
+        expect(page.locator(".user")).to_have_text(["Go on and on."] * 2 + ["Write to me."])
+        expect(page.locator(".assistant")).to_have_count(3)
+    assert (client.delete("/chats/page").json(), transcript(client, "page")) == (True, [])

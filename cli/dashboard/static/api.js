@@ -17,7 +17,16 @@ export const getOrError = (route, params) =>
 
 export const queryOf = (params) => new URLSearchParams(Object.entries(params).filter(([, value]) => value));
 
-async function request(path, options) {
+/** A link could not carry the token. */
+export async function download(route, params, name) {
+  const url = URL.createObjectURL(await (await respond(`${route}?${queryOf(params)}`, {})).blob());
+  Object.assign(document.createElement("a"), { href: url, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(url), 60_000);
+}
+
+const request = async (path, options) => (await respond(path, options)).json();
+
+async function respond(path, options) {
   const headers = { Authorization: `Bearer ${localStorage.getItem("token")}` };
   let response;
   try {
@@ -27,8 +36,8 @@ async function request(path, options) {
       "The dashboard's server does not answer. Run `bulkheads dashboard` again if it has ended.",
     );
   }
+  if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  if (response.ok) return body;
   const text = body.error ?? `The server failed with status ${response.status}. See its terminal.`;
   throw Object.assign(new Error(text), { status: response.status });
 }

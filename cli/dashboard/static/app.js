@@ -1,21 +1,26 @@
 // The frame round the views, and the polling that feeds them.
 //
 // A view is {title, load(params), render(data, params, node)}. `render` builds all of it afresh, and `patch`
-// applies the difference. A view may also have `everyMs(data)`, `nodeOf(data)`, and `badge(node)` with its `tone`.
+// applies the difference. A view may also have `everyMs(data)`, `nodeOf(data)`, and `badge(node)` with its `tone`. One that
+// `isHidden` has no tab. One with `blank` data is drawn even if it cannot be read, so that its filters can be mended.
 
 import { get, takeToken } from "./api.js";
 import { h, patch } from "./dom.js";
 import { clock } from "./format.js";
 import { href, notify, page, route } from "./page.js";
 import { empty } from "./parts.js";
+import { keepScrolling } from "./scrolling.js";
 import approvals from "./views/approvals.js";
 import crashes from "./views/crashes.js";
 import letters from "./views/letters.js";
+import keys from "./views/keys.js";
+import search from "./views/search.js";
 import traces from "./views/traces.js";
+import transcript from "./views/transcript.js";
 import tree from "./views/tree.js";
 import usage from "./views/usage.js";
 
-const VIEWS = new Map(Object.entries({ tree, crashes, traces, letters, approvals, usage }));
+const VIEWS = new Map(Object.entries({ tree, crashes, traces, search, letters, approvals, usage, transcript, keys }));
 const LINK_STATES = {
   up: ["good", "Live"],
   down: ["bad", "Node down"],
@@ -58,6 +63,7 @@ function draw() {
   const before = root.querySelector(".panel");
   const wasInPanel = before?.contains(document.activeElement);
   const selected = root.querySelector(".row[aria-current] .opener");
+  const scrollBack = keepScrolling(root);
   page.nodeIsUp = node?.state === "up";
   document.title = [view.title, node?.name, "bulkheads"].filter(Boolean).join(" · ");
   patch(
@@ -65,13 +71,15 @@ function draw() {
     h("div", { id: "app" }, header(view), banner(), h("main", { key: view.title }, body(view)), toast()),
   );
   const after = root.querySelector(".panel");
-  if (after && after !== before && document.activeElement.matches("a, body")) after.focus();
+  if (after && after !== before && document.activeElement.matches("a, body")) after.focus({ preventScroll: true });
   if (!after && wasInPanel) selected?.focus();
+  scrollBack();
 }
 
 function body(view) {
   if (failure?.status === 401) return h("div.card", empty("This page needs its token", failure.message));
-  if (shown.view === view) return view.render(shown.data, route().params, node);
+  const data = shown.view === view ? shown.data : view.blank;
+  if (data) return view.render(data, route().params, node, failure || shown.view !== view);
   return h("div.card", failure ? empty("This view could not be read", failure.message) : empty("Loading…"));
 }
 
@@ -85,7 +93,7 @@ function header(current) {
   return h(
     "header.top",
     h("h1", h("img", { src: "/icon.svg", alt: "" }), "bulkheads", node?.name && h("span", node.name)),
-    h("nav", { "aria-label": "Views" }, [...VIEWS].map(tab)),
+    h("nav", { "aria-label": "Views" }, [...VIEWS].filter(([, view]) => !view.isHidden).map(tab)),
     h("span.badge.link", { class: tone, role: "status" }, text),
     h("button.theme", { onclick: switchTheme, "aria-label": "Light or dark", title: "Light or dark" }),
   );
@@ -96,6 +104,7 @@ function banner() {
     h("p.banner", { class: tone, role: "alert" }, h("strong", title), " ", text);
   const old = node?.at ? ` The tree is as it was at ${clock(node.at)}.` : "";
   if (failure?.status === 401) return null;
+  if (failure && currentView().blank) return say("bad", "This cannot be shown.", failure.message);
   if (failure && shown.view === currentView()) return say("bad", "This is out of date.", failure.message);
   if (node?.state === "down") {
     return say(
@@ -131,7 +140,7 @@ function switchTheme() {
 }
 
 function onKey(event) {
-  if (event.target.matches("input, textarea")) return;
+  if (event.target.matches("input, textarea, select")) return;
   if (event.key === "Escape") document.querySelector(".panel .close")?.click();
   if (event.key === "/" && document.querySelector("input")) {
     event.preventDefault();

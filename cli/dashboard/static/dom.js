@@ -12,7 +12,7 @@ export function h(selector, ...children) {
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (value === false || value == null) continue;
-    if (name === "key" || name === "value" || HANDLERS.includes(name)) element[name] = value;
+    if (name === "key" || (name === "value" && !["progress", "option"].includes(tag)) || HANDLERS.includes(name)) element[name] = value;
     else if (name === "style") Object.entries(value).forEach((pair) => element.style.setProperty(...pair));
     else if (name === "class") classes.push(value);
     else element.setAttribute(name, value === true ? "" : value);
@@ -21,6 +21,7 @@ export function h(selector, ...children) {
   element.append(
     ...children.flat(Infinity).filter((child) => child !== false && child != null && child !== ""),
   );
+  if (tag === "select") element.value = attributes.value;
   return element;
 }
 
@@ -38,7 +39,7 @@ export function patch(old, fresh) {
     else old.setAttribute(name, value);
   }
   for (const name of HANDLERS) old[name] = fresh[name];
-  if (old.matches("input, textarea") && old.value !== fresh.value) old.value = fresh.value;
+  if (old.matches("input, textarea, select") && old.value !== fresh.value) old.value = fresh.value;
 
   const have = byIdentity(old);
   const want = byIdentity(fresh);

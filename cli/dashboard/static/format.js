@@ -28,6 +28,7 @@ export function ago(at) {
 }
 
 export function bytes(size) {
+  if (size && size < 1e5) return `${Math.ceil(size / 1000)} kB`;
   return size < 1e9 ? `${(size / 1e6).toFixed(size < 1e8 ? 1 : 0)} MB` : `${(size / 1e9).toFixed(1)} GB`;
 }
 

@@ -4,6 +4,9 @@ import { post, queryOf } from "./api.js";
 
 export const page = { notice: null, busy: false, nodeIsUp: false };
 
+/** What has been typed and not sent, by the id of what it is for. */
+export const drafts = new Map();
+
 export const redraw = () => dispatchEvent(new Event("redraw"));
 export const refresh = () => dispatchEvent(new Event("refresh"));
 

@@ -1,14 +1,14 @@
 // Pieces that several views use.
 
 import { h } from "./dom.js";
-import { words } from "./format.js";
+import { clock, words } from "./format.js";
 import { act, hrefWith, page, refresh, route, setParams } from "./page.js";
 
 const TONES = {
-  good: "running handled forwarded published done recovered",
-  warn: "starting restarting stopping paused behind restarted fork_server_lost",
-  bad: "failing stuck dead failed crashed escalated start_failed spawn_failed reload_failed",
-  info: "pending parked",
+  good: "running handled forwarded published done recovered approved",
+  warn: "starting retrying restarting stopping paused behind restarted fork_server_lost",
+  bad: "failing stuck dead failed crashed escalated start_failed spawn_failed reload_failed rejected",
+  info: "pending queued delayed parked waiting",
 };
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].split(" ").includes(state));
@@ -20,7 +20,6 @@ export const empty = (title, ...text) => h("div.empty", h("h2", title), h("p", t
 export const section = (title, ...body) => h("section.part", { key: title }, h("h3", title), body);
 export const report = (text) =>
   h("pre", { class: text.includes('  File "') && "traceback", tabindex: 0 }, text);
-export const deadCount = (node) => (node.dead_is_more ? `${node.dead - 1}+` : node.dead);
 export const toolbar = (title, ...controls) => h("div.toolbar", h("h2", title), controls);
 
 export function tile(label, value, { detail, tone, to, chart } = {}) {
@@ -28,10 +27,32 @@ export function tile(label, value, { detail, tone, to, chart } = {}) {
   return h(to ? "a.tile" : "div.tile", { href: to }, body, chart);
 }
 
-/** Each column is "Heading", or "Heading.class". */
-export function table(name, columns, rows) {
-  const heading = (column) => h(column.replace(/^[^.]*/, "th"), { scope: "col" }, column.split(".")[0]);
-  return h(`table.${name}`, h("thead", h("tr", columns.map(heading))), h("tbody", { onkeydown: step }, rows));
+/** Each column is "Heading", or "Heading.class". A narrow screen has no headings, so each cell carries its own. */
+export function table(name, columns, rows, title = (text) => text) {
+  const labels = columns.map((column) => column.split(".")[0]);
+  const heading = (column, place) => h(column.replace(/^[^.]*/, "th"), { scope: "col" }, title(labels[place]));
+  const body = h("tbody", { onkeydown: step }, rows);
+  for (const { cells } of body.rows) [...cells].forEach((cell, place) => (cell.dataset.label = labels[place]));
+  return h(`table.${name}`, h("thead", h("tr", columns.map(heading))), body);
+}
+
+/** A list that is found where it was left. `place` is any data that tells it from others. */
+export function scroller(place, ...children) {
+  const name = JSON.stringify(place);
+  return h("div.scroll", { key: name, "data-place": name }, children);
+}
+
+/** Each of `turns` is a label and an address, or false. */
+export function pager(status, ...turns) {
+  const links = turns.filter(Boolean).map(([label, to]) => h("a", { key: label, href: to }, label));
+  return h("div.pager", h("span.quiet", status), links);
+}
+
+/** `pages` has the position that each page so far began after, so that there is a way back. */
+export function numberedPager(status, pages, next) {
+  const before = pages ? pages.split(".") : [];
+  const turn = (label, to) => [label, hrefWith({ pages: to.join(".") })];
+  return pager(status, before.length > 0 && turn("Previous", before.slice(0, -1)), next && turn("Next", [...before, next]));
 }
 
 /** A row that follows its `opener` wherever it is clicked. */
@@ -78,10 +99,18 @@ export function excerpt(title, { text, cut }, command) {
   return section(title, h("pre", { tabindex: 0 }, text), cut && note(rest));
 }
 
+/** A message's payload, and any that it had before an edit. */
+export function payloads({ payload, edits }, command, editor) {
+  const earlier = ({ at, payload }, place) =>
+    excerpt(place ? `Payload until ${clock(at)}` : "Original payload", payload, command);
+  const title = edits.length ? `Payload, edited at ${clock(edits.at(-1).at)}` : "Payload";
+  return [editor ? section(title, editor) : excerpt(title, payload, command), edits.map(earlier)];
+}
+
 let typing;
 
 /** A field that edits a parameter of the address. */
-export function field(param, label, resets = {}) {
+export function field(param, label, resets = {}, size = null) {
   const oninput = (event) => {
     setParams({ ...resets, [param]: event.target.value });
     clearTimeout(typing);
@@ -89,6 +118,7 @@ export function field(param, label, resets = {}) {
   };
   const value = route().params[param] ?? "";
   return h("input", {
+    class: size,
     type: "search",
     placeholder: label,
     "aria-label": label,
@@ -98,21 +128,27 @@ export function field(param, label, resets = {}) {
   });
 }
 
-export function choice(param, options) {
+export function select(param, label, values, resets) {
+  const oninput = (event) => (location.hash = hrefWith({ ...resets, [param]: event.target.value }));
+  const options = [h("option", { value: "" }, label), values.map((value) => h("option", { value }, value))];
+  return h("select", { "aria-label": label, value: route().params[param] ?? "", oninput }, options);
+}
+
+export function choice(param, options, resets = {}) {
   const current = route().params[param] ?? "";
   const option = ([value, label]) =>
-    h("a", { href: hrefWith({ [param]: value }), "aria-current": value === current && "true" }, label);
+    h("a", { href: hrefWith({ ...resets, [param]: value }), "aria-current": value === current && "true" }, label);
   return h("div.choice", options.map(option));
 }
 
 /** A button that asks the node to do something. `confirm` is a question to put first. */
-export function action(label, name, body, { primary, confirm, then } = {}) {
+export function action(label, name, body, { primary, confirm, then, disabled } = {}) {
   const onclick = async () => {
     if (confirm && !window.confirm(confirm)) return;
     if (await act(name, body)) then?.();
     refresh();
   };
   const title = !page.nodeIsUp && "This needs a running node.";
-  const state = { disabled: !page.nodeIsUp, "aria-busy": page.busy && "true" };
+  const state = { disabled: disabled || !page.nodeIsUp, "aria-busy": page.busy && "true" };
   return h("button", { class: primary && "primary", title, onclick, ...state }, label);
 }

@@ -29,6 +29,7 @@ class Erased:
     """The addresses of which anything was stored."""
     unfinished: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each address: the messages to wait for, with their traces. With none, its rows are deleted."""
+    notices: dict[str, frozenset[str]] = field(default_factory=dict)
     dead_letters: int = 0
     is_rewritten: bool = False
     error: str = ""
@@ -41,7 +42,10 @@ def erase(db: sqlite3.Connection, path: Path, owners: Iterable[Owner]) -> Erased
             index = JournalIndex(db)
             reach = reach_of(db, MessageLookup(db, index, blobs), index.unfinished, owner)
             if reach.unfinished:
-                erased.unfinished[owner.address] = reach.unfinished
+                erased.unfinished[owner.address], erased.notices[owner.address] = (
+                    reach.unfinished,
+                    reach.notices,
+                )
                 continue
             has_files = files.erase(path.parent, owner, reach)
             with db:

@@ -52,10 +52,11 @@ def _blank_logs(state_dir: Path, owner: Owner, reach: Reach) -> None:
     label, child = writer.short_name(owner.address), addresses.child_of(owner.address)
 
     def is_own(entry: LogEntry) -> bool:
-        if entry.actor == label or owner.is_named(entry.actor) or entry.message_id in reach.ids:
+        if entry.actor == label or owner.is_named(entry.actor):
             return True
-        # A printed line names no message, nor any key of a shared process.
-        return entry.message_id is None and (entry.actor == child or reach.is_during(entry.actor, entry.at))
+        if entry.actor == child and entry.message_id is None:  # what a shared process prints names no key
+            return True
+        return reach.is_about(entry.actor, entry.message_id, entry.at)
 
     for path in (state_dir / writer.DIRECTORY).glob("*.jsonl"):
         try:

@@ -1,7 +1,9 @@
 """Which messages go with a key: its own, its helpers', all that they caused, and those that led to them."""
 
 import contextlib
+import dataclasses
 import sqlite3
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -22,9 +24,17 @@ class _Notice(msgspec.Struct):
     """An `Event` or a `Down`."""
 
     name: str
+    message_id: str | None = None
 
 
 _unpack_notice = msgspec.msgpack.Decoder(_Notice).decode
+
+
+def _notice_in(envelope: Envelope) -> _Notice | None:
+    if envelope.sender == SYSTEM and not envelope.parent_id and len(envelope.payload) < _NOTICE_BYTES:
+        with contextlib.suppress(ValueError):
+            return _unpack_notice(envelope.payload)
+    return None
 
 
 @dataclass(frozen=True)
@@ -33,18 +43,17 @@ class Owner:
     helpers: frozenset[str]
     waits_for_others: bool
     """For the unfinished messages of other actors in its traces, too."""
+    notices: frozenset[str] = frozenset()
+    """The ids of the node's messages that tell what befell its mail at other actors."""
 
     def is_named(self, name: str) -> bool:
         return name == self.address or child_of(name) in self.helpers
 
     def has(self, envelope: Envelope) -> bool:
         """It is to it, from it, or the node's notice about it."""
-        if self.is_named(envelope.recipient) or self.is_named(envelope.sender):
+        if self.is_named(envelope.recipient) or self.is_named(envelope.sender) or envelope.id in self.notices:
             return True
-        if envelope.sender == SYSTEM and len(envelope.payload) < _NOTICE_BYTES:
-            with contextlib.suppress(ValueError):
-                return not envelope.parent_id and self.is_named(_unpack_notice(envelope.payload).name)
-        return False
+        return (notice := _notice_in(envelope)) is not None and self.is_named(notice.name)
 
 
 @dataclass
@@ -54,54 +63,91 @@ class Reach:
     letters: set[str] = field(default_factory=set)
     outcomes: set[str] = field(default_factory=set)
     unfinished: dict[str, str] = field(default_factory=dict)
+    notices: frozenset[str] = frozenset()
     elsewhere: defaultdict[str, list[tuple[str, float, float]]] = field(
         default_factory=lambda: defaultdict(list)
     )
     """For each other actor: the ids of those that it had, and from when to when."""
 
+    _merged: dict[str, tuple[int, list[float]]] = field(default_factory=dict)
+
     def is_during(self, actor: str, at: float) -> bool:
-        return any(began <= at <= ended for _, began, ended in self.elsewhere.get(actor, ()))
+        if not (handled := self.elsewhere.get(actor)):
+            return False
+        if self._merged.get(actor, (0,))[0] != len(handled):
+            edges: list[float] = []
+            for began, ended in sorted(each[1:] for each in handled):
+                if edges and began <= edges[-1]:
+                    edges[-1] = max(edges[-1], ended)
+                else:
+                    edges += began, ended
+            self._merged[actor] = len(handled), edges
+        return bisect_right(self._merged[actor][1], at) % 2 == 1
+
+    def is_about(self, actor: str, message_id: str | None, at: float) -> bool:
+        """Of a record of another actor's. One that names no message is known only by its time."""
+        return self.is_during(actor, at) if message_id is None else message_id in self.ids
 
 
 def reach_of(db: sqlite3.Connection, lookup: MessageLookup, unfinished: SerialSet, owner: Owner) -> Reach:
-    trace_ids = {envelope.trace_id for envelope in _candidates(db, owner) if owner.has(envelope)}
+    trace_ids, notices, reach = set[str](), list[tuple[Envelope, _Notice]](), Reach()
+    for envelope in _candidates(db, owner):
+        if owner.has(envelope):
+            trace_ids.add(envelope.trace_id)
+        elif notice := _notice_in(envelope):
+            notices.append((_bare(envelope), notice))
     for table in ("transcripts", "activities"):  # these may outlast their messages
         query = f"SELECT DISTINCT trace_id FROM {table} WHERE actor = ?"
         trace_ids.update(trace_id for (trace_id,) in db.execute(query, (owner.address,)))
-    traces: dict[str, list[Envelope]] = {trace_id: [] for trace_id in trace_ids}
-    for envelope in lookup.traces(trace_ids):
-        traces[envelope.trace_id].append(envelope if owner.has(envelope) else _bare(envelope))
-    reach = Reach()
-    for trace_id, mail in traces.items():
-        buried = db.execute("SELECT at, envelope FROM dead WHERE trace_id = ?", (trace_id,))
-        letters = [(at, unpack_envelope(body)) for at, body in buried]
-        died_at = {letter.id: at for at, letter in letters}
-        mail += [letter for _, letter in letters]
-        # Another actor's dead letter is work that is still owed, perhaps to another key.
-        is_shared = any(
-            SLASH in e.recipient and not _is_temporary(e.recipient, db) and not owner.has(e) for e in mail
-        )
-        related, staying = _related(mail, owner), set[str]()
-        for envelope in related:
-            if envelope.serial in unfinished and envelope.id not in died_at:
-                staying.add(envelope.id)
-                if owner.has(envelope) or owner.waits_for_others:
-                    reach.unfinished[envelope.id] = trace_id
-            elif envelope.id in died_at and is_shared and not owner.has(envelope):
-                staying.add(envelope.id)
-        for envelope in (each for each in related if each.id not in staying):
-            reach.ids.add(envelope.id)
-            reach.serials.add(envelope.serial)
-            reach.outcomes.add(envelope.asked_id)
-            reach.letters |= {envelope.id} & died_at.keys()
-            if not owner.is_named(envelope.recipient):
-                ended = died_at.get(envelope.id) or _ended_at(lookup, envelope)
-                reach.elsewhere[envelope.recipient].append(
-                    (envelope.id, envelope.sent_at, ended + _LATE_OUTPUT_S)
-                )
-        reach.ids |= _recorded_in(db, trace_id) - {envelope.id for envelope in mail}
-        traces[trace_id] = []
+
+    def follow(trace_ids: set[str], owner: Owner) -> None:
+        traces: dict[str, list[Envelope]] = {trace_id: [] for trace_id in trace_ids}
+        for envelope in lookup.traces(trace_ids):
+            traces[envelope.trace_id].append(envelope if envelope.sender == SYSTEM else _bare(envelope))
+        for trace_id, mail in traces.items():
+            _add_trace(reach, db, lookup, unfinished, owner, trace_id, mail)
+
+    follow(trace_ids, owner)
+    told = [each for each, notice in notices if reach.is_about(notice.name, notice.message_id, each.sent_at)]
+    reach.notices = owner.notices | {envelope.id for envelope in told}
+    follow({envelope.trace_id for envelope in told}, dataclasses.replace(owner, notices=reach.notices))
     return reach
+
+
+def _add_trace(
+    reach: Reach,
+    db: sqlite3.Connection,
+    lookup: MessageLookup,
+    unfinished: SerialSet,
+    owner: Owner,
+    trace_id: str,
+    mail: list[Envelope],
+) -> None:
+    died_at = {}
+    for at, body in db.execute("SELECT at, envelope FROM dead WHERE trace_id = ?", (trace_id,)):
+        mail.append(letter := unpack_envelope(body))
+        died_at[letter.id] = at
+    related, staying = _related(mail, owner), set[str]()
+    # Another actor's dead letter is work that is still owed, perhaps to another key.
+    names = {envelope.recipient for envelope in mail if SLASH in envelope.recipient} if died_at else set()
+    is_shared = any(not (owner.is_named(name) or _is_temporary(name, db)) for name in names)
+    for envelope in related:
+        if envelope.serial in unfinished:
+            staying.add(envelope.id)
+            if owner.has(envelope) or owner.waits_for_others:
+                reach.unfinished[envelope.id] = trace_id
+        elif envelope.id in died_at and is_shared and not owner.has(envelope):
+            staying.add(envelope.id)
+    for envelope in (each for each in related if each.id not in staying):
+        reach.ids.add(envelope.id)
+        reach.serials.add(envelope.serial)
+        reach.outcomes.add(envelope.asked_id)
+        if envelope.id in died_at:
+            reach.letters.add(envelope.id)
+        if not owner.is_named(envelope.recipient):
+            ended = (died_at.get(envelope.id) or _ended_at(lookup, envelope)) + _LATE_OUTPUT_S
+            reach.elsewhere[envelope.recipient].append((envelope.id, envelope.sent_at, ended))
+    reach.ids |= _recorded_in(db, trace_id) - {envelope.id for envelope in mail}
 
 
 def _bare(envelope: Envelope) -> Envelope:
@@ -109,8 +155,8 @@ def _bare(envelope: Envelope) -> Envelope:
 
 
 def _candidates(db: sqlite3.Connection, owner: Owner) -> Iterator[Envelope]:
-    """A helper's own mail is in the traces of the mail that its key sent it, unless that has been pruned."""
-    marks = owner.address.encode(), (SYSTEM if owner.helpers else owner.address).encode()
+    """A helper's own mail is in the traces of the mail that its key sent it."""
+    marks = owner.address.encode(), SYSTEM.encode()
     for (body,) in db.execute("SELECT body FROM mail WHERE instr(body, ?) OR instr(body, ?)", marks):
         yield from unpack_mail(body)
     for recipient, body in db.execute("SELECT recipient, envelope FROM dead"):

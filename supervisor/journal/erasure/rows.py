@@ -22,7 +22,7 @@ def erase(db: sqlite3.Connection, owner: Owner, reach: Reach) -> bool:
     """Within the caller's transaction. False if there were none."""
     child, before = addresses.child_of(owner.address), db.total_changes
     db.create_function("is_own", 1, lambda name: name is not None and owner.is_named(name))
-    db.create_function("is_during", 2, reach.is_during)
+    db.create_function("is_about", 3, reach.is_about)
     given = {"ids": json.dumps(list(reach.ids)), "address": owner.address, "child": child}
     _drop_mail(db, reach.serials)
     # An idempotency key stays taken, or a sender that repeats it would bring the message back.
@@ -49,8 +49,7 @@ def erase(db: sqlite3.Connection, owner: Owner, reach: Reach) -> bool:
     ):
         db.execute(statement, given)
     db.execute("DELETE FROM rates WHERE name = ? AND key = ?", (child, addresses.key_of(owner.address)))
-    events = f"is_own(name) OR message_id {_EACH} OR (message_id IS NULL AND is_during(name, at))"
-    db.execute(f"DELETE FROM events WHERE {events}", given)
+    db.execute("DELETE FROM events WHERE is_own(name) OR is_about(name, message_id, at)")
     has_any = db.total_changes > before
     # The report of a shared process's crash ends with what any of its keys printed.
     db.execute("DELETE FROM events WHERE name = :child AND kind = 'crashed'", given)

@@ -3,11 +3,12 @@
 import { h } from "../dom.js";
 import { bytes, clock, count, duration, number, rate } from "../format.js";
 import { href } from "../page.js";
-import { action, badge, facts, link, note, panel, report, section } from "../parts.js";
+import { action, badge, excerpt, facts, link, note, panel, report, section } from "../parts.js";
 
 export function stateBadge(entry) {
-  if (entry.concern === "stopped") return badge("stopped", "bad");
-  return badge(entry.state === "running" && entry.concern ? entry.concern : entry.state);
+  const state = entry.state === "running" && entry.concern ? entry.concern : entry.state;
+  const main = entry.concern === "stopped" ? badge("stopped", "bad") : badge(state);
+  return [main, entry.paused && state !== "paused" && badge("paused")];
 }
 
 /** Why it needs attention, in a sentence. */
@@ -31,7 +32,7 @@ export function explain(entry) {
 export function actorPanel(name, entry, details) {
   if (!entry) return panel("name", name, note("The tree has no child of this name now."));
   const isActor = entry.kind === "actor";
-  const isPaused = entry.state === "paused";
+  const isPaused = entry.paused;
   const confirm = !isActor && `Restart ${name} and its ${count(entry.actors, "actor")}?`;
   const isRoot = !entry.above;
   return panel(
@@ -41,10 +42,12 @@ export function actorPanel(name, entry, details) {
       "div.actions",
       !isRoot && action(entry.state === "stopped" ? "Start" : "Restart", "restart", { name }, { confirm }),
       isActor && !isPaused && action("Pause", "pause", { name }),
-      // A paused actor that is also failing shows only as failing.
-      (isPaused || entry.state === "failing") && action("Resume", "resume", { name }, { primary: isPaused }),
+      isPaused && action("Resume", "resume", { name }, { primary: true }),
       link(href("crashes", { name }), "Crashes"),
       isActor && link(href("letters", { recipient: name }), "Dead letters"),
+      isActor && link(href("search", { actor: name }), "Messages"),
+      entry.keyed && link(href("keys", { name }), "Keys"),
+      details?.has_transcript && link(href("transcript", { of: name }), "Transcript"),
     ),
     entry.waiting_for && note(entry.waiting_for),
     entry.handling.length > 0 &&
@@ -54,7 +57,8 @@ export function actorPanel(name, entry, details) {
           : "Handling",
         entry.handling.map((item) => handling(item, entry)),
       ),
-    details?.stack && section("Where it is", report(details.stack)),
+    details?.stacks?.map(({ pid, actor, text }) => section(`Where ${actor} is, in process ${pid}`, report(text))),
+    details?.state && excerpt("State", details.state, `bulkheads state ${name}`),
     section("Details", facts(isActor ? actorFacts(entry) : supervisorFacts(entry))),
     entry.last_error && section("Last error", report(details?.last_error || entry.last_error)),
     details?.output?.length > 0 && section("Latest output, newest first", report(output(details.output))),
@@ -95,7 +99,7 @@ function actorFacts(entry) {
     Concurrency: entry.concurrency > 1 && number(entry.concurrency),
     Waiting: waiting.filter(Boolean).join(", "),
     Handled: `${number(entry.handled)}${entry.rate ? `, at ${rate(entry.rate)} a second` : ""}`,
-    "Given up on": number(entry.dead),
+    "Given up on": `${number(entry.dead)}, and ${count(entry.letters, "dead letter")} now`,
     Restarts: `${number(entry.restarts)} (${entry.restart})`,
     Memory: entry.memory_bytes && bytes(entry.memory_bytes),
   };

@@ -1,86 +1,134 @@
-// The questions that wait for a person.
+// The questions that wait for a person, and those that were answered.
 
 import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
 import { ago, clock } from "../format.js";
-import { href, hrefWith, redraw, setParams } from "../page.js";
+import { drafts, href, hrefWith, redraw } from "../page.js";
 import {
   action,
+  badge,
+  choice,
   empty,
-  excerpt,
   facts,
+  field,
   link,
   note,
+  numberedPager,
   opener,
   panel,
   row,
+  scroller,
   section,
   table,
   toolbar,
 } from "../parts.js";
 
-const COLUMNS = ["Asked.time", "Actor.who", "Question", "Expires.time.minor"];
-
-let draft = {}; // {id, text}, so that a note never goes with another approval
+const OPEN = ["Asked.time", "Actor.who", "Question", "Details", "Expires.time.minor"];
+const ANSWERED = ["Answered.time", "Actor.who", "Question", "Answer.reason", "Note"];
 
 export default {
   title: "Approvals",
   tone: "asking",
   badge: (node) => (node.approvals_is_more ? `${node.approvals - 1}+` : node.approvals),
 
-  async load({ id }) {
-    const [list, approval] = await Promise.all([get("approvals"), id && getOrError("approval", { id })]);
-    return { ...list, id, approval };
+  async load({ id, pages = "", ...filters }) {
+    const [list, approval] = await Promise.all([
+      get("approvals", { ...filters, after: pages.split(".").at(-1) }),
+      id && getOrError("approval", { id }),
+    ]);
+    return { ...list, id, approval, filters, pages };
   },
 
-  render({ approvals, more, id, approval }, params) {
+  render({ approvals, next, id, approval, filters, pages }, params) {
     const rows = approvals.map((item) => line(item, params));
+    const resets = { pages: null };
+    const which = [
+      ["", "Waiting"],
+      ["1", "Answered"],
+    ];
     return h(
       "div.split",
       h(
         "div.card",
-        toolbar("Approvals"),
+        toolbar(
+          "Approvals",
+          h("div.filters", field("actor", "Actor", resets), field("word", "Text", resets)),
+          choice("answered", which, resets),
+        ),
         rows.length
-          ? h("div.scroll", table("approvals", COLUMNS, rows))
-          : empty("Nothing waits for a person", "Work that needs an approval is parked here until you answer."),
-        more && h("div.pager", h("span.quiet", `These are the oldest ${rows.length}.`)),
+          ? scroller(["approvals", filters, pages], table("approvals", filters.answered ? ANSWERED : OPEN, rows))
+          : nothing(filters, pages),
+        numberedPager(filters.answered ? "Latest first" : "Oldest first", pages, next),
       ),
-      params.id && params.id === id && details(approval),
+      params.id && params.id === id && approvalPanel("id", approval),
     );
   },
 };
 
-function line({ id, actor, question, asked_at, expires_at }, params) {
+function nothing({ actor, word, answered }, pages) {
+  if (actor || word || pages) return empty("No approval matches", "Actor takes a whole name, and Text any part.");
+  return answered
+    ? empty("No answers", "Each is kept for as long as the history is.")
+    : empty("Nothing waits for a person", "Work that needs an approval is parked here until you answer.");
+}
+
+function line({ id, actor, question, preview, asked_at, expires_at, answer }, params) {
+  const at = answer?.at ?? asked_at;
   return row(
     { key: id, "aria-current": id === params.id && "true" },
-    h("td", clock(asked_at), h("span.about", ago(asked_at))),
-    h("td", opener(hrefWith({ id }), actor)),
-    h("td", { title: question }, question),
-    h("td.minor", clock(expires_at)),
+    h("td", clock(at), h("span.about", ago(at))),
+    h("td.main", opener(hrefWith({ id }), actor)),
+    h("td.text", { title: question }, question),
+    answer
+      ? [h("td", badge(answer.outcome), h("span.about", answer.by)), h("td.text", { title: answer.note }, answer.note)]
+      : [h("td.text.quiet", preview), h("td.minor", clock(expires_at))],
   );
 }
 
-function details(approval) {
-  if (approval.failure) return panel("id", "Approval", note(approval.failure));
-  const { id, message_id } = approval;
-  const body = { id, note: draft.id === id ? draft.text : "" };
+/** `param` is the one that selects it. */
+export function approvalPanel(param, approval) {
+  if (approval.failure) return panel(param, "Approval", note(approval.failure));
+  const { id, message_id, answer } = approval;
+  const lines = approval.arguments.filter((item) => !item.is_block);
+  const blocks = approval.arguments.filter((item) => item.is_block);
+  const names = blocks.length > 1 && note(`Below, in full: ${blocks.map((item) => item.name).join(", ")}.`);
+  return panel(
+    param,
+    [approval.label || approval.actor, answer && badge(answer.outcome)],
+    answer &&
+      section(
+        "Answer",
+        facts({ By: answer.by, When: clock(answer.at) }),
+        answer.note && h("p.question.answer", answer.note),
+      ),
+    section("Question", h("p.question", approval.question)),
+    (lines.length > 0 || names) &&
+      section("Details", h("dl", lines.map(({ name, text }) => [h("dt", name), h("dd", h("code", text))])), names),
+    blocks.map(({ name, text }, place) =>
+      h("section.part", { key: `block ${place}` }, h("h3.argument", name || "Details"), asText(text)),
+    ),
+    !answer && answering(id),
+    h("div.actions", link(href("traces", { id: message_id, row: id }), "Trace"), link(href("transcript", { of: message_id }), "Transcript")),
+    facts({ Id: h("code", id), Actor: approval.actor, Asked: clock(approval.asked_at), Expires: !answer && clock(approval.expires_at) }),
+  );
+}
+
+function asText(text) {
+  const isDiff = /^@@ .* @@/m.test(text) && text.length < 200_000;
+  const tinted = (line) => h("span", { class: { "+": "added", "-": "removed" }[line[0]] }, line);
+  return h("pre", { tabindex: 0 }, isDiff ? text.split(/(?<=\n)/).map(tinted) : text);
+}
+
+function answering(id) {
+  const body = { id, note: drafts.get(id) ?? "" };
   const oninput = (event) => {
-    draft = { id, text: event.target.value };
+    drafts.set(id, event.target.value);
     redraw();
   };
-  const then = () => setParams({ id: null });
-  return panel(
-    "id",
-    approval.actor,
-    section("Question", h("p.question", approval.question)),
-    approval.details && excerpt("Details", approval.details, `bulkheads approvals ${id}`),
-    section("Note", h("textarea.remark", { "aria-label": "Note", rows: 3, value: body.note, oninput })),
-    h(
-      "div.actions",
-      action("Approve", "approve", body, { primary: true, then }),
-      action("Reject", "reject", body, { then }),
-      link(href("traces", { id: message_id, row: message_id }), "Trace"),
-    ),
-    facts({ Id: h("code", id), Asked: clock(approval.asked_at), Expires: clock(approval.expires_at) }),
+  const then = () => drafts.delete(id);
+  return section(
+    "Note",
+    h("textarea.remark", { "aria-label": "Note", rows: 3, value: body.note, oninput }),
+    h("div.actions.below", action("Approve", "approve", body, { primary: true, then }), action("Reject", "reject", body, { then })),
   );
 }

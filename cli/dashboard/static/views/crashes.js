@@ -7,6 +7,7 @@ import { href, hrefWith } from "../page.js";
 import {
   badge,
   empty,
+  excerpt,
   facts,
   field,
   link,
@@ -15,6 +16,7 @@ import {
   panel,
   report,
   row,
+  scroller,
   section,
   table,
   toneOf,
@@ -30,14 +32,14 @@ export default {
 
   async load({ name, id }) {
     const [list, crash] = await Promise.all([get("crashes", { name }), id && getOrError("crash", { id })]);
-    return { ...list, id, crash };
+    return { ...list, name, id, crash };
   },
 
-  render({ events, more, id, crash }, params) {
+  render({ events, more, name, id, crash }, params) {
     const title = more ? `The latest ${number(events.length)} crashes` : "Crashes";
     const columns = ["When.time", "Actor.who", "Event.state", "Report"];
     const nothing = params.name
-      ? empty("No crashes under that name", "The filter takes an actor's whole name.")
+      ? empty("No crashes under that name", "The filter takes the whole name of an actor or a supervisor.")
       : empty("No crashes", "When an actor dies or a supervisor gives up, the report appears here.");
     return h(
       "div.split",
@@ -47,8 +49,8 @@ export default {
         events.length
           ? [
               lanes(events, params),
-              h(
-                "div.scroll",
+              scroller(
+                ["crashes", name],
                 table(
                   "crashes",
                   columns,
@@ -104,9 +106,9 @@ function line(event, params) {
   return row(
     { key: event.id, "aria-current": String(event.id) === params.id && "true" },
     h("td", clock(event.at), h("span.about", ago(event.at))),
-    h("td", opener(hrefWith({ id: event.id }), event.name || owner(event))),
+    h("td.main", opener(hrefWith({ id: event.id }), event.name || owner(event))),
     h("td", badge(event.kind)),
-    h("td", { title: event.text }, gist(event)),
+    h("td.text", { title: event.text }, gist(event)),
   );
 }
 
@@ -139,6 +141,8 @@ function details(crash) {
     ),
     section("Report", report(crash.text)),
     crash.traceback && section("Traceback", report(crash.traceback)),
+    crash.payload &&
+      excerpt(crash.is_edited ? "Payload then, edited since" : "Payload", crash.payload, `bulkheads trace -v ${crash.message_id}`),
     section(
       "Details",
       facts({

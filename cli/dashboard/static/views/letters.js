@@ -3,21 +3,23 @@
 import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
 import { ago, clock, count, number, words } from "../format.js";
-import { href, hrefWith, redraw, setParams } from "../page.js";
+import { drafts, href, hrefWith, redraw } from "../page.js";
 import {
   action,
   badge,
-  deadCount,
   empty,
   excerpt,
   facts,
   field,
   link,
   note,
+  numberedPager,
   opener,
   panel,
+  payloads,
   report,
   row,
+  scroller,
   section,
   table,
   toolbar,
@@ -25,57 +27,62 @@ import {
 
 const FILTERS = { recipient: "Recipient", kind: "Kind", reason: "Reason", trace_id: "Trace id" };
 
-let draft = null; // {id, text}, while a payload is being mended
-
 export default {
   title: "Dead letters",
-  badge: deadCount,
+  badge: (node) => node.dead,
   everyMs: () => 2000,
 
-  async load({ id, pages = "", ...filters }) {
-    const after = pages.split(".").at(-1);
+  async load({ id, pages = "", ...params }) {
+    const filters = filtersOf(params);
     const [list, letter] = await Promise.all([
-      get("letters", { ...filters, after }),
+      get("letters", { ...filters, after: pages.split(".").at(-1) }),
       id && getOrError("letter", { id }),
     ]);
-    return { ...list, id, letter };
+    // One that has left the queue is followed to its end.
+    const retried = letter?.failure && (await getOrError("message", { id }));
+    return { ...list, id, letter, retried, filters, pages };
   },
 
-  render({ letters, next, id, letter }, params) {
-    const columns = ["Died.time", "Message.who", "Reason.reason", "Error", "Attempts.number.minor"];
-    const ids = letters.map((item) => item.id);
-    const confirm = `Queue the ${count(ids.length, "dead letter")} on this page again?`;
+  render({ letters, next, total, first, through, id, letter, retried, filters, pages }, params) {
+    const columns = ["Died.time", "Message.who", "Reason.reason", "Error", "Payload", "Attempts.number.minor"];
     const fields = Object.entries(FILTERS).map(([param, label]) => field(param, label, { pages: null }));
+    // Until the answer to a new filter has come, the list is of the old one.
+    const isStale = JSON.stringify(filters) !== JSON.stringify(filtersOf(params));
+    const named = Object.entries(filters).map(([param, value]) => `${FILTERS[param].toLowerCase()} ${value}`);
+    const confirm = `Queue ${count(total, "dead letter")} again${named.length ? `, with ${named.join(" and ")}` : ""}?`;
+    const label = isStale ? "Counting…" : `Retry all ${number(total)}${named.length ? " matching" : ""}`;
+    const range = letters.length ? `${number(first)} to ${number(first + letters.length - 1)} of ` : "";
+    const rows = letters.map((item) => line(item, params));
     return h(
       "div.split",
       h(
         "div.card",
+        { class: isStale && "stale" },
         toolbar(
           "Dead letters",
           h("div.filters", fields),
-          ids.length > 1 &&
-            action(`Retry these ${ids.length}`, "retry-many", { ids }, { confirm, then: close }),
+          total > 0 && action(label, "retry-matching", { ...filters, through }, { confirm, disabled: isStale }),
         ),
-        letters.length
-          ? h(
-              "div.scroll",
-              table(
-                "letters",
-                columns,
-                letters.map((item) => line(item, params)),
-              ),
-            )
-          : nothing(params),
-        pager(params.pages?.split(".") ?? [], next),
+        rows.length ? scroller(["letters", filters, pages], table("letters", columns, rows)) : nothing(params),
+        total > 0 && numberedPager(`${range}${number(total)}, oldest first`, pages, next),
       ),
-      params.id && params.id === id && details(letter),
+      params.id && params.id === id && (retried && !retried.failure ? outcome(id, retried) : details(letter)),
     );
   },
 };
 
-function close() {
-  draft = null;
-  setParams({ id: null });
+const filtersOf = (params) =>
+  Object.fromEntries(Object.keys(FILTERS).flatMap((param) => (params[param]?.trim() ? [[param, params[param].trim()]] : [])));
+
+function outcome(id, message) {
+  const command = `bulkheads trace -v ${id}`;
+  return panel(
+    "id",
+    [`${message.recipient}.${message.kind}`, badge(message.state)],
+    h("div.actions", h("span.quiet", "It has left the queue."), link(href("traces", { id, row: id }), "Trace")),
+    payloads(message, command),
+    message.reply && excerpt("Reply", message.reply, command),
+  );
 }
 
 function nothing(params) {
@@ -85,23 +92,11 @@ function nothing(params) {
     : empty("No dead letters", "A message that cannot be handled waits here until it is retried.");
 }
 
-/** `pages` has the position that each page so far began after, so that there is a way back. */
-function pager(pages, next) {
-  if (!pages.length && !next) return null;
-  const turn = (to, label) => h("a", { key: label, href: hrefWith({ pages: to.join(".") }) }, label);
-  return h(
-    "div.pager",
-    h("span.quiet", `Page ${pages.length + 1}, oldest first`),
-    pages.length > 0 && turn(pages.slice(0, -1), "Older"),
-    next && turn([...pages, next], "Newer"),
-  );
-}
-
 function line(letter, params) {
   return row(
     { key: letter.id, "aria-current": letter.id === params.id && "true" },
     h("td", clock(letter.dead_at), h("span.about", ago(letter.dead_at))),
-    h("td", opener(hrefWith({ id: letter.id }), letter.recipient, h("span.kind", `.${letter.kind}`))),
+    h("td.main", opener(hrefWith({ id: letter.id }), letter.recipient, h("span.kind", `.${letter.kind}`))),
     h(
       "td",
       h(
@@ -110,7 +105,8 @@ function line(letter, params) {
         h("span.badge.bad", letter.reason),
       ),
     ),
-    h("td", { title: letter.error }, letter.error),
+    h("td.text", { title: letter.error }, letter.error),
+    h("td.text.quiet", { title: letter.preview }, letter.preview),
     h("td.number.minor", number(letter.attempts)),
   );
 }
@@ -118,9 +114,10 @@ function line(letter, params) {
 function details(letter) {
   if (letter.failure) return panel("id", "Dead letter", note(letter.failure));
   const { id, payload } = letter;
-  const isEditing = draft?.id === id;
+  const isEditing = drafts.has(id);
   const edit = (text) => {
-    draft = text === null ? null : { id, text };
+    if (text === null) drafts.delete(id);
+    else drafts.set(id, text);
     redraw();
   };
   const editor = () =>
@@ -128,16 +125,16 @@ function details(letter) {
       "aria-label": "Payload",
       spellcheck: "false",
       rows: 10,
-      value: draft.text,
+      value: drafts.get(id),
       oninput: (event) => edit(event.target.value),
     });
-  const body = isEditing ? { id, payload: draft.text } : { id };
+  const body = isEditing ? { id, payload: drafts.get(id) } : { id };
   return panel(
     "id",
     [`${letter.recipient}.${letter.kind}`, badge("dead")],
     h(
       "div.actions",
-      action(isEditing ? "Retry with this payload" : "Retry", "retry", body, { primary: true, then: close }),
+      action(isEditing ? "Retry with this payload" : "Retry", "retry", body, { primary: true, then: () => edit(null) }),
       // Bytes, sets and the like would come back from an editor as something else.
       payload.exact &&
         h(
@@ -147,7 +144,7 @@ function details(letter) {
         ),
       link(href("traces", { id, row: id }), "Trace"),
     ),
-    isEditing ? section("Payload", editor()) : excerpt("Payload", payload, `bulkheads dlq show ${id}`),
+    payloads(letter, `bulkheads dlq show ${id}`, isEditing && editor()),
     section("Error", report(letter.error)),
     section(
       "Details",

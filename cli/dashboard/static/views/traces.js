@@ -2,9 +2,9 @@
 
 import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
-import { ago, clock, number, words } from "../format.js";
-import { href } from "../page.js";
-import { badge, choice, empty, link, note, opener, row, table, toolbar } from "../parts.js";
+import { ago, clock, count, number, words } from "../format.js";
+import { href, hrefWith, route } from "../page.js";
+import { badge, choice, empty, link, note, opener, row, scroller, table, toolbar } from "../parts.js";
 import { waterfall } from "./waterfall.js";
 
 let typed = "";
@@ -14,7 +14,7 @@ export default {
   title: "Traces",
   everyMs: (data) => (data.trace && !data.trace.pending ? 5000 : 2000),
 
-  async load({ id, row: chosen, failed }) {
+  async load({ id, row: chosen, page, failed }) {
     if (!id) {
       // On a busy node the rows would change under the pointer.
       const isHeld =
@@ -22,37 +22,44 @@ export default {
       if (!isHeld) latest = { ...(await get("traces", { failed })), failed };
       return { ...latest, isHeld: Boolean(isHeld) };
     }
-    const trace = await getOrError("trace", { id });
-    const isMessage = trace.rows?.some((item) => item.id === chosen && item.type === "message");
-    return { id, trace, chosen, message: isMessage && (await getOrError("message", { id: chosen })) };
+    const trace = await getOrError("trace", { id, row: chosen, page });
+    if (trace.chosen && id !== trace.id && route().params.id === id) {
+      // The address of a message or an approval becomes that of its trace, with its row chosen.
+      [id, chosen] = [trace.id, trace.chosen.id];
+      history.replaceState(null, "", hrefWith({ id, row: chosen }));
+    }
+    const type = chosen && trace.chosen?.type;
+    const details = ["message", "approval"].includes(type) && (await getOrError(type, { id: chosen }));
+    return { id, trace, chosen, details };
   },
 
   render(data, params) {
     if (data.id !== params.id) return h("div.card", empty("Loading…"));
-    if (!data.trace) return list(data, params);
+    if (!data.trace) return list(data);
     if (data.trace.failure) {
       return h(
         "div.card",
         empty("This trace cannot be shown", data.trace.failure, " ", link(href("traces"), "All traces")),
       );
     }
-    return waterfall(data.trace, params.row, data.chosen === params.row && data.message);
+    return waterfall(data.trace, params.row, data.chosen === params.row && data.details);
   },
 };
 
-function list({ traces, limit, isHeld }, { failed }) {
+function list({ traces, limit, isHeld, failed }) {
   const columns = [
     "Sent.time",
     "First message",
     "State.state",
-    "Failed at",
+    "Outcome",
+    "Payload",
     "Messages.number.wide",
-    "Trace.id",
+    "Trace.id.minor",
   ];
   const nothing = failed
-    ? empty("No failed traces", "No trace has a dead letter in the queue.")
+    ? empty("No failed traces", "No failed trace has a dead letter in the queue.")
     : empty("No traces", "A message from outside begins one, unless its recipient is not durable.");
-  const more = traces.length === limit && note(`These are the latest ${limit}. Open an older one by its id.`);
+  const more = traces.length === limit && note(`These are the latest ${limit}. Search finds older ones.`);
   return h(
     "div.card",
     toolbar(
@@ -63,17 +70,17 @@ function list({ traces, limit, isHeld }, { failed }) {
         ["1", "Failed"],
       ]),
     ),
-    traces.length ? h("div.scroll", table("traces", columns, traces.map(line)), more) : nothing,
+    traces.length ? scroller(["traces", failed], table("traces", columns, traces.map(line)), more) : nothing,
   );
 }
 
 function finder() {
   const onsubmit = (event) => {
     event.preventDefault();
-    location.hash = href("traces", { id: typed.trim() });
+    location.hash = href("traces", { id: typed.trim(), row: typed.trim() });
     typed = "";
   };
-  const label = "Open a message or trace id";
+  const label = "Open any id";
   const oninput = (event) => (typed = event.target.value);
   return h(
     "form",
@@ -86,10 +93,14 @@ function line(trace) {
   return row(
     { key: trace.id },
     h("td", clock(trace.sent_at), h("span.about", ago(trace.sent_at))),
-    h("td", opener(href("traces", { id: trace.id }), trace.recipient, h("span.kind", `.${trace.kind}`))),
+    h("td.main", opener(href("traces", { id: trace.id }), trace.recipient, h("span.kind", `.${trace.kind}`))),
     h("td", badge(trace.state)),
-    h("td", trace.failed_at && [trace.failed_at, h("span.about", words(trace.reason))]),
+    h(
+      "td",
+      trace.failed_at ? [trace.failed_at, h("span.about", words(trace.reason))] : trace.redone > 0 && `${count(trace.redone, "task")} redone`,
+    ),
+    h("td.text.quiet", { title: trace.preview }, trace.preview),
     h("td.number", number(trace.messages)),
-    h("td.id", h("code.quiet", trace.id)),
+    h("td.id.minor", h("code.quiet", trace.id)),
   );
 }

@@ -7,12 +7,13 @@ import { href, hrefWith, redraw } from "../page.js";
 import {
   badge,
   choice,
-  deadCount,
   empty,
   field,
+  link,
   none,
   opener,
   row,
+  scroller,
   table,
   tile,
   toneOf,
@@ -20,7 +21,7 @@ import {
 } from "../parts.js";
 import { actorPanel, explain, stateBadge } from "./actor.js";
 
-const ROW_PX = 36; // as in the style sheet
+const rowPx = () => (matchMedia("(max-width: 700px)").matches ? 76 : 36); // as in the style sheet
 const SPARE_ROWS = 12;
 const MAX_CONCERNS = 3;
 const GRAVITY = ["stuck", "failing", "stopped", "restarting", "behind", "paused", "restarted"];
@@ -33,6 +34,7 @@ const COLUMNS = [
   "Parked.number.minor",
   "Rate/s.number",
   "Handled.number.minor",
+  "Dead.number",
   "Restarts.number",
   "Memory.number.wide.minor",
 ];
@@ -93,7 +95,7 @@ function arrange(rows) {
     entry.actors = entry.kind === "actor" ? 1 : sum(entry.children, (child) => child.actors);
     entry.troubled = sum(entry.children, (child) => child.troubled + Boolean(child.concern));
     if (entry.kind === "actor") continue;
-    for (const figure of ["queued", "parked", "rate", "handled", "dead", "memory_bytes"]) {
+    for (const figure of ["queued", "parked", "rate", "handled", "dead", "letters", "memory_bytes"]) {
       entry[figure] = sum(entry.children, (child) => child[figure]);
     }
     entry.oldest_wait_s = entry.children.reduce((most, child) => Math.max(most, child.oldest_wait_s ?? 0), 0);
@@ -124,7 +126,7 @@ function tiles(live, actors) {
       detail: crashed ? `of ${count(crashed, "actor")}` : "none",
       to: href("crashes"),
     }),
-    tile("Dead letters", deadCount(live), {
+    tile("Dead letters", compact(live.dead), {
       detail: live.dead ? "inspect and retry" : "none",
       tone: live.dead > 0 && "bad",
       to: href("letters"),
@@ -182,7 +184,7 @@ function visible(entries, { filter = "", only }) {
   const wanted = filter.trim().toLowerCase();
   const kept = new Set();
   for (const entry of entries) {
-    const text = `${entry.name} ${entry.actor ?? ""} ${entry.state} ${entry.concern ?? ""}`.toLowerCase();
+    const text = `${entry.name} ${entry.actor ?? ""} ${entry.state} ${entry.concern ?? ""} ${entry.paused ? "paused" : ""}`.toLowerCase();
     if (!text.includes(wanted) || (only && !entry.concern)) continue;
     for (let step = entry; step && !kept.has(step); step = step.above) kept.add(step);
   }
@@ -204,21 +206,21 @@ function list(entries, params) {
       ? empty("Nothing matches", "No name, class or state has that text.")
       : empty("Nothing needs attention", "No actor is stuck, failing, behind or paused.");
   }
-  const inSight = Math.ceil(innerHeight / ROW_PX);
-  const scrolled = Math.floor((document.querySelector(".tree-scroll")?.scrollTop ?? 0) / ROW_PX);
+  const inSight = Math.ceil(innerHeight / rowPx());
+  const scrolled = Math.floor((document.querySelector(".scroll:has(> table.tree)")?.scrollTop ?? 0) / rowPx());
   const first = Math.max(0, Math.min(scrolled, rows.length - inSight) - SPARE_ROWS);
   const drawn = rows.slice(first, first + inSight + 2 * SPARE_ROWS);
   const gap = (key, size) =>
-    h("tr.gap", { key, "aria-hidden": "true", style: { height: `${size * ROW_PX}px` } });
+    h("tr.gap", { key, "aria-hidden": "true", style: { height: `${size * rowPx()}px` } });
   const body = [
     gap("gap/above", first),
     drawn.map((item) => line(item, params.name)),
     gap("gap/below", rows.length - first - drawn.length),
   ];
   const onscroll = ({ target }) => {
-    if (Math.abs(target.scrollTop / ROW_PX - scrolled) > SPARE_ROWS / 2) redraw();
+    if (Math.abs(target.scrollTop / rowPx() - scrolled) > SPARE_ROWS / 2) redraw();
   };
-  return h("div.scroll.tree-scroll", { onscroll }, table("tree", COLUMNS, body));
+  return Object.assign(scroller("tree", table("tree", COLUMNS, body)), { onscroll });
 }
 
 function line({ entry, guides, isOpen }, chosen) {
@@ -226,6 +228,8 @@ function line({ entry, guides, isOpen }, chosen) {
     h(selector, { class: tone }, value ? format(value) : none());
   const guide = (goesOn, level) =>
     h("span.guide", { class: level < guides.length - 1 ? goesOn && "bar" : goesOn ? "fork" : "corner" });
+  const letters = (total) =>
+    entry.kind === "actor" ? link(href("letters", { recipient: entry.name }), compact(total)) : compact(total);
   const tone = entry.concern && (toneOf(entry.concern) ?? "bad");
   return row(
     {
@@ -246,11 +250,12 @@ function line({ entry, guides, isOpen }, chosen) {
     h("td", stateBadge(entry)),
     h("td", doing(entry, isOpen)),
     figure("td.number", entry.queued, compact),
-    figure("td.number", entry.oldest_wait_s, duration, entry.behind && "warn"),
+    figure("td.number.optional", entry.oldest_wait_s, duration, entry.behind && "warn"),
     figure("td.number.minor", entry.parked, compact),
-    figure("td.number", entry.rate, rate),
+    figure("td.number.optional", entry.rate, rate),
     figure("td.number.minor", entry.handled, compact),
-    figure("td.number.restarts", entry.restarts, compact, entry.concern === "restarted" && "warn"),
+    figure("td.number.letters", entry.letters, letters, entry.letters > 0 && "bad"),
+    figure("td.number.optional.restarts", entry.restarts, compact, entry.concern === "restarted" && "warn"),
     figure("td.number.minor", entry.memory_bytes, bytes),
   );
 }

@@ -13,6 +13,7 @@ import {
   opener,
   panel,
   row,
+  scroller,
   section,
   table,
   tile,
@@ -34,14 +35,26 @@ const FIGURES = [
   "Cost.number.wide",
 ];
 
+const ORDERS = {
+  Agent: "name",
+  Model: "name",
+  Tokens: "tokens",
+  Requests: "requests",
+  Failed: "failed_requests",
+  Prompt: "prompt_tokens",
+  Output: "output_tokens",
+  Cached: "cache_hit_rate",
+  Cost: "",
+};
+
 const tokens = (used) => used.prompt_tokens + used.output_tokens;
 
 export default {
   title: "Tokens",
   everyMs: (data) => (data.complete ? 3000 : 200),
-  load: () => get("usage"),
+  load: ({ sort }) => get("usage", { sort }),
 
-  render({ complete, since, total, agents, models }, { by, name }) {
+  render({ complete, since, total, agents, models }, { by, name, sort = "" }) {
     const progress =
       !complete && h("p.banner.info", "Still adding up the journal. These figures are not final.");
     if (!total.requests) {
@@ -85,14 +98,15 @@ export default {
               ["model", "By model"],
             ]),
           ),
-          h(
-            "div.scroll",
+          scroller(
+            ["usage", by, sort],
             table(
               "usage",
               columns,
-              rows.map((used) => line(used, tokens(rows[0]), name)),
+              rows.map((used) => line(used, Math.max(...rows.map(tokens)), name)),
+              (label) => heading(label, sort),
             ),
-            leftOut > 0 && note(`The totals include ${count(leftOut, "smaller row")}.`),
+            leftOut > 0 && note(`The totals include ${count(leftOut, "more row")}.`),
           ),
         ),
         chosen && details(chosen),
@@ -101,15 +115,20 @@ export default {
   },
 };
 
+function heading(label, sort) {
+  const isChosen = ORDERS[label] === sort;
+  return h("a.sort", { href: hrefWith({ sort: ORDERS[label] }), class: isChosen && "chosen", title: "Sort by this" }, label);
+}
+
 function line(used, most, chosen) {
   const piece = (kind, size) =>
     size > 0 && h("i", { class: kind, style: { width: `${(100 * size) / most}%` } });
   const fresh = used.prompt_tokens - used.cache_read_tokens;
   return row(
     { key: used.name, "aria-current": used.name === chosen && "true" },
-    h("td", { title: used.name }, opener(hrefWith({ name: used.name }), used.name)),
+    h("td.main", { title: used.name }, opener(hrefWith({ name: used.name }), used.name)),
     h(
-      "td",
+      "td.bars",
       h(
         "div.stack",
         piece("cached", used.cache_read_tokens),

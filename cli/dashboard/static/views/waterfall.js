@@ -10,41 +10,40 @@ import {
   link,
   note,
   opener,
+  pager,
   panel,
+  payloads,
   report,
   row,
+  scroller,
   section,
   table,
   tile,
   toolbar,
 } from "../parts.js";
+import { approvalPanel } from "./approvals.js";
 
 const MAX_INDENTS = 12;
+const WAITS = ["parked", "waiting"];
 const LEGEND = { wait: "waiting", run: "handler", model: "model", tool: "tool", failure: "failed attempt" };
 
-export function waterfall(trace, chosen, message) {
-  const { rows } = trace;
-  const began = Math.min(...rows.map((item) => item.began));
-  const known = Math.max(...rows.map((item) => item.ended)) - began;
-  const age = trace.pending ? Math.max(known, trace.now - began) : known;
-  // What is unfinished runs off the edge. An axis that reached the present would squeeze all else to a line.
-  const span = known ? Math.min(age, known * 1.2) : age;
+export function waterfall(trace, chosen, details) {
+  const { rows, began, page, pages } = trace;
+  const span = trace.ended - began;
   const place = (at) => (100 * (at - began)) / (span || 1);
   const ticks = [0, 1, 2, 3, 4].map((step) => h("span", step ? duration((span * step) / 4) : "0"));
   const grid = table(
     "waterfall",
     ["Step.step", "Took.number.wide", ".chart"],
-    rows.map((item) => line(item, place, chosen, trace.now)),
+    rows.map((item) => line(item, place, chosen, pages > 1 && page)),
   );
   grid.querySelector("th.chart").append(h("div.axis", ticks));
   const legend = Object.entries(LEGEND).map(([kind, text]) => h("span", h("i", { class: kind }), text));
-  const selected = rows.find((item) => item.id === chosen);
-  const rest = [
-    `${count(trace.left_out, "more row")} are not drawn. For all, run `,
-    h("code", `bulkheads trace ${trace.id}`),
-  ];
+  const selected = [...rows, trace.chosen].find((item) => item?.id === chosen);
+  const turn = (label, to) => to !== page && to >= 1 && to <= pages && [label, hrefWith({ page: to })];
+  const range = `Rows ${number(trace.first)} to ${number(trace.first + rows.length - 1)} of ${number(trace.total)}`;
   return [
-    tiles(trace, began, age),
+    tiles(trace),
     h(
       "div.split",
       h(
@@ -52,26 +51,40 @@ export function waterfall(trace, chosen, message) {
         toolbar(
           [link(href("traces"), "Traces"), h("span.none", " / "), h("code", trace.id)],
           h("div.legend", legend),
+          trace.has_transcript && link(href("transcript", { of: trace.id }), "Transcript"),
         ),
-        h("div.scroll", grid, trace.left_out > 0 && note(rest)),
+        scroller(["trace", trace.id, page], grid),
+        pages > 1 &&
+          pager(range, turn("First", 1), turn("Previous", page - 1), turn("Next", page + 1), turn("Last", pages)),
       ),
-      selected &&
-        (selected.type === "message" ? messagePanel(selected, message) : recordPanel(selected, trace)),
+      selected && panelOf(selected, details, trace),
     ),
   ];
 }
 
-function tiles({ id, dead, pending, messages, usage }, began, span) {
-  const state = dead ? "Failed" : pending ? "Pending" : "Done";
+function panelOf(item, details, trace) {
+  if (item.type === "message") return messagePanel(item, details);
+  if (item.type === "record") return recordPanel(item, trace);
+  return details ? approvalPanel("row", details) : panel("row", item.name);
+}
+
+function outcome({ state, at, pending, redone, failed_at, reason }) {
+  if (state === "failed") return `at ${failed_at}: ${words(reason)}`;
+  if (state === "pending") return at.length ? `at ${at.join(", ")}` : `${number(pending)} unfinished`;
+  return redone ? `with ${count(redone, "task")} redone` : "nothing is left";
+}
+
+function tiles(trace) {
+  const { id, state, dead, messages, folded, usage, began, ended } = trace;
   return h(
     "div.tiles",
-    tile("State", state, {
-      detail: dead ? `${number(dead)} dead` : pending ? `${number(pending)} unfinished` : "nothing is left",
-      tone: dead > 0 && "bad",
+    tile("State", state[0].toUpperCase() + state.slice(1), {
+      detail: outcome(trace),
+      tone: state === "failed" && "bad",
       to: dead > 0 && href("letters", { trace_id: id }),
     }),
-    tile("Duration", duration(span), { detail: `from ${clock(began)}` }),
-    tile("Messages", number(messages)),
+    tile("Duration", duration(ended - began), { detail: `from ${clock(began)}` }),
+    tile("Messages", number(messages), { detail: folded > 0 && `${number(folded)} to the budget, not drawn` }),
     usage.requests > 0 && [
       tile("Tokens", compact(usage.prompt_tokens + usage.output_tokens), {
         detail: count(usage.requests, "model call"),
@@ -81,53 +94,55 @@ function tiles({ id, dead, pending, messages, usage }, began, span) {
   );
 }
 
-function line(item, place, chosen, now) {
-  const bar = (kind, from, to) =>
-    h("i", { class: kind, style: { left: `${place(from)}%`, width: `${place(to) - place(from)}%` } });
-  const isMessage = item.type === "message";
-  const started = isMessage ? item.ended - (item.duration_s ?? 0) : item.began;
-  const sort = ["model", "tool"].includes(item.kind) ? item.kind : "record";
-  const failure = (attempt) =>
-    h("i.failure", {
-      class: attempt.free && "free",
-      title: attempt.error,
-      style: { left: `${place(attempt.at)}%` },
-    });
-  const isPending = item.state === "pending";
-  const bars = isMessage
-    ? [
-        isPending
-          ? h("i.wait.open", { style: { left: `${place(item.began)}%` } })
-          : bar("wait", item.began, started),
-        item.duration_s !== null && bar("run", started, item.ended),
-        item.failures.map(failure),
-        item.state === "dead" && !item.failures.length && failure({ at: item.ended, error: item.reason }),
-      ]
-    : bar(item.failed ? "broken" : sort, item.began, item.ended);
-  let took = duration(item.ended - started);
-  if (isMessage && item.duration_s === null)
-    took = h("span.none", isPending ? `${duration(now - item.began)}…` : "–");
-  const to = hrefWith({ row: item.id });
-  const label = isMessage
-    ? [
-        opener(to, item.name, h("span.kind", `.${item.kind}`)),
-        item.state !== "handled" &&
-          badge(isPending && item.failures.at(-1)?.reason === "parked" ? "parked" : item.state),
-        item.attempts > 1 && h("span.about.warn", count(item.attempts, "attempt")),
-      ]
-    : [
-        h("span.tag", { class: sort }, item.kind),
-        opener(to, item.name),
-        item.failed && badge("failed"),
-        item.usage?.prompt_tokens > 0 &&
-          h("span.about", `${compact(item.usage.prompt_tokens)} → ${compact(item.usage.output_tokens)}`),
-      ];
+function line(item, place, chosen, page) {
+  const to = hrefWith({ row: item.id, page });
+  const isOpen = item.is_pending || item.state === "waiting";
+  const took = duration(item.ended - item.began);
   return row(
     { key: item.id, class: item.type, "aria-current": item.id === chosen && "true" },
-    h("td.step", h("div", { style: { "--depth": Math.min(item.depth, MAX_INDENTS) } }, label)),
-    h("td.number", took),
-    h("td.chart", h("div.track", bars)),
+    h("td.step", h("div", { style: { "--depth": Math.min(item.depth, MAX_INDENTS) } }, label(item, to))),
+    h("td.number", isOpen ? h("span.quiet", `${took}…`) : took),
+    h("td.chart", h("div.track", bars(item, place))),
   );
+}
+
+const sortOf = (item) => (["model", "tool"].includes(item.kind) ? item.kind : "record");
+
+function label(item, to) {
+  if (item.type === "approval") {
+    return [h("span.tag", "approval"), opener(to, item.label || item.name), badge(item.state)];
+  }
+  if (item.type === "record") {
+    const { usage } = item;
+    return [
+      h("span.tag", { class: sortOf(item) }, item.kind),
+      opener(to, item.name),
+      item.failed && badge("failed"),
+      usage?.prompt_tokens > 0 && h("span.about", `${compact(usage.prompt_tokens)} → ${compact(usage.output_tokens)}`),
+    ];
+  }
+  return [
+    item.label ? opener(to, item.label) : opener(to, item.name, h("span.kind", `.${item.kind}`)),
+    item.redone ? badge("failed, and redone", "warn") : item.state !== "handled" && badge(item.state),
+    item.is_edited && badge("edited", "info"),
+    item.attempts > 1 && h("span.about.warn", count(item.attempts, "attempt")),
+  ];
+}
+
+function bars(item, place) {
+  const bar = (kind, from, to) =>
+    h("i", { class: kind, style: { left: `${place(from)}%`, width: `${place(to) - place(from)}%` } });
+  if (item.type === "approval") return bar("wait", item.began, item.ended);
+  if (item.type === "record") return bar(item.failed ? "broken" : sortOf(item), item.began, item.ended);
+  const failure = ({ free, error, at }) =>
+    h("i.failure", { class: free && "free", title: error, style: { left: `${place(at)}%` } });
+  const started = item.ended - (item.duration_s ?? 0);
+  return [
+    bar(`${item.state === "running" ? "run" : "wait"} ${item.is_pending ? "open" : ""}`, item.began, started),
+    item.duration_s !== null && bar("run", started, item.ended),
+    item.failures.filter(({ reason }) => !WAITS.includes(reason)).map(failure),
+    item.state === "dead" && !item.failures.length && failure({ at: item.ended, error: item.reason }),
+  ];
 }
 
 function messagePanel(item, message) {
@@ -135,7 +150,7 @@ function messagePanel(item, message) {
   const attempt = (failure) =>
     h(
       "p.attempt",
-      h("strong", failure.free ? "Free retry" : `Attempt ${failure.number}`),
+      h("strong", WAITS.includes(failure.reason) ? "Waited" : failure.free ? "Free retry" : `Attempt ${failure.number}`),
       h("span.about", `${words(failure.reason)}, ${clock(failure.at)}`),
       h("span.why", failure.error),
     );
@@ -145,20 +160,22 @@ function messagePanel(item, message) {
     h(
       "div.actions",
       link(href("tree", { name: item.name.split("/")[0] }), "Show in the tree"),
+      message?.has_transcript && link(href("transcript", { of: item.id }), "Transcript"),
       item.state === "dead" && link(href("letters", { id: item.id }), "Open the dead letter"),
       item.replay_of && link(href("traces", { id: item.replay_of }), "The message that it replays"),
     ),
     facts({
       Id: h("code", item.id),
+      Label: item.label,
       From: item.sender,
       Sent: clock(item.began),
-      Waited: item.wait_s !== null && duration(item.wait_s),
-      Took: item.duration_s !== null && duration(item.duration_s),
+      Took: !item.is_pending && duration(item.ended - item.began),
+      "Last run": item.duration_s !== null && duration(item.duration_s),
       Reason: item.reason && words(item.reason),
     }),
     item.failures.length > 0 && section("Attempts", item.failures.map(attempt)),
     message?.failure && note(message.failure),
-    message?.payload && excerpt("Payload", message.payload, command),
+    message?.payload && payloads(message, command),
     message?.reply && excerpt("Reply", message.reply, command),
     message?.error && section("Last error", report(message.error)),
   );
@@ -169,6 +186,8 @@ function recordPanel(item, trace) {
   return panel(
     "row",
     [`${item.kind} ${item.name}`, item.failed && badge("failed")],
+    sortOf(item) !== "record" && trace.has_transcript &&
+      h("div.actions", link(href("transcript", { of: item.message_id }), "Transcript")),
     facts({
       Began: clock(item.began),
       Took: duration(item.ended - item.began),
