@@ -27,6 +27,7 @@ from .spans import SpanReader, plain
 
 _SLICE_ROWS = 2000
 _SLICE_BYTES = 2**19
+_ERROR = "CAST(CASE WHEN reason IN ('parked', 'waiting') THEN '' ELSE error END AS BLOB)"
 Row = tuple[Any, ...]
 """Its key, the bytes to look in, and whatever else its table gives."""
 
@@ -103,7 +104,7 @@ class Search:
         if self._text:
             tables.append(self._scan("endings", "row", "body", self._in_endings))
             tables.append(
-                self._scan("attempts", "rowid", "CAST(error AS BLOB), at, serial", self._in_attempt)
+                self._scan("attempts", "rowid", f"{_ERROR}, at, serial", self._in_attempt)
             )
         if self._text and has_transcripts:
             content = "(SELECT body FROM contents WHERE digest = transcripts.digest AND kind != 'file')"

@@ -307,6 +307,7 @@ def test_an_edited_retry_shows_both_payloads_and_how_it_ended(page, node):
     open_view(page, "Tree")
     row(page, "inner").click()
     panel.get_by_role("link", name="Crashes").click()
+    expect(page.locator(".lanes")).to_contain_text("flaky")
     look(page)
     page.locator(".crashes .row").first.click()
     expect(panel.locator("section", has_text="Payload then, edited since").locator("pre")).to_have_text("0")

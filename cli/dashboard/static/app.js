@@ -20,7 +20,9 @@ import transcript from "./views/transcript.js";
 import tree from "./views/tree.js";
 import usage from "./views/usage.js";
 
-const VIEWS = new Map(Object.entries({ tree, crashes, traces, search, letters, approvals, usage, transcript, keys }));
+const VIEWS = new Map(
+  Object.entries({ tree, crashes, traces, search, letters, approvals, usage, transcript, keys }),
+);
 const LINK_STATES = {
   up: ["good", "Live"],
   down: ["bad", "Node down"],
@@ -71,7 +73,8 @@ function draw() {
     h("div", { id: "app" }, header(view), banner(), h("main", { key: view.title }, body(view)), toast()),
   );
   const after = root.querySelector(".panel");
-  if (after && after !== before && document.activeElement.matches("a, body")) after.focus({ preventScroll: true });
+  if (after && after !== before && document.activeElement.matches("a, body"))
+    after.focus({ preventScroll: true });
   if (!after && wasInPanel) selected?.focus();
   scrollBack();
 }

@@ -12,7 +12,12 @@ export function h(selector, ...children) {
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (value === false || value == null) continue;
-    if (name === "key" || (name === "value" && !["progress", "option"].includes(tag)) || HANDLERS.includes(name)) element[name] = value;
+    if (
+      name === "key" ||
+      (name === "value" && !["progress", "option"].includes(tag)) ||
+      HANDLERS.includes(name)
+    )
+      element[name] = value;
     else if (name === "style") Object.entries(value).forEach((pair) => element.style.setProperty(...pair));
     else if (name === "class") classes.push(value);
     else element.setAttribute(name, value === true ? "" : value);

@@ -30,9 +30,11 @@ export function tile(label, value, { detail, tone, to, chart } = {}) {
 /** Each column is "Heading", or "Heading.class". A narrow screen has no headings, so each cell carries its own. */
 export function table(name, columns, rows, title = (text) => text) {
   const labels = columns.map((column) => column.split(".")[0]);
-  const heading = (column, place) => h(column.replace(/^[^.]*/, "th"), { scope: "col" }, title(labels[place]));
+  const heading = (column, place) =>
+    h(column.replace(/^[^.]*/, "th"), { scope: "col" }, title(labels[place]));
   const body = h("tbody", { onkeydown: step }, rows);
-  for (const { cells } of body.rows) [...cells].forEach((cell, place) => (cell.dataset.label = labels[place]));
+  for (const { cells } of body.rows)
+    [...cells].forEach((cell, place) => (cell.dataset.label = labels[place]));
   return h(`table.${name}`, h("thead", h("tr", columns.map(heading))), body);
 }
 
@@ -52,7 +54,11 @@ export function pager(status, ...turns) {
 export function numberedPager(status, pages, next) {
   const before = pages ? pages.split(".") : [];
   const turn = (label, to) => [label, hrefWith({ pages: to.join(".") })];
-  return pager(status, before.length > 0 && turn("Previous", before.slice(0, -1)), next && turn("Next", [...before, next]));
+  return pager(
+    status,
+    before.length > 0 && turn("Previous", before.slice(0, -1)),
+    next && turn("Next", [...before, next]),
+  );
 }
 
 /** A row that follows its `opener` wherever it is clicked. */
@@ -137,7 +143,11 @@ export function select(param, label, values, resets) {
 export function choice(param, options, resets = {}) {
   const current = route().params[param] ?? "";
   const option = ([value, label]) =>
-    h("a", { href: hrefWith({ ...resets, [param]: value }), "aria-current": value === current && "true" }, label);
+    h(
+      "a",
+      { href: hrefWith({ ...resets, [param]: value }), "aria-current": value === current && "true" },
+      label,
+    );
   return h("div.choice", options.map(option));
 }
 

@@ -25,7 +25,8 @@ export function keepScrolling(root) {
 
 /** Once for each selection. On a narrow screen the panel covers the lower half. */
 function reveal(selected, panel) {
-  const now = selected && `${selected.key} ${Boolean(panel)} ${selected.closest("[data-place]").dataset.place}`;
+  const now =
+    selected && `${selected.key} ${Boolean(panel)} ${selected.closest("[data-place]").dataset.place}`;
   if (now === revealed) return;
   revealed = now;
   if (!selected) return;
@@ -33,5 +34,6 @@ function reveal(selected, panel) {
   const list = selected.closest("[data-place]").getBoundingClientRect();
   const isCovered = panel && getComputedStyle(panel).position === "fixed";
   const end = Math.min(list.bottom, isCovered ? panel.getBoundingClientRect().top : innerHeight);
-  if (top < Math.max(list.top + 30, 0) || bottom > end) selected.scrollIntoView({ block: isCovered ? "start" : "center" });
+  if (top < Math.max(list.top + 30, 0) || bottom > end)
+    selected.scrollIntoView({ block: isCovered ? "start" : "center" });
 }

@@ -57,7 +57,9 @@ export function actorPanel(name, entry, details) {
           : "Handling",
         entry.handling.map((item) => handling(item, entry)),
       ),
-    details?.stacks?.map(({ pid, actor, text }) => section(`Where ${actor} is, in process ${pid}`, report(text))),
+    details?.stacks?.map(({ pid, actor, text }) =>
+      section(`Where ${actor} is, in process ${pid}`, report(text)),
+    ),
     details?.state && excerpt("State", details.state, `bulkheads state ${name}`),
     section("Details", facts(isActor ? actorFacts(entry) : supervisorFacts(entry))),
     entry.last_error && section("Last error", report(details?.last_error || entry.last_error)),

@@ -56,7 +56,10 @@ export default {
           choice("answered", which, resets),
         ),
         rows.length
-          ? scroller(["approvals", filters, pages], table("approvals", filters.answered ? ANSWERED : OPEN, rows))
+          ? scroller(
+              ["approvals", filters, pages],
+              table("approvals", filters.answered ? ANSWERED : OPEN, rows),
+            )
           : nothing(filters, pages),
         numberedPager(filters.answered ? "Latest first" : "Oldest first", pages, next),
       ),
@@ -66,7 +69,8 @@ export default {
 };
 
 function nothing({ actor, word, answered }, pages) {
-  if (actor || word || pages) return empty("No approval matches", "Actor takes a whole name, and Text any part.");
+  if (actor || word || pages)
+    return empty("No approval matches", "Actor takes a whole name, and Text any part.");
   return answered
     ? empty("No answers", "Each is kept for as long as the history is.")
     : empty("Nothing waits for a person", "Work that needs an approval is parked here until you answer.");
@@ -80,7 +84,10 @@ function line({ id, actor, question, preview, asked_at, expires_at, answer }, pa
     h("td.main", opener(hrefWith({ id }), actor)),
     h("td.text", { title: question }, question),
     answer
-      ? [h("td", badge(answer.outcome), h("span.about", answer.by)), h("td.text", { title: answer.note }, answer.note)]
+      ? [
+          h("td", badge(answer.outcome), h("span.about", answer.by)),
+          h("td.text", { title: answer.note }, answer.note),
+        ]
       : [h("td.text.quiet", preview), h("td.minor", clock(expires_at))],
   );
 }
@@ -103,13 +110,29 @@ export function approvalPanel(param, approval) {
       ),
     section("Question", h("p.question", approval.question)),
     (lines.length > 0 || names) &&
-      section("Details", h("dl", lines.map(({ name, text }) => [h("dt", name), h("dd", h("code", text))])), names),
+      section(
+        "Details",
+        h(
+          "dl",
+          lines.map(({ name, text }) => [h("dt", name), h("dd", h("code", text))]),
+        ),
+        names,
+      ),
     blocks.map(({ name, text }, place) =>
       h("section.part", { key: `block ${place}` }, h("h3.argument", name || "Details"), asText(text)),
     ),
     !answer && answering(id),
-    h("div.actions", link(href("traces", { id: message_id, row: id }), "Trace"), link(href("transcript", { of: message_id }), "Transcript")),
-    facts({ Id: h("code", id), Actor: approval.actor, Asked: clock(approval.asked_at), Expires: !answer && clock(approval.expires_at) }),
+    h(
+      "div.actions",
+      link(href("traces", { id: message_id, row: id }), "Trace"),
+      link(href("transcript", { of: message_id }), "Transcript"),
+    ),
+    facts({
+      Id: h("code", id),
+      Actor: approval.actor,
+      Asked: clock(approval.asked_at),
+      Expires: !answer && clock(approval.expires_at),
+    }),
   );
 }
 
@@ -129,6 +152,10 @@ function answering(id) {
   return section(
     "Note",
     h("textarea.remark", { "aria-label": "Note", rows: 3, value: body.note, oninput }),
-    h("div.actions.below", action("Approve", "approve", body, { primary: true, then }), action("Reject", "reject", body, { then })),
+    h(
+      "div.actions.below",
+      action("Approve", "approve", body, { primary: true, then }),
+      action("Reject", "reject", body, { then }),
+    ),
   );
 }

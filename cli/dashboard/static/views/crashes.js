@@ -142,7 +142,11 @@ function details(crash) {
     section("Report", report(crash.text)),
     crash.traceback && section("Traceback", report(crash.traceback)),
     crash.payload &&
-      excerpt(crash.is_edited ? "Payload then, edited since" : "Payload", crash.payload, `bulkheads trace -v ${crash.message_id}`),
+      excerpt(
+        crash.is_edited ? "Payload then, edited since" : "Payload",
+        crash.payload,
+        `bulkheads trace -v ${crash.message_id}`,
+      ),
     section(
       "Details",
       facts({

@@ -4,7 +4,21 @@ import { get, getOrError } from "../api.js";
 import { h } from "../dom.js";
 import { count } from "../format.js";
 import { href, hrefWith, setParams } from "../page.js";
-import { action, empty, excerpt, field, link, note, opener, pager, panel, row, scroller, table, toolbar } from "../parts.js";
+import {
+  action,
+  empty,
+  excerpt,
+  field,
+  link,
+  note,
+  opener,
+  pager,
+  panel,
+  row,
+  scroller,
+  table,
+  toolbar,
+} from "../parts.js";
 
 export default {
   title: "Keys",
@@ -29,11 +43,18 @@ export default {
       "div.split",
       h(
         "div.card",
-        toolbar([link(href("tree", { name }), name), h("span.none", " / "), "Keys"], field("after", "After the key")),
+        toolbar(
+          [link(href("tree", { name }), name), h("span.none", " / "), "Keys"],
+          field("after", "After the key"),
+        ),
         keys.length
           ? scroller(["keys", name, after], table("keys", ["Key"], keys.map(line)))
           : empty("No keys", "A key is listed while it has state, a transcript, mail or a dead letter."),
-        pager(count(keys.length, "key"), after && ["First", hrefWith({ after: null })], next !== null && ["Next", hrefWith({ after: next })]),
+        pager(
+          count(keys.length, "key"),
+          after && ["First", hrefWith({ after: null })],
+          next !== null && ["Next", hrefWith({ after: next })],
+        ),
       ),
       params.address && params.address === address && details(address, stored),
     );

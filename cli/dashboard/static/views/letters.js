@@ -44,7 +44,14 @@ export default {
   },
 
   render({ letters, next, total, first, through, id, letter, retried, filters, pages }, params) {
-    const columns = ["Died.time", "Message.who", "Reason.reason", "Error", "Payload", "Attempts.number.minor"];
+    const columns = [
+      "Died.time",
+      "Message.who",
+      "Reason.reason",
+      "Error",
+      "Payload",
+      "Attempts.number.minor",
+    ];
     const fields = Object.entries(FILTERS).map(([param, label]) => field(param, label, { pages: null }));
     // Until the answer to a new filter has come, the list is of the old one.
     const isStale = JSON.stringify(filters) !== JSON.stringify(filtersOf(params));
@@ -61,9 +68,12 @@ export default {
         toolbar(
           "Dead letters",
           h("div.filters", fields),
-          total > 0 && action(label, "retry-matching", { ...filters, through }, { confirm, disabled: isStale }),
+          total > 0 &&
+            action(label, "retry-matching", { ...filters, through }, { confirm, disabled: isStale }),
         ),
-        rows.length ? scroller(["letters", filters, pages], table("letters", columns, rows)) : nothing(params),
+        rows.length
+          ? scroller(["letters", filters, pages], table("letters", columns, rows))
+          : nothing(params),
         total > 0 && numberedPager(`${range}${number(total)}, oldest first`, pages, next),
       ),
       params.id && params.id === id && (retried && !retried.failure ? outcome(id, retried) : details(letter)),
@@ -72,14 +82,20 @@ export default {
 };
 
 const filtersOf = (params) =>
-  Object.fromEntries(Object.keys(FILTERS).flatMap((param) => (params[param]?.trim() ? [[param, params[param].trim()]] : [])));
+  Object.fromEntries(
+    Object.keys(FILTERS).flatMap((param) => (params[param]?.trim() ? [[param, params[param].trim()]] : [])),
+  );
 
 function outcome(id, message) {
   const command = `bulkheads trace -v ${id}`;
   return panel(
     "id",
     [`${message.recipient}.${message.kind}`, badge(message.state)],
-    h("div.actions", h("span.quiet", "It has left the queue."), link(href("traces", { id, row: id }), "Trace")),
+    h(
+      "div.actions",
+      h("span.quiet", "It has left the queue."),
+      link(href("traces", { id, row: id }), "Trace"),
+    ),
     payloads(message, command),
     message.reply && excerpt("Reply", message.reply, command),
   );
@@ -134,7 +150,10 @@ function details(letter) {
     [`${letter.recipient}.${letter.kind}`, badge("dead")],
     h(
       "div.actions",
-      action(isEditing ? "Retry with this payload" : "Retry", "retry", body, { primary: true, then: () => edit(null) }),
+      action(isEditing ? "Retry with this payload" : "Retry", "retry", body, {
+        primary: true,
+        then: () => edit(null),
+      }),
       // Bytes, sets and the like would come back from an editor as something else.
       payload.exact &&
         h(

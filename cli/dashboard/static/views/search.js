@@ -10,13 +10,22 @@ const FIELDS = { actor: "Actor", kind: "Kind", since: "Since, as 2h", until: "Un
 const STATES = "queued delayed running retrying parked handled forwarded dead cancelled".split(" ");
 const COLUMNS = ["Sent.time", "Message.who", "State.state", "In.narrow", "Text"];
 
-let run = Date.now(); // the server keeps what it has found for each
+const FRESH_MS = 5000;
+
+// The server keeps what it has found for each run, so that later pages follow on from the first.
+let run = 0;
+let loadedAt = 0;
 
 export default {
   title: "Search",
   everyMs: (data) => (data.searched === null ? 60_000 : 50),
 
-  load: async (params) => ({ ...(await get("search", { ...params, run })), params }),
+  async load(params) {
+    if (!params.page && Date.now() - loadedAt > FRESH_MS) run = Date.now();
+    const found = await get("search", { ...params, run });
+    loadedAt = Date.now();
+    return { ...found, params };
+  },
 
   render({ matches, page, more, total, searched, params }, asked, _, failure) {
     const resets = { page: null };
@@ -34,7 +43,9 @@ export default {
       h("button", "Search again"),
     );
     const nothing =
-      searched === null ? empty("No message matches", "Payloads, replies, errors and transcripts were read.") : null;
+      searched === null
+        ? empty("No message matches", "Payloads, replies, errors and transcripts were read.")
+        : null;
     let status = total === null ? `Page ${page}` : count(total, "message");
     if (searched !== null) status = [h("progress", { value: searched }), ` Searched ${percent(searched)}`];
     const lines = matches.map((match) => line(match, params.word));
@@ -43,7 +54,11 @@ export default {
       { class: JSON.stringify(asked) !== JSON.stringify(params) && "stale" },
       toolbar("Search", form),
       !failure && (lines.length ? scroller(["search", params], table("matches", COLUMNS, lines)) : nothing),
-      pager(status, page > 1 && ["Newer", hrefWith({ page: page - 1 })], more && ["Older", hrefWith({ page: page + 1 })]),
+      pager(
+        status,
+        page > 1 && ["Newer", hrefWith({ page: page - 1 })],
+        more && ["Older", hrefWith({ page: page + 1 })],
+      ),
     );
   },
   blank: { matches: [], page: 1, total: 0, searched: null, params: {} },

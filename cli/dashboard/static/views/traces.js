@@ -97,7 +97,9 @@ function line(trace) {
     h("td", badge(trace.state)),
     h(
       "td",
-      trace.failed_at ? [trace.failed_at, h("span.about", words(trace.reason))] : trace.redone > 0 && `${count(trace.redone, "task")} redone`,
+      trace.failed_at
+        ? [trace.failed_at, h("span.about", words(trace.reason))]
+        : trace.redone > 0 && `${count(trace.redone, "task")} redone`,
     ),
     h("td.text.quiet", { title: trace.preview }, trace.preview),
     h("td.number", number(trace.messages)),

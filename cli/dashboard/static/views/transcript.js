@@ -29,7 +29,9 @@ export default {
   render({ entries, earlier, of, end }, { find }) {
     const save = () => download("export", { of }, "transcript.jsonl").catch(report);
     const wanted = find?.trim().toLowerCase();
-    const found = wanted && entries.find(({ kind, text }) => !FOLDED.includes(kind) && text.toLowerCase().includes(wanted));
+    const found =
+      wanted &&
+      entries.find(({ kind, text }) => !FOLDED.includes(kind) && text.toLowerCase().includes(wanted));
     const turns = entries.map((entry, place) => [
       heading(entry, entries[place - 1], of),
       bubble(whole.get(entry.id) ?? entry, of, entry === found),
@@ -38,9 +40,18 @@ export default {
     list.dataset.follows = "";
     return h(
       "div.card.reading",
-      toolbar(["Transcript of ", h("code", of)], entries.length > 0 && h("button", { onclick: save }, "Export")),
-      entries.length ? list : empty("No transcript", "What a model is told and says appears here as it happens."),
-      pager(end ? "Earlier entries" : "Live", earlier > 0 && ["Earlier", hrefWith({ end: earlier })], end && ["Latest", hrefWith({ end: null })]),
+      toolbar(
+        ["Transcript of ", h("code", of)],
+        entries.length > 0 && h("button", { onclick: save }, "Export"),
+      ),
+      entries.length
+        ? list
+        : empty("No transcript", "What a model is told and says appears here as it happens."),
+      pager(
+        end ? "Earlier entries" : "Live",
+        earlier > 0 && ["Earlier", hrefWith({ end: earlier })],
+        end && ["Latest", hrefWith({ end: null })],
+      ),
     );
   },
 };
@@ -77,15 +88,19 @@ function bubble(entry, of, isFound) {
       "header",
       h("span.tag", failed ? `${kind}, failed` : kind),
       h("span.quiet", name),
-      FOLDED.includes(kind) && h("button.plain", { onclick: toggle, "aria-expanded": String(isOpen) }, isOpen ? "Hide" : "Show"),
+      FOLDED.includes(kind) &&
+        h("button.plain", { onclick: toggle, "aria-expanded": String(isOpen) }, isOpen ? "Hide" : "Show"),
     ),
     isOpen && (kind === "file" ? file(entry, of) : h(AS_CODE.includes(kind) ? "pre" : "p.said", entry.text)),
-    isOpen && entry.more > 0 && h("button.plain", { onclick: () => fetchWhole(of, id) }, `Show ${count(entry.more, "more character")}`),
+    isOpen &&
+      entry.more > 0 &&
+      h("button.plain", { onclick: () => fetchWhole(of, id) }, `Show ${count(entry.more, "more character")}`),
   );
 }
 
 function file({ id, name, size, data }, of) {
   if (data && IMAGES.includes(name)) return h("img", { src: `data:${name};base64,${data}`, alt: name });
-  const save = () => download("file", { of, id }, name === "application/pdf" ? "file.pdf" : "file").catch(report);
+  const save = () =>
+    download("file", { of, id }, name === "application/pdf" ? "file.pdf" : "file").catch(report);
   return h("button", { onclick: save }, `Save ${bytes(size)}`);
 }

@@ -30,9 +30,9 @@ const COLUMNS = [
   "State.state",
   "Handling.handling",
   "Waiting.number",
-  "Oldest.number.wide",
+  "Oldest.number.wide.minor",
   "Parked.number.minor",
-  "Rate/s.number",
+  "Rate/s.number.minor",
   "Handled.number.minor",
   "Dead.number",
   "Restarts.number",
@@ -184,7 +184,8 @@ function visible(entries, { filter = "", only }) {
   const wanted = filter.trim().toLowerCase();
   const kept = new Set();
   for (const entry of entries) {
-    const text = `${entry.name} ${entry.actor ?? ""} ${entry.state} ${entry.concern ?? ""} ${entry.paused ? "paused" : ""}`.toLowerCase();
+    const text =
+      `${entry.name} ${entry.actor ?? ""} ${entry.state} ${entry.concern ?? ""} ${entry.paused ? "paused" : ""}`.toLowerCase();
     if (!text.includes(wanted) || (only && !entry.concern)) continue;
     for (let step = entry; step && !kept.has(step); step = step.above) kept.add(step);
   }
@@ -207,7 +208,9 @@ function list(entries, params) {
       : empty("Nothing needs attention", "No actor is stuck, failing, behind or paused.");
   }
   const inSight = Math.ceil(innerHeight / rowPx());
-  const scrolled = Math.floor((document.querySelector(".scroll:has(> table.tree)")?.scrollTop ?? 0) / rowPx());
+  const scrolled = Math.floor(
+    (document.querySelector(".scroll:has(> table.tree)")?.scrollTop ?? 0) / rowPx(),
+  );
   const first = Math.max(0, Math.min(scrolled, rows.length - inSight) - SPARE_ROWS);
   const drawn = rows.slice(first, first + inSight + 2 * SPARE_ROWS);
   const gap = (key, size) =>
@@ -229,7 +232,9 @@ function line({ entry, guides, isOpen }, chosen) {
   const guide = (goesOn, level) =>
     h("span.guide", { class: level < guides.length - 1 ? goesOn && "bar" : goesOn ? "fork" : "corner" });
   const letters = (total) =>
-    entry.kind === "actor" ? link(href("letters", { recipient: entry.name }), compact(total)) : compact(total);
+    entry.kind === "actor"
+      ? link(href("letters", { recipient: entry.name }), compact(total))
+      : compact(total);
   const tone = entry.concern && (toneOf(entry.concern) ?? "bad");
   return row(
     {
@@ -250,9 +255,9 @@ function line({ entry, guides, isOpen }, chosen) {
     h("td", stateBadge(entry)),
     h("td", doing(entry, isOpen)),
     figure("td.number", entry.queued, compact),
-    figure("td.number.optional", entry.oldest_wait_s, duration, entry.behind && "warn"),
+    figure("td.number.minor", entry.oldest_wait_s, duration, entry.behind && "warn"),
     figure("td.number.minor", entry.parked, compact),
-    figure("td.number.optional", entry.rate, rate),
+    figure("td.number.minor", entry.rate, rate),
     figure("td.number.minor", entry.handled, compact),
     figure("td.number.letters", entry.letters, letters, entry.letters > 0 && "bad"),
     figure("td.number.optional.restarts", entry.restarts, compact, entry.concern === "restarted" && "warn"),

@@ -117,7 +117,11 @@ export default {
 
 function heading(label, sort) {
   const isChosen = ORDERS[label] === sort;
-  return h("a.sort", { href: hrefWith({ sort: ORDERS[label] }), class: isChosen && "chosen", title: "Sort by this" }, label);
+  return h(
+    "a.sort",
+    { href: hrefWith({ sort: ORDERS[label] }), class: isChosen && "chosen", title: "Sort by this" },
+    label,
+  );
 }
 
 function line(used, most, chosen) {

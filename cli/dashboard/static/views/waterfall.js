@@ -55,7 +55,13 @@ export function waterfall(trace, chosen, details) {
         ),
         scroller(["trace", trace.id, page], grid),
         pages > 1 &&
-          pager(range, turn("First", 1), turn("Previous", page - 1), turn("Next", page + 1), turn("Last", pages)),
+          pager(
+            range,
+            turn("First", 1),
+            turn("Previous", page - 1),
+            turn("Next", page + 1),
+            turn("Last", pages),
+          ),
       ),
       selected && panelOf(selected, details, trace),
     ),
@@ -84,7 +90,9 @@ function tiles(trace) {
       to: dead > 0 && href("letters", { trace_id: id }),
     }),
     tile("Duration", duration(ended - began), { detail: `from ${clock(began)}` }),
-    tile("Messages", number(messages), { detail: folded > 0 && `${number(folded)} to the budget, not drawn` }),
+    tile("Messages", number(messages), {
+      detail: folded > 0 && `${number(folded)} to the budget, not drawn`,
+    }),
     usage.requests > 0 && [
       tile("Tokens", compact(usage.prompt_tokens + usage.output_tokens), {
         detail: count(usage.requests, "model call"),
@@ -118,7 +126,8 @@ function label(item, to) {
       h("span.tag", { class: sortOf(item) }, item.kind),
       opener(to, item.name),
       item.failed && badge("failed"),
-      usage?.prompt_tokens > 0 && h("span.about", `${compact(usage.prompt_tokens)} → ${compact(usage.output_tokens)}`),
+      usage?.prompt_tokens > 0 &&
+        h("span.about", `${compact(usage.prompt_tokens)} → ${compact(usage.output_tokens)}`),
     ];
   }
   return [
@@ -150,7 +159,10 @@ function messagePanel(item, message) {
   const attempt = (failure) =>
     h(
       "p.attempt",
-      h("strong", WAITS.includes(failure.reason) ? "Waited" : failure.free ? "Free retry" : `Attempt ${failure.number}`),
+      h(
+        "strong",
+        WAITS.includes(failure.reason) ? "Waited" : failure.free ? "Free retry" : `Attempt ${failure.number}`,
+      ),
       h("span.about", `${words(failure.reason)}, ${clock(failure.at)}`),
       h("span.why", failure.error),
     );
@@ -186,7 +198,8 @@ function recordPanel(item, trace) {
   return panel(
     "row",
     [`${item.kind} ${item.name}`, item.failed && badge("failed")],
-    sortOf(item) !== "record" && trace.has_transcript &&
+    sortOf(item) !== "record" &&
+      trace.has_transcript &&
       h("div.actions", link(href("transcript", { of: item.message_id }), "Transcript")),
     facts({
       Began: clock(item.began),
