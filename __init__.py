@@ -37,7 +37,9 @@ if TYPE_CHECKING:
         LogEntry as LogEntry,
         Match as Match,
         Message as Message,
+        MessageInfo as MessageInfo,
         NodeStatus as NodeStatus,
+        Progress as Progress,
         Replay as Replay,
         Result as Result,
         Retried as Retried,
@@ -49,13 +51,19 @@ if TYPE_CHECKING:
         TraceSummary as TraceSummary,
         TranscriptEntry as TranscriptEntry,
     )
-    from .protocols.specs import Child as Child, Sandbox as Sandbox, Supervisor as Supervisor
+    from .protocols.specs import (
+        Child as Child,
+        Sandbox as Sandbox,
+        Schedule as Schedule,
+        Supervisor as Supervisor,
+    )
     from .runtime.actor import Actor as Actor
     from .runtime.client.ref import Ref as Ref
     from .runtime.client.replies import Reply as Reply
     from .runtime.client.stream import Stream as Stream
     from .runtime.router import Router as Router
     from .runtime.usercode.handlers import handler as handler, handlers as handlers, upgrades as upgrades
+    from .runtime.usercode.middleware import middleware as middleware
     from .runtime.worker.context import Context as Context
     from .supervisor.host.backups import backup as backup
     from .supervisor.host.check import check as check
@@ -75,6 +83,8 @@ if TYPE_CHECKING:
         FinishedPage as FinishedPage,
     )
 
+__version__ = "0.1.0"
+
 _NAMES = {
     "protocols.cluster": "Cluster",
     "protocols.errors": "BulkheadsError CallFailed CallTimeout ChildError InvalidMessage InvalidSpec "
@@ -82,15 +92,16 @@ _NAMES = {
     "StorageFull UnknownActor UnknownMessage",
     "protocols.instances": "register_codec",
     "protocols.records": "Activity Approval Attempt DeadLetter Decision Down Event Handling LogEntry "
-    "Match Message NodeStatus Replay Result Retried Span Stack Stats Status Timer "
+    "Match Message MessageInfo NodeStatus Progress Replay Result Retried Span Stack Stats Status Timer "
     "TraceSummary TranscriptEntry",
-    "protocols.specs": "Child Sandbox Supervisor",
+    "protocols.specs": "Child Sandbox Schedule Supervisor",
     "runtime.actor": "Actor",
     "runtime.client.ref": "Ref",
     "runtime.client.replies": "Reply",
     "runtime.client.stream": "Stream",
     "runtime.router": "Router",
     "runtime.usercode.handlers": "handler handlers upgrades",
+    "runtime.usercode.middleware": "middleware",
     "runtime.worker.context": "Context",
     "supervisor.host.backups": "backup",
     "supervisor.host.check": "check",

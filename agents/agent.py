@@ -108,6 +108,7 @@ class Agent(Actor, settings.AgentSettings):
         With `stream`, the model's text is emitted as it comes, if the caller is streaming.
         Raises `AgentFailed`, `ProviderRefused`, or a `Retry` that waits: let those leave the handler.
         """
+        self.ctx._refuse_batch("ask")
         self.ctx._connection.warn_if_on_loop("ask", "aask")
         try:
             return run_now(self.__run_loop(task, None, **options))
@@ -141,6 +142,7 @@ class Agent(Actor, settings.AgentSettings):
 
         If it is cancelled, it hangs up, and accounts for what was used before it raises.
         """
+        self.ctx._refuse_batch("aask")
         loop = asyncio.get_running_loop()
         try:
             return await self.__beside_others(lambda: self.__run_loop(task, loop, **options))

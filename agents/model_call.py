@@ -108,6 +108,13 @@ class ModelCaller:
         used: Tokens,
     ) -> ModelReply:
         waits, connection = self._waits, self._ctx._connection
+        work = self._ctx._work("ask")
+        is_in_thread = waits.blocks and connection.is_read_by_another and connection.watches and not work.task
+        if is_in_thread and connection.loop and not self.provider.has_own_client:
+            # Nothing can interrupt a thread's read, so the shared loop makes the request.
+            speaking = speak and partial(speak, Waits(self._ctx, blocks=False))
+            sending = partial(self.provider.asend, request, stall_s, speaking, used, connection.notes)
+            return work.run_on(connection.loop, sending)
         if waits.blocks or self.provider.has_own_client:
             blocking = Waits(self._ctx, blocks=True)
             on_text = (lambda text: run_now(speak(blocking, text))) if speak else None

@@ -30,6 +30,7 @@ _COMMANDS = {
     "call": ("messages:call", "Send a message, and print the reply."),
     "publish": ("messages:publish", "Send a copy to each subscriber of a topic."),
     "result": ("messages:result", "Wait for a message to end, and print its reply."),
+    "messages": ("progress:messages", "Show where a message stands, or list or count messages by state."),
     "cancel": ("messages:cancel", "Withdraw or stop a message, or end a timer."),
     "pause": ("control:pause", "Hold back an actor's mail."),
     "resume": ("control:resume", "Give a paused actor its mail again."),

@@ -88,6 +88,8 @@ def attach(state_dir: str | os.PathLike[str]) -> Node:
 @contextlib.contextmanager
 def reading(state_dir: Path) -> Iterator[History]:
     """The journal. Only to tell which pending messages are running does it join the node, if there is one."""
+    from ..supervisor.journal.live import LiveNode  # not above, where `--help` would wait for it
+
     with contextlib.ExitStack() as handles:
 
         @functools.cache
@@ -97,7 +99,7 @@ def reading(state_dir: Path) -> Iterator[History]:
             return None
 
         history = bulkheads.History(state_dir)
-        history._running = lambda: node._running() if (node := join()) else set()
+        history._node = LiveNode(lambda request: (node := join()) and node._ask_briefly(request))
         yield history
 
 

@@ -22,8 +22,17 @@ def timers(state_dir: Path, as_json: bool) -> None:
     if as_json:
         print_json(found)
     elif found:
-        rows = ([t.id, t.recipient, t.kind, f"{t.every_s:g} s", clock(t.next_at)] for t in found)
-        table(["ID", "RECIPIENT", "KIND", "EVERY", "NEXT"], rows)
+        rows = (
+            [
+                t.id,
+                t.recipient,
+                t.kind,
+                f"{t.cron} in {t.tz}" if t.cron else f"every {t.every_s:g} s",
+                clock(t.next_at),
+            ]
+            for t in found
+        )
+        table(["ID", "RECIPIENT", "KIND", "WHEN", "NEXT"], rows)
     else:
         say("No timers.")
 

@@ -6,6 +6,7 @@ import click
 
 from bulkheads import History
 
+from ..protocols import addresses
 from .common import attach, json_option, name_argument, print_json, state_dir_option
 from .display import remark, say
 
@@ -44,10 +45,13 @@ def state(name: str, key: str | None, state_dir: Path) -> None:
 
 @click.command()
 @name_argument
-@click.argument("key")
+@click.argument("key", required=False)
 @state_dir_option
-def erase(name: str, key: str, state_dir: Path) -> None:
+def erase(name: str, key: str | None, state_dir: Path) -> None:
     """Cancel the mail of a KEY of NAME, and remove for good all that it and its sub-agents have stored."""
+    if key is None and (key := addresses.key_of(name)) is None:
+        raise click.UsageError(f"Name the key too: bulkheads erase {name} KEY.")
+    name = addresses.child_of(name)
     with attach(state_dir) as node:
         say(
             "Erased."

@@ -16,6 +16,8 @@ from bulkheads import History, Node, NodeDown, Replay, UnknownActor, UnknownMess
 from .common import F, attach, json_option, name_argument, print_json, seconds, state_dir_option
 from .display import block, remark, say
 from .jsonio import read_payload, to_json
+from .progress import showing_progress
+from .times import future_moment
 
 _PAYLOAD_HELP = "JSON is the payload: JSON text, - for standard input, or @FILE. Without it, null is sent."
 
@@ -43,6 +45,7 @@ def _message_options(command: F) -> F:
         click.option("--traceparent", envvar="TRACEPARENT", show_envvar=True, help="The caller's W3C span."),
         click.option("--ttl", "ttl_s", type=seconds, help="Dead-letter it if it waits for longer."),
         click.option("--delay", "delay_s", type=seconds, default=0, help="Deliver it after this long."),
+        click.option("--at", type=future_moment, metavar="TIME", help="Deliver it then: 2026-01-31T09:00."),
         click.option("--idempotency-key", help="A repeat with this key is the same message."),
         click.option("--interrupt", is_flag=True, help="Stop the answer that an agent is giving."),
         click.option("--rate-key", help="What it counts against under key_rate_limit, such as a host."),
@@ -132,8 +135,8 @@ def publish(
 @state_dir_option
 @json_option
 def result(message_id: str, timeout_s: float | None, state_dir: Path, as_json: bool) -> None:
-    """Wait for a message to end, and print its reply as `call` would have."""
-    with attach(state_dir) as node:
+    """Wait for a message to end, and print its reply as `call` would have. A terminal shows its progress."""
+    with attach(state_dir) as node, showing_progress(node, message_id.strip()):
         reply = node.result(message_id.strip(), timeout_s)
     _print_reply(reply, as_json)
 

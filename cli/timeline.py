@@ -11,6 +11,7 @@ import click
 
 from bulkheads import Activity, Approval, Attempt, History, Span, TraceSummary
 
+from ..protocols.approvals import outcome_of
 from ..protocols.traces import redone_under, summarise, walk
 from .display import block, clock, count, dollars, duration, headline, outline, say, state
 from .jsonio import to_json
@@ -24,10 +25,11 @@ Entry = Span | str
 
 
 def open_approvals(history: History, roots: list[Span]) -> dict[str, list[Approval]]:
-    """By the ids of their messages."""
-    pending, found = {span.id for span in walk(roots) if span.state == "pending"}, dict[str, list[Approval]]()
-    for approval in history.approvals(limit=None) if pending else ():
-        if approval.message_id in pending:
+    """By the ids of their messages. With them are the answered ones that no handler has yet recorded."""
+    pending = {span.id: span for span in walk(roots) if span.state == "pending"}
+    found: dict[str, list[Approval]] = {}
+    for approval in history._approvals_of(set(pending)) if pending else ():
+        if all(record.name != approval.id for record in pending[approval.message_id].activities):
             found.setdefault(approval.message_id, []).append(approval)
     return found
 
@@ -39,7 +41,7 @@ def state_text(summary: TraceSummary) -> str:
 def draw(roots: list[Span], verbose: bool, asking: dict[str, list[Approval]], chosen: str) -> None:
     spans, summary = list(walk(roots)), summarise(roots)
     redone = {child.id for span in spans for child in redone_under(span)}
-    figures = [count(len(spans), "message"), f"from {clock(summary.sent_at)}", state_text(summary)]
+    figures = [count(len(spans), "message"), f"from {clock(began_at(roots[0]))}", state_text(summary)]
     say(f"Trace {summary.id}: {', '.join(figures)}")
     top: list[Entry] = [*roots]
     for entry, _, guide, indent in outline(top, lambda entry: _entries(entry, verbose, asking)):
@@ -90,8 +92,11 @@ def _waiting(approval: Approval) -> str:
         f"{approval.label}  " if approval.label else "",
         approval.question.strip().partition("\n")[0],
     )
-    waited = duration(max(0.0, time.time() - approval.asked_at))
-    return safe(f"{label}approval {approval.id}  waiting for {waited}: {question}")
+    waited = duration(max(0.0, (approval.answered_at or time.time()) - approval.asked_at))
+    if (said := approval.decision) is None:
+        return safe(f"{label}approval {approval.id}  waiting for {waited}: {question}")
+    by, note = f" by {said.by}" * bool(said.by), f" ({said.note:.300})" * bool(said.note)
+    return safe(f"{label}approval {approval.id}  {outcome_of(said)}{by} after {waited}: {question}{note}")
 
 
 def is_bookkeeping(span: Span) -> bool:

@@ -17,3 +17,10 @@ def moment(text: str) -> float:
         raise ValueError(
             f"{text!r:.40} is not a time. Write 30m, 2h, 7d, 2026-01-31 or 2026-01-31T09:00."
         ) from None
+
+
+def future_moment(text: str) -> float:
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except ValueError:
+        raise ValueError(f"{text!r:.40} is not a time. Write 2026-01-31T09:00, or use --delay.") from None

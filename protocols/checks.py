@@ -16,7 +16,7 @@ Check = Callable[[Any], Any]
 
 _NAME = re.compile(r"[^\W][\w.:-]{0,127}")
 _NODE = re.compile("[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-_MAY_BE_SECRET = re.compile("^(env|sandbox|cluster)$|server|url|password|token")
+_MAY_BE_SECRET = re.compile("^(env|sandbox|cluster|schedules)$|server|url|password|token")
 
 
 class InvalidValue(Exception):
@@ -52,7 +52,7 @@ class Checked:
 
 
 def _label(cls: type, name: object) -> str:
-    return cls.__name__.lower() + (f" {name!r:.130}" if name is not None else "")
+    return cls.__name__.lower() + (f" {name!r:.130}" if name not in (None, "") else "")
 
 
 def nested(cls: type[Checked], example: str) -> Check:
@@ -67,6 +67,27 @@ def nested(cls: type[Checked], example: str) -> Check:
             raise InvalidValue(f"is not valid: {str(error).partition(': ')[2]}") from None
 
     return check
+
+
+def tables(cls: type[Checked], example: str) -> Check:
+    def check(value: Any) -> tuple[Any, ...]:
+        if not isinstance(value, list | tuple):
+            raise InvalidValue(f"must be a list, such as [{{ {example} }}].")
+        return tuple(map(nested(cls, example), value))
+
+    return check
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidValue("must be text, in quotes.")
+    return str.__str__(value)
+
+
+def fraction(value: Any) -> float:
+    if isinstance(value, bool) or not (isinstance(value, int | float) and 0 <= value <= 1):
+        raise InvalidValue("must be a number from 0 to 1, such as 0.5.")
+    return float(value)
 
 
 def name(value: Any) -> str:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from datetime import datetime, time, tzinfo
 from typing import Any
@@ -272,6 +273,8 @@ def _explain(value: Any, path: str, error: Exception) -> str:
                 break
         else:
             break
+    if inspect.isawaitable(value):
+        return f"{path}: {models.NOT_AWAITED}."
     if isinstance(error, NotRoundTrippable):
         return f"{path}{error.path}: {error}."
     if isinstance(error, RecursionError) or "recursion limit" in str(error):

@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -23,6 +23,11 @@ PRIORITY_NAMES = tuple(PRIORITIES)
 
 SYSTEM = "$system"
 """The sender of events, results and notices. No child can have this name."""
+
+JOIN = "$join"
+"""In place of a caller's socket: a join waits for it, in no process."""
+HELD_JOIN = "$held"
+"""Likewise, while the join's handler waits in its process."""
 
 SANDBOXED = "s"
 """Begins a sandboxed process's origins. It is not hex, so the node never takes one for a trusted handle's."""
@@ -82,6 +87,14 @@ class Headers(Struct, gc=False, omit_defaults=True):
     label: Annotated[str, Meta(max_length=255)] = ""
     interrupts: bool = False
     """It stops the answer that its recipient is giving."""
+    cron: tuple[str, str] | None = None
+    """Set on a request for a schedule: its expression and its time zone."""
+    items: Count | None = None
+    """It is a map, and its payload is a list of this many, each for a message of its own."""
+
+    @property
+    def sets_timer(self) -> bool:
+        return bool(self.every_s or self.cron)
 
 
 class Envelope(Struct, array_like=True, gc=False):
@@ -105,6 +118,11 @@ class Envelope(Struct, array_like=True, gc=False):
     @property
     def born_at(self) -> float:
         return (self.headers and self.headers.born_at) or self.sent_at
+
+    @property
+    def keeps_waiting(self) -> bool:
+        """Its caller does nothing else meanwhile, so it fails where a send would wait."""
+        return bool(self.reply_to) and self.reply_to != JOIN
 
     @property
     def asked_id(self) -> str:
@@ -132,6 +150,8 @@ class Failure(Struct, gc=False, omit_defaults=True):
     text: str
     type: str = ""
     traceback: str = ""
+    attributes: dict[str, Any] = {}
+    """Those of the exception's that are plain data."""
 
     @property
     def summary(self) -> str:
@@ -144,7 +164,7 @@ class Failure(Struct, gc=False, omit_defaults=True):
     def as_error(self, message_id: str) -> CallFailed:
         error = UnknownActor if self.reason == "unknown_actor" else CallFailed
         text = f"{self.reason}: {self.report}"
-        return error(text, self.reason, self.type, self.text, self.traceback, message_id)
+        return error(text, self.reason, self.type, self.text, self.traceback, message_id, self.attributes)
 
 
 NO_REPLY = b"\xc0"  # None, encoded
@@ -154,12 +174,17 @@ UNLOADED = b"\xc1\xc1"
 """Stands for a payload that only the journal holds."""
 
 
-class Outcome(Struct, array_like=True, gc=False):
+class Outcome(Struct, array_like=True, gc=False, omit_defaults=True):
     """How a message ended, as its sender hears it."""
 
     id: str
     reply: bytes = NO_REPLY
     failure: Failure | None = None
+    is_map: bool = False
+    """Its reply is a list of results."""
+
+    def under(self, asked_id: str) -> Outcome:
+        return Outcome(asked_id, self.reply, self.failure, self.is_map)
 
 
 def new_origin() -> str:
@@ -186,6 +211,10 @@ def is_derived_id(message_id: str) -> bool:
 def derived_id(*parts: str) -> str:
     """An id that is the same for every sender, so a repeat has the first id without asking for it."""
     return hashlib.blake2b(repr(parts).encode(), digest_size=_KEYED_ID_BYTES).hexdigest()
+
+
+def timer_id(recipient: str, kind: str, name: str) -> str:
+    return derived_id("timer", recipient, kind, name)
 
 
 def for_kind(key_id: str, kind: str) -> str:

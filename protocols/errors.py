@@ -64,6 +64,7 @@ class CallFailed(BulkheadsError):
         remote_text: str = "",
         remote_traceback: str = "",
         message_id: str = "",
+        remote_attributes: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(text)
         self.reason = reason
@@ -71,6 +72,7 @@ class CallFailed(BulkheadsError):
         self.remote_text = remote_text
         self.remote_traceback = remote_traceback
         self.message_id = message_id
+        self.remote_attributes = dict(remote_attributes or {})
 
 
 class UnknownActor(CallFailed):

@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from .addresses import child_of
-from .envelope import Count, Envelope, Failure, Outcome, Seconds
+from .envelope import ENVELOPE_BYTES, Count, Envelope, Failure, Outcome, Seconds, derived_id
+from .policies import Policy
 from .transcripts import Entry
 
 PROTOCOL = 3
@@ -32,6 +33,12 @@ class GetStats(Frame):
 
 class GetRunning(Frame):
     pass
+
+
+class GetInfo(Frame):
+    """Answered with the fields of each `MessageInfo`, or None for one that is not pending."""
+
+    ids: list[str]
 
 
 class GetNodes(Frame):
@@ -179,6 +186,29 @@ class GetSpec(Frame):
     name: str
 
 
+class Join(Frame):
+    """Makes these calls, unless it has already. Once all have ended, their outcomes are stored as that step.
+
+    The answer is that step, or else one id that it waits for, and whether all that it waits for is parked.
+    """
+
+    message_id: str
+    step: Annotated[str, Meta(min_length=1)]
+    mail: list[Envelope]
+    holds: bool = False
+    """Its handler waits in its process."""
+
+
+def join_signal(message_id: str, step: str) -> str:
+    return derived_id("join", message_id, step)
+
+
+class Debug(Frame):
+    """A debugger has stopped one more thread, or one fewer. Answered with the host's pid."""
+
+    change: int
+
+
 class Exiting(Frame):
     failure: Failure | None
     """None for a normal end."""
@@ -188,6 +218,7 @@ Request = (
     GetStatus
     | GetStats
     | GetRunning
+    | GetInfo
     | GetNodes
     | ForgetNode
     | GetStacks
@@ -215,6 +246,8 @@ Request = (
     | Decide
     | CatchUp
     | Reload
+    | Join
+    | Debug
     | Exiting
 )
 Effect = Spawn | Watch | Wake | EndConversation
@@ -364,6 +397,8 @@ class Ready(Frame):
     """The schema version of each handler's payload. "*" stands for every other kind."""
     batches: dict[str, Batching]
     has_on_stop: bool = False
+    policies: dict[str, Policy] = {}
+    """By kind, if any handler has settings of its own."""
 
 
 class Heartbeat(Frame):
@@ -401,6 +436,13 @@ class RecordEntries(Frame):
     """They are of a kept conversation."""
     is_answering: bool = True
     """Its user's message is stored and its answer is not finished, so it may be interrupted."""
+
+
+class ReportProgress(Frame):
+    message_id: str
+    done: int | float
+    total: int | float | None
+    note: Annotated[str, Meta(max_length=255)]
 
 
 ITEMS_AHEAD = 64
@@ -528,6 +570,7 @@ ToNode = (
     | Results
     | RecordActivity
     | RecordEntries
+    | ReportProgress
     | Emitted
     | Began
     | KeyOpened
@@ -577,5 +620,7 @@ def rate_room(envelope: Envelope) -> str:
 
 
 def room_bytes(envelope: Envelope) -> int:
-    """A key can be longer than a payload. Mail for one always has headers."""
-    return len(envelope.payload) + (len(envelope.recipient) if envelope.headers else 0)
+    """A key can be longer than a payload. Mail for one always has headers, as does a map."""
+    if not (headers := envelope.headers):
+        return len(envelope.payload)
+    return len(envelope.payload) + len(envelope.recipient) + (headers.items or 0) * ENVELOPE_BYTES

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Collection
@@ -92,12 +93,19 @@ def _opened(data: Any, ids: set[int]) -> Any:
     return dict(zip(data, new, strict=True)) if type(data) is dict else type(data)(new)
 
 
+NOT_AWAITED = "it is a coroutine or a future, and not its result. Add the `await` that is missing"
+
+
 def _errors_of(error: Exception) -> list[Any]:
     return error.errors() if isinstance(error, ValueError) and hasattr(error, "errors") else []
 
 
 def _kinds_of(error: Exception) -> set[str]:
     return {item["type"] for item in _errors_of(error)}
+
+
+def _complaint(item: Any) -> str:
+    return NOT_AWAITED if inspect.isawaitable(item.get("input")) else str(item["msg"])
 
 
 def describe(error: Exception, root: str) -> str:
@@ -111,7 +119,7 @@ def describe(error: Exception, root: str) -> str:
         )
     if not (found := _errors_of(error)):
         return f"{root}: {type(error).__name__}: {error}"
-    shown = "; ".join(f"{root}{path_of(item['loc'])}: {item['msg']}" for item in found[:5])
+    shown = "; ".join(f"{root}{path_of(item['loc'])}: {_complaint(item)}" for item in found[:5])
     return shown + (f"; and {len(found) - 5} more" if len(found) > 5 else "")
 
 

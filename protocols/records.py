@@ -35,6 +35,46 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """What a handler last gave `ctx.progress`, or how many of a map's items have ended."""
+
+    done: float
+    total: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class MessageInfo:
+    """Where a message stands, without its payload or its reply.
+
+    `state` is "queued", "delayed", "running", "retrying", "parked", "handled", "dead" or "cancelled".
+    """
+
+    id: str
+    recipient: str
+    kind: str
+    state: str
+    attempts: int
+    """Those that were begun, and count against `max_attempts`."""
+    sent_at: float
+    trace_id: str
+    started_at: float | None = None
+    """Of the attempt that is running, or that succeeded."""
+    ended_at: float | None = None
+    next_try_at: float | None = None
+    progress: Progress | None = None
+    reason: str | None = None
+    error: str | None = None
+    """A line about its last failure."""
+    position: int = 0
+    """Its place in its list. Pass the message or this as `after` to read on."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.progress, list):
+            object.__setattr__(self, "progress", Progress(*self.progress))
+
+
+@dataclass(frozen=True)
 class Retried:
     """In a stream: the handler has begun again, so the items before this are void."""
 
@@ -199,7 +239,7 @@ class Down:
 
 @dataclass(frozen=True)
 class Result(Generic[T]):
-    """What the `reply_to` actor gets. `correlation_id` is the id that `send` returned."""
+    """How a message ended, for its `reply_to` actor or as an item of a map. `correlation_id` is its id."""
 
     correlation_id: str
     ok: bool
@@ -294,7 +334,8 @@ class TraceSummary:
 class Match:
     """A message that a search found. `state` is its span's, or while it is pending, the `phase`.
 
-    `where` is "id", "key", "payload", "reply", "error" or "transcript", and `line` is the text there.
+    `where` is "id", "key", "payload", "reply", "error", "approval" or "transcript".
+    `line` is the text there.
     """
 
     id: str
@@ -389,10 +430,12 @@ class Decision:
 
 @dataclass(frozen=True)
 class Timer:
-    """A repeating timer. `node.cancel(id)` ends it."""
+    """A repeating timer, with either `every_s` or `cron` and `tz`. `node.cancel(id)` ends it."""
 
     id: str
     recipient: str
     kind: str
-    every_s: float
+    every_s: float | None
     next_at: float
+    cron: str | None = None
+    tz: str | None = None

@@ -1,6 +1,6 @@
 """Specs as bytes, for other processes and the journal.
 
-In a decoded `Child` the actor is a "module:Class" string and each argument is still encoded,
+In a decoded `Child` the actor is a "module:Class" string and each argument and payload is still encoded,
 so the supervisor process can hold it without importing or decoding anything of the user's.
 """
 
@@ -39,12 +39,17 @@ def _flatten(spec: Spec, *, encode_args: bool) -> dict[str, Any]:
     flat = settings_of(spec)
     if isinstance(spec, Supervisor):
         return flat | {"children": [_flatten(child, encode_args=encode_args) for child in spec.children]}
-    return flat | {"actor": spec._actor_path, "args": _encode_args(spec) if encode_args else spec.args}
+    schedules = [settings_of(each) for each in spec.schedules]
+    if encode_args:
+        flat["args"] = {key: _encode(spec, value, f"args[{key!r}]") for key, value in spec.args.items()}
+        for each in schedules:
+            each["payload"] = _encode(spec, each["payload"], f"the payload of the schedule {each['kind']!r}")
+    return flat | {"actor": spec._actor_path, "schedules": schedules}
 
 
-def _encode_args(child: Child) -> dict[str, bytes]:
+def _encode(child: Child, value: Any, name: str) -> bytes:
     try:
-        return {k: codec.encode(v, f"args[{k!r}]") for k, v in child.args.items()}
+        return codec.encode(value, name)
     except InvalidMessage as error:
         raise InvalidSpec(f"child {child.name!r}: {error}") from None
 

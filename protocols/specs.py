@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal
 
-from . import checks
+from . import checks, cron as crontab
 from .checks import Checked
 from .class_paths import class_path, source_file
 from .cluster import Cluster
+from .envelope import PRIORITY_NAMES, Priority
 from .errors import InvalidSpec
 from .rules import ROUTER_PATHS, parse_rules
 
@@ -50,6 +51,12 @@ def _actor(value: Any) -> type | str:
     return value
 
 
+def _kind(value: Any) -> str:
+    if not (isinstance(name := getattr(value, "__name__", value), str) and name):
+        raise checks.InvalidValue('must name a handler, as in kind = "clean_up".')
+    return name
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sandbox(Checked):
     """What a confined actor may do, beside running Python and using its own workspace."""
@@ -71,6 +78,39 @@ class Sandbox(Checked):
         "recipients": checks.optional(checks.each(checks.address, "reviewer")),
         "topics": checks.patterns,
     }
+
+
+@dataclass(frozen=True)
+class Schedule(Checked):
+    """A message that a child is sent again and again, for as long as the tree lists this."""
+
+    kind: str = ""
+    payload: Any = None
+    _: KW_ONLY
+    cron: str | None = None
+    tz: str = "UTC"
+    every_s: float | None = None
+    key: str | None = None
+    name: str = ""
+    priority: Priority = "normal"
+
+    _RULES: ClassVar[dict[str, checks.Check]] = {
+        "kind": _kind,
+        "payload": lambda value: value,
+        "cron": checks.optional(crontab.expression),
+        "tz": crontab.zone,
+        "every_s": checks.optional(_SECONDS),
+        "key": checks.optional(checks.text),
+        "name": checks.text,
+        "priority": checks.one_of(*PRIORITY_NAMES),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.cron is None) == (self.every_s is None):
+            raise self._refusal('give either cron = "0 3 * * *" or every_s = 60.')
+        if self.every_s and self.tz != "UTC":
+            raise self._refusal("tz is the time zone of cron, and every_s has none.")
 
 
 @dataclass(frozen=True)
@@ -112,6 +152,10 @@ class Child(Checked):
     rate_limit: int | None = None
     key_rate_limit: int | None = None
     rate_period_s: float = 1
+    max_retry_backoff_s: float = 60
+    retry_jitter: float = 0
+    ordered: bool = True
+    schedules: Sequence[Schedule] = ()
 
     _RULES: ClassVar[dict[str, checks.Check]] = {
         "name": checks.name,
@@ -145,6 +189,10 @@ class Child(Checked):
         "rate_limit": checks.optional(checks.whole(1)),
         "key_rate_limit": checks.optional(checks.whole(1)),
         "rate_period_s": _SECONDS,
+        "max_retry_backoff_s": _SECONDS_OR_ZERO,
+        "retry_jitter": checks.fraction,
+        "ordered": checks.flag,
+        "schedules": checks.tables(Schedule, 'kind = "clean_up", cron = "0 3 * * *"'),
     }
 
     def __post_init__(self) -> None:
@@ -161,12 +209,27 @@ class Child(Checked):
             raise self._refusal("a sandbox cannot keep apart the keys in one process, so no concurrency.")
         if self.rate_period_s != Child.rate_period_s and not (self.rate_limit or self.key_rate_limit):
             raise self._refusal("rate_period_s is the period of rate_limit or key_rate_limit. Set one.")
+        self._check_schedules()
         rules = self.args.get("rules")
         if self._actor_path in ROUTER_PATHS and not isinstance(rules, bytes):  # bytes: encoded, so checked
             try:
                 parse_rules(rules)
             except InvalidSpec as error:
                 raise self._refusal(str(error)) from None
+
+    def _check_schedules(self) -> None:
+        seen = set()
+        for each in self.schedules:
+            if self.keyed != (each.key is not None):
+                mend = (
+                    "needs a key, since the child is keyed"
+                    if self.keyed
+                    else "has a key, and the child has none"
+                )
+                raise self._refusal(f"the schedule of {each.kind!r} {mend}.")
+            if (each.kind, each.key, each.name) in seen:
+                raise self._refusal(f"two schedules send {each.kind!r}. Give each a name of its own.")
+            seen.add((each.kind, each.key, each.name))
 
     @property
     def _most_processes(self) -> int:
@@ -284,5 +347,5 @@ class Settings(Checked):
     }
 
 
-def settings_of(spec: Child | Supervisor | Settings) -> dict[str, Any]:
+def settings_of(spec: Child | Supervisor | Settings | Schedule) -> dict[str, Any]:
     return {item.name: getattr(spec, item.name) for item in dataclasses.fields(spec)}

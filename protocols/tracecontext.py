@@ -40,7 +40,7 @@ def carried_by(envelope: Envelope) -> str:
 def hang(envelope: Envelope, cause: Envelope) -> None:
     """Put a message under the span of its cause, unless it has a parent or is a request for a timer."""
     headers = envelope.headers = envelope.headers or Headers()
-    if not (headers.traceparent or headers.every_s):
+    if not (headers.traceparent or headers.sets_timer):
         headers.traceparent = traceparent_of(cause.id, cause.trace_id, carried_by(cause))
 
 

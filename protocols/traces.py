@@ -5,10 +5,8 @@ from typing import Any
 
 from .records import Span, TraceSummary
 
-STATES = (
-    *("pending", "queued", "delayed", "running", "retrying", "parked"),
-    *("handled", "forwarded", "published", "dead", "cancelled", "finished"),
-)
+PHASES = ("queued", "delayed", "running", "retrying", "parked")
+STATES = ("pending", *PHASES, "handled", "forwarded", "published", "dead", "cancelled", "finished")
 """Of a span, with the phases of one that is pending."""
 EDIT = "edit", "payload"
 """The kind and name of the activity that keeps a payload as it was `before` a retry changed it."""

@@ -9,7 +9,7 @@ from ..protocols.envelope import Failure
 from ..protocols.rules import parse_rules
 from .actor import Actor
 from .usercode.handlers import handler
-from .worker.steps import DeadLetterNow
+from .worker.invocation import DeadLetterNow
 
 
 class Router(Actor):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 
-from ..runtime.worker.sender import current_key, open_work
+from ..runtime.worker.invocation import current_key, open_work
 from .scheduler import current_actor
 
 

@@ -21,7 +21,8 @@ from ..protocols.spec_codec import decode_child
 from ..runtime.client.waiting import call_on
 from ..runtime.worker.connection import ActorConnection
 from ..runtime.worker.context import Context
-from ..runtime.worker.sender import ActorSender, Invocation
+from ..runtime.worker.invocation import Invocation
+from ..runtime.worker.sender import ActorSender
 from ..runtime.worker.shared import SharedRunner
 from ..runtime.worker.steps import Steps
 from ..runtime.worker.worker import Worker

@@ -52,6 +52,11 @@ class HarnessRef(Ref):
     async def asend(self, kind: Any, payload: Any = None, **options: Any) -> str:
         return self.send(kind, payload, **options)
 
+    async def amap(self, kind: Any, items: Any, **options: Any) -> Any:
+        if cast(FakeClock, self._sender.clock).actor:
+            return await super().amap(kind, items, **options)
+        return self.map(kind, items, **options)
+
     async def acall(self, kind: Any, payload: Any = None, **options: Any) -> Any:
         if cast(FakeClock, self._sender.clock).actor:
             return await super().acall(kind, payload, **options)

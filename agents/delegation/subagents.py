@@ -19,6 +19,7 @@ from ..errors import HALTS, DelegationFailed, drop_own_frames
 from ..limits import limits_of
 from ..settings import AgentSettings
 from ..tools.definition import Arguments, definition
+from .rounds import run_round
 from .tasks import STEPS_PER_TASK, Kind, Target, Task, TaskGroup, TaskResult
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
@@ -95,15 +96,14 @@ class Delegator:
     agent: AgentSettings | None
     max_parallel: int
 
-    def send_all(
-        self, jobs: dict[str, Task], halts: Collection[str], labels: Mapping[str, str] = {}
-    ) -> TaskGroup:
+    def send_all(self, jobs: dict[str, Task], halts: Collection[str]) -> TaskGroup:
         task_group = TaskGroup(self.ctx, self.agent, max_parallel=self.max_parallel)
         for place, (step, task) in enumerate(jobs.items()):
-            task_group.send(
-                step, task, key=str(place % self.max_parallel), halts=halts, label=labels.get(step)
-            )
+            task_group.send(step, task, key=str(place % self.max_parallel), halts=halts)
         return task_group
+
+    def run_all(self, jobs: dict[str, Task], labels: Mapping[str, str]) -> list[TaskResult]:
+        return run_round(self.ctx, self.agent, self.max_parallel, jobs, labels)
 
 
 def run_group(
@@ -112,6 +112,7 @@ def run_group(
     """In rounds, each of which ends before the strategy is applied, so that a replay decides the same."""
     if strategy not in typing.get_args(Strategy):
         raise ValueError(f"strategy={strategy!r} must be one of {', '.join(typing.get_args(Strategy))}.")
+    sender.ctx._refuse_batch("delegate")
     limits = limits_of(sender.ctx)
     limits.take_steps(len(tasks) * STEPS_PER_TASK, f"a group of {len(tasks):,} tasks")
     work = [(task._name, task._kind_name, callable(task.payload) or task.payload) for task in tasks]
@@ -130,7 +131,7 @@ def run_group(
                 jobs[own := f"{step}/{place}/{runs[place]}"] = task
                 labels[own] = f"task {first_number + place}: {task._name}"
                 runs[place] += 1
-            for place, ending in zip(ready, sender.send_all(jobs, HALTS, labels).finish(), strict=True):
+            for place, ending in zip(ready, sender.run_all(jobs, labels), strict=True):
                 if ending.reason:
                     failed[place] = ending
                 else:

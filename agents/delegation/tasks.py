@@ -29,7 +29,7 @@ from bulkheads import (
 
 from ...protocols import addresses, codec
 from ...protocols.specs import DEFAULT_SHUTDOWN_S
-from ...runtime.client.envelopes import kind_of
+from ...runtime.client.envelopes import CallOptions, kind_of
 from ...runtime.client.replies import Unread
 from ...runtime.usercode.annotations import is_annotated
 from .. import cancelling
@@ -45,10 +45,10 @@ STEPS_PER_TASK = 2
 
 _INHERITED = ("base_url", "api_key_env", "model", "price", "budget")
 _INHERITED_IF_SET = ("provider", "sdk_client", "request_options", "batch_api")
-_WAITING = "it is waiting for work that it delegated"
-_FAILURE_CHARS = 300
-_CHECK_S = 0.5
-_RECHECK_PARKED_S = 3600.0
+WAITING = "it is waiting for work that it delegated"
+FAILURE_CHARS = 300
+CHECK_S = 0.5
+RECHECK_PARKED_S = 3600.0
 _RECHECK_SEVERAL_S = 10.0
 _HELPER_IDLE_S = 1.0
 _MAX_TIMED = 1_000
@@ -193,13 +193,11 @@ class TaskGroup:
         if ctx.has_step(step) or ctx.has_step(self._halt(step)):
             return
         try:
-            to = ctx.ref(task.to) if isinstance(task.to, str) else self._helper(task, key, role)
+            to = ctx.ref(task.to) if isinstance(task.to, str) else ctx.ref(self.spawn_helper(task, role), key)
         except ChildError as error:
             self._store(step, TaskResult(reason=error.reason, failure=str(error)))
             return
-        started = _StartedTask(
-            step, to, task, timeout_s, halts, label and "".join(filter(str.isprintable, label))[:255]
-        )
+        started = _StartedTask(step, to, task, timeout_s, halts, label)
         while ctx.has_step(f"{step}/sent/{started.sends + 1}"):
             started.sends += 1
         self._submit(started)
@@ -222,7 +220,7 @@ class TaskGroup:
         while self._waiting and len(self._waiting) == count:
             cancelling.check()
             began = time.monotonic()
-            done, _ = concurrent.futures.wait(self._waiting, _CHECK_S, "FIRST_COMPLETED")
+            done, _ = concurrent.futures.wait(self._waiting, CHECK_S, "FIRST_COMPLETED")
             parked = [] if done else [reply for reply in self._waiting if ctx.is_parked(reply.message_id)]
             for reply in [reply for reply in self._waiting if reply not in parked]:
                 self._review(reply, reply in done, time.monotonic() - began)
@@ -230,7 +228,7 @@ class TaskGroup:
                 why = "the work that it delegated is parked"
                 raise _together([*parks, *(Park(why, until=reply.message_id) for reply in parked)])
             if not done:
-                ctx.sleep(0.001, _WAITING)  # notices a stop
+                ctx.sleep(0.001, WAITING)  # notices a stop
             if parks:  # the caller looks whether one has been answered
                 return
 
@@ -248,9 +246,8 @@ class TaskGroup:
         started.is_stale = life != self._life and not ctx.step(
             f"{sent}/{self._life}", lambda: ctx.retry_dead_letter(message_id), keep_state=False
         )
-        kind = Unread(task._kind_name)
         reply = started.to.submit(
-            kind, task.payload, idempotency_key=f"{ctx.message.id}/{sent}", label=started.label or None
+            Unread(task._kind_name), task.payload, **options_of(ctx, sent, started.label)
         )
         ctx.step(sent, lambda: (self._life, reply.message_id), keep_state=False)
         self._waiting[reply] = started
@@ -279,7 +276,7 @@ class TaskGroup:
             self._store(self._halt(started.step), ending)
 
     def _store(self, step: str, ending: TaskResult) -> None:
-        ending.failure, ending.life = shorten(ending.failure, _FAILURE_CHARS), self._life
+        ending.failure, ending.life = shorten(ending.failure, FAILURE_CHARS), self._life
         self._ctx.step(step, lambda: ending)
         limits_of(self._ctx).is_fresh = False
 
@@ -301,10 +298,10 @@ class TaskGroup:
             f"{child.name:.100}-{digest(owner or self._ctx.message.id, steady(what))[:12]}", key
         )
 
-    def _helper(self, task: Task, key: str, role: str | None) -> Ref:
+    def spawn_helper(self, task: Task, role: str | None = None) -> str:
         """It is listed until the message ends. It is keyed, so it has a process only while it works."""
         child = task._child
-        name, args = addresses.child_of(self.address_of(task, key, role)), dict(child.args)
+        name, args = addresses.child_of(self.address_of(task, "0", role)), dict(child.args)
         if (cls := task._helper_class) and issubclass(cls, AgentSettings):
             args["_inherited"] = self._inherited(child, cls)
         is_default = child.shutdown_s == DEFAULT_SHUTDOWN_S
@@ -323,7 +320,7 @@ class TaskGroup:
         except ChildError as error:
             if error.reason != "already_started":  # the parent's settings have changed since it began
                 raise
-        return self._ctx.ref(name, key)
+        return name
 
     def _inherited(self, child: Child, cls: type) -> dict[str, Any]:
         """What a sub-agent does not set is its parent's, so that it goes to no other provider unasked."""
@@ -351,6 +348,11 @@ class TaskGroup:
         return inherited | {"max_depth": parent.max_depth - 1} if parent else inherited
 
 
+def options_of(ctx: Context, sent: str, label: str | None) -> CallOptions:
+    shown = "".join(filter(str.isprintable, label or ""))[:255]
+    return {"idempotency_key": f"{ctx.message.id}/{sent}", "label": shown or None}
+
+
 def given_name(address: str) -> str:
     """Without a key, or the digest that makes a helper's name its message's own."""
     return re.sub(r"-[0-9a-f]{12}$", "", address.partition("/")[0])
@@ -358,7 +360,7 @@ def given_name(address: str) -> str:
 
 def _together(parks: Sequence[Park]) -> Park:
     """A message is parked until one signal, so it looks now and then for the others."""
-    waits_s = [park.after_s or _RECHECK_PARKED_S for park in parks] + [_RECHECK_SEVERAL_S] * (len(parks) > 1)
+    waits_s = [park.after_s or RECHECK_PARKED_S for park in parks] + [_RECHECK_SEVERAL_S] * (len(parks) > 1)
     return Park(str(parks[0]), until=parks[0].until, after_s=min(waits_s))
 
 
@@ -369,4 +371,4 @@ def _ending_of(reply: Reply[Any]) -> TaskResult:
         return TaskResult(reason=reason_of(error), failure=error.remote_text or str(error))
     except CallTimeout:
         # The parent's deadline is near. Its tasks go on, and its next run waits for them again.
-        raise Retry(_WAITING, after_s=0, charge=False, reason="waiting") from None
+        raise Retry(WAITING, after_s=0, charge=False, reason="waiting") from None

@@ -20,9 +20,9 @@ from bulkheads import Context, Reject, Retry
 
 from ...protocols.errors import parks_made
 from ...runtime.worker import step_effects
-from ...runtime.worker.context import current_context, numbered
-from ...runtime.worker.sender import open_work
-from ...runtime.worker.steps import DeadLetterNow, Unwind
+from ...runtime.worker.context import current_context
+from ...runtime.worker.invocation import DeadLetterNow, numbered, open_work
+from ...runtime.worker.steps import Unwind
 from ..limits import limits_of
 from ..waits import Waits
 from .recording import RunRecording

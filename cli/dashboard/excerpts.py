@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from bulkheads import InvalidMessage
+from bulkheads import InvalidMessage, MessageInfo
 
 from ...protocols.arrays import as_lists, format_of
 from ..display import headline
@@ -72,3 +72,7 @@ class _Trimmer:
             else:
                 items.append(self.trim(item, depth + 1))
         return next(base for base in _CONTAINERS if isinstance(value, base))(items)
+
+
+def progress_of(info: MessageInfo) -> dict[str, Any] | None:
+    return vars(info.progress) | {"note": line(info.progress.note)} if info.progress else None

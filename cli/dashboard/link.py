@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from bulkheads import BulkheadsError, Node
 
+from ...protocols import frames
 from ..common import attach
 
 T = TypeVar("T")
@@ -34,11 +35,10 @@ class NodeLink:
         threading.Thread(target=self._answer, args=(question, answer), daemon=True).start()
         return answer
 
-    def running(self) -> set[str]:
-        """The ids of the messages that handlers have, as far as the node tells in a moment."""
+    def ask_briefly(self, request: frames.Request) -> Any:
         with contextlib.suppress(BulkheadsError, TimeoutError):
-            return self.ask(Node._running).result(_RUNNING_S)
-        return set()
+            return self.ask(lambda node: node._ask_briefly(request)).result(_RUNNING_S)
+        return None
 
     def close(self) -> None:
         if self._node:

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp
 
 from bulkheads import BulkheadsError, History, InvalidMessage, NodeDown, UnknownMessage
 
+from ...supervisor.journal.live import LiveNode
 from ..jsonio import parse_json
 from . import conversations, journal, traces
 from .actions import ACTIONS
@@ -41,7 +42,7 @@ _ACTION_S = 30.0
 
 def serve(listener: socket.socket, token: str, state_dir: Path, stuck_s: float) -> None:
     link, history = NodeLink(state_dir), History(state_dir)
-    history._running = link.running
+    history._node = LiveNode(link.ask_briefly)
     config = uvicorn.Config(
         _application(token, history, link, TreeView(link, history, stuck_s)),
         log_level="error",

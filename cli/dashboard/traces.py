@@ -1,16 +1,15 @@
 """What the page shows of traces."""
 
-import contextlib
 import time
 
-from bulkheads import Activity, Approval, History, Span, TraceSummary, UnknownMessage
+from bulkheads import Activity, Approval, History, Span, TraceSummary
 from bulkheads.agents import Usage
 
 from ...protocols.approvals import outcome_of
 from ...protocols.traces import EDIT, redone_under, summarise, walk
 from ..display import outline
 from ..timeline import began_at, is_bookkeeping, is_for_approval, open_approvals
-from .excerpts import excerpt, line, report
+from .excerpts import excerpt, line, progress_of, report
 from .queries import Json, Query, number, pick
 from .spending import usage_fields
 
@@ -68,9 +67,6 @@ def trace(history: History, query: Query) -> Json:
 
 def _entries(history: History, roots: list[Span], chosen: str) -> list[tuple[Entry, int]]:
     approvals = open_approvals(history, roots)
-    with contextlib.suppress(UnknownMessage):  # its handler may not have heard the answer yet
-        if (answered := history.approval(chosen, answered=True)).decision is not None:
-            approvals.setdefault(answered.message_id, []).append(answered)
 
     def under(entry: Entry) -> list[Entry]:
         if not isinstance(entry, Span):
@@ -170,7 +166,10 @@ def _record(record: Activity) -> Json:
 def message(history: History, query: Query) -> Json:
     span = history.message(query.get("id", ""))
     errors = [failure.error for failure in span.failures if failure.reason not in ("parked", "waiting")]
+    info = history._node.infos([span.id]).get(span.id) if span.state == "pending" else None
     return {
+        "progress": info and progress_of(info),
+        "next_try_at": info and info.next_try_at,
         "state": span.phase or span.state,
         "recipient": line(span.recipient),
         "kind": line(span.kind),

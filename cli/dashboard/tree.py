@@ -13,7 +13,7 @@ from bulkheads import BulkheadsError, History, JournalError, Node, Stack, Stats,
 
 from ...runtime.system.statedir import shares_pids
 from .conversations import state as stored_state
-from .excerpts import line, report
+from .excerpts import line, progress_of, report
 from .link import NodeLink
 from .memory import Memory
 
@@ -107,7 +107,10 @@ class TreeView:
         for crash in self._history.events(kind="crashed", name=name, limit=1):
             if error and crash.text.endswith(error):
                 error += f"\n\n{crash.details.get('traceback', '')}"
+        handling = sorted(status.handling if status else (), key=lambda item: -item.for_s)[:_MAX_HANDLING]
+        infos = self._history._node.infos([item.message_id for item in handling])
         return {
+            "progress": {message_id: progress_of(info) for message_id, info in infos.items()},
             "last_error": report(error.strip()),
             **stored_state(self._history, {"name": name}),
             "stacks": self._stacks_if_stuck(status) if status else [],

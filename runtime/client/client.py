@@ -222,6 +222,9 @@ class Client:
     def limit(self, timeout_s: float | None) -> float | None:
         return timeout_s
 
+    def gather(self, envelope: Envelope, timeout_s: float | None) -> None:
+        return None
+
     def unspooled(self) -> Client | None:
         return self if self._given_origin else None
 

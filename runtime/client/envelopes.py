@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, tzinfo
 from sys import modules
 from typing import Any, Protocol, TypedDict
 
-from ...protocols import addresses, topics
-from ...protocols.codec import encode
-from ...protocols.envelope import PRIORITIES, UNSTATED, Envelope, Headers, Priority, derived_id, for_kind
+from ...protocols import addresses, cron, maps, topics
+from ...protocols.checks import InvalidValue
+from ...protocols.codec import MAX_PAYLOAD_BYTES, Encoded, encode
+from ...protocols.envelope import (
+    PRIORITIES,
+    UNSTATED,
+    Envelope,
+    Headers,
+    Priority,
+    derived_id,
+    for_kind,
+    timer_id,
+)
 from ...protocols.errors import InvalidMessage, suggest
 from ...protocols.tracecontext import is_traceparent
 from ..usercode.handlers import UPGRADES, place_of
@@ -25,10 +38,16 @@ class Named(Protocol):
     def name(self) -> str: ...
 
 
+Receiver = str | Named | tuple[str | Named, Any]
+"""An actor, and perhaps its handler."""
+
+
 class CallOptions(TypedDict, total=False):
     priority: Priority
     idempotency_key: str | None
     delay_s: float
+    at: datetime | float | None
+    """When it is due: a time with its zone, or seconds since the epoch."""
     ttl_s: float | None
     rate_key: str | None
     """Whom it counts for under the recipient's rate limits, such as a host or a tenant."""
@@ -55,13 +74,19 @@ class TimerOptions(TypedDict, total=False):
     priority: Priority
 
 
+class CronOptions(TimerOptions, total=False):
+    tz: str | tzinfo
+
+
 class SendOptions(CallOptions, total=False):
-    reply_to: str | Named | tuple[str | Named, Any] | None
+    reply_to: Receiver | None
     """The actor that gets a `Result`, and the handler for it if that is not "result"."""
 
 
 _PLAIN = frozenset({dict, list, str, bytes, int, float, bool, type(None)})
 _good_kinds: set[str] = set()
+_OTHERS_NAMES = {"eta": "at", "countdown": "delay_s", "expires": "ttl_s"}
+"""Celery's."""
 
 
 def check_name(value: Any, what: str) -> str:
@@ -133,13 +158,49 @@ def build_publication(topic: str, kind: Any, payload: Any, options: CallOptions,
 
 
 def build_timer(
-    recipient: str, every_s: float, kind: Any, payload: Any, name: str, priority: Priority, now: float
+    recipient: str, timing: Headers, kind: Any, payload: Any, name: str, priority: Priority, now: float
 ) -> Envelope:
     envelope = build_envelope(recipient, kind, payload, {"priority": priority}, now)
+    envelope.headers = timing  # no caller's span: each tick is a new trace
+    envelope.id = timer_id(recipient, envelope.kind, str(name))
+    return envelope
+
+
+def interval(every_s: Any) -> Headers:
     if seconds(every_s, "every_s") < 0.001:
         raise InvalidMessage(f"every_s={every_s!r} must be 0.001 or more.")
-    envelope.headers = Headers(every_s=float(every_s))  # no caller's span: each tick is a new trace
-    envelope.id = derived_id("timer", recipient, envelope.kind, str(name))
+    return Headers(every_s=float(every_s))
+
+
+def calendar(expression: Any, tz: Any) -> Headers:
+    return Headers(cron=(_checked("cron", cron.expression, expression), _checked("tz", cron.zone, tz)))
+
+
+def _checked(name: str, rule: Callable[[Any], str], value: Any) -> str:
+    try:
+        return rule(value)
+    except InvalidValue as wrong:
+        raise InvalidMessage(f"{name}={value!r:.80} {wrong}") from None
+
+
+def build_map(recipient: str, kind: Any, items: Any, then: Any, options: Any, now: float) -> Envelope:
+    """One message that holds all the items, so that all are stored or none."""
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InvalidMessage(f"map takes a list of payloads, and not a {type(items).__name__}.")
+    for option in options.keys() & {"reply_to", "interrupt"}:
+        raise TypeError(f"{option} is not an option of map. To send the results on, give then=(actor, kind).")
+    if len(listed := list(itertools.islice(items, maps.MAX_ITEMS + 1))) > maps.MAX_ITEMS:
+        raise InvalidMessage(f"A map may have {maps.MAX_ITEMS:,} items. Make each a chunk of the work.")
+    payload = maps.pack_items(encode(item, f"items[{place}]") for place, item in enumerate(listed))
+    if len(payload) > MAX_PAYLOAD_BYTES:
+        raise InvalidMessage(f"A map's items may take {MAX_PAYLOAD_BYTES >> 20} MiB together. Send paths.")
+    envelope = build_envelope(recipient, kind, Encoded(payload), options | {"reply_to": then}, now)
+    if len(versions := set(map(version_of, listed)) - {UNSTATED}) > 1:
+        raise InvalidMessage(f"A map's items must be of one schema version, and not of {sorted(versions)}.")
+    envelope.version = envelope.version or max(versions, default=UNSTATED)
+    (headers := _headers(envelope)).items = len(listed)
+    if headers.keyed:  # a single message may have the same key
+        envelope.id = for_kind(derived_id("map", for_kind(envelope.id, envelope.kind)), envelope.kind)
     return envelope
 
 
@@ -171,6 +232,7 @@ def apply_options(
     priority: Any = "normal",
     idempotency_key: Any = None,
     delay_s: Any = 0,
+    at: Any = None,
     ttl_s: Any = None,
     version: Any = None,
     reply_to: Any = None,
@@ -181,7 +243,10 @@ def apply_options(
     **unknown: Any,
 ) -> None:
     for key in unknown:
-        raise TypeError(f"{key!r} is not an option of a message. {suggest(key, SendOptions.__annotations__)}")
+        if key == "timeout_s":
+            raise TypeError("timeout_s is for a wait, as in call. For how long a send may queue, give ttl_s.")
+        mend = suggest(_OTHERS_NAMES.get(key, key), SendOptions.__annotations__ | WaitOptions.__annotations__)
+        raise TypeError(f"{key!r} is not an option of a message. {mend}")
     if not isinstance(priority, str) or priority not in PRIORITIES:
         raise InvalidMessage(f"priority={priority!r:.80} is not valid. {suggest(priority, PRIORITIES)}")
     envelope.priority = PRIORITIES[priority]
@@ -192,6 +257,11 @@ def apply_options(
         _headers(envelope).keyed = True
     if delay_s := seconds(delay_s, "delay_s"):
         _headers(envelope).due_at = envelope.sent_at + delay_s
+    if at is not None:
+        if delay_s:
+            raise InvalidMessage("Give either at or delay_s.")
+        if (delay_s := max(0.0, (due_at := _moment(at)) - envelope.sent_at)) > 0:
+            _headers(envelope).due_at = due_at
     if ttl_s is not None:
         _headers(envelope).expires_at = envelope.sent_at + seconds(ttl_s, "ttl_s")
     if rate_key is not None:
@@ -216,6 +286,20 @@ def apply_options(
                 "with 32, 16 and 2 hex digits in lower case."
             )
         _headers(envelope).traceparent = str.__str__(traceparent)
+
+
+def _moment(at: Any) -> float:
+    if isinstance(at, datetime):
+        if at.utcoffset() is None:
+            raise InvalidMessage(
+                f"at={at} has no time zone. Give it a tzinfo, or add .astimezone() for local time."
+            )
+        return min(at.timestamp(), 1e12)
+    if isinstance(at, bool) or not (isinstance(at, int | float) and 1e9 <= at < 1e11):
+        raise InvalidMessage(
+            f"at={at!r:.80} must be a datetime, or seconds since the epoch. For a wait, give delay_s."
+        )
+    return float(at)
 
 
 def _headers(envelope: Envelope) -> Headers:

@@ -3,37 +3,55 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Iterator
+from datetime import tzinfo
 from functools import partial
-from typing import Any, Protocol, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, Unpack, overload
 
 from ...protocols.envelope import Envelope, Outcome, Priority
+from ...protocols.records import Result
 from .client import Client
 from .envelopes import (
+    CallOptions,
+    CronOptions,
+    Receiver,
     SendOptions,
     StreamOptions,
     TimerOptions,
     WaitOptions,
     build_call,
     build_envelope,
+    build_map,
     build_stream,
     build_timer,
+    calendar,
     check_address,
     check_timeout,
+    interval,
 )
 from .replies import Reply, read_outcome, settle
 from .requests import Listener, timed_out
 from .stream import Stream
 from .waiting import Clock, call_on
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
 P = TypeVar("P")
 R = TypeVar("R")
+V = TypeVar("V", bound="BaseModel | _Dataclass | Collection[Any] | float | None")
+"""A reply that is no generator. A checker explains a wrong payload by the first overload, which has this."""
 
 Async = Coroutine[Any, Any, R]
 Items = Iterator[R] | AsyncIterator[R]
 Takes = Callable[[Any, P], R]
 Bare = Callable[[Any], R]
 """A handler that takes no payload."""
+Kind = str | Callable[..., Any]
+
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
 
 class Sender(Protocol):
@@ -52,6 +70,9 @@ class Sender(Protocol):
         """Without `wait`, return "" rather than block."""
 
     def forget(self, message_id: str, done: Listener) -> bool: ...
+
+    def gather(self, envelope: Envelope, timeout_s: float | None) -> Outcome | None:
+        """A map's outcome, or None if that is to be waited for as any call's is."""
 
     def client_for(self, envelope: Envelope) -> Client:
         """The client on which to make this call."""
@@ -80,9 +101,9 @@ class Ref:
         return f"Ref({self.name!r})"
 
     @overload
-    def send(self, kind: Takes[list[P], Any], payload: P, **options: Unpack[SendOptions]) -> str: ...
-    @overload
     def send(self, kind: Takes[P, Any], payload: P, **options: Unpack[SendOptions]) -> str: ...
+    @overload
+    def send(self, kind: Takes[list[P], Any], payload: P, **options: Unpack[SendOptions]) -> str: ...
     @overload
     def send(self, kind: Bare[Any], **options: Unpack[SendOptions]) -> str: ...
     @overload
@@ -92,9 +113,9 @@ class Ref:
         return self._sender.send(build_envelope(self.name, kind, payload, options, self._now()))
 
     @overload
-    async def asend(self, kind: Takes[list[P], Any], payload: P, **options: Unpack[SendOptions]) -> str: ...
-    @overload
     async def asend(self, kind: Takes[P, Any], payload: P, **options: Unpack[SendOptions]) -> str: ...
+    @overload
+    async def asend(self, kind: Takes[list[P], Any], payload: P, **options: Unpack[SendOptions]) -> str: ...
     @overload
     async def asend(self, kind: Bare[Any], **options: Unpack[SendOptions]) -> str: ...
     @overload
@@ -102,6 +123,8 @@ class Ref:
     async def asend(self, kind: Any, payload: Any = None, **options: Unpack[SendOptions]) -> str:
         return await send_async(self._sender, build_envelope(self.name, kind, payload, options, self._now()))
 
+    @overload
+    def call(self, kind: Takes[P, V | Async[V]], payload: P, **options: Unpack[WaitOptions]) -> V: ...
     @overload
     def call(self, kind: Takes[P, Items[R]], payload: P, **options: Unpack[WaitOptions]) -> list[R]: ...
     @overload
@@ -122,6 +145,8 @@ class Ref:
         return read_outcome(self._sender.call(envelope, self._limit(timeout_s)), kind)
 
     @overload
+    async def acall(self, kind: Takes[P, V | Async[V]], payload: P, **options: Unpack[WaitOptions]) -> V: ...
+    @overload
     async def acall(
         self, kind: Takes[P, Items[R]], payload: P, **options: Unpack[WaitOptions]
     ) -> list[R]: ...
@@ -140,7 +165,9 @@ class Ref:
     async def acall(
         self, kind: Any, payload: Any = None, *, timeout_s: float | None = None, **options: Any
     ) -> Any:
-        envelope = build_call(self.name, kind, payload, options, self._now())
+        return await self._acall(build_call(self.name, kind, payload, options, self._now()), kind, timeout_s)
+
+    async def _acall(self, envelope: Envelope, kind: Any, timeout_s: float | None) -> Any:
         loop, sender = asyncio.get_running_loop(), self._sender
         reply = loop.create_future()
         done = partial(call_on, loop, settle, reply, kind)
@@ -160,6 +187,10 @@ class Ref:
                 reply.cancel()
                 sender.forget(envelope.id, done)
 
+    @overload
+    def submit(
+        self, kind: Takes[P, V | Async[V]], payload: P, **options: Unpack[WaitOptions]
+    ) -> Reply[V]: ...
     @overload
     def submit(
         self, kind: Takes[P, Items[R]], payload: P, **options: Unpack[WaitOptions]
@@ -186,6 +217,10 @@ class Ref:
         reply.message_id = self._sender.submit(envelope, done, True, self._limit(timeout_s))
         return reply
 
+    @overload
+    async def asubmit(
+        self, kind: Takes[P, V | Async[V]], payload: P, **options: Unpack[WaitOptions]
+    ) -> Reply[V]: ...
     @overload
     async def asubmit(
         self, kind: Takes[P, Items[R]], payload: P, **options: Unpack[WaitOptions]
@@ -217,6 +252,10 @@ class Ref:
         return reply
 
     @overload
+    def stream(
+        self, kind: Takes[P, V | Async[V]], payload: P, **options: Unpack[StreamOptions]
+    ) -> Stream[Any]: ...
+    @overload
     def stream(self, kind: Takes[P, Items[R]], payload: P, **options: Unpack[StreamOptions]) -> Stream[R]: ...
     @overload
     def stream(self, kind: Takes[P, Any], payload: P, **options: Unpack[StreamOptions]) -> Stream[Any]: ...
@@ -238,6 +277,10 @@ class Ref:
         """Like `call`, but read what the handler emits or yields as it comes. It waits for a slow reader."""
         return self._stream(kind, payload, options, timeout_s, detach).__enter__()
 
+    @overload
+    def astream(
+        self, kind: Takes[P, V | Async[V]], payload: P, **options: Unpack[StreamOptions]
+    ) -> Stream[Any]: ...
     @overload
     def astream(
         self, kind: Takes[P, Items[R]], payload: P, **options: Unpack[StreamOptions]
@@ -264,11 +307,11 @@ class Ref:
 
     @overload
     def every(
-        self, every_s: float, kind: Takes[list[P], Any], payload: P, **options: Unpack[TimerOptions]
+        self, every_s: float, kind: Takes[P, Any], payload: P, **options: Unpack[TimerOptions]
     ) -> str: ...
     @overload
     def every(
-        self, every_s: float, kind: Takes[P, Any], payload: P, **options: Unpack[TimerOptions]
+        self, every_s: float, kind: Takes[list[P], Any], payload: P, **options: Unpack[TimerOptions]
     ) -> str: ...
     @overload
     def every(self, every_s: float, kind: Bare[Any], **options: Unpack[TimerOptions]) -> str: ...
@@ -284,15 +327,17 @@ class Ref:
         The timer is journalled. It replaces one with the same recipient, kind and `name`, so it is safe to
         set at every start. A tick is skipped while the one before it is unfinished.
         """
-        return self._sender.send(build_timer(self.name, every_s, kind, payload, name, priority, self._now()))
+        return self._sender.send(
+            build_timer(self.name, interval(every_s), kind, payload, name, priority, self._now())
+        )
 
     @overload
     async def aevery(
-        self, every_s: float, kind: Takes[list[P], Any], payload: P, **options: Unpack[TimerOptions]
+        self, every_s: float, kind: Takes[P, Any], payload: P, **options: Unpack[TimerOptions]
     ) -> str: ...
     @overload
     async def aevery(
-        self, every_s: float, kind: Takes[P, Any], payload: P, **options: Unpack[TimerOptions]
+        self, every_s: float, kind: Takes[list[P], Any], payload: P, **options: Unpack[TimerOptions]
     ) -> str: ...
     @overload
     async def aevery(self, every_s: float, kind: Bare[Any], **options: Unpack[TimerOptions]) -> str: ...
@@ -304,8 +349,139 @@ class Ref:
         self, every_s: float, kind: Any, payload: Any = None, *, name: str = "", priority: Priority = "normal"
     ) -> str:
         return await send_async(
-            self._sender, build_timer(self.name, every_s, kind, payload, name, priority, self._now())
+            self._sender,
+            build_timer(self.name, interval(every_s), kind, payload, name, priority, self._now()),
         )
+
+    @overload
+    def cron(
+        self, expression: str, kind: Takes[P, Any], payload: P, **options: Unpack[CronOptions]
+    ) -> str: ...
+    @overload
+    def cron(
+        self, expression: str, kind: Takes[list[P], Any], payload: P, **options: Unpack[CronOptions]
+    ) -> str: ...
+    @overload
+    def cron(self, expression: str, kind: Bare[Any], **options: Unpack[CronOptions]) -> str: ...
+    @overload
+    def cron(
+        self, expression: str, kind: str, payload: Any = None, **options: Unpack[CronOptions]
+    ) -> str: ...
+    def cron(
+        self,
+        expression: str,
+        kind: Any,
+        payload: Any = None,
+        *,
+        tz: str | tzinfo = "UTC",
+        name: str = "",
+        priority: Priority = "normal",
+    ) -> str:
+        """`every`, at the times of a cron expression in the zone `tz`."""
+        timing = calendar(expression, tz)
+        return self._sender.send(build_timer(self.name, timing, kind, payload, name, priority, self._now()))
+
+    @overload
+    async def acron(
+        self, expression: str, kind: Takes[P, Any], payload: P, **options: Unpack[CronOptions]
+    ) -> str: ...
+    @overload
+    async def acron(
+        self, expression: str, kind: Takes[list[P], Any], payload: P, **options: Unpack[CronOptions]
+    ) -> str: ...
+    @overload
+    async def acron(self, expression: str, kind: Bare[Any], **options: Unpack[CronOptions]) -> str: ...
+    @overload
+    async def acron(
+        self, expression: str, kind: str, payload: Any = None, **options: Unpack[CronOptions]
+    ) -> str: ...
+    async def acron(
+        self,
+        expression: str,
+        kind: Any,
+        payload: Any = None,
+        *,
+        tz: str | tzinfo = "UTC",
+        name: str = "",
+        priority: Priority = "normal",
+    ) -> str:
+        timer = build_timer(self.name, calendar(expression, tz), kind, payload, name, priority, self._now())
+        return await send_async(self._sender, timer)
+
+    @overload
+    def map(
+        self, kind: Kind, items: Iterable[Any], *, then: Receiver, **options: Unpack[CallOptions]
+    ) -> str: ...
+    @overload
+    def map(
+        self, kind: Kind, items: Iterable[Any], *, wait: Literal[False], **options: Unpack[CallOptions]
+    ) -> str: ...
+    @overload
+    def map(
+        self, kind: Takes[P, Async[R]], items: Iterable[P], **options: Unpack[WaitOptions]
+    ) -> list[Result[R]]: ...
+    @overload
+    def map(
+        self, kind: Takes[P, R], items: Iterable[P], **options: Unpack[WaitOptions]
+    ) -> list[Result[R]]: ...
+    @overload
+    def map(self, kind: str, items: Iterable[Any], **options: Unpack[WaitOptions]) -> list[Result[Any]]: ...
+    def map(
+        self,
+        kind: Any,
+        items: Iterable[Any],
+        *,
+        then: Receiver | None = None,
+        wait: bool = True,
+        timeout_s: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """Send a message for each item, and return a `Result` for each, in order, once all have ended.
+
+        A handler's message is parked meanwhile, and the handler then runs again. With `wait=False`, or with
+        `then`, the actor and handler that are to get the list, it returns the map's id at once.
+        """
+        envelope = build_map(self.name, kind, items, then, options, self._now())
+        if not _is_waited_for(then, wait, timeout_s):
+            return self._sender.send(envelope)
+        outcome = self._sender.gather(envelope, timeout_s)
+        return read_outcome(outcome or self._sender.call(envelope, self._limit(timeout_s)), kind)
+
+    @overload
+    async def amap(
+        self, kind: Kind, items: Iterable[Any], *, then: Receiver, **options: Unpack[CallOptions]
+    ) -> str: ...
+    @overload
+    async def amap(
+        self, kind: Kind, items: Iterable[Any], *, wait: Literal[False], **options: Unpack[CallOptions]
+    ) -> str: ...
+    @overload
+    async def amap(
+        self, kind: Takes[P, Async[R]], items: Iterable[P], **options: Unpack[WaitOptions]
+    ) -> list[Result[R]]: ...
+    @overload
+    async def amap(
+        self, kind: Takes[P, R], items: Iterable[P], **options: Unpack[WaitOptions]
+    ) -> list[Result[R]]: ...
+    @overload
+    async def amap(
+        self, kind: str, items: Iterable[Any], **options: Unpack[WaitOptions]
+    ) -> list[Result[Any]]: ...
+    async def amap(
+        self,
+        kind: Any,
+        items: Iterable[Any],
+        *,
+        then: Receiver | None = None,
+        wait: bool = True,
+        timeout_s: float | None = None,
+        **options: Any,
+    ) -> Any:
+        envelope = build_map(self.name, kind, items, then, options, self._now())
+        if not _is_waited_for(then, wait, timeout_s):
+            return await send_async(self._sender, envelope)
+        outcome = self._sender.gather(envelope, timeout_s)
+        return read_outcome(outcome, kind) if outcome else await self._acall(envelope, kind, timeout_s)
 
     def _limit(self, timeout_s: float | None) -> float | None:
         return self._sender.limit(None if timeout_s is None else check_timeout(timeout_s))
@@ -315,6 +491,14 @@ class Ref:
     ) -> Stream[Any]:
         envelope = build_stream(self.name, kind, payload, options, detach, self._now())
         return Stream(self._sender.client_for(envelope), envelope, kind, self._limit(timeout_s))
+
+
+def _is_waited_for(then: Receiver | None, wait: bool, timeout_s: float | None) -> bool:
+    if (then is not None or not wait) and timeout_s is not None:
+        raise TypeError(
+            "timeout_s is for a map that is waited for. For how long its items may queue, give ttl_s."
+        )
+    return then is None and wait
 
 
 async def send_async(sender: Sender, envelope: Envelope) -> str:

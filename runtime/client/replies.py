@@ -7,8 +7,10 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from ...protocols import codec
+from ...protocols import codec, maps
 from ...protocols.envelope import NO_REPLY, Failure, Outcome
+from ...protocols.errors import CallFailed
+from ...protocols.records import Result
 from ..usercode.signatures import signature_of
 from ..usercode.validator import SchemaError
 
@@ -40,12 +42,23 @@ def read_outcome(outcome: Outcome, kind: Any = None) -> Any:
         raise outcome.failure.as_error(outcome.id)
     if type(kind) is Unread:
         return codec.Encoded(outcome.reply)
+    if outcome.is_map:
+        return [_read_result(each, kind) for each in maps.unpack_results(outcome.reply)]
     if not callable(kind):
         return None if outcome.reply == NO_REPLY else codec.decode(outcome.reply)
     try:
         return signature_of(getattr(kind, "__func__", kind)).reply.load(outcome.reply, 0)
     except SchemaError as mismatch:
         raise Failure(mismatch.reason, str(mismatch)).as_error(outcome.id) from None
+
+
+def _read_result(result: maps.EncodedResult, kind: Any) -> Result[Any]:
+    if not result.ok:
+        return Result(result.correlation_id, False, None, result.reason, result.error)
+    try:
+        return Result(result.correlation_id, True, read_outcome(Outcome("", bytes(result.value)), kind))
+    except CallFailed as error:
+        return Result(result.correlation_id, False, None, error.reason, error.remote_text)
 
 
 def settle(future: Future[Any] | asyncio.Future[Any], kind: Any, outcome: Outcome | Exception) -> None:

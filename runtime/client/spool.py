@@ -18,7 +18,7 @@ from zlib import crc32
 
 import msgspec
 
-from ...protocols.envelope import Envelope
+from ...protocols.envelope import Envelope, is_derived_id
 from ...protocols.errors import StorageFull
 from ...protocols.frames import pack
 from ..system.files import Lock, sync_path
@@ -161,6 +161,18 @@ def read(data: bytes) -> Iterator[tuple[int, Envelope] | None]:
                 return
         else:
             yield number, _unpack(body)
+
+
+def find(state_dir: Path, message_id: str) -> Envelope | None:
+    """Among the sends of all handles."""
+    for path in (state_dir / FOLDER).glob(f"*{SUFFIX}"):
+        with contextlib.suppress(FileNotFoundError):  # it has been confirmed meanwhile
+            # A plain id begins with its sender's origin, so only that sender's files are read.
+            if is_derived_id(message_id) or message_id.startswith(origin_of(path.name)):
+                sends = (found[1] for found in read(path.read_bytes()) if found)
+                if sent := next((envelope for envelope in sends if envelope.id == message_id), None):
+                    return sent
+    return None
 
 
 def blank(path: Path, stored: int) -> None:

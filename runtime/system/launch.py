@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _DEPENDENCIES = (
     "annotated_types",
+    "cronsim",
     "msgpack",
     "msgspec",
     "nats",

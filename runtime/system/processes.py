@@ -162,6 +162,19 @@ def is_stopped(pid: int) -> bool:
     return (stat := stat_of(pid)) is not None and stat.stopped
 
 
+def foreground_terminal(pid: int) -> str | None:
+    """The path of its terminal, unless it has none or is a shell's background job."""
+    import psutil
+
+    fields = read_proc(pid, "stat").rpartition(b")")[2].split(maxsplit=6)
+    if fields and fields[2] != fields[5]:  # its group, and the terminal's
+        return None
+    try:
+        return psutil.Process(pid).terminal()
+    except psutil.Error:
+        return None
+
+
 def pid_namespace() -> tuple[int, int] | None:
     """Two processes know each other by the same pids if this is the same for both."""
     with contextlib.suppress(OSError):

@@ -6,10 +6,12 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from ...protocols import checks
-from ...protocols.errors import InvalidSpec
+from ...protocols.errors import InvalidSpec, suggest
+from ...protocols.policies import Policy
+from ...protocols.specs import Child
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
@@ -24,51 +26,96 @@ MAX_BATCH = 100_000
 _MAX_DECORATORS = 32
 
 
+Errors = type[Exception] | tuple[type[Exception], ...] | list[type[Exception]]
+
+
 @dataclass(frozen=True)
 class HandlerOptions:
     batch_size: int | None
     batch_wait_s: float
     any_kind: bool
+    policy: dict[str, Any]
+    """What it has in place of its child's settings."""
+    retry_on: tuple[type[Exception], ...]
+    reject_on: tuple[type[Exception], ...]
+
+
+class Options(TypedDict, total=False):
+    batch_size: int | None
+    batch_wait_s: float
+    any_kind: bool
+    max_attempts: int
+    timeout_s: float | None
+    retry_backoff_s: float | None
+    max_retry_backoff_s: float
+    retry_jitter: float
+    retry_on: Errors
+    reject_on: Errors
+
+
+def _errors(value: Any) -> tuple[type[Exception], ...]:
+    found = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(each, type) and issubclass(each, Exception) for each in found):
+        raise checks.InvalidValue("must be exception classes, such as (ConnectionError, TimeoutError).")
+    return found
+
+
+_SETTINGS = {name: name for name in Policy.__struct_fields__ if name != "handler_timeout_s"}
+_SETTINGS["timeout_s"] = "handler_timeout_s"
+_RULES = {option: Child._RULES[setting] for option, setting in _SETTINGS.items()} | {
+    "batch_size": checks.optional(checks.whole(1, MAX_BATCH)),
+    "batch_wait_s": checks.amount(zero=True),
+    "any_kind": bool,
+    "retry_on": _errors,
+    "reject_on": _errors,
+}
 
 
 @overload
 def handler(method: F, /) -> F: ...
 @overload
-def handler(
-    *, batch_size: int | None = None, batch_wait_s: float = 0.05, any_kind: bool = False
-) -> Callable[[F], F]: ...
-def handler(
-    method: Any = None,
-    /,
-    *,
-    batch_size: int | None = None,
-    batch_wait_s: float = 0.05,
-    any_kind: bool = False,
-) -> Any:
+def handler(**options: Unpack[Options]) -> Callable[[F], F]: ...
+def handler(method: Any = None, /, **options: Any) -> Any:
     """Make a method handle the messages that have its name as their kind. Its annotations are the schema.
 
     With `batch_size` it takes a list of up to that many payloads, gathered for at most `batch_wait_s`.
     It returns None, or a list with a reply, a `Reject` or a `Retry` for each.
     With `any_kind` it also takes every kind that has no handler of its own.
+    An exception in `retry_on` counts as `Retry`, and one in `reject_on` as `Reject`.
+    The other options take the place of the child's settings.
     """
-    for key, value, rule in (
-        ("batch_size", batch_size, checks.optional(checks.whole(1, MAX_BATCH))),
-        ("batch_wait_s", batch_wait_s, checks.amount(zero=True)),
-    ):
-        try:
-            rule(value)
-        except checks.InvalidValue as wrong:
-            raise InvalidSpec(f"@handler: {key} = {value!r} {wrong}") from None
-    if any_kind and batch_size:
-        raise InvalidSpec("@handler: a batch is of one kind, so any_kind and batch_size do not go together.")
+    marked = _checked(options)
 
     def mark(function: F) -> F:
         if not callable(function) or isinstance(function, type | staticmethod):
             raise InvalidSpec(f"@handler goes on a method that takes self, not on {function!r}.")
-        setattr(function, MARK, HandlerOptions(batch_size and int(batch_size), float(batch_wait_s), any_kind))
+        setattr(function, MARK, marked)
         return function
 
     return mark if method is None else mark(method)
+
+
+def _checked(given: dict[str, Any]) -> HandlerOptions:
+    for key, value in given.items():
+        if key not in _RULES:
+            raise InvalidSpec(f"@handler: {key!r} is not an option. {suggest(key, _RULES)}")
+        try:
+            given[key] = _RULES[key](value)
+        except checks.InvalidValue as wrong:
+            raise InvalidSpec(f"@handler: {key} = {value!r} {wrong}") from None
+    options = HandlerOptions(
+        given.get("batch_size"),
+        float(given.get("batch_wait_s", 0.05)),
+        given.get("any_kind", False),
+        {setting: given[option] for option, setting in _SETTINGS.items() if option in given},
+        given.get("retry_on", ()),
+        given.get("reject_on", ()),
+    )
+    if options.any_kind and options.batch_size:
+        raise InvalidSpec("@handler: a batch is of one kind, so any_kind and batch_size do not go together.")
+    for both in set(options.retry_on) & set(options.reject_on):
+        raise InvalidSpec(f"@handler: {both.__name__} is in both retry_on and reject_on. Choose one.")
+    return options
 
 
 def upgrades(*steps: Callable[[Any], Any]) -> Callable[[C], C]:

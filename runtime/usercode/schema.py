@@ -8,12 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ...protocols import codec
+from ...protocols.envelope import NO_REPLY, UNSTATED
 from ...protocols.errors import InvalidSpec, suggest
+from ...protocols.policies import outlasts, policy_of
 from ...protocols.specs import Child
 from ..actor import Actor
 from .annotations import annotation_in, bindings_of, parameters_of, substitute
+from .middleware import middleware_in
 from .signatures import Signature, first_line, signatures_in
-from .validator import Validator
+from .validator import SchemaError, Validator
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class ActorSchema:
     handlers: dict[str, Signature]
     state: Validator | None
     new_state: Callable[[], Any]
+    middleware: list[Any]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -33,10 +38,13 @@ def schema_of(cls: Any) -> ActorSchema:
     signatures = signatures_in(cls, bindings)
     if claimed := signatures.keys() & {"ctx", "state", "on_stop"}:
         raise InvalidSpec(f"{cls.__name__}.{claimed.pop()} cannot be a handler, since Actor claims the name.")
+    middleware = middleware_in(cls, signatures)
     try:
         states = (substitute(annotation_in(base, "state"), bindings.get(base, {})) for base in cls.__mro__)
         state: Any = next((found for found in states if found is not None), None)
-        return ActorSchema(signatures, None if state is None else Validator(state, "state"), state)
+        return ActorSchema(
+            signatures, None if state is None else Validator(state, "state"), state, middleware
+        )
     except Exception as error:
         raise InvalidSpec(f"{cls.__name__}.state cannot be stored: {first_line(error)}") from None
 
@@ -57,7 +65,31 @@ def check_class(child: Child, cls: Any) -> ActorSchema:
             f"child {child.name!r}: messages that run at once cannot share the state that {cls.__name__} "
             "declares. Add keyed = True, which gives each key its own, or keep the state in another actor."
         )
+    for kind, signature in actor_schema.handlers.items() if child.sandbox else ():
+        if outlasts(policy_of(child, signature.options.policy), child):
+            raise InvalidSpec(
+                f"child {child.name!r}: sandboxed code cannot give itself more time, so the timeout_s of "
+                f"{kind!r} must be within the child's handler_timeout_s."
+            )
     return actor_schema
+
+
+def check_schedules(child: Child, cls: Any, *, is_encoded: bool) -> None:
+    """So that a mistake fails the start, and not a tick in the night."""
+    handlers = schema_of(cls).handlers
+    fallback = next((signature for signature in handlers.values() if signature.options.any_kind), None)
+    for each in child.schedules:
+        where = f"child {child.name!r}: the schedule of {each.kind!r}"
+        if (signature := handlers.get(each.kind, fallback)) is None:
+            raise InvalidSpec(f"{where} names no handler. {suggest(each.kind, handlers)}")
+        data = each.payload if is_encoded else codec.encode(each.payload)
+        if data != NO_REPLY and not signature.payload:
+            raise InvalidSpec(f"{where} has a payload, and that handler takes none.")
+        try:
+            if signature.payload and not (data == NO_REPLY and signature.default):
+                signature.payload.load(data, UNSTATED)
+        except SchemaError as error:
+            raise InvalidSpec(f"{where} does not fit its handler: {error}") from None
 
 
 def _init_parameters(cls: Any) -> list[inspect.Parameter]:

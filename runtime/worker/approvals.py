@@ -16,7 +16,7 @@ from ...protocols.errors import InvalidMessage, Park
 from ...protocols.records import Decision
 from ..client.waiting import run_now
 from .connection import ActorConnection
-from .sender import Invocation
+from .invocation import Invocation
 from .steps import Steps
 
 T = TypeVar("T")

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
+import numbers
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
+import msgspec
+
 from ...protocols import addresses, codec, frames
-from ...protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Headers, derived_id
+from ...protocols.control_frames import wire_text
+from ...protocols.envelope import MAX_HOPS, PRIORITY_NAMES, Envelope, Failure, Headers
 from ...protocols.errors import BulkheadsError, InvalidMessage, Retry
 from ...protocols.records import Decision, Message, Status
 from ...protocols.spec_codec import decode_child, encode_spec
@@ -29,16 +32,18 @@ from ..client.envelopes import (
 from ..client.ref import Ref
 from ..client.waiting import run_now
 from ..system.statedir import workspace_of
-from . import approvals, step_effects
+from . import approvals
 from .connection import ActorConnection, granted
+from .invocation import DeadLetterNow, Invocation, current_invocation, numbered, open_work, scoped
 from .items import ItemWriter, is_streaming
-from .sender import ActorSender, Invocation, current_invocation, open_work
-from .steps import DeadLetterNow, Steps
+from .sender import ActorSender
+from .steps import Steps
 
 T = TypeVar("T")
 
 MAX_DETAILS_BYTES = 16_384
 _STOP_CHECK_S = 0.05
+_PROGRESS_S = 0.1
 
 
 class Context:
@@ -79,9 +84,15 @@ class Context:
 
     def _single_work(self, what: str) -> Invocation:
         work = self._work(what)
-        if work.batch is not None:
-            raise BulkheadsError(f"ctx.{what} belongs to one message, so a batch handler cannot use it.")
+        self._refuse_batch(f"ctx.{what}")
         return work
+
+    def _refuse_batch(self, what: str) -> None:
+        if (work := current_invocation.get() or self._running) and work.open and work.batch is not None:
+            raise BulkheadsError(
+                f"{what} belongs to one message, so a batch handler cannot use it. "
+                "To run many at once, leave out batch_size and give the child concurrency."
+            )
 
     def step(self, name: str, fn: Callable[[], T], *, repeat: bool = True, keep_state: bool = True) -> T:
         """Run `fn` and store its result for this message. A later attempt gets that, and does not run `fn`.
@@ -204,7 +215,7 @@ class Context:
             yield
         finally:
             self._connection.ask_ahead(frames.AwaitReply(work.envelope.id, True))
-            if spec.handler_timeout_s == DEFAULT_HANDLER_TIMEOUT_S:
+            if self._sender.allowed_s(work) == DEFAULT_HANDLER_TIMEOUT_S:
                 work.began_at = max(
                     work.began_at, self._sender.clock.monotonic() - DEFAULT_HANDLER_TIMEOUT_S / 2
                 )
@@ -240,7 +251,7 @@ class Context:
         if name is None:
             name = numbered(work, repr((question, approvals.encode_details(details))))
         asking = approvals.Approvals(self.name, work, self._steps, self._connection, blocks, label)
-        return asking.ask(_scoped(name), question, details, seconds(timeout_s, "timeout_s"))
+        return asking.ask(scoped(name), question, details, seconds(timeout_s, "timeout_s"))
 
     def _ask(self, request: frames.Request) -> frames.Answer:
         return self._connection.ask(request, self._sender.consumer)
@@ -404,6 +415,21 @@ class Context:
             frames.RecordActivity(message_id, kind, name, self.now(), seconds(duration_s, "duration_s"), data)
         )
 
+    def progress(self, done: float, total: float | None = None, note: str = "") -> None:
+        """Say how far this handler has got, for `node.info`. It is cheap enough for any loop."""
+        work, now = self._work("progress"), self._sender.clock.monotonic()
+        report = frames.ReportProgress(
+            work.envelope.id,
+            _amount(done, "done"),
+            None if total is None else _amount(total, "total"),
+            wire_text(str(note)[:255])[:255],
+        )
+        if work.reported and now - work.reported[0] < _PROGRESS_S and _is_near(work.reported[1], report):
+            return
+        work.reported = now, report
+        for envelope in work.batch or [work.envelope]:
+            self._connection.tell(msgspec.structs.replace(report, message_id=envelope.id))
+
     def stop(self) -> None:
         """End normally, once this message is done."""
         if work := open_work():
@@ -426,22 +452,21 @@ async def _given(value: T) -> T:
     return value
 
 
+def _amount(value: Any, name: str) -> float:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < 1e18):
+        raise InvalidMessage(f"ctx.progress needs a number, 0 or more, for {name}, and not {value!r:.80}.")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def _is_near(told: frames.ReportProgress, new: frames.ReportProgress) -> bool:
+    """Within a hundredth, so that what a busy loop leaves untold is not missed."""
+    if new.done == told.done:
+        return new == told
+    return new.total == told.total != new.done and abs(new.done - told.done) < (new.total or new.done) / 100
+
+
 def _waiting(why: str, rest_s: float) -> Retry:
     return Retry(why, after_s=min(rest_s, 1e8), charge=False, reason="waiting")
-
-
-def _scoped(name: str) -> str:
-    scope = step_effects.scope.get()
-    return f"{name}@{derived_id(*scope[0])[:16]}" if scope else name
-
-
-def numbered(work: Invocation, name: str) -> str:
-    """Counted within its step. A finished step is skipped, which must not shift what comes after it."""
-    work.counts = work.counts or Counter()
-    scope = step_effects.scope.get()
-    counts = scope[1] if scope else work.counts
-    counts[name] += 1
-    return _scoped(f"{name}:{counts[name]}")
 
 
 def _describe(envelope: Envelope, past: frames.PriorAttempts | None) -> Message:

@@ -9,7 +9,7 @@ from ...protocols.codec import MAX_PAYLOAD_BYTES, encode
 from ...protocols.errors import InvalidMessage
 from ..usercode.validator import SchemaError, Validator
 from .context import Context
-from .sender import Invocation
+from .invocation import Invocation
 
 
 class GeneratorRunner:

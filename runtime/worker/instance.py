@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...protocols import codec, frames
+from ...protocols.policies import ANY_KIND, Policy, policy_of
 from ...protocols.specs import Child
 from ..actor import Actor
 from ..usercode import loading
 from ..usercode.handlers import SHARED_TWIN
-from ..usercode.schema import check_arguments, check_class, take_settings
+from ..usercode.schema import check_arguments, check_class, check_schedules, take_settings
 from . import log_capture
 from .context import Context, current_context
 from .invoker import Invoker
@@ -23,11 +24,18 @@ class ActorClass:
         self.cls: Any = loading.resolve(spec._actor_path)
         log_capture.lower_levels()
         self.schema = check_class(spec, self.cls)
+        check_schedules(spec, self.cls, is_encoded=True)
         twins = {kind: getattr(getattr(self.cls, kind), SHARED_TWIN, None) for kind in self.schema.handlers}
         self.twins = {kind: twin for kind, twin in twins.items() if twin and spec.concurrency > 1}
         self.is_async = bool(self.twins) or any(
             signature.is_async for signature in self.schema.handlers.values()
         )
+        self.policies: dict[str, Policy] = {}
+        if any(signature.options.policy for signature in self.schema.handlers.values()):
+            for kind, signature in self.schema.handlers.items():
+                self.policies[kind] = policy_of(spec, signature.options.policy)
+                if signature.options.any_kind:
+                    self.policies.setdefault(ANY_KIND, self.policies[kind])
 
     def describe(self) -> frames.Ready:
         signatures = self.schema.handlers.items()
@@ -39,6 +47,7 @@ class ActorClass:
                 if s.options.batch_size
             },
             self.cls.on_stop is not Actor.on_stop,
+            self.policies,
         )
 
     def probe(self, ctx: Context) -> None:
@@ -65,6 +74,7 @@ class Instance:
     ) -> None:
         """Runs `__init__`. `wait_for` runs what a handler returns on the event loop, from outside that."""
         self.ctx = ctx
+        ctx._sender.policies = of.policies
         current_context.set(ctx)
         self.actor = actor = of.cls.__new__(of.cls)
         actor.ctx = ctx

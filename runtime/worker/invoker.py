@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import decimal
-import os
 import signal
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -17,26 +15,28 @@ from msgspec import Raw
 
 from ...protocols import frames
 from ...protocols.codec import encode
-from ...protocols.control_frames import wire_text
 from ...protocols.envelope import NO_REPLY, Failure, payload_bytes
-from ...protocols.errors import InvalidMessage, Park, Reject, Retry, first_raised, parks_made, suggest
+from ...protocols.errors import InvalidMessage, first_raised, parks_made, suggest
 from ...protocols.frames import AttemptFailure
 from ...protocols.instances import FLAT
+from ...protocols.policies import policy_of
 from ...protocols.specs import Child
 from ..usercode.schema import ActorSchema
 from ..usercode.signatures import Signature
 from ..usercode.validator import SchemaError, Validator
+from .around import Around
 from .context import Context
+from .failures import attempt_failure_for, verdict_on
 from .generators import GeneratorRunner
-from .sender import Invocation, current_invocation
+from .invocation import DeadLetterNow, Invocation, current_invocation
 from .state import refuse_undeclared
-from .steps import DeadLetterNow, Unwind
+from .steps import Unwind
 
 _READY = FLAT | {dict, list}
 """Types of reply that are neither awaited nor streamed, and are known for that quickly."""
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))
-_VERDICTS = (SchemaError, Reject, Retry, DeadLetterNow)
+_NOTHING = contextlib.nullcontext()
 
+Args = tuple[Any, ...]
 End = bytes | AttemptFailure
 Run = Callable[[Invocation, "Handler"], End | list[End]]
 
@@ -48,6 +48,7 @@ class Handler:
     signature: Any = None
     is_batch: bool = False
     is_async: bool = False
+    timeout_s: float | None = None
     quick: bool = False
     """Its last run was quick. Before any other, results are sent, in case it holds the GIL."""
 
@@ -81,12 +82,15 @@ class Invoker:
             refuse_undeclared(actor)
         # It is a context variable too, but one that is changed in place.
         self._has_decimal = any(isinstance(value, decimal.Context) for value in copy_context().values())
+        self._around = Around(actor, schema.middleware) if schema.middleware else None
         self.handlers: dict[str, Handler] = {}
         for kind, signature in schema.handlers.items():
             is_batch = bool(signature.options.batch_size)
             run: Run = self._run_batch if is_batch else self._run
             run = _within(spec.max_cpu_s, run) if spec.max_cpu_s else run
-            self.handlers[kind] = Handler(run, getattr(actor, kind), signature, is_batch, signature.is_async)
+            timeout_s = policy_of(spec, signature.options.policy).handler_timeout_s
+            method = getattr(actor, kind)
+            self.handlers[kind] = Handler(run, method, signature, is_batch, signature.is_async, timeout_s)
         takers = (handler for handler in self.handlers.values() if handler.signature.options.any_kind)
         self.fallback = next(takers, Handler(self._refuse))
 
@@ -98,59 +102,79 @@ class Invoker:
         )
 
     def _run(self, work: Invocation, handler: Handler) -> End:
+        if self._around and handler.is_async:
+            return self._await(work, self.arun(work, handler))  # type: ignore[no-any-return]
         parks: list[BaseException] = []
         try:
-            value, yielded = self._call(work, handler, parks), None
-            if type(value) not in _READY or handler.signature.item:
-                if isinstance(value, AttemptFailure):
-                    return value
-                value = self._await(work, value)
-                if yields := self._generator_for(work, handler.signature, value):
-                    kept = (
-                        self._await(work, yields.arun(value))
-                        if hasattr(value, "__aiter__")
-                        else yields.run(value)
-                    )
-                    yielded = _listed(work, kept)
-            return self._finish(work, handler.signature, value, yielded, parks)
+            if (args := self._begin(work, handler, parks)) is None:
+                return self._conclude(work)
+            if self._around is None:
+                reply = self._reply(work, handler, args, parks)
+            else:
+                with self._around.plain(args[0] if args else None):
+                    reply = self._reply(work, handler, args, parks)
+            if self._state:
+                work.state, work.has_effects = self._state.capture(), True
+            return reply
         except (Exception, DeadLetterNow, Unwind, BaseExceptionGroup) as error:
-            if (failed := self._verdict(work, error, parks)) is None:
+            if (failed := self._verdict(work, handler, error, parks)) is None:
                 raise
             return failed
+
+    def _reply(self, work: Invocation, handler: Handler, args: Args, parks: list[BaseException]) -> bytes:
+        value, yielded = handler.method(*args), None
+        if type(value) not in _READY or handler.signature.item:
+            value = self._await(work, value)
+            if yields := self._generator_for(work, handler.signature, value):
+                is_async = hasattr(value, "__aiter__")
+                yielded = _listed(
+                    work, self._await(work, yields.arun(value)) if is_async else yields.run(value)
+                )
+        return self._finish(work, handler.signature, value, yielded, parks)
 
     async def arun(self, work: Invocation, handler: Handler) -> End | list[End]:
         if handler.is_batch:
             return await self._arun_batch(work, handler)
         parks: list[BaseException] = []
         try:
-            value, yielded = self._call(work, handler, parks), None
-            if isinstance(value, AttemptFailure):
-                return value
-            value = await value if isinstance(value, Awaitable) else value
-            if yields := self._generator_for(work, handler.signature, value):
-                yielded = _listed(
-                    work, await yields.arun(value) if hasattr(value, "__aiter__") else yields.run(value)
-                )
-            return self._finish(work, handler.signature, value, yielded, parks)
+            if (args := self._begin(work, handler, parks)) is None:
+                return self._conclude(work)
+            async with self._around.awaited(args[0] if args else None) if self._around else _NOTHING:
+                reply = await self._areply(work, handler, args, parks)
+            if self._state:
+                work.state, work.has_effects = self._state.capture(), True
+            return reply
         except (Exception, DeadLetterNow, Unwind, BaseExceptionGroup) as error:
-            if (failed := self._verdict(work, error, parks)) is None:
+            if (failed := self._verdict(work, handler, error, parks)) is None:
                 raise
             return failed
 
-    def _call(self, work: Invocation, handler: Handler, parks: list[BaseException]) -> Any:
+    async def _areply(
+        self, work: Invocation, handler: Handler, args: Args, parks: list[BaseException]
+    ) -> bytes:
+        value, yielded = handler.method(*args), None
+        value = await value if isinstance(value, Awaitable) else value
+        if yields := self._generator_for(work, handler.signature, value):
+            yielded = _listed(
+                work, await yields.arun(value) if hasattr(value, "__aiter__") else yields.run(value)
+            )
+        return self._finish(work, handler.signature, value, yielded, parks)
+
+    def _begin(self, work: Invocation, handler: Handler, parks: list[BaseException]) -> Args | None:
+        """The handler's arguments, or None if it is not to run."""
         envelope, signature = work.envelope, handler.signature
         current_invocation.set(work)
         parks_made.set(parks)
         if self._has_decimal:
             decimal.setcontext(decimal.getcontext().copy())
         if work.past and work.past.cancelled:
-            return self._conclude(work)
+            return None
         if self._state:
             self._state.adopt_drafts(but_of=envelope.id)
         if envelope.payload == NO_REPLY and (signature.default or not signature.payload):
-            return handler.method(signature.default()) if signature.default else handler.method()
+            return (signature.default(),) if signature.default else ()
         if signature.payload:
-            return handler.method(signature.payload.load(envelope.payload, envelope.version))
+            return (signature.payload.load(envelope.payload, envelope.version),)
         raise SchemaError("invalid_payload", f"the handler {signature.kind!r} takes no payload")
 
     def _generator_for(self, work: Invocation, signature: Signature, value: Any) -> GeneratorRunner | None:
@@ -171,24 +195,23 @@ class Invoker:
         if work.at_end:
             work.end_notes()
         if yielded is not None:
-            reply = yielded
-        elif work.forwarded or (value is None and signature.reply.takes_none):
-            reply = NO_REPLY
-        else:
-            reply = _encode_reply(signature, value)
-        if self._state:
-            work.state, work.has_effects = self._state.capture(), True
-        return reply
+            return yielded
+        if work.forwarded or (value is None and signature.reply.takes_none):
+            return NO_REPLY
+        return _encode_reply(signature, value)
 
     def _verdict(
-        self, work: Invocation, error: BaseException, parks: list[BaseException]
+        self, work: Invocation, handler: Handler, error: BaseException, parks: list[BaseException]
     ) -> AttemptFailure | None:
-        """None if it is a crash."""
+        """None if it is a crash. A `Park` that was turned into another error stands, whatever is listed."""
         work.end_notes()
-        if (cause := _verdict_in(error) or first_raised(parks)) is None:
-            return None
-        self._undo(work)
-        return _attempt_failure_for(cause)
+        if park := first_raised(parks):
+            failed: AttemptFailure | None = verdict_on(error, None) or attempt_failure_for(park)
+        else:
+            failed = verdict_on(error, handler.signature.options)
+        if failed:
+            self._undo(work)
+        return failed
 
     def _conclude(self, work: Invocation) -> AttemptFailure:
         if self._state:
@@ -209,15 +232,19 @@ class Invoker:
         return self._wait_for(as_its_task()) if isinstance(value, Awaitable) else value
 
     def _run_batch(self, work: Invocation, handler: Handler) -> list[End]:
+        if self._around and handler.is_async:
+            return self._await(work, self._arun_batch(work, handler))  # type: ignore[no-any-return]
         with self._batch(work, handler) as batch:
-            if batch.items:
-                batch.values = self._await(work, handler.method(list(batch.items.values())))
+            if items := list(batch.items.values()):
+                with self._around.plain(items) if self._around else _NOTHING:
+                    batch.values = self._await(work, handler.method(items))
         return batch.ends
 
     async def _arun_batch(self, work: Invocation, handler: Handler) -> list[End]:
         with self._batch(work, handler) as batch:
-            if batch.items:
-                batch.values = await handler.method(list(batch.items.values()))
+            if items := list(batch.items.values()):
+                async with self._around.awaited(items) if self._around else _NOTHING:
+                    batch.values = await handler.method(items)
         return batch.ends
 
     @contextlib.contextmanager
@@ -231,7 +258,7 @@ class Invoker:
             try:
                 batch.items[place] = signature.payload.load(envelope.payload, envelope.version)
             except SchemaError as mismatch:
-                ends[place] = _attempt_failure_for(mismatch)
+                ends[place] = attempt_failure_for(mismatch)
         if items := batch.items:
             if self._state:
                 self._state.adopt_drafts()
@@ -244,9 +271,10 @@ class Invoker:
                 self._undo(work)
             elif self._state:
                 work.state, work.has_effects = self._state.capture(), True
-        except _VERDICTS as error:
-            failed = _attempt_failure_for(error)
-            if len(items) > 1 and not isinstance(error, Retry):
+        except (Exception, DeadLetterNow, BaseExceptionGroup) as error:
+            if (failed := verdict_on(error, signature.options)) is None:
+                raise
+            if len(items) > 1 and failed.verdict == "dead":
                 failed.verdict = "alone"  # nobody knows which item is at fault until each has run alone
             self._undo(work)
             ends.update(dict.fromkeys(items, failed))
@@ -311,61 +339,10 @@ def _batch_ends(signature: Signature, values: Any, count: int) -> list[End]:
     for value in values:
         try:
             ends.append(
-                _attempt_failure_for(value)
+                verdict_on(value, signature.options) or attempt_failure_for(value)
                 if isinstance(value, Exception)
                 else _encode_reply(signature, value)
             )
         except SchemaError as mismatch:
-            ends.append(_attempt_failure_for(mismatch))
+            ends.append(attempt_failure_for(mismatch))
     return ends
-
-
-def _attempt_failure_for(error: BaseException) -> AttemptFailure:
-    match error:
-        case SchemaError():
-            return AttemptFailure(Failure(error.reason, wire_text(str(error))))
-        case DeadLetterNow():
-            return AttemptFailure(error.failure)
-        case Retry():
-            failure, parked = (
-                failure_of(error, error.reason),
-                error.until if isinstance(error, Park) else None,
-            )
-            return AttemptFailure(failure, "retry" if error.charge else "retry_free", error.after_s, parked)
-        case Reject():
-            return AttemptFailure(failure_of(error, error.reason))
-    return AttemptFailure(failure_of(error, "rejected"))
-
-
-def _leaves(error: BaseException) -> list[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
-    return [error]
-
-
-def _verdict_in(error: BaseException) -> BaseException | None:
-    """A task group wraps what its tasks raise. One that gives up counts for more than one that would wait."""
-    if all(isinstance(leaf, _VERDICTS) for leaf in _leaves(error)):
-        return min(_leaves(error), key=lambda leaf: isinstance(leaf, Retry))
-    return None
-
-
-def failure_of(error: BaseException, reason: str) -> Failure:
-    """An exception as data, without the frames of ours that lead to the user's code."""
-    trace = error.__traceback__
-    while trace and _is_plumbing(trace.tb_frame.f_code.co_filename):
-        trace = trace.tb_next
-    try:
-        text = str(error)
-        if isinstance(error, BaseExceptionGroup):
-            text += f": {_leaves(error)[0]!r}"
-    except Exception:
-        text = "(its __str__ failed)"
-    lines = traceback.format_exception(type(error), error, trace) if trace else []
-    return Failure(reason, wire_text(text, 4000), wire_text(type(error).__name__), wire_text("".join(lines)))
-
-
-def _is_plumbing(file: str) -> bool:
-    return file.startswith(
-        (_OUR_FOLDER, "<frozen importlib", contextlib.__file__, os.path.dirname(asyncio.__file__))
-    ) or file.endswith("importlib/__init__.py")

@@ -7,8 +7,7 @@ import asyncio
 from ...protocols import frames
 from ...protocols.envelope import Failure
 from .connection import ActorConnection
-from .sender import Invocation
-from .steps import DeadLetterNow
+from .invocation import DeadLetterNow, Invocation
 
 _BYTES_AHEAD = 2**20
 

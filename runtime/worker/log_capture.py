@@ -27,7 +27,7 @@ from ...protocols.class_paths import MAIN_ALIAS
 from ...protocols.control_frames import MAX_PACKET_BYTES, RECORD, RELABELLED, LogRecord, LogSetup, wire_text
 from ..logs import filters
 from ..logs.writer import short_name
-from .sender import current_key, open_work
+from .invocation import current_key, open_work
 
 OWN_FIELDS = frozenset(
     [

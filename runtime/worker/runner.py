@@ -10,8 +10,8 @@ from os import lseek
 from ...protocols import frames
 from ...protocols.envelope import NO_REPLY
 from .instance import Instance
+from .invocation import Invocation
 from .invoker import End, Handler, record_ends
-from .sender import Invocation
 
 _GATHER_S = 0.006
 _QUICK_S = 0.002
@@ -31,17 +31,19 @@ class Runner:
         connection, ctx, inbox = self._connection, self._ctx, self._connection.inbox
         handlers, fallback, now = self._invoker.handlers, self._invoker.fallback, connection.clock.monotonic
         began_at = flushed_at = now()
+        timeout_s = fallback.timeout_s
         with connection.lock:
             connection.begin_work()
             while inbox and not (connection.stopping or ctx._stops):
                 handler = handlers.get(inbox[0].kind, fallback)
                 if (
                     not handler.quick
+                    or handler.timeout_s != timeout_s  # the node times the first that it has no result for
                     or began_at - flushed_at > _GATHER_S
                     or connection.results_size > _GATHER_BYTES
                 ):
                     connection.flush()
-                    flushed_at = began_at
+                    flushed_at, timeout_s = began_at, handler.timeout_s
                 # The fork server reads this offset after a death, and so names the culprit however it died.
                 lseek(self._cursor_fd, connection.ordinal * 2 + 1, 0)
                 work = ctx._running = Invocation(inbox.popleft(), began_at)

@@ -3,90 +3,23 @@
 from __future__ import annotations
 
 import functools
-from asyncio import CancelledError
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context, copy_context
 from typing import Any
-
-from msgspec import Struct
 
 from ...protocols import frames
 from ...protocols.envelope import Envelope, Outcome, count_ids, for_kind, new_origin, private_id
-from ...protocols.errors import BulkheadsError, InvalidMessage
-from ...protocols.records import Message
+from ...protocols.errors import BulkheadsError, InvalidMessage, Park
+from ...protocols.policies import Policy, policy_for, policy_of
 from ...protocols.specs import Child
 from ...protocols.tracecontext import inherit
 from ..client.client import Client
 from ..client.requests import Listener
+from . import joining
 from .connection import ActorConnection
-from .step_effects import StepEffects, active_steps
-
-
-class Invocation(Struct, gc=False):
-    """One run of a handler, and all that it has asked for. None of it takes effect unless it succeeds."""
-
-    envelope: Envelope
-    began_at: float
-    open: bool = True
-    batch: list[Envelope] | None = None
-    past: frames.PriorAttempts | None = None
-    message: Message | None = None
-    counts: Counter[str] | None = None
-    """How often this run has asked for each sleep and approval."""
-    resent: set[str] | None = None
-    """The ids of what this run has sent again for the steps that it skipped."""
-    failed: dict[str, StepEffects] | None = None
-    """What each step had done when it raised."""
-    unheard: bool = False
-    """The caller that streamed it has detached."""
-    items_ahead: int = 0
-    bytes_ahead: int = 0
-    """What it has emitted since its reader last caught up."""
-    interrupted: bool = False
-    has_heard: bool = False
-    task: Any = None
-    """The task that runs it, for only as long as one does: this is not collected as part of a cycle."""
-    notes: dict[Any, Any] | None = None
-    """For what is built on actors, and keeps something for each run."""
-    at_end: Callable[[], None] | None = None
-    has_effects: bool = False
-    """Any of the fields below is set."""
-    output: list[Envelope] | None = None
-    effects: list[frames.Effect] | None = None
-    state: bytes | None = None
-    forwarded: bool = False
-    stops: bool = False
-
-    def check_interrupted(self) -> None:
-        """A handler in a thread is interrupted when it next needs its `ctx`."""
-        if self.interrupted and not self.has_heard:
-            self.has_heard = True
-            raise CancelledError
-
-    def end_notes(self) -> None:
-        """They may refer to this, which is not collected as part of a cycle."""
-        at_end, self.at_end = self.at_end, None
-        if at_end:
-            at_end()
-
-    def defer(self, effect: frames.Effect) -> None:
-        self.effects, self.has_effects = [*(self.effects or ()), effect], True
-        for step in active_steps.get():
-            step.effects.append(effect)
-
-
-current_invocation: ContextVar[Invocation | None] = ContextVar("bulkheads_work", default=None)
-"""Tasks and the jobs of thread pools inherit it. Plain threads do not, so what they send goes out at once."""
-
-current_key: ContextVar[str] = ContextVar("bulkheads_key", default="")
-"""In a process that keys share, the address of the one whose code this is."""
-
-
-def open_work() -> Invocation | None:
-    work = current_invocation.get()
-    return work if work and work.open else None
+from .invocation import Invocation, current_invocation, open_work
+from .step_effects import active_steps
 
 
 @functools.cache
@@ -128,6 +61,8 @@ class ActorSender:
         """A sandboxed actor is given the `origins` of its client and of its output."""
         self.name, self.spec, self.clock = name, spec, connection.clock
         self._connection = connection
+        self._policy = policy_of(spec)
+        self.policies: dict[str, Policy] = {}
         self._new_client = new_client
         self._client_origin, origin = origins or ("", new_origin())
         self._ids = count_ids(origin)
@@ -143,7 +78,7 @@ class ActorSender:
         work = current_invocation.get()
         if work is None or not work.open:
             envelope.sender = self.name
-            return self._connect().send(envelope, wait)
+            return self.connect().send(envelope, wait)
         envelope.id = envelope.id or next(self._ids)
         envelope.sender = self.name
         envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
@@ -173,13 +108,41 @@ class ActorSender:
     ) -> str:
         return self.client_for(envelope).submit(envelope, done, wait, timeout_s)
 
+    def gather(self, envelope: Envelope, timeout_s: float | None) -> Outcome | None:
+        """In a handler, a map's outcome, for which its message parks. Elsewhere None."""
+        if (work := open_work()) is None:
+            return None
+        if timeout_s is not None:
+            raise InvalidMessage("A handler's message is parked until its map ends. For a limit, give ttl_s.")
+        step, saving = joining.plan_map(work, envelope)
+        if outcomes := joining.stored(work, step):
+            return outcomes[0]
+        if saving:
+            self._connection.ask_ahead(saving, self.consumer)
+        self._connection.ask_ahead(self.join(work, step, [envelope], holds=False), self.consumer)
+        raise Park(
+            f"it waits for a map of {envelope.kind!r}", until=frames.join_signal(work.envelope.id, step)
+        )
+
+    def join(self, work: Invocation, step: str, mail: list[Envelope], *, holds: bool) -> frames.Join:
+        """The request that makes these calls. What earlier handlers have sent goes first."""
+        for envelope in mail:
+            self._address(envelope, work)
+            envelope.id = envelope.id or next(self._ids)
+        with self._connection.lock:
+            self._connection.flush()
+        self.flush()
+        return frames.Join(work.envelope.id, step, mail, holds)
+
     def forget(self, message_id: str, done: Listener) -> bool:
         return self.client is not None and self.client.forget(message_id, done)
 
+    def allowed_s(self, work: Invocation) -> float | None:
+        return policy_for(self.policies, work.envelope.kind, self._policy).handler_timeout_s
+
     def limit(self, timeout_s: float | None) -> float | None:
         """A nested call ends just before the handler's deadline, so the handler can still act on that."""
-        allowed_s = self.spec.handler_timeout_s
-        if (work := open_work()) is None or allowed_s is None:
+        if (work := open_work()) is None or (allowed_s := self.allowed_s(work)) is None:
             return timeout_s
         margin_s = min(max(allowed_s * 0.1, 0.1), allowed_s * 0.5, 1.0)
         left_s = max(0.0, min(allowed_s, 1e8) - margin_s - (self.clock.monotonic() - work.began_at))
@@ -208,32 +171,35 @@ class ActorSender:
         return self.client if self._client_origin and not open_work() else None
 
     def client_for(self, envelope: Envelope) -> Client:
-        if envelope.id and self._client_origin:
-            self._make_private(envelope)
-        envelope.sender = self.name
-        if work := open_work():
-            if any(_is_to(sent, envelope.recipient) for sent in work.output or ()):
+        self._address(envelope, open_work())
+        return self.connect()
+
+    def _address(self, call: Envelope, work: Invocation | None) -> None:
+        if call.id and self._client_origin:
+            self._make_private(call)
+        call.sender = self.name
+        if work:
+            if any(_is_to(sent, call.recipient) for sent in work.output or ()):
                 raise InvalidMessage(
-                    f"This handler has sent to {envelope.recipient!r}. That send waits until the handler "
+                    f"This handler has sent to {call.recipient!r}. That send waits until the handler "
                     "succeeds, so this call would overtake it. Call first, or make both calls or both sends."
                 )
-            envelope.trace_id, envelope.parent_id = work.envelope.trace_id, work.envelope.id
-            inherit(envelope, work.envelope)
-        return self._connect()
+            call.trace_id, call.parent_id = work.envelope.trace_id, work.envelope.id
+            inherit(call, work.envelope)
 
     def _make_private(self, envelope: Envelope) -> None:
         headers = envelope.headers
         if headers and headers.keyed and not headers.seed:
             headers.seed = for_kind(envelope.id, envelope.kind)
             envelope.id = for_kind(private_id(self.name, headers.seed), envelope.kind)
-        elif headers and headers.every_s and not headers.seed:
+        elif headers and headers.sets_timer and not headers.seed:
             headers.seed, envelope.id = envelope.id, private_id(self.name, envelope.id)
 
     def connect_now(self) -> None:
         """Return once each of the client's sockets is connected, for a process that can then make no more."""
-        self._connect().connection.wait_until_connected(self.spec.start_timeout_s)
+        self.connect().connection.wait_until_connected(self.spec.start_timeout_s)
 
-    def _connect(self) -> Client:
+    def connect(self) -> Client:
         """The client, once nothing that it sends can overtake the output of finished handlers."""
         if self._has_ended:
             raise BulkheadsError(f"This instance of {self.name!r} has ended, so its threads cannot send.")
@@ -249,5 +215,5 @@ class ActorSender:
 def _is_to(envelope: Envelope, name: str) -> bool:
     headers = envelope.headers
     return envelope.recipient == name and not (
-        headers and (headers.published or headers.due_at or headers.every_s)
+        headers and (headers.published or headers.due_at or headers.sets_timer)
     )

@@ -23,10 +23,11 @@ from ...protocols.errors import StartFailed
 from .connection import ActorConnection, Order, no_results
 from .context import Context, NewContext
 from .edits.owners import Owners, report_switches
+from .failures import failure_of
 from .instance import ActorClass, Instance
-from .invoker import Handler, failure_of, record_ends
+from .invocation import Invocation, current_key
+from .invoker import Handler, record_ends
 from .loop_watch import LoopWatch
-from .sender import Invocation, current_key
 
 T = TypeVar("T")
 

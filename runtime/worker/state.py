@@ -26,7 +26,7 @@ from .edits.format import is_container, refill
 from .edits.owners import Owners
 from .edits.replay import EditReplay
 from .edits.source import captures_of
-from .sender import current_invocation
+from .invocation import current_invocation
 from .step_effects import StepEffects, active_steps
 
 log = logging.getLogger("bulkheads")

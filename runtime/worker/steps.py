@@ -19,7 +19,8 @@ from ..usercode import loading
 from . import step_effects
 from .connection import ActorConnection
 from .edits.replay import StateConflict
-from .sender import ActorSender, Invocation
+from .invocation import DeadLetterNow, Invocation
+from .sender import ActorSender
 from .state import ActorState
 
 T = TypeVar("T")
@@ -27,13 +28,6 @@ T = TypeVar("T")
 MAX_STEPS = 10_000
 
 _OWN_DATA = Decoder(resolve=loading.resolve, checks=False)
-
-
-class DeadLetterNow(BaseException):
-    """Dead-letters the message. It is not an `Exception`, so a handler's own catch-all lets it by."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
 
 
 class Unwind(BaseException):

@@ -26,11 +26,13 @@ from ..usercode.validator import Validator
 from . import exiting
 from .connection import ActorConnection
 from .context import Context, NewContext
+from .debugger import Debugger
 from .edits.owners import report_switches
+from .failures import failure_of
 from .instance import ActorClass, Instance
-from .invoker import failure_of
+from .invocation import current_invocation
 from .runner import Runner
-from .sender import ActorSender, carry_context_to_pools, current_invocation
+from .sender import ActorSender, carry_context_to_pools
 from .shared import QUIT, TASKS_END_S, SharedRunner
 from .steps import Steps
 from .transport import ActorSocket
@@ -73,6 +75,7 @@ def run(
         worker.ctx._sender.connect_now()
         sandbox.seal_sockets(rules)
     on_interrupt(worker.interrupt)
+    Debugger(connection, init.name).install()
     with exiting.removing_temporary_files() if worker.is_probe else contextlib.nullcontext():
         failure = worker.live(cursor_fd)
     worker.end(failure)

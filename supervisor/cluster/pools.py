@@ -197,7 +197,7 @@ class Pools:
             messages.find(envelope.id, messages.journal.lookup())
         if found := self._outbound.find(envelope.id, ANY_NODE):
             self._pending.state(envelope.id).waiters.append((BRIDGE + node, envelope.id))
-            if failure := _why_not_again(box, deliveries):
+            if failure := _why_not_again(box, envelope, deliveries):
                 found[0].withdraw(found[1])
                 return messages.dead_letter(found[1], failure)
             self._pending.state(envelope.id).is_lent = True
@@ -218,7 +218,7 @@ class Pools:
                 envelope.id
             )  # from an earlier loan
         inbound.take_in(messages, [envelope], node)
-        if (failure := _why_not_again(box, deliveries)) and envelope.id in self._pending:
+        if (failure := _why_not_again(box, envelope, deliveries)) and envelope.id in self._pending:
             box.withdraw(envelope)
             messages.dead_letter(envelope, failure)
         return None
@@ -283,8 +283,8 @@ class Pools:
             messages.journal.keep_outcome(envelope.id, None, envelope, self._tick.wall)
 
 
-def _why_not_again(box: Mailbox, deliveries: int) -> Failure | None:
-    if deliveries > 1 and box.spec.max_attempts == 1:
+def _why_not_again(box: Mailbox, envelope: Envelope, deliveries: int) -> Failure | None:
+    if deliveries > 1 and box.runs_once(envelope):
         text = "it may run only once, and a node took it and did not finish. Its outcome is unknown."
         return Failure("interrupted", text)
     return None

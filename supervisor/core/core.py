@@ -50,7 +50,6 @@ _SLOW_DISK_S = 0.2
 _TOLD_BYTES = 8 * 2**20
 """Of the replies that one tick reads from the journal for one request."""
 _UNKNOWN = Failure("unknown_message", "the node knows no message with this id")
-_LOST = Failure("interrupted", "the supervisor process died, and this message was not durable")
 
 JoinCluster = Callable[[MessageTable, Tree, Cancellations, Watches], ClusterLink]
 
@@ -126,6 +125,7 @@ class Core:
             drains,
             erasures,
             self._describe,
+            self.facts,
         )
         self._dispatch = Dispatch(messages, retries, shared, children.apply_effect, cancellations.cancel)
         if join_cluster:
@@ -174,6 +174,7 @@ class Core:
             self.reloader.advance()
             self.children.apply_commands()
 
+        messages.joins.collect()
         if messages.interrupting:
             self._cancellations.interrupt()
         if self._erasures.is_active:
@@ -195,6 +196,7 @@ class Core:
         if not self.ingress.is_adopting:
             self._drains.review()
         self.cluster.dispatch()
+        messages.joins.collect()
         self._hold_until_synced(is_stored=self._commit())
 
     def _hear_fork_server(self, note: control_frames.FromForkServer) -> None:
@@ -282,6 +284,9 @@ class Core:
                 if envelope := self.messages.pending.get(frame.message_id):
                     self.journal.record_entries(envelope, frame, self.tick.wall)
                     self.messages.pending.state(envelope.id).is_answering = frame.is_answering
+            case frames.ReportProgress():
+                if frame.message_id in self.messages.pending:
+                    self.messages.pending.state(frame.message_id).reported = frame
             case frames.Connected():
                 self.process_table.on_connected(process)
             case frames.Ready():
@@ -321,7 +326,7 @@ class Core:
                 case frames.Await() if not is_stored or self.ingress.is_adopting:
                     self._later.append((origin, frame))
                 case frames.Await():
-                    unknown = _LOST if frame.resumed else _UNKNOWN
+                    unknown = callers.LOST if frame.resumed else _UNKNOWN
                     if rest := callers.tell_outcomes(
                         self.messages, origin, frame.ids, unknown, most_bytes=_TOLD_BYTES
                     ):
@@ -434,7 +439,7 @@ class Core:
             "queued": sum(bool(envelope.serial) for box in boxes for envelope in box)
             + sum(bool(e.serial) for box in boxes if box is box.child for e in messages.processes.held(box))
             + sum(len(run.serials) for box in boxes for run in box.spilled())
-            + sum(bool(envelope.serial) for envelope in self.cluster.unclaimed)
+            + sum(bool(envelope.serial) for envelope in chain(self.cluster.unclaimed, messages.joins.maps))
             + self.journal.endings_to_commit,
             "malformed_frames": self.malformed_frames,
             "storage_error": self.journal.trouble,

@@ -197,6 +197,8 @@ class Erasures:
         self._job, self.held, self._is_rewritten = None, set(), erased.is_rewritten
         self._journal.reread()
         messages.dead_letters -= erased.dead_letters
+        for name in map(child_of, erased.actors):
+            self._children.forget_error(name)
         for box in filter(None, map(self._mailboxes.get, held)):
             self._mailboxes.mark_changed(box)
         for address, unfinished in erased.unfinished.items():

@@ -29,7 +29,7 @@ class EventLog:
         tick: Tick,
         journal: Journal,
         mailboxes: Mailboxes,
-        post: Callable[[list[Envelope]], None],
+        post: Callable[[list[Envelope]], object],
         alert_at: int,
     ) -> None:
         self._tick = tick

@@ -7,7 +7,7 @@ from ...protocols.envelope import DAMAGED, Envelope, Failure
 from ...protocols.errors import StartFailed
 from ..journal.snapshot import JournalSnapshot
 from ..tree import Tree
-from .mail import streams
+from .mail import callers, streams
 from .mail.cancellations import Cancellations
 from .mail.ingress import Ingress
 from .mail.messages import PAYLOAD_LOST, MessageTable
@@ -52,6 +52,8 @@ class Recovery:
                 self._journal.drop_added(name)
             elif owner:
                 children.lend(name, owner)
+        for at, request in saved.timers:
+            messages.timers.schedule(request, at)
         children.apply_commands()
         if lack := children.lack_of_files(0):
             raise StartFailed(lack.text)
@@ -61,10 +63,7 @@ class Recovery:
             self._watches.watch(
                 watcher, name, kind if self._mailboxes.box_for(watcher) else "", restoring=True
             )
-        for at, request in saved.timers:
-            self._messages.timers.schedule(request, at)
-            if not self._mailboxes.takes_mail(request.recipient):
-                self._messages.timers.cancel(request.id)
+        messages.timers.cancel_where(lambda request: not self._mailboxes.takes_mail(request.recipient))
         messages.rates.restore(saved.rates)
         self._restore_mail(saved, recovering)
         self._tick.steady_timers.set(
@@ -103,6 +102,7 @@ class Recovery:
             self._journal.drop_steps(message_id)  # its message was not durable
         self._pending.forget_calls()
         self._cancellations.restore_calls(cancelled)
+        callers.resume_joins(self._messages)
 
     def _restore_message(self, envelope: Envelope, saved: JournalSnapshot, recovering: bool) -> None:
         messages, box = self._messages, self._mailboxes.box_for(envelope.recipient)
@@ -135,6 +135,7 @@ class Recovery:
             )
         else:
             self._messages.timers.adopt_tick(envelope)
+            messages.joins.adopt(envelope, steps)
             messages.route_one(envelope, box)
             if box and progress and envelope.id in self._pending and envelope.id not in box.aside:
                 if isinstance(box, RemoteMailbox):

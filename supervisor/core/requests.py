@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from ...protocols import approvals, control_frames, frames
@@ -13,8 +12,9 @@ from ...protocols.envelope import Failure
 from ...protocols.errors import suggest
 from ...protocols.spec_codec import decode_spec
 from ..tree import Tree
+from . import infos
 from .erasures import Erasures
-from .mail import dead_letters
+from .mail import callers, dead_letters
 from .mail.cancellations import Cancellations
 from .mail.drains import Drains
 from .mail.keyed_mailbox import KeyedMailbox, KeyMailbox
@@ -22,7 +22,7 @@ from .mail.mailbox import Mailbox
 from .mail.messages import CANCELLED, MessageTable
 from .processes.children import ChildTable, Respond
 from .processes.key_scheduler import KeyScheduler
-from .processes.process import Consumer, Process
+from .processes.process import Process
 from .processes.process_table import ProcessTable
 from .processes.reloader import Reloader
 from .status import statuses
@@ -31,6 +31,8 @@ QUESTIONS = (
     frames.GetStatus
     | frames.GetStats
     | frames.GetRunning
+    | frames.GetInfo
+    | frames.Debug
     | frames.GetNodes
     | frames.GetStacks
     | frames.Shutdown
@@ -56,6 +58,7 @@ class RequestHandler:
         drains: Drains,
         erasures: Erasures,
         describe_node: Callable[[], dict[str, Any]],
+        facts: dict[str, Any],
     ) -> None:
         self._messages = messages
         self._pending = messages.pending
@@ -66,7 +69,7 @@ class RequestHandler:
         self._keys, self._children = keys, children
         self._reloader = reloader
         self._tree = tree
-        self._describe_node = describe_node
+        self._describe_node, self._facts = describe_node, facts
         self.own_faults: list[str] = []
         """Faults to inject into the node's own processes, which only the loop can do."""
         self.stop_requested = False
@@ -138,7 +141,9 @@ class RequestHandler:
                 return True
             case frames.CatchUp():
                 envelope = self._pending.get(request.message_id)
-                messages.streams.catch_up(envelope, respond, process.spec.handler_timeout_s)
+                messages.streams.catch_up(
+                    envelope, respond, process.allowed_s(envelope) if envelope else None
+                )
                 return True
             case frames.RetryDeadLetter():
                 letter = (
@@ -154,6 +159,18 @@ class RequestHandler:
                 return True
             case frames.IsParked():
                 respond(None, messages.parking.is_parked(request.message_id))
+                return True
+            case frames.Join():
+                if owner := process.holder_of(request.message_id) and self._pending.get(request.message_id):
+                    respond(None, callers.serve_join(messages, owner, request))
+                else:
+                    respond(Failure("not_found", "The message that was to wait for this has ended."))
+                return True
+            case frames.Debug():
+                process.debuggers += request.change
+                for consumer in process.consumers.values():
+                    consumer.busy_since = self._tick.now
+                respond(None, self._facts.get("host_pid"))
                 return True
             case frames.Exiting():
                 self._process_table.on_exiting(process, request.failure)
@@ -175,12 +192,9 @@ class RequestHandler:
             case frames.GetStats():
                 respond(None, self._describe_node())
             case frames.GetRunning():
-                consumers = (
-                    c for process in self._messages.processes.all() for c in process.consumers.values()
-                )
-                respond(
-                    None, [e.id for c in consumers for e in islice(c.in_flight, None if _is_batch(c) else 1)]
-                )
+                respond(None, infos.running_ids(self._messages))
+            case frames.GetInfo():
+                respond(None, [infos.info(self._messages, message_id) for message_id in request.ids])
             case frames.Erase() if elsewhere := self._elsewhere(request.address):
                 respond(elsewhere)
             case frames.Erase():
@@ -342,7 +356,3 @@ class RequestHandler:
                     request.approval_id, envelope, asked, request.answer, self._tick.wall
                 )
         return state.steps.get(step)
-
-
-def _is_batch(consumer: Consumer) -> bool:
-    return bool(consumer.in_flight) and consumer.in_flight[0].kind in consumer.box.batches

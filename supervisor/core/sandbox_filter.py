@@ -9,7 +9,8 @@ from __future__ import annotations
 import logging
 
 from ...protocols import addresses, frames, topics
-from ...protocols.envelope import Envelope, Failure, Headers, for_kind, private_id
+from ...protocols.envelope import HELD_JOIN, Envelope, Failure, Headers, for_kind, private_id
+from ...protocols.policies import outlasts
 from ...protocols.specs import Sandbox
 from .mail.messages import MessageTable
 from .processes.process import Process
@@ -64,7 +65,11 @@ class SandboxFilter:
             case frames.RecordActivity():
                 size = len(frame.kind) + len(frame.name) + len(frame.details)
                 return (size <= _MAX_RECORD_BYTES and _holds(process, frame.message_id)) or None
-            case frames.RecordEntries():
+            case frames.Ready():
+                return not any(outlasts(policy, process.spec) for policy in frame.policies.values())
+            case frames.Ask(request=frames.Join() as join) if identity == process.id:
+                return all(self._screen(process, envelope, []) for envelope in join.mail)
+            case frames.RecordEntries() | frames.ReportProgress():
                 return _holds(process, frame.message_id) or None
             case frames.Emitted():
                 frame.items = {id: items for id, items in frame.items.items() if _holds(process, id)}
@@ -104,13 +109,15 @@ class SandboxFilter:
 
     def _is_its_own(self, process: Process, message_id: str) -> bool:
         envelope = self._pending.get(message_id)
+        if envelope is not None and envelope.reply_to == HELD_JOIN:
+            return _holds(process, envelope.parent_id)
         return envelope is not None and envelope.reply_to.startswith(process.origins)
 
     def _screen(self, process: Process, envelope: Envelope, done: list[Envelope]) -> bool:
         """Make it say who sent it and why, and mark it if it may not go. False if it is forged."""
         name, headers = process.box.name, envelope.headers or _NO_HEADERS
         parent = self._pending.get(envelope.parent_id) if _holds(process, envelope.parent_id) else None
-        if headers.keyed or headers.every_s:
+        if headers.keyed or headers.sets_timer:
             is_own_id = envelope.id in (own := private_id(name, headers.seed), for_kind(own, envelope.kind))
         else:
             is_own_id = len(envelope.id) == _ID_LENGTH and envelope.id.startswith(process.origins)

@@ -15,7 +15,7 @@ from ...protocols.errors import InvalidSpec, suggest
 from ...protocols.specs import Child, Supervisor
 from ...runtime.system.extras import install_command
 from ...runtime.usercode import loading
-from ...runtime.usercode.schema import check_arguments, check_class
+from ...runtime.usercode.schema import check_arguments, check_class, check_schedules
 from .configfile import read_config
 from .host import log
 
@@ -100,6 +100,7 @@ def actors_of(tree: Supervisor) -> list[Child]:
 def check_actor(child: Child, cls: Any) -> None:
     check_class(child, cls)
     check_arguments(child, cls)
+    check_schedules(child, cls, is_encoded=False)
 
 
 def check_cluster(tree: Supervisor, cluster: Cluster | None) -> None:

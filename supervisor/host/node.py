@@ -35,6 +35,7 @@ from ...protocols.records import (
     DeadLetter,
     Decision,
     Event,
+    MessageInfo,
     NodeStatus,
     Replay,
     Span,
@@ -59,6 +60,7 @@ from ...runtime.client.replies import read_outcome
 from ...runtime.client.waiting import SHORTEST_WAIT_S, in_own_thread
 from ...runtime.system import statedir
 from ..journal.history import History
+from ..journal.live import LiveNode
 from .host import Host, log
 from .replay import build_replay, describe_replay
 from .stacks import with_source
@@ -93,7 +95,7 @@ class Node:
         """One for each process, since a fork may inherit one that is held."""
         self.state_dir = state_dir
         self.history = History(state_dir)
-        self.history._running = self._running
+        self.history._node = LiveNode(self._ask_briefly, client.clock.time)
         atexit.register(self._leave)
 
     def __enter__(self) -> Self:
@@ -182,6 +184,45 @@ class Node:
         if _is_unknown(outcome):
             raise await asyncio.to_thread(self._why_unknown, message_id)
         return read_outcome(outcome)
+
+    def info(self, message_id: str) -> MessageInfo:
+        """Where a message stands, with no wait for it. Raises `UnknownMessage` if none has this id."""
+        return self.history.info(message_id)
+
+    async def ainfo(self, message_id: str) -> MessageInfo:
+        return await asyncio.to_thread(self.history.info, message_id)
+
+    def messages(
+        self,
+        *,
+        actor: str | None = None,
+        kind: str | None = None,
+        state: str | None = None,
+        after: MessageInfo | int | None = None,
+        limit: int | None = 100,
+    ) -> list[MessageInfo]:
+        """Newest first. Pass the last one as `after` to read on."""
+        return self._caught_up().messages(actor=actor, kind=kind, state=state, after=after, limit=limit)
+
+    async def amessages(
+        self,
+        *,
+        actor: str | None = None,
+        kind: str | None = None,
+        state: str | None = None,
+        after: MessageInfo | int | None = None,
+        limit: int | None = 100,
+    ) -> list[MessageInfo]:
+        read = (await self._acaught_up()).messages
+        return await asyncio.to_thread(read, actor=actor, kind=kind, state=state, after=after, limit=limit)
+
+    def count(self, *, actor: str | None = None, kind: str | None = None, state: str | None = None) -> int:
+        return self._caught_up().count(actor=actor, kind=kind, state=state)
+
+    async def acount(
+        self, *, actor: str | None = None, kind: str | None = None, state: str | None = None
+    ) -> int:
+        return await asyncio.to_thread((await self._acaught_up()).count, actor=actor, kind=kind, state=state)
 
     def _why_unknown(self, message_id: str) -> UnknownMessage:
         self.history.message(message_id)  # this raises if there never was such a message
@@ -305,12 +346,10 @@ class Node:
                 await self._client.outgoing.aflush()
         return self.history
 
-    def _running(self) -> set[str]:
+    def _ask_briefly(self, request: frames.Request) -> Any:
         """A reading of the journal waits only for a moment, and not at all for a node that is down."""
         with contextlib.suppress(BulkheadsError, TimeoutError):
-            if self.alive:
-                return set(self._ask(frames.GetRunning(), _RUNNING_S))
-        return set()
+            return self._ask(request, _RUNNING_S) if self.alive else None
 
     def _is_behind(self) -> bool:
         if self._client.connection.down and not self.state_dir.exists():

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...protocols import addresses, codec
 from ...protocols.envelope import Envelope, Failure, Headers
-from ...protocols.errors import suggest
+from ...protocols.errors import InvalidMessage, suggest
 from ...protocols.records import Replay, Status
 from ...runtime.client.envelopes import SAME, check_address, version_of
 from ..journal.spans import plain
@@ -21,8 +21,11 @@ def build_replay(
     new.headers = Headers(
         replay_of=old.id, published=bool(to is None and old.headers and old.headers.published)
     )
+    is_map = bool(old.headers and old.headers.items is not None)
     if payload is SAME:
-        new.headers.born_at = old.born_at
+        new.headers.born_at, new.headers.items = old.born_at, old.headers.items if old.headers else None
+    elif is_map:
+        raise InvalidMessage(f"{old.id} is a map. To give it other items, make a new one.")
     else:
         new.payload, new.version = codec.encode(payload), version_of(payload)
     actors = [name for name, status in tree.items() if status.kind == "actor"]

@@ -1,9 +1,10 @@
 """Reading approvals. An open one is a step with no answer beside it, and an answered one has a row."""
 
 import contextlib
+import json
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ...protocols import approvals
 from ...protocols.records import Approval, Decision
@@ -37,15 +38,18 @@ def read_open(db: sqlite3.Connection, lookup: MessageLookup, wanted: str, after:
                 yield found
 
 
-def read_answered(db: sqlite3.Connection, wanted: str, after: int) -> Iterator[Approval]:
-    """The latest answer first."""
+def read_answered(
+    db: sqlite3.Connection, wanted: str, after: int, of: Collection[str] | None = None
+) -> Iterator[Approval]:
+    """The latest answer first. `of` holds the ids of their messages."""
     if format_of(db) < 3:
         return
     query = (
         "SELECT position, id, message_id, actor, asked, answer, at FROM answers "
-        "WHERE id GLOB ? AND position < ? ORDER BY position DESC"
+        "WHERE id GLOB ?1 AND position < ?2 "
+        "AND (?3 IS NULL OR message_id IN (SELECT value FROM json_each(?3))) ORDER BY position DESC"
     )
-    for row in db.execute(query, (wanted, after or 2**62)):
+    for row in db.execute(query, (wanted, after or 2**62, of and json.dumps(list(of)))):
         with contextlib.suppress(*_UNREADABLE):
             yield _approval(*row)
 

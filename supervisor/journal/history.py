@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -24,19 +25,23 @@ from ...protocols.records import (
     Event,
     LogEntry,
     Match,
+    MessageInfo,
     Span,
     Timer,
     TraceSummary,
     TranscriptEntry,
 )
 from ...protocols.stored_state import unpack_state
-from ...protocols.traces import STATES
+from ...protocols.traces import PHASES, STATES
 from ...protocols.words import Word
+from ...runtime.client import spool
 from ...runtime.logs.reader import LogReader
-from . import checksums, schema
+from . import checksums, infos, schema
 from .approvals import read_answered, read_open
 from .blobs import BlobStore
+from .infos import InfoReader
 from .keys import addresses_under
+from .live import LiveNode
 from .search import Filters, Search
 from .spans import SpanReader, plain, read_activities
 from .tail import Bookmark, FinishedPage, read_page
@@ -55,11 +60,11 @@ class History:
     def __init__(self, state_dir: str | os.PathLike[str]) -> None:
         self._path = Path(state_dir).absolute() / schema.FILE_NAME
         self._blobs = BlobStore(self._path)
-        self._running: Callable[[], Container[str]] = frozenset
+        self._node = LiveNode()
         """Whoever has a handle on the node replaces it."""
 
     def _spans(self, db: sqlite3.Connection) -> SpanReader:
-        return SpanReader(db, self._blobs, self._running)
+        return SpanReader(db, self._blobs, self._node.running, self._node.now())
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
@@ -127,6 +132,61 @@ class History:
             if found := spans.find(_text(message_id)):
                 return spans.message(found)
         raise _unknown(message_id)
+
+    def info(self, message_id: str) -> MessageInfo:
+        """Where a message stands. It reads neither its payload nor its reply, so it is cheap to poll."""
+        wanted = _text(message_id)
+        # The journal is read again, since the node may take a send from its spool meanwhile.
+        for look in (self._live_info, self._stored_info, self._spooled_info, self._stored_info):
+            if found := look(wanted):
+                return found
+        raise _unknown(message_id)
+
+    def _live_info(self, message_id: str) -> MessageInfo | None:
+        return self._node.infos([message_id]).get(message_id)
+
+    def _stored_info(self, message_id: str) -> MessageInfo | None:
+        if not self._path.exists() and (self._path.parent / spool.FOLDER).exists():
+            return None  # no node has run yet
+        with self._reading() as db:
+            return InfoReader(db, self._spans(db)).find(message_id)
+
+    def _spooled_info(self, message_id: str) -> MessageInfo | None:
+        if (sent := spool.find(self._path.parent, message_id)) is None:
+            return None
+        due_at = sent.headers.due_at if sent.headers and sent.headers.due_at > self._node.now() else None
+        about = (sent.id, sent.recipient, sent.kind, "delayed" if due_at else "queued", 0, sent.sent_at)
+        return MessageInfo(*about, sent.trace_id, next_try_at=due_at)
+
+    def messages(
+        self,
+        *,
+        actor: str | None = None,
+        kind: str | None = None,
+        state: str | None = None,
+        after: MessageInfo | int | None = None,
+        limit: int | None = 100,
+    ) -> list[MessageInfo]:
+        """Stored messages, newest first. Pass the last one as `after` to read on."""
+        before, most = after.position if isinstance(after, MessageInfo) else after, _bounded(limit)
+        with self._reading() as db:
+            reader = InfoReader(db, self._spans(db))
+            found = reader.matching(_filters(actor, kind, state), before)
+            page = [reader.describe(e, at) for at, e in itertools.islice(found, None if most < 0 else most)]
+        now = self._node.infos([each.id for each in page if each.state in PHASES])
+        return [
+            dataclasses.replace(now[each.id], position=each.position)
+            if each.id in now and now[each.id].state == each.state
+            else each
+            for each in page
+        ]
+
+    def count(self, *, actor: str | None = None, kind: str | None = None, state: str | None = None) -> int:
+        """How many `messages` would list."""
+        with self._reading() as db:
+            return sum(
+                1 for _ in InfoReader(db, self._spans(db)).matching(_filters(actor, kind, state), None)
+            )
 
     def trace(self, id: str) -> list[Span]:
         """The causal tree of a message, a trace or an approval. It has one root, unless part is missing."""
@@ -339,6 +399,11 @@ class History:
             "have ended. See `bulkheads approvals`."
         )
 
+    def _approvals_of(self, message_ids: set[str]) -> list[Approval]:
+        with self._reading() as db:
+            answered = read_answered(db, "*", 0, message_ids)
+            return [*answered, *(a for a in self._approvals(db, "*", False) if a.message_id in message_ids)]
+
     def _approvals(
         self, db: sqlite3.Connection, wanted: str, answered: bool, after: int = 0
     ) -> Iterator[Approval]:
@@ -351,7 +416,11 @@ class History:
         with self._reading() as db:
             rows = db.execute("SELECT next_at, envelope FROM timers ORDER BY next_at")
             requests = [(at, schema.unpack_envelope(body)) for at, body in rows]
-        return [Timer(r.id, r.recipient, r.kind, r.headers.every_s, at) for at, r in requests if r.headers]
+        return [
+            Timer(r.id, r.recipient, r.kind, r.headers.every_s or None, at, *r.headers.cron or ())
+            for at, r in requests
+            if r.headers
+        ]
 
     def _envelope(self, message_id: str) -> Envelope:
         with self._reading() as db:
@@ -399,6 +468,13 @@ def _name(value: object) -> str:
     return name if addresses.SLASH in name else _text(name)
 
 
+def _filters(actor: object, kind: object, state: str | None) -> Filters:
+    if state not in (None, *infos.STATES):
+        raise ValueError(f"{state!r:.80} is not a state. {suggest(state, infos.STATES)}")
+    kind = getattr(kind, "__name__", kind)
+    return Filters(None if actor is None else _name(actor), None if kind is None else _text(kind), state)
+
+
 def _where(recipient: str | None = None, **filters: str | None) -> tuple[str, list[Any]]:
     given = {column: _text(value) for column, value in filters.items() if value is not None}
     where, values = "".join(f" AND {column} = ?" for column in given), list(given.values())
@@ -420,7 +496,7 @@ def _unknown(message_id: str) -> UnknownMessage:
     return UnknownMessage(
         f"The journal has nothing with the id {message_id!r:.80}. "
         "It may be mistyped, pruned by retention, for a child that is not durable, "
-        "or sent while no node ran and waiting for the next."
+        "or sent and not yet stored."
     )
 
 

@@ -45,10 +45,10 @@ class MessageLookup:
         self._endings_on = functools.lru_cache(16)(self._read_endings)
 
     def message(self, message_id: str) -> Envelope | None:
-        """The last message with this id. A retried dead letter has the id of its first life."""
+        """The last with this id, without a large payload. A retried dead letter has its first life's id."""
         for row in reversed(self._rows(message_id[:BUCKET_CHARS])):
             if found := self._ids_in(row).get(message_id):
-                return self.blobs.whole(found)
+                return found
         return None
 
     def lives(self, message_id: str) -> list[Envelope]:
@@ -99,7 +99,8 @@ class MessageLookup:
         if ending.state == "forwarded":
             return None  # to a child that is not durable
         reply = self.reply(ending, place)
-        return Outcome(message_id, reply, ending.failure) if reply else None
+        is_map = bool(envelope.headers and envelope.headers.items is not None)
+        return Outcome(message_id, reply, ending.failure, is_map) if reply else None
 
     def reply(self, ending: Completion, place: int) -> bytes:
         return ending.replies.get(place, NO_REPLY) or self.blobs.read(ending.serials[place], "reply")
@@ -117,6 +118,16 @@ class MessageLookup:
                     read_to = first
                     mail = (e for e in self._read_mail(first) if e.serial in serials)
                     yield from map(self.blobs.whole, mail) if whole else mail
+
+    def unfinished_before(self, serial: int) -> Iterator[Envelope]:
+        """Newest first, and without large payloads."""
+        serials = self._index.unfinished
+        for page in sorted(serials.pages, reverse=True):
+            while bits := serials.pages[page] & ((1 << max(0, min(serial - page * PAGE, PAGE))) - 1):
+                last = page * PAGE + bits.bit_length() - 1
+                row = row_with(self._db, last)
+                yield from (row[n] for n in reversed(row) if n <= last and n in serials)
+                serial = min(row, default=last)
 
     def fetch(self, serials: Iterable[int]) -> list[Envelope]:
         """The unfinished messages with these serials. Those never change, so this outlasts commits."""

@@ -161,7 +161,8 @@ class Retention:
         if not left:
             self._left_in.pop(first, None)
             db.execute("DELETE FROM mail WHERE serial = ?", (first,))
-            db.execute("DELETE FROM attempts WHERE serial >= ? AND serial < ?", (first, first + count))
+            for table in ("attempts", "batches"):
+                db.execute(f"DELETE FROM {table} WHERE serial >= ? AND serial < ?", (first, first + count))
             self._blobs.doom(range(first, first + count))
             return
         self._left_in[first] = left

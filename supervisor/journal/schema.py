@@ -115,6 +115,7 @@ UPGRADES = (
     ALTER TABLE outcomes ADD COLUMN sender TEXT;
     CREATE TABLE helpers (id INTEGER PRIMARY KEY, name TEXT, owner TEXT, UNIQUE (name, owner));
     CREATE INDEX helpers_by_owner ON helpers (owner);
+    CREATE TABLE batches (serial INTEGER PRIMARY KEY, id TEXT, trace_id TEXT, serials BLOB);
     CREATE TABLE erasures (address TEXT PRIMARY KEY) WITHOUT ROWID;
     """,
 )

@@ -21,6 +21,7 @@ from ...protocols.records import Match
 from ...protocols.transcripts import SETTINGS
 from ...protocols.words import Word, preview
 from . import schema, transcripts
+from .approvals import read_answered, read_open
 from .blobs import BlobStore
 from .lookup import row_with
 from .spans import SpanReader, plain
@@ -103,9 +104,8 @@ class Search:
         ]
         if self._text:
             tables.append(self._scan("endings", "row", "body", self._in_endings))
-            tables.append(
-                self._scan("attempts", "rowid", f"{_ERROR}, at, serial", self._in_attempt)
-            )
+            tables.append(self._scan("attempts", "rowid", f"{_ERROR}, at, serial", self._in_attempt))
+            tables.append(self._in_approvals())
         if self._text and has_transcripts:
             content = "(SELECT body FROM contents WHERE digest = transcripts.digest AND kind != 'file')"
             tables.append(self._scan("transcripts", "id", f"coalesce({content}, x''), at", self._in_entry))
@@ -213,6 +213,15 @@ class Search:
 
     def _line_in_text(self, text: bytes) -> str | None:
         return self._word.line_in(text) if self._word.may_be_in(text) else None
+
+    def _in_approvals(self) -> Iterator[_Found]:
+        with self._reading() as db:
+            here, found = _Slice(db, self._new_reader), []
+            for each in itertools.chain(read_open(db, here.spans.lookup, "*", 0), read_answered(db, "*", 0)):
+                line = self._word.line_in([each.question, each.details, getattr(each.decision, "note", "")])
+                if line and (match := self._match(here, here.spans.find(each.message_id), "approval", line)):
+                    found.append(_Found(each.asked_at, match))
+        yield from sorted(found, key=lambda each: -each.at)
 
     def _in_entry(self, here: _Slice, row: Row) -> Iterator[_Found]:
         """A kept conversation outlasts its messages. A prompt that every task has would find them all."""

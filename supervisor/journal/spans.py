@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sqlite3
-import time
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -40,16 +39,18 @@ class SpanReader:
     """`running` gives the ids of the messages that handlers have now, which only a live node knows."""
 
     def __init__(
-        self, db: sqlite3.Connection, blobs: BlobStore, running: Callable[[], Container[str]]
+        self, db: sqlite3.Connection, blobs: BlobStore, running: Callable[[], Container[str]], now: float
     ) -> None:
-        self._db = db
+        self._db, self._now = db, now
         self._index = JournalIndex(db)
         self.lookup = MessageLookup(db, self._index, blobs)
         self._running = functools.cache(running)
 
     def find(self, message_id: str) -> Envelope | None:
-        if found := self.lookup.message(message_id):
-            return found
+        found = self.lookup.message(message_id)
+        return self.lookup.blobs.whole(found) if found else self.letter(message_id)
+
+    def letter(self, message_id: str) -> Envelope | None:
         row = self._db.execute("SELECT envelope FROM dead WHERE id = ?", (message_id,)).fetchone()
         return unpack_envelope(row[0]) if row else None
 
@@ -76,7 +77,7 @@ class SpanReader:
 
     def state_of(self, envelope: Envelope) -> tuple[str, ...]:
         """Its state, and its phase if it has one."""
-        fate = self._fate(envelope, 0, has_values=False)
+        fate = self.fate(envelope, 0)
         return (fate["state"], fate["phase"]) if "phase" in fate else (fate["state"],)
 
     def _messages(self, trace_id: str) -> list[Envelope]:
@@ -117,21 +118,25 @@ class SpanReader:
             replay_of=(headers.replay_of or None) if headers else None,
             label=(headers.label or None) if headers else None,
             failures=failures,
-            **self._fate(envelope, sum(not failure.free for failure in failures), has_values=has_values),
+            **self.fate(envelope, sum(not failure.free for failure in failures), has_values=has_values),
         )
 
-    def _phase(self, envelope: Envelope) -> str:
+    def retry_state(self, envelope: Envelope) -> RetryState:
         row = self._db.execute("SELECT body FROM progress WHERE serial = ?", (envelope.serial,)).fetchone()
-        progress = unpack_progress(row[0]) if row else RetryState()
+        return unpack_progress(row[0]) if row else RetryState()
+
+    def _phase(self, envelope: Envelope) -> str:
+        progress = self.retry_state(envelope)
         if progress.parked is not None:
             return "parked"
         if envelope.id in self._running():
             return "running"
-        if progress.retry_at:
+        if progress.retry_at > self._now:
             return "retrying"
-        return "delayed" if envelope.headers and envelope.headers.due_at > time.time() else "queued"
+        return "delayed" if envelope.headers and envelope.headers.due_at > self._now else "queued"
 
-    def _fate(self, envelope: Envelope, failed: int, *, has_values: bool) -> dict[str, Any]:
+    def fate(self, envelope: Envelope, failed: int, *, has_values: bool = False) -> dict[str, Any]:
+        """The fields of its span that tell how it has fared. `failed` counts its charged attempts."""
         if envelope.serial in self._index.unfinished:
             return {"state": "pending", "phase": self._phase(envelope), "attempts": failed}
         found = self.lookup.ending(envelope.serial) if envelope.serial else None
@@ -155,7 +160,7 @@ class SpanReader:
         if envelope.headers and envelope.headers.published:
             return {"state": "published", "attempts": 0}
         reply = plain(self.lookup.reply(ending, place)) if has_values else None
-        if not ending.durations_s:  # it set a timer, or another node ran it
+        if not ending.durations_s:  # it set a timer, it is a map, or another node ran it
             return {"state": "handled", "attempts": 0, "ended_at": ending.started_at, "reply": reply}
         return {
             "state": ending.state,

@@ -464,6 +464,12 @@ class Journal:
         )
         self._change(f"INSERT OR IGNORE INTO helpers {owners}", name, owner)
 
+    def record_batch(self, mail: list[Envelope]) -> None:
+        """What a batch sent has only its first message for a parent. An erasure must know of the others."""
+        if (first := mail[0]).serial:
+            serials = pack([envelope.serial for envelope in mail])
+            self._put("batches", {"serial": first.serial}, (first.id, first.trace_id, serials))
+
     def save_erasure(self, address: str) -> None:
         self._put("erasures", {"address": address}, ())
 

@@ -12,13 +12,13 @@ from functools import partial
 from ...protocols import cluster_frames, control_frames
 from ...protocols.errors import StartFailed
 from ...protocols.frames import Frame
+from ...protocols.policies import doubled
 from ...runtime.system import processes
 from ...runtime.system.channel import Channel
 from ...runtime.system.launch import launch
 from ..cluster import ClusterMember
 from ..core import Core
 from ..core.core import JoinCluster
-from ..core.mail.retries import backoff_s
 
 _LEAST_SILENCE_S = 10.0
 _MAX_PAUSE_S = 5.0
@@ -79,7 +79,7 @@ class BridgeProcess:
             is_hung, ending = not self.channel.closed, processes.describe_exit(self._end(0.1))
             why = f"The bridge to NATS {'hung' if is_hung else f'ended with {ending}'}, and is started again."
             self._failures = 1 if self._member.session else self._failures + 1
-            self._start_at = now + min(backoff_s(0.05, self._failures), _MAX_PAUSE_S)
+            self._start_at = now + doubled(0.05, self._failures, _MAX_PAUSE_S)
             self._member.hear([cluster_frames.Disconnected(why, "bridge")])
 
     def close(self, *, for_good: bool) -> None:

@@ -219,6 +219,10 @@ class Tree:
 
     # Questions
 
+    def forget_error(self, name: str) -> None:
+        if node := self._shared.nodes.get(name):
+            node.last_error = None
+
     def view(self, name: str) -> View | None:
         node = self._shared.nodes.get(name)
         return node.view() if node else None

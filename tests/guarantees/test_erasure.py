@@ -76,8 +76,12 @@ class User(Actor):
         self.ctx.ref("other").send("take", text, reply_to=self.ctx.name)
         self.ctx.ref("other").send("take", text, delay_s=1000)
         self.ctx.ref("other").send("refuse", text)
-        self.ctx.ref("other").every(1000, "take", text)
+        self.ctx.ref("other").every(1000, "take", text, name=text)
         self.ctx.watch("other")
+
+    @handler
+    def pass_to(self, pair: list[str]) -> None:
+        self.ctx.ref("other").send(*pair)
 
     @handler
     def result(self, result: Result) -> None:
@@ -104,6 +108,20 @@ class Other(Actor):
     @handler
     def refuse(self, text: str) -> None:
         raise Reject(text)
+
+    @handler(batch_size=2, batch_wait_s=60)
+    def gather(self, texts: list[str]) -> None:
+        for text in texts:
+            self.ctx.ref("front").send("refuse" if text.startswith("bad") else "take", text)
+
+    @handler
+    def fail(self, text: str) -> None:
+        raise ValueError(text)
+
+    @handler
+    def hire(self, text: str) -> None:
+        helper = self.ctx.spawn(Child(f"helper-{self.ctx.message.id}", User, keyed=True), now=True)
+        self.ctx.ref(helper.name, "0").call("keep", text)
 
     @handler
     def gate(self, path: str) -> None:
@@ -181,6 +199,28 @@ def test_all_of_a_key_goes_and_all_of_another_stays(run, options):
         before,
         [],
     )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_what_a_batch_made_of_its_item_goes_and_another_keys_dead_letter_stays(run, order):
+    node = run(*tree())
+    for key, text in [(KEY, MARKER), ("bob", f"bad {KEPT}")][::order]:
+        node.ref("user", key).call("pass_to", ["gather", text])
+    node.drain()
+    node.erase("user", KEY)
+    assert_gone(node)
+    assert [letter.payload for letter in node.dead_letters()] == [f"bad {KEPT}"]
+
+
+def test_another_actors_last_error_and_its_helpers_workspace_go_too(run):
+    node = run(*tree())
+    for kind in ("fail", "hire"):
+        node.ref("user", KEY).call("pass_to", [kind, MARKER])
+    node.drain()
+    assert MARKER in node.status()["other"].last_error
+    node.erase("user", KEY)
+    assert_gone(node)
+    assert MARKER not in repr(node.status())
 
 
 def test_what_was_pruned_or_overwritten_long_ago_goes_too(run):

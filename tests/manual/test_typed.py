@@ -25,6 +25,8 @@ def test_the_typed_example_runs():
 def test_the_typed_example_passes_mypy_and_each_wrong_payload_fails_it(tmp_path):
     uses = [f"{way}({arguments})" for way in WAYS for arguments in WRONG]
     uses += [f"{way}(1, {arguments})" for way in ("every", "await aevery") for arguments in WRONG]
+    uses += [f"{way}('@daily', {arguments})" for way in ("cron", "await acron") for arguments in WRONG]
+    uses += ['map(Shop.buy, ["tea"])', 'await amap(Shop.buy, ["tea"])']
     lines = ["from typed import Shop", "from bulkheads import Ref", "async def use(ref: Ref) -> None:"]
     lines += [f"    await ref.{use[6:]}" if use.startswith("await") else f"    ref.{use}" for use in uses]
     (tmp_path / "wrong.py").write_text("\n".join(lines))
@@ -34,6 +36,8 @@ def test_the_typed_example_passes_mypy_and_each_wrong_payload_fails_it(tmp_path)
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     blamed = {tuple(line.split(":")[:2]) for line in output.splitlines() if ": error:" in line}
     assert blamed == {("wrong.py", str(number + 4)) for number in range(len(uses))}, output
+    of_a_wrong_payload = [line for line in output.splitlines() if line.startswith("wrong.py:4:")]
+    assert "Never" not in "".join(of_a_wrong_payload), output
 
 
 def test_a_class_from_inside_a_function_is_refused_with_the_mend(run):

@@ -1,7 +1,7 @@
 // Pieces that several views use.
 
 import { h } from "./dom.js";
-import { clock, words } from "./format.js";
+import { clock, number, words } from "./format.js";
 import { act, hrefWith, page, refresh, route, setParams } from "./page.js";
 
 const TONES = {
@@ -97,6 +97,18 @@ export function facts(pairs) {
   return h(
     "dl",
     given.map(([label, value]) => [h("dt", label), h("dd", value)]),
+  );
+}
+
+/** Without a total, it has no bar to fill. */
+export function progressBar(progress) {
+  if (!progress) return null;
+  const { done, total, note } = progress;
+  const text = `${number(done)}${total === null ? "" : ` of ${number(total)}`} ${note}`;
+  return h(
+    "div.progress",
+    total > 0 && h("progress", { max: total, value: done, "aria-label": "Progress" }),
+    h("span.quiet", text.trim()),
   );
 }
 

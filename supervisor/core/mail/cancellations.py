@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ....protocols.envelope import Envelope
+from ....protocols.envelope import HELD_JOIN, Envelope
 from ..processes.process import Consumer, Process
 from ..processes.process_table import ProcessTable
 from ..processes.shared import SharedProcesses
 from . import streams
 from .mailbox import Mailbox
-from .messages import MessageTable
+from .messages import CANCELLED, MessageTable
 from .pending import FINISHED_STEP
 from .remote_mailbox import RemoteMailbox
 from .retries import Retries
@@ -36,13 +36,17 @@ class Cancellations:
     def cancel(self, message_id: str, *, at_once: bool = False) -> bool:
         """False if the message has ended already."""
         messages = self._messages
-        lookup = self._journal.lookup()
-        envelope = messages.find(message_id, lookup)
+        envelope = self._pending.get(message_id) or messages.find(message_id, self._journal.lookup())
         if envelope is None:
-            return sum(map(self.cancel, lookup.copies_of(message_id))) > 0
+            return sum(map(self.cancel, self._journal.lookup().copies_of(message_id))) > 0
         if FINISHED_STEP in self._pending.state(envelope.id).steps:
             return False
         box, calls = self._mailboxes.home_of(envelope), self._pending.state(envelope.id).made
+        if messages.joins.get(envelope.id):
+            messages.end_unhandled(envelope, "cancelled", CANCELLED)
+            for item in sorted(calls):
+                self._cancel_call(item)
+            return True
         assert box
         if isinstance(box, RemoteMailbox):
             self._mailboxes.cluster.recall(box, envelope)
@@ -53,10 +57,11 @@ class Cancellations:
             # It may be about to finish, or be given back, and then nothing need be killed.
             self._pending.progress(envelope).cancelled = True
             self._pending.save_progress(envelope)
-            stop_by = self._tick.now + (consumer.process.spec.handler_timeout_s or _STEP_PATIENCE_S)
+            stop_by = self._tick.now + (consumer.process.allowed_s(envelope) or _STEP_PATIENCE_S)
             stop = partial(self._stop_work, consumer, envelope, calls, stop_by)
             is_stream = envelope.asked_id in messages.streams.open_streams
             grace_s = min(streams.GRACE_S, box.spec.shutdown_s) if is_stream and not at_once else _GRACE_S
+            consumer.is_given_time = at_once
             self._tick.steady_timers.set(("cancel", envelope.id), self._tick.now + grace_s, stop)
         return True
 
@@ -100,7 +105,7 @@ class Cancellations:
         if envelope := self._pending.get(message_id):
             if state := self._pending.find_state(envelope.id):
                 state.waiters = [waiter for waiter in state.waiters if not waiter[0].startswith(origin)]
-            if caller := self._pending.find_state(envelope.parent_id):
+            if envelope.reply_to != HELD_JOIN and (caller := self._pending.find_state(envelope.parent_id)):
                 caller.calls.pop(message_id, None)
 
     def leave_streams(self, is_gone: Callable[[str], bool]) -> None:

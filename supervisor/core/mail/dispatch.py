@@ -163,7 +163,7 @@ class Dispatch:
 
     def _runs_alone(self, box: Mailbox, envelope: Envelope) -> bool:
         state = self._pending.find_state(envelope.id)
-        return box.spec.max_attempts == 1 or bool(state and state.progress and state.progress.alone)
+        return box.runs_once(envelope) or bool(state and state.progress and state.progress.alone)
 
     def _give(self, consumer: Consumer, mail: list[Envelope]) -> None:
         if not mail:
@@ -171,7 +171,7 @@ class Dispatch:
         box, process = consumer.box, consumer.process
         if box.failing:
             self._retries.note_delivery(box, mail[0])
-        if box.spec.max_attempts == 1:
+        if box.runs_once(mail[0]):
             self._pending.progress(mail[0]).started = True
             self._pending.save_progress(mail[0])
         if self._messages.streams.open_streams:
@@ -275,6 +275,8 @@ class Dispatch:
             again, cancelled = [], []
             self._end_all(box, done, results)
         if sent:
+            if count > 1 and done[0].kind in box.batches:
+                self._messages.journal.record_batch(sorted(done, key=lambda e: e.id != sent[0].parent_id))
             self._messages.post(results.output)
             self._wait_for_room(box, sent)
         for forward in forwards.values():

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ....protocols import frames
-from ....protocols.envelope import Envelope, Failure, headers_of, payload_bytes, recipient_of
+from ....protocols.envelope import Envelope, headers_of, payload_bytes, recipient_of
 from ....runtime.client.spool import STORED_MARK
 from . import callers
 from .credits import Credits
@@ -18,7 +18,6 @@ from .mailbox import Mailbox
 from .messages import MessageTable
 
 _MAX_EARLY_BATCHES = 10_000
-_FORGOTTEN = Failure("interrupted", "the journal no longer has its outcome")
 _GONE = 2**61
 """As a batch's number, it makes a repeat of any batch of that handle that is still on its way."""
 _LOOK_FOR_SPOOLS_S = 0.25
@@ -178,7 +177,7 @@ class Ingress:
         for repeat in repeats:
             messages.join_result(repeat)
             if repeat.reply_to:
-                callers.join_call(messages, repeat, _FORGOTTEN)
+                callers.join_call(messages, repeat)
 
     # Room
 

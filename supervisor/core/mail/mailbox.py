@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ....protocols.envelope import ENVELOPE_BYTES, UNLOADED, Envelope, payload_bytes, priority_of
 from ....protocols.frames import Batching
+from ....protocols.policies import Policy, policy_for, policy_of
 from ....protocols.spec_codec import reencode_spec
 from ....protocols.specs import Child
 from ...journal import spill
@@ -71,6 +72,7 @@ class Mailbox:
         self.forgets_state = False
         self.versions: dict[str, int] = {}
         self.batches: dict[str, Batching] = {}
+        self.policies: dict[str, Policy] = {}
         self.gathered_since: float | None = None
         self.window = 1
         """How many messages make a few milliseconds' work."""
@@ -94,6 +96,16 @@ class Mailbox:
         self.spec, self.encoded_spec, self.durable = spec, encoded_spec, spec.durable
         self.was_durable |= spec.durable
         self.is_limited = bool(spec.rate_limit or spec.key_rate_limit)
+        self._policy = policy_of(spec)
+
+    def policy(self, envelope: Envelope) -> Policy:
+        return policy_for(self.child.policies, envelope.kind, self._policy)
+
+    def runs_once(self, envelope: Envelope) -> bool:
+        return self.policy(envelope).max_attempts == 1
+
+    def is_last_attempt(self, envelope: Envelope) -> bool:
+        return envelope.attempt >= self.policy(envelope).max_attempts
 
     @property
     def members(self) -> Iterable[Mailbox]:
@@ -136,7 +148,7 @@ class Mailbox:
     @property
     def has_order(self) -> bool:
         """Its retries stay in their lanes."""
-        return self.spec.keyed or self.spec.replicas == self.spec.concurrency == 1
+        return self.spec.ordered and (self.spec.keyed or self.spec.replicas == self.spec.concurrency == 1)
 
     @property
     def is_held_up(self) -> bool:
@@ -289,7 +301,7 @@ class Mailbox:
 
     def take(self, lane: deque[Envelope], count: int, kind: str | None = None) -> list[Envelope]:
         """Take up to `count` messages: all of this `kind` for a batch, or else none of a batch's kind."""
-        if self._withdrawn or self.batches or self.blocked:
+        if self._withdrawn or self.batches or self.blocked or self.child.policies:
             mail = self._pick(lane, count, kind)
         else:
             mail = [lane.popleft() for _ in range(min(count, len(lane)))]
@@ -306,7 +318,7 @@ class Mailbox:
         while lane and len(mail) < count:
             if id(lane[0]) in self._withdrawn:
                 self._withdrawn.remove(id(lane.popleft()))
-            elif lane[0].id in self.blocked:
+            elif lane[0].id in self.blocked or (mail and self.runs_once(lane[0])):
                 break
             elif (lane[0].kind if lane[0].kind in self.batches else None) == kind:
                 mail.append(lane.popleft())

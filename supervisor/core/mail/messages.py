@@ -1,6 +1,7 @@
 """Where every message goes, and how it ends.
 
-A pending message is in exactly one place: a mailbox, a process, or a pool's claims. It ends only here.
+A pending message is in exactly one place: a mailbox, a process, a pool's claims or, for a map, the joins.
+It ends only here.
 """
 
 from __future__ import annotations
@@ -10,9 +11,11 @@ from functools import partial
 
 import msgspec
 
-from ....protocols import tracecontext
+from ....protocols import maps, tracecontext
 from ....protocols.addresses import AT
+from ....protocols.checks import InvalidValue
 from ....protocols.envelope import (
+    JOIN,
     NO_REPLY,
     SYSTEM,
     UNLOADED,
@@ -38,6 +41,7 @@ from ..events import EventLog
 from ..processes.registry import Processes
 from ..tick import Tick
 from .deadlock import Deadlocks
+from .joins import Joins
 from .keyed_mailbox import KeyedMailbox
 from .mailbox import Mailbox
 from .mailboxes import Mailboxes
@@ -69,6 +73,7 @@ class MessageTable:
         self.events = EventLog(tick, journal, mailboxes, partial(self.post, resolved=True), alert_at)
         self.parking = Parking(tick, pending, mailboxes, self.dead_letter)
         self.timers = Timers(tick, journal, pending, self._send_timed, self._cancel_timed)
+        self.joins = Joins(tick, journal, pending, self.parking.wake, self._end_map)
         self.streams = StreamTable(tick)
         self.versions = Versions(journal, tick.wall)
         self.interrupting: dict[Mailbox, Envelope] = {}
@@ -137,15 +142,15 @@ class MessageTable:
             self.pending.add_alias(key, first)
             self.pending.state(first.id).afterwards.append(partial(self._end_second_name, key))
         elif outcome := journal.kept_outcome(former, wall):
-            journal.keep_outcome(key, Outcome(key, outcome.reply, outcome.failure), envelope, wall)
+            journal.keep_outcome(key, outcome.under(key), envelope, wall)
         return bool(first or outcome)
 
     def _end_second_name(self, key: str) -> None:
         self.pending.remove_alias(key)
         self.parking.wake(key)
 
-    def post(self, mail: list[Envelope], *, resolved: bool = False) -> None:
-        """Take in mail from a handler, this node or another. It is never refused.
+    def post(self, mail: list[Envelope], *, resolved: bool = False) -> list[Envelope]:
+        """Take in mail from a handler, this node or another. It is never refused. Returns repeats of keys.
 
         `resolved` says that a plain name means this node's child, even if that is part of a pool.
         """
@@ -154,6 +159,7 @@ class MessageTable:
         self.route(mail)
         for repeat in repeats:
             self.join_result(repeat)
+        return repeats
 
     def compose(self, recipient: str, kind: str, payload: bytes, cause: Envelope | None = None) -> Envelope:
         new_id = next(self._ids)
@@ -199,23 +205,24 @@ class MessageTable:
             return self.reject(
                 envelope, Failure("unknown_actor", self.mailboxes.why_unknown(envelope.recipient))
             )
-        if headers.every_s:
-            self.timers.set(envelope)
-            return self.end_unhandled(envelope, "handled", counted=False)
-        if envelope.reply_to:
-            if box.is_stopped:
-                return self.reject(envelope, stopped(box))
-            if not headers.answers and envelope.parent_id in self.pending:
-                caller = self.pending.state(envelope.parent_id)
+        if headers.sets_timer:
+            return self._set_timer(envelope)
+        if (is_call := envelope.keeps_waiting) and box.is_stopped:
+            return self.reject(envelope, stopped(box))
+        if envelope.reply_to and not headers.answers and envelope.parent_id in self.pending:
+            caller = self.pending.state(envelope.parent_id)
+            if is_call:
                 caller.calls[envelope.id] = None
-                if headers.stream != "detached":
-                    caller.made.add(envelope.id)
+            if headers.stream != "detached":
+                caller.made.add(envelope.id)
         self.pending.add(envelope)
-        if envelope.reply_to and envelope.parent_id and (ring := self.deadlocks.find_ring(box)):
+        if headers.items is not None:
+            return self._split(envelope, headers)
+        if is_call and envelope.parent_id and (ring := self.deadlocks.find_ring(box)):
             return self.reject(envelope, ring)
-        if envelope.reply_to and headers.stream:
+        if is_call and headers.stream:
             self.streams.open(envelope)
-        if envelope.reply_to:
+        if is_call:
             self.mailboxes.note_new_wait()
         self.mailboxes.mark_changed(box)
         if headers.due_at > self.tick.wall:
@@ -256,12 +263,44 @@ class MessageTable:
             tracecontext.inherit(copy, publication)
             copies.append(copy)
         self.end_unhandled(publication, "handled", counted=False)
-        return self.post(copies, resolved=True)
+        self.post(copies, resolved=True)
+        return None
+
+    def _set_timer(self, request: Envelope) -> None:
+        try:
+            self.timers.set(request)
+        except InvalidValue as wrong:  # its sender knows other zones, or is not to be trusted
+            return self.dead_letter(request, Failure("invalid_payload", f"its schedule {wrong}"))
+        return self.end_unhandled(request, "handled", counted=False)
+
+    def _split(self, whole: Envelope, headers: Headers) -> None:
+        """Make a message of each of a map's items, unless the last supervisor process did."""
+        if self.joins.get(whole.id):
+            return None
+        self.load_payload(whole)
+        if (payloads := maps.unpack_items(whole.payload, headers.items)) is None:
+            return self.dead_letter(whole, Failure("invalid_payload", "it is a map, and not a list of items"))
+        model = self.compose(whole.recipient, whole.kind, b"", whole)
+        model.sender, model.priority, model.version = whole.sender, whole.priority, whole.version
+        model.reply_to = JOIN
+        model.headers = Headers(due_at=headers.due_at, expires_at=headers.expires_at, place=whole.serial)
+        model.headers.rate_key, model.headers.born_at = headers.rate_key, whole.born_at
+        tracecontext.inherit(model, whole)
+        items = [msgspec.structs.replace(model, id=next(self._ids), payload=each) for each in payloads]
+        self.joins.begin(whole, "", [item.id for item in items])
+        self.post(items, resolved=True)
+        return None
+
+    def _end_map(self, whole: Envelope, results: bytes) -> None:
+        if whole.serial:
+            self.journal.end(Completion("", "handled", [whole.serial], self.tick.wall, [], {0: results}))
+        self.close(whole, Outcome(whole.id, results, None, True))
 
     def _send_timed(self, request: Envelope) -> str:
         message = self.compose(request.recipient, request.kind, request.payload)
         message.sender, message.priority, message.version = request.sender, request.priority, request.version
-        message.headers = Headers(timer=request.id, born_at=request.born_at)
+        # The tree's payload is checked against the code at each start, so it is never of an older version.
+        message.headers = Headers(timer=request.id, born_at=request.born_at * (request.sender != SYSTEM))
         self.post([message])
         return message.id
 
@@ -367,7 +406,7 @@ class MessageTable:
         if caller := self.pending.find_state(envelope.parent_id):
             caller.made.discard(envelope.id)
         for identity, asked in state.waiters if state else ():
-            self.tick.reply(identity, Outcome(asked, outcome.reply, outcome.failure))
+            self.tick.reply(identity, outcome.under(asked))
         if headers:
             self.pending.remove_alias(headers.answers)
             if headers.stream:
@@ -398,22 +437,18 @@ class MessageTable:
     def empty(self, box: Mailbox, failure: Failure, *, only_calls: bool = False) -> None:
         for spilled in () if only_calls else box.spilled():
             box.load_spilled(spilled)
-        for envelope in [e for e in box if e.reply_to or not only_calls]:
+        for envelope in [e for e in box if e.keeps_waiting or not only_calls]:
             box.withdraw(envelope)
             self.dead_letter(envelope, failure)
 
     # The `Result` messages that `headers.notify` asks for
 
     def _send_result(self, to: tuple[str, str], outcome: Outcome, cause: Envelope) -> None:
-        failure = outcome.failure
-        result = {
-            "correlation_id": outcome.id,
-            "ok": failure is None,
-            "value": msgspec.Raw(outcome.reply),  # never decoded here
-            "reason": failure and failure.reason,
-            "error": failure and failure.report,
-        }
-        message = self.compose(*to, pack(result), cause)
+        """A map sends on its list of results, and nothing if it has none."""
+        is_map = cause.headers and cause.headers.items is not None
+        if is_map and outcome.failure:
+            return
+        message = self.compose(*to, outcome.reply if is_map else pack(maps.result_of(outcome)), cause)
         if is_derived_id(outcome.id):  # however often the send is repeated, each asker gets one
             message.id, message.headers = derived_id("result", outcome.id, *to), Headers(keyed=True)
         tracecontext.inherit(message, cause)

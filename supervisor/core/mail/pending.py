@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ....protocols.envelope import Envelope, id_of
+from ....protocols.frames import ReportProgress
 from ...journal.schema import RetryState
 from ...journal.writer import Journal
 from .mailbox import Suspicion
@@ -32,6 +33,8 @@ class MessageState:
     """The calls that its handler has made in this attempt, and still waits for."""
     made: set[str] = field(default_factory=set)
     """The calls that it has made in any attempt, and that have not ended. They are cancelled with it."""
+    reported: ReportProgress | None = None
+    next_try_at: float = 0.0
     suspicion: Suspicion | None = None
     rate_ticket: int = 0
     """Its place among the mail that waits for a rate limit."""

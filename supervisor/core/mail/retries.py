@@ -10,7 +10,7 @@ from functools import partial
 
 from ....protocols.envelope import Envelope, Failure
 from ....protocols.frames import AttemptFailure
-from ....protocols.specs import Child
+from ....protocols.policies import doubled
 from ...journal.schema import RetryState
 from ..processes.exits import ExitCause
 from ..processes.process import Consumer
@@ -21,23 +21,7 @@ from .messages import MessageTable, stopped
 MAX_INTERRUPTIONS = 10
 FIRST_APART_S = 5.0
 """One death may be nobody's fault, so after the first, suspects are kept apart only for this long."""
-MAX_BACKOFF_S = 60.0
 MAX_REST_S = 5.0
-FIRST_BACKOFF_S = 0.1
-MIN_WAIT_BEFORE_LAST_ATTEMPT_S = 4.0
-"""By default the last attempt waits this long at least, and so outlasts a short outage of a dependency."""
-
-
-def backoff_s(first_s: float, attempt: int) -> float:
-    return float(min(first_s * 2 ** min(attempt - 1, 30), max(first_s, MAX_BACKOFF_S)))
-
-
-def retry_wait_s(spec: Child, attempt: int, *, is_charged: bool) -> float:
-    """How long to wait after this attempt has failed."""
-    if spec.retry_backoff_s is not None:
-        return backoff_s(spec.retry_backoff_s, attempt)
-    is_last_next = is_charged and attempt + 1 >= spec.max_attempts
-    return max(backoff_s(FIRST_BACKOFF_S, attempt), MIN_WAIT_BEFORE_LAST_ATTEMPT_S * is_last_next)
 
 
 class Retries:
@@ -55,13 +39,15 @@ class Retries:
         for envelope in mail:
             if state := self._pending.find_state(envelope.id):
                 state.calls, state.has_new_step, state.is_answering = {}, False, False
+                if not (state.progress and state.progress.parked is not None):
+                    state.reported = None
                 if state.progress and state.progress.started:
                     state.progress.started = False
                     self._pending.save_progress(envelope)
             if state and state.cancelled:
                 self._pending.progress(envelope).conclusions += 1
                 self.end_cancelled(box, envelope)
-            elif envelope.reply_to and box.is_stopped:
+            elif envelope.keeps_waiting and box.is_stopped:
                 box.withdraw(envelope)
                 messages.dead_letter(envelope, stopped(box))
             elif envelope.headers and 0 < envelope.headers.expires_at <= self._tick.wall:
@@ -85,13 +71,14 @@ class Retries:
         return self._retry(box, envelope)
 
     def wait_to_retry(self, box: Mailbox, envelope: Envelope, progress: RetryState) -> None:
-        """Hold a message that is in its lane until `retry_at`. Without replicas, the lane waits with it."""
+        """Hold a message that is in its lane until `retry_at`. If it has order, the lane waits too."""
         if progress.parked is not None:
             self._messages.parking.park(box, envelope, progress)
             return
         wait_s, progress.retry_at = progress.retry_at - self._tick.wall, 0.0
         if wait_s <= 0:
             return
+        self._pending.state(envelope.id).next_try_at = self._tick.wall + wait_s
         if not box.has_order:
             box.move_aside(envelope)
             box.retrying.add(envelope.id)
@@ -113,7 +100,7 @@ class Retries:
 
     def after_failure(self, box: Mailbox, envelope: Envelope, failed: AttemptFailure) -> bool:
         """True if the message is to be tried again. Otherwise it has ended."""
-        if failed.verdict == "dead" or (failed.verdict == "alone" and box.spec.max_attempts == 1):
+        if failed.verdict == "dead" or (failed.verdict == "alone" and box.runs_once(envelope)):
             self._messages.dead_letter(envelope, failed.failure, envelope.attempt)
             return False
         if failed.verdict == "alone":
@@ -154,7 +141,7 @@ class Retries:
             is_culprit = place == cause.culprit and not is_batch
             if not was_begun or (state and state.cancelled):
                 goes_on = True
-            elif box.spec.max_attempts == 1 and (cause.outside or not is_culprit):
+            elif box.runs_once(envelope) and (cause.outside or not is_culprit):
                 goes_on = self._interrupt(
                     envelope, f"it may run only once, and {cause.failure.summary}", cause
                 )
@@ -163,7 +150,7 @@ class Retries:
                     state and state.has_new_step and not (process.exit_reason or cause.has_raised)
                 )
                 goes_on = self._record_failure(
-                    box, envelope, cause.failure, not has_progressed or box.spec.max_attempts == 1
+                    box, envelope, cause.failure, not has_progressed or box.runs_once(envelope)
                 )
             elif is_batch and cause.culprit is not None:
                 goes_on = self._pending.progress(envelope).alone = True
@@ -198,13 +185,13 @@ class Retries:
         box.failed_streak += charge
         if envelope.serial:
             messages.journal.record_attempt(envelope, failure, tick.wall, free=not charge)
-        if charge and envelope.attempt >= box.spec.max_attempts:
+        if charge and box.is_last_attempt(envelope):
             messages.dead_letter(envelope, failure, envelope.attempt)
             self._note_dead(box)
             return False
         progress = self._pending.progress(envelope)
         if wait_s is None and parked is None:
-            wait_s = retry_wait_s(box.spec, envelope.attempt, is_charged=charge)
+            wait_s = box.policy(envelope).wait_s(envelope.id, envelope.attempt, is_charged=charge)
         envelope.attempt = progress.attempt = envelope.attempt + charge
         progress.last_error, progress.alone, progress.started = failure.summary, True, False
         progress.retry_at, progress.parked = 0.0 if wait_s is None else tick.wall + wait_s, parked
@@ -238,7 +225,7 @@ class Retries:
 
     def note_delivery(self, box: Mailbox, envelope: Envelope) -> None:
         """A failing pool backs off after each last attempt that it is given."""
-        if not box.has_order and envelope.attempt >= box.spec.max_attempts:
+        if not box.has_order and box.is_last_attempt(envelope):
             self._rest(box)
 
     def note_success(self, box: Mailbox) -> None:
@@ -250,7 +237,7 @@ class Retries:
         while (lane := box.next_lane()) and box.backing_off:
             if box.is_held_up:
                 return None
-            if (envelope := lane[0]).attempt < box.spec.max_attempts:
+            if not box.is_last_attempt(envelope := lane[0]):
                 break
             lane.popleft()
             box.aside[envelope.id] = box.last_chances[envelope.id] = envelope
@@ -259,7 +246,7 @@ class Retries:
 
     def _rest(self, box: Mailbox) -> None:
         box.backing_off, box.window = True, 1
-        rest_s = min(backoff_s(0.1, box.dead_streak - FAILING_AFTER + 1), MAX_REST_S)
+        rest_s = doubled(0.1, box.dead_streak - FAILING_AFTER + 1, MAX_REST_S)
         self._tick.steady_timers.set(("rest", box.name), self._tick.now + rest_s, partial(self._wake, box))
 
     def _wake(self, box: Mailbox) -> None:

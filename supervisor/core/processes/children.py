@@ -113,6 +113,7 @@ class ChildTable:
         self.processes += spec._most_processes
         if not on_trial:
             self._mailboxes.subscribe(box)
+            self._messages.timers.follow(spec)
         self._refresh(spec.name)
         self._ingress.correct_room(box)
         return box
@@ -157,6 +158,11 @@ class ChildTable:
         self._owners.pop(name, None)
         self._watches.forget(lambda address: child_of(address) == name)
 
+    def forget_error(self, name: str) -> None:
+        if box := self._mailboxes.get(name):
+            box.last_error = None
+        self._tree.forget_error(name)
+
     def follow_new_tree(self) -> list[Mailbox]:
         """Give each mailbox its new spec. Returns those that are no longer listed, which are still open."""
         unlisted = []
@@ -188,6 +194,7 @@ class ChildTable:
             self._retries.note_success(box)  # the new code may mend what failed
             self._mailboxes.mark_changed(box)
         self._messages.rates.follow_spec(child)
+        self._messages.timers.follow(spec)
         self._mailboxes.subscribe(child)
         self._refresh(spec.name)
         self._ingress.correct_room(child)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import signal
 from dataclasses import dataclass, replace
@@ -117,7 +118,10 @@ def _overdue(consumer: Consumer) -> str:
         doing = "waited for its stream to be read" if consumer.awaited_reader else "ran"
         if consumer.interruption == "cancel":
             return "its handler went on after it was cancelled"
-        return f"its handler {doing} past handler_timeout_s={spec.handler_timeout_s:g}"
+        allowed_s = consumer.process.allowed_s(consumer.in_flight[0]) if consumer.in_flight else None
+        if allowed_s not in (None, spec.handler_timeout_s):
+            return f"its handler {doing} past its own timeout_s={allowed_s:g}"
+        return f"its handler {doing} past handler_timeout_s={spec.handler_timeout_s or math.inf:g}"
     if consumer.is_up:
         return f"it did not stop within shutdown_s={spec.shutdown_s:g}"
     return f"it was not up within start_timeout_s={spec.start_timeout_s:g}"
@@ -155,7 +159,7 @@ def _explain(process: Process, exited: Exited) -> Failure:
     evidence = [exited.stack.strip(), stderr and f"Last lines of stderr:\n{stderr}"]
     if said := process.exit_reason:
         evidence[0] = said.traceback.strip()
-        return Failure("crashed", said.text, said.type, _join(evidence))
+        return Failure("crashed", said.text, said.type, _join(evidence), said.attributes)
     if not process.ready and exited.code == 1 and (refusal := _REFUSAL.search(exited.stderr)):
         return Failure("crashed", wire_text(refusal[1]))
     reason, why = _cause(process, exited)

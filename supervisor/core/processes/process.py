@@ -10,6 +10,7 @@ from typing import Literal
 
 from ....protocols.envelope import Envelope, Failure
 from ....protocols.frames import Ready
+from ....protocols.policies import policy_for, policy_of
 from ....protocols.specs import DEFAULT_HANDLER_TIMEOUT_S, DEFAULT_SHUTDOWN_S, Child
 from ..mail.mailbox import Mailbox, Suspicion
 
@@ -71,6 +72,8 @@ class Consumer:
     """Of the last thing that it was given, among all that its shared process has been."""
     interruption: Interruption | None = None
     interrupted_at: float = 0.0
+    is_given_time: bool = False
+    """A second message interrupts it, which is too common to cost its neighbours their process."""
     suspicion: Suspicion | None = None
 
     @property
@@ -86,10 +89,16 @@ class Consumer:
         """When what it is doing will be overdue."""
         spec = self.process.spec
         if self.in_flight:
-            return self.busy_since + (spec.handler_timeout_s or math.inf)
+            return self.busy_since + (self.process.allowed_s(self.in_flight[0]) or math.inf)
         if self.phase in (Phase.REQUESTED, Phase.SERVING):
             return math.inf
         return self.busy_since + (max(spec.shutdown_s, CLEAN_UP_S) if self.is_up else spec.start_timeout_s)
+
+    @property
+    def give_up_at(self) -> float:
+        """When an interrupted one that is still running costs its process."""
+        at = self.interrupted_at + self.process.spec.shutdown_s
+        return max(at, self.limit_at) if self.is_given_time else at
 
     def note_request(self, now: float, *, has_ended: bool) -> None:
         self.allow_for_reply(now)
@@ -101,7 +110,7 @@ class Consumer:
         return bool(self.replies_awaited and self.in_flight) and now - self.awaiting_since < MAX_REPLY_S
 
     def allow_for_reply(self, now: float) -> None:
-        if self.awaits_reply(now) and self.process.spec.handler_timeout_s == DEFAULT_HANDLER_TIMEOUT_S:
+        if self.awaits_reply(now) and self.process.allowed_s(self.in_flight[0]) == DEFAULT_HANDLER_TIMEOUT_S:
             self.busy_since = max(self.busy_since, now - DEFAULT_HANDLER_TIMEOUT_S / 2)
 
     def put_off(self, by_s: float) -> None:
@@ -158,6 +167,8 @@ class Process:
     killed_at: float = 0.0
     recovered: bool = False
     """It finished the overdue message after all, between our order and its death."""
+    debuggers: int = 0
+    """How many of its threads a debugger has stopped."""
     awaiting_pong: bool = False
     ponged_at: float = 0.0
 
@@ -180,6 +191,12 @@ class Process:
     @property
     def holds_mail(self) -> bool:
         return bool(self.holders or (self.lone and self.lone.in_flight))
+
+    def allowed_s(self, envelope: Envelope) -> float | None:
+        """By the code that it runs, which during a reload may not be its mailbox's."""
+        if not (self.report and self.report.policies):
+            return self.spec.handler_timeout_s
+        return policy_for(self.report.policies, envelope.kind, policy_of(self.spec)).handler_timeout_s
 
     def holder_of(self, message_id: str) -> Consumer | None:
         if (lone := self.lone) is None:

@@ -28,7 +28,7 @@ HURRIED_STOP_S = 1.0
 
 
 def _is_busy(process: Process) -> bool:
-    return process.holds_mail or not process.serving or process.frozen_at is not None
+    return process.holds_mail or not process.serving or process.frozen_at is not None or process.debuggers > 0
 
 
 def _encoded_spec(process: Process) -> bytes:
@@ -174,6 +174,7 @@ class ProcessTable:
         for box in process.box.members:
             box.versions = process.report.versions
         process.box.batches, process.box.gathered_since = process.report.batches, None
+        process.box.child.policies = process.report.policies
         self._messages.versions.note(process.box.child.name, process.report.versions)
 
     def on_exiting(self, process: Process, failure: Failure | None) -> None:
@@ -273,10 +274,14 @@ class ProcessTable:
                     None,
                 )
             elif culprit:
-                doing = (
-                    f" on {culprit.kind!r} {culprit.id}, attempt {culprit.attempt} of {box.spec.max_attempts}"
-                )
-            self._report_crash(consumer.process, box, cause.failure, code, doing, culprit, cause.was_up)
+                attempt = f"attempt {culprit.attempt} of {box.policy(culprit).max_attempts}"
+                doing = f" on {culprit.kind!r} {culprit.id}, {attempt}"
+            is_raised = (
+                cause.culprit is not None and cause.failure.reason == "crashed" and bool(cause.failure.type)
+            )
+            self._report_crash(
+                consumer.process, box, cause.failure, code, doing, culprit, cause.was_up, is_raised=is_raised
+            )
             if consumer.number:
                 box.child.last_error = cause.failure.summary
         self._processes.remove_consumer(consumer)
@@ -298,12 +303,16 @@ class ProcessTable:
         doing: str,
         culprit: Envelope | None = None,
         was_up: bool = True,
+        *,
+        is_raised: bool = False,
     ) -> None:
+        """`is_raised` says that a handler raised it, and so that middleware has seen it."""
         details = {
             "pid": process.pid,
             "exit_code": code,
             "reason": failure.reason,
             "traceback": failure.traceback,
+            "raised": is_raised,
         }
         # While the tree boots, `StartFailed` carries the cause to whoever called `start`.
         level = logging.ERROR if process.ready or self.booted else logging.INFO
@@ -328,7 +337,7 @@ class ProcessTable:
         is_busy = any(map(_is_busy, watched))
         self.sweep_at = now + SWEEP_S if is_busy else self._full_sweep_at
         for process in watched:
-            if disk_is_full:  # it may be waiting for us
+            if disk_is_full or process.debuggers:  # it may be waiting for us, or for a person
                 process.made_at = process.heard_at = now
                 for consumer in process.consumers.values():
                     consumer.busy_since = now

@@ -74,7 +74,7 @@ class SharedProcesses:
             self._look_by(consumer.process, consumer.limit_at)
 
     def after_results(self, consumer: Consumer) -> None:
-        consumer.interruption = None  # it finished first
+        consumer.interruption, consumer.is_given_time = None, False  # it finished first
         if not consumer.is_key:
             self._processes.remove_consumer(consumer)
         elif consumer.phase is Phase.ENDING:
@@ -118,6 +118,8 @@ class SharedProcesses:
         now, process.look_at = self._tick.now, math.inf
         if process.kill_reason or self._processes.get(process.id) is None:
             return None
+        if process.debuggers:
+            return self._look_by(process, now + SWEEP_S)
         next_at = math.inf
         for consumer in [process.blocked_by] if process.blocked_by else process.consumers.values():
             consumer.allow_for_reply(now)
@@ -131,7 +133,7 @@ class SharedProcesses:
                 return self._process_table.kill(process, "stuck")
             elif process.ponged_at < consumer.interrupted_at:
                 return self._process_table.kill(process, "overdue")  # nobody knows who holds the GIL
-            elif now < (give_up_at := consumer.interrupted_at + process.spec.shutdown_s):
+            elif now < (give_up_at := consumer.give_up_at):
                 next_at = min(next_at, give_up_at)
             elif process.replace_by is None:
                 self._begin_to_replace(consumer)
@@ -160,5 +162,5 @@ class SharedProcesses:
         if now < (consumer.process.replace_by or 0) or consumer.replies_awaited:
             return True
         states = (self._messages.pending.find_state(envelope.id) for envelope in consumer.in_flight)
-        is_once = bool(consumer.in_flight) and consumer.process.spec.max_attempts == 1
+        is_once = any(map(consumer.box.runs_once, consumer.in_flight))
         return is_once or any(state and state.unfinished_step for state in states)

@@ -30,6 +30,8 @@ class Erased:
     unfinished: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each address: the messages to wait for, with their traces. With none, its rows are deleted."""
     notices: dict[str, frozenset[str]] = field(default_factory=dict)
+    actors: set[str] = field(default_factory=set)
+    """The others that had any of the mail."""
     dead_letters: int = 0
     is_rewritten: bool = False
     error: str = ""
@@ -53,6 +55,7 @@ def erase(db: sqlite3.Connection, path: Path, owners: Iterable[Owner]) -> Erased
                 has_rows = rows.erase(db, owner, reach)
                 db.execute("DELETE FROM erasures WHERE address = ?", (owner.address,))
                 db.execute("REPLACE INTO erasures VALUES (?)", (REWRITE_OWED,))
+            erased.actors.update(reach.elsewhere)
             erased.dead_letters += len(reach.letters)
             erased.unfinished[owner.address] = {}
             erased.found |= {owner.address} if has_files or has_rows else set()

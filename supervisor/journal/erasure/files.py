@@ -16,7 +16,7 @@ from .reach import Owner, Reach
 def erase(state_dir: Path, owner: Owner, reach: Reach) -> bool:
     """False if it had no workspace."""
     root = os.fsencode(state_dir)
-    folders = [workspace_of(root, name) for name in (owner.address, *owner.helpers)]
+    folders = [workspace_of(root, name) for name in (owner.address, *owner.helpers, *reach.left_helpers)]
     for actor, handled in reach.elsewhere.items():
         folders += [workspace_of(root, actor) / TASKS_FOLDER / message_id for message_id, _, _ in handled]
     # An unknown recipient's name, or a sandbox's id, is any text.

@@ -14,7 +14,7 @@ from ....protocols.addresses import SLASH, child_of
 from ....protocols.envelope import SYSTEM, Envelope
 from ..index import SerialSet
 from ..lookup import MessageLookup
-from ..schema import unpack_envelope, unpack_mail
+from ..schema import unpack_envelope, unpack_mail, unpack_rows
 
 _LATE_OUTPUT_S = 1.0
 _NOTICE_BYTES = 2**17
@@ -57,6 +57,16 @@ class Owner:
 
 
 @dataclass
+class _Batch:
+    """All that it sent hangs from its first message, and may hold what any of the others did."""
+
+    first_id: str
+    trace_id: str
+    serials: set[int]
+    is_reached: bool = False
+
+
+@dataclass
 class Reach:
     ids: set[str] = field(default_factory=set)
     serials: set[int] = field(default_factory=set)
@@ -64,6 +74,8 @@ class Reach:
     outcomes: set[str] = field(default_factory=set)
     unfinished: dict[str, str] = field(default_factory=dict)
     notices: frozenset[str] = frozenset()
+    left_helpers: set[str] = field(default_factory=set)
+    """Other actors' helpers that had its mail, and have gone."""
     elsewhere: defaultdict[str, list[tuple[str, float, float]]] = field(
         default_factory=lambda: defaultdict(list)
     )
@@ -100,17 +112,34 @@ def reach_of(db: sqlite3.Connection, lookup: MessageLookup, unfinished: SerialSe
         query = f"SELECT DISTINCT trace_id FROM {table} WHERE actor = ?"
         trace_ids.update(trace_id for (trace_id,) in db.execute(query, (owner.address,)))
 
+    batches = [
+        _Batch(first, trace_id, set(unpack_rows(serials)))
+        for first, trace_id, serials in db.execute("SELECT id, trace_id, serials FROM batches")
+    ]
+    batches_in = defaultdict[str, list[_Batch]](list)
+    for batch in batches:
+        batches_in[batch.trace_id].append(batch)
+
     def follow(trace_ids: set[str], owner: Owner) -> None:
         traces: dict[str, list[Envelope]] = {trace_id: [] for trace_id in trace_ids}
         for envelope in lookup.traces(trace_ids):
             traces[envelope.trace_id].append(envelope if envelope.sender == SYSTEM else _bare(envelope))
         for trace_id, mail in traces.items():
-            _add_trace(reach, db, lookup, unfinished, owner, trace_id, mail)
+            _add_trace(reach, db, lookup, unfinished, owner, trace_id, mail, batches_in[trace_id])
 
     follow(trace_ids, owner)
+    while fresh := [
+        each for each in batches if not (each.is_reached or each.serials.isdisjoint(reach.serials))
+    ]:
+        for batch in fresh:
+            batch.is_reached = True
+        follow({batch.trace_id for batch in fresh}, owner)
     told = [each for each, notice in notices if reach.is_about(notice.name, notice.message_id, each.sent_at)]
     reach.notices = owner.notices | {envelope.id for envelope in told}
     follow({envelope.trace_id for envelope in told}, dataclasses.replace(owner, notices=reach.notices))
+    reach.left_helpers = {
+        name for name in reach.elsewhere if _is_temporary(name, db) and not _is_listed(name, db)
+    }
     return reach
 
 
@@ -122,12 +151,24 @@ def _add_trace(
     owner: Owner,
     trace_id: str,
     mail: list[Envelope],
+    batches: list[_Batch],
 ) -> None:
     died_at = {}
     for at, body in db.execute("SELECT at, envelope FROM dead WHERE trace_id = ?", (trace_id,)):
         mail.append(letter := unpack_envelope(body))
         died_at[letter.id] = at
-    related, staying = _related(mail, owner), set[str]()
+    parents, children = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    for envelope in mail:
+        parents[envelope.id].append(envelope.parent_id)
+        children[envelope.parent_id].append(envelope.id)
+
+    def output_of(found: Iterable[_Batch]) -> set[str]:
+        return _closure([sent for batch in found for sent in children[batch.first_id]], children)
+
+    own = {envelope.id for envelope in mail if owner.has(envelope)}
+    ids = _closure(own, children) | _closure(own, parents) | output_of(b for b in batches if b.is_reached)
+    related, staying = [envelope for envelope in mail if envelope.id in ids], set[str]()
+    mixed = output_of(batch for batch in batches if not (batch.is_reached and batch.serials <= reach.serials))
     # Another actor's dead letter is work that is still owed, perhaps to another key.
     names = {envelope.recipient for envelope in mail if SLASH in envelope.recipient} if died_at else set()
     is_shared = any(not (owner.is_named(name) or _is_temporary(name, db)) for name in names)
@@ -136,7 +177,7 @@ def _add_trace(
             staying.add(envelope.id)
             if owner.has(envelope) or owner.waits_for_others:
                 reach.unfinished[envelope.id] = trace_id
-        elif envelope.id in died_at and is_shared and not owner.has(envelope):
+        elif envelope.id in died_at and (is_shared or envelope.id in mixed) and not owner.has(envelope):
             staying.add(envelope.id)
     for envelope in (each for each in related if each.id not in staying):
         reach.ids.add(envelope.id)
@@ -168,14 +209,8 @@ def _is_temporary(address: str, db: sqlite3.Connection) -> bool:
     return bool(db.execute("SELECT 1 FROM helpers WHERE name = ? LIMIT 1", (child_of(address),)).fetchall())
 
 
-def _related(mail: list[Envelope], owner: Owner) -> list[Envelope]:
-    own = {envelope.id for envelope in mail if owner.has(envelope)}
-    parents, children = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
-    for envelope in mail:
-        parents[envelope.id].append(envelope.parent_id)
-        children[envelope.parent_id].append(envelope.id)
-    ids = _closure(own, children) | _closure(own, parents)
-    return [envelope for envelope in mail if envelope.id in ids]
+def _is_listed(address: str, db: sqlite3.Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM children WHERE name = ?", (child_of(address),)).fetchall())
 
 
 def _closure(first: Iterable[str], links: dict[str, list[str]]) -> set[str]:

@@ -3,7 +3,7 @@
 import { h } from "../dom.js";
 import { bytes, clock, count, duration, number, rate } from "../format.js";
 import { href } from "../page.js";
-import { action, badge, excerpt, facts, link, note, panel, report, section } from "../parts.js";
+import { action, badge, excerpt, facts, link, note, panel, progressBar, report, section } from "../parts.js";
 
 export function stateBadge(entry) {
   const state = entry.state === "running" && entry.concern ? entry.concern : entry.state;
@@ -13,17 +13,18 @@ export function stateBadge(entry) {
 
 /** Why it needs attention, in a sentence. */
 export function explain(entry) {
-  const waiting = `${count(entry.queued, "message")} waiting`;
+  const queued = entry.queued - entry.parked;
+  const waiting = `${count(queued, "message")} waiting`;
   const [longest] = entry.handling;
   switch (entry.concern) {
     case "stuck":
-      return `Handling ${longest.kind} for ${duration(longest.for_s)}${entry.queued ? `, with ${waiting}` : ""}`;
+      return `Handling ${longest.kind} for ${duration(longest.for_s)}${queued ? `, with ${waiting}` : ""}`;
     case "behind":
       return entry.waiting_for ?? `${waiting}, the oldest for ${duration(entry.oldest_wait_s)}`;
     case "paused":
       return `${waiting} until it is resumed`;
     case "stopped":
-      return [entry.queued && waiting, entry.last_error].filter(Boolean).join(". ");
+      return [queued && waiting, entry.last_error].filter(Boolean).join(". ");
     default:
       return entry.last_error || waiting;
   }
@@ -55,7 +56,7 @@ export function actorPanel(name, entry, details) {
         entry.handling_count > entry.handling.length
           ? `Handling ${number(entry.handling_count)}, the longest first`
           : "Handling",
-        entry.handling.map((item) => handling(item, entry)),
+        entry.handling.map((item) => handling(item, entry, details?.progress)),
       ),
     details?.stacks?.map(({ pid, actor, text }) =>
       section(`Where ${actor} is, in process ${pid}`, report(text)),
@@ -73,7 +74,7 @@ const output = (lines) =>
     .reverse()
     .join("\n");
 
-function handling(item, entry) {
+function handling(item, entry, progress) {
   const confirm = `Cancel this ${item.kind} message? Its handler is stopped, and it does not run again.`;
   return h(
     "div.held",
@@ -86,6 +87,7 @@ function handling(item, entry) {
     ),
     link(href("traces", { id: item.message_id, row: item.message_id }), "Trace"),
     action("Cancel", "cancel", { id: item.message_id }, { confirm }),
+    progressBar(progress?.[item.message_id]),
   );
 }
 
