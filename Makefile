@@ -8,7 +8,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 # Without bytecode, every process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-full test-live check bench bench-in-flight bench-frameworks bench-history clean
+.PHONY: demo test test-slow test-full test-live check bench bench-in-flight bench-frameworks bench-history bench-jobs clean
 
 demo: .venv/demo/ready
 	@.venv/demo/bin/bulkheads demo $(if $(FOLDER),"$$FOLDER")
@@ -43,6 +43,9 @@ bench-frameworks: .venv/bench/ready
 
 bench-history: .venv/bench/ready
 	.venv/bench/bin/python benchmarks/history.py $(ARGS)
+
+bench-jobs: .venv/bench/ready
+	.venv/bench/bin/python benchmarks/jobs.py $(ARGS)
 
 clean:
 	rm -rf .venv

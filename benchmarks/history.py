@@ -51,6 +51,7 @@ def search_and_erase(node: Node, count: int) -> None:
     for name, word in {"A word in every message": "zx-", "A word in the oldest alone": "zx-0000000"}.items():
         took_s = seconds(lambda: list(itertools.islice(node.history.search(word), 20)))  # noqa: B023
         print(f"| {name}, first page of {count:,} | {took_s:.2f} s |")
+    print(f"| Counting those that were handled | {seconds(lambda: node.count(state='handled')):.2f} s |")
     node.ref("users", "alice").call("take", {})
     took_s = seconds(lambda: node.erase("users", "alice"))
     print(f"| Erasing a key from those {size_mb:,.0f} MB | {took_s:.2f} s |")

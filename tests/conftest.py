@@ -34,9 +34,9 @@ def pytest_collection():
 @pytest.fixture(autouse=True, scope="session")
 def _surroundings(request, tmp_path_factory):
     for name in list(os.environ):
-        if name.startswith(("ANTHROPIC_", "OPENAI_", "LANGSMITH_", "LANGCHAIN_")) or name.lower().endswith(
-            "_proxy"
-        ):
+        if name.startswith(
+            ("ANTHROPIC_", "OPENAI_", "LANGSMITH_", "LANGCHAIN_", "SENTRY_")
+        ) or name.lower().endswith("_proxy"):
             del os.environ[name]
     os.environ.update(
         PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1", OPENAI_AGENTS_DISABLE_TRACING="1"

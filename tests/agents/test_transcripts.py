@@ -232,7 +232,9 @@ def test_messages_that_it_was_given_join_the_transcript_once(rig):
 # Interrupting
 
 
-@pytest.mark.parametrize(("kind", "child"), [("run", {}), ("arun", {"concurrency": 5})])
+@pytest.mark.parametrize(
+    ("kind", "child"), [("run", {}), ("run", {"concurrency": 5}), ("arun", {"concurrency": 5})]
+)
 def test_a_second_message_interrupts_and_what_was_said_and_done_is_kept(run, kind, child):
     long = broken("stalled", say("word " * 2000), stall_s=100)
     with sealed_server() as server:

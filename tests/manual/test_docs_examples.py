@@ -6,6 +6,8 @@ import re
 import socket
 import subprocess
 import sys
+from contextvars import ContextVar
+from datetime import UTC, datetime
 from unittest import mock
 
 import pytest
@@ -71,12 +73,48 @@ def model():
 
 
 def test_every_page_with_python_has_its_test():
-    pages = {block.page.stem for block in blocks(*PAGES, language="python")} - {"README", "tutorial"}
+    pages = {block.page.stem for block in blocks(*PAGES, language="python")} - {
+        "README",
+        "tutorial",
+        "services",
+    }
     assert [name for name in pages if f"test_{name.replace('-', '_')}" not in globals()] == []
 
 
 class Row(BaseModel):
     key: int | None
+
+
+def test_jobs(page, capsys):
+    written, tries = [], []
+
+    def deliver(address):
+        tries.append(address)
+        raise ConnectionError if address == "down" else KeyError
+
+    page.run("class Exports", write=written.append)
+    page.run("class Books")
+    page.run("class Mailer", deliver=deliver)
+    page.run("class ForTenant", ContextVar=ContextVar)
+    page.module("jobs", Exports=page.Exports)
+    assert bulkheads.check(page.toml()).children[0].schedules[0].tz == "Europe/Paris"
+    with Harness(page.Exports, page.Pages, page.Books, page.Mailer, page.Invoices) as node:
+        page.run("node.info", node=node)
+        assert (page.info.state, page.failed, page.backlog, written) == ("handled", [], 0, [1, 2, 3])
+        page.run("wait=False", node=node)
+        assert (
+            [result.value for result in page.results] == [r.value for r in node.result(page.map_id)] == [2, 1]
+        )
+        assert node.ref("books").call("words", ["a b", "c"]) == 3
+        assert node.count(kind="counted", state="handled") == 1
+        assert node.ref("invoices").call("issue", {"tenant": "acme"}) == "for acme"
+        assert [r.reason for r in node.ref("mailer").map("send", ["down", "x"])] == [
+            "retries_exhausted",
+            "rejected",
+        ]
+        assert len(tries) == 9
+        page.run("timer_id", node=node, datetime=datetime, UTC=UTC)
+        assert (node.cancel(page.timer_id), node.count(state="delayed")) == (True, 1)
 
 
 def test_transcripts(page):

@@ -90,7 +90,7 @@ def test_the_api_lists_the_fields_of_each_record():
         assert fields <= names_in(listed) <= fields | set(dir(record)), name
 
 
-@pytest.mark.parametrize("spec", ["Supervisor", "Child", "Sandbox", "Node", "Cluster"])
+@pytest.mark.parametrize("spec", ["Supervisor", "Child", "Schedule", "Sandbox", "Node", "Cluster"])
 def test_the_configuration_lists_every_key_with_its_default(spec):
     fields = dataclasses.fields(Settings if spec == "Node" else getattr(bulkheads, spec))
     listed = {

@@ -48,6 +48,7 @@ def erase(db: sqlite3.Connection, owner: Owner, reach: Reach) -> bool:
         "DELETE FROM helpers WHERE owner = :address",
     ):
         db.execute(statement, given)
+    db.executemany("DELETE FROM states WHERE name = ?", [(name,) for name in reach.left_helpers])
     db.execute("DELETE FROM rates WHERE name = ? AND key = ?", (child, addresses.key_of(owner.address)))
     db.execute("DELETE FROM events WHERE is_own(name) OR is_about(name, message_id, at)")
     has_any = db.total_changes > before
