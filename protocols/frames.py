@@ -399,6 +399,7 @@ class Ready(Frame):
     has_on_stop: bool = False
     policies: dict[str, Policy] = {}
     """By kind, if any handler has settings of its own."""
+    has_middleware: bool = False
 
 
 class Heartbeat(Frame):

@@ -23,7 +23,7 @@ class Around:
         raised: list[BaseException] = []
         with contextlib.ExitStack() as stack:
             for layer in self._layers:
-                stack.enter_context(_unswallowed(raised))
+                stack.enter_context(_unswallowed(raised, layer))
                 stack.enter_context(layer(self._actor, payload))  # type: ignore[arg-type]
             stack.enter_context(_unswallowed(raised))
             yield
@@ -33,7 +33,7 @@ class Around:
         raised: list[BaseException] = []
         async with contextlib.AsyncExitStack() as stack:
             for layer in self._layers:
-                stack.enter_context(_unswallowed(raised))
+                stack.enter_context(_unswallowed(raised, layer))
                 if isinstance(manager := layer(self._actor, payload), contextlib.AbstractAsyncContextManager):
                     await stack.enter_async_context(manager)
                 else:
@@ -43,11 +43,14 @@ class Around:
 
 
 @contextlib.contextmanager
-def _unswallowed(raised: list[BaseException]) -> Iterator[None]:
+def _unswallowed(raised: list[BaseException], layer: Any = None) -> Iterator[None]:
     """No layer can make a success of a failure: there is no reply, and an outer layer would commit."""
     try:
         yield
     except BaseException as error:
+        if layer and type(error) is RuntimeError and str(error).startswith("generator didn't"):
+            mend = "must yield once. To skip the handler raise Reject, and to run it again raise Retry"
+            error.args = (f"the middleware {layer.__qualname__} {mend}",)
         raised[:] = [error]
         raise
     if raised:

@@ -46,6 +46,7 @@ class ActorConnection:
         self.orders: deque[Order] = deque()
         """What a shared process has in place of an inbox."""
         self.is_shared = self.stopping = self.pinged = self.busy = self.idling = False
+        self.is_debugged = False
         self.on_stop: Callable[[], None] = lambda: None
         self.unsynced = False
         """Output has been sent that the node may not have stored."""

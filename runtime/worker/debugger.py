@@ -60,12 +60,13 @@ class Debugger:
         """The lock gives the terminal to one debugger at a time, whatever its process."""
         clock, work = self._connection.clock, current_invocation.get()
         self._connection.ask(frames.Debug(1))
-        began = clock.monotonic()
+        began, self._connection.is_debugged = clock.monotonic(), True
         fcntl.flock(terminal, fcntl.LOCK_EX)
         try:
             yield
         finally:
             fcntl.flock(terminal, fcntl.LOCK_UN)
+            self._connection.is_debugged = False
             if work:
                 work.began_at += clock.monotonic() - began
             self._connection.ask(frames.Debug(-1))

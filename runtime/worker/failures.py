@@ -40,6 +40,10 @@ def verdict_on(error: BaseException, options: HandlerOptions | None) -> AttemptF
 def _verdict_on_one(error: BaseException, options: HandlerOptions | None) -> AttemptFailure | None:
     if isinstance(error, _VERDICTS):
         return attempt_failure_for(error)
+    if type(error).__name__ == "BdbQuit":  # another attempt would only stop at the same line
+        return AttemptFailure(
+            Failure(Reject.reason, "its debugger was quit. Only breakpoint() has a terminal.")
+        )
     if options is None:
         return None
     for cls in type(error).__mro__:  # the nearest class decides
@@ -97,6 +101,7 @@ def _attributes_of(error: BaseException) -> dict[str, Any]:
     """Those that it stores. A property is code, which is not to run while a failure is reported."""
     if isinstance(error, CallFailed):
         return error.remote_attributes
+    cause = error.__cause__ if isinstance(error, Reject | Retry) else None
     slots = (
         n
         for cls in type(error).__mro__
@@ -104,7 +109,7 @@ def _attributes_of(error: BaseException) -> dict[str, Any]:
         if inspect.ismemberdescriptor(member)
     )
     ours = ("reason", "after_s", "charge", "until") if isinstance(error, Reject | Retry) else ()
-    found: dict[str, Any] = {}
+    found = {} if cause is None or isinstance(cause, Reject | Retry) else dict(_attributes_of(cause))
     for name in (name for name in (*vars(error), *slots) if not (name.startswith("_") or name in ours)):
         with contextlib.suppress(Exception):  # a slot that is empty, a number too large, a list in itself
             data = pack({name: value}) if _is_plain(value := getattr(error, name)) else b""

@@ -48,6 +48,7 @@ class ActorClass:
             },
             self.cls.on_stop is not Actor.on_stop,
             self.policies,
+            bool(self.schema.middleware),
         )
 
     def probe(self, ctx: Context) -> None:

@@ -50,6 +50,7 @@ class Invocation(Struct, gc=False):
     items_ahead: int = 0
     bytes_ahead: int = 0
     """What it has emitted since its reader last caught up."""
+    awaits_map: bool = False
     interrupted: bool = False
     has_heard: bool = False
     task: Any = None
@@ -106,6 +107,8 @@ class Invocation(Struct, gc=False):
 
 current_invocation: ContextVar[Invocation | None] = ContextVar("bulkheads_work", default=None)
 """Tasks and the jobs of thread pools inherit it. Plain threads do not, so what they send goes out at once."""
+
+is_pool_job: ContextVar[bool] = ContextVar("bulkheads_pool_job", default=False)
 
 current_key: ContextVar[str] = ContextVar("bulkheads_key", default="")
 """In a process that keys share, the address of the one whose code this is."""

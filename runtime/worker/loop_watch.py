@@ -66,7 +66,7 @@ class LoopWatch:
                 self._wanted.set()
                 if holder and looks >= _BLOCKED_LOOKS:
                     self._tell(holder, looks * _LOOK_EVERY_S)
-                if holder and looks == _WARN_AFTER_LOOKS:
+                if holder and looks == _WARN_AFTER_LOOKS and not self._connection.is_debugged:
                     self._warn(doing)
 
     def _warn(self, doing: str) -> None:

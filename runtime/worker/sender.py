@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from asyncio import CancelledError
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
@@ -10,15 +11,16 @@ from typing import Any
 
 from ...protocols import frames
 from ...protocols.envelope import Envelope, Outcome, count_ids, for_kind, new_origin, private_id
-from ...protocols.errors import BulkheadsError, InvalidMessage, Park
+from ...protocols.errors import BulkheadsError, InvalidMessage
 from ...protocols.policies import Policy, policy_for, policy_of
 from ...protocols.specs import Child
 from ...protocols.tracecontext import inherit
 from ..client.client import Client
+from ..client.envelopes import check_timeout
 from ..client.requests import Listener
-from . import joining
 from .connection import ActorConnection
-from .invocation import Invocation, current_invocation, open_work
+from .invocation import Invocation, current_invocation, is_pool_job, open_work
+from .mapping import MapWait
 from .step_effects import active_steps
 
 
@@ -45,6 +47,7 @@ def _run_job(context: Context, job: Callable[[], Any]) -> Any:
     for variable, value in copy_context().items():
         if variable is not current_invocation and variable is not active_steps:
             context.run(variable.set, value)
+    context.run(is_pool_job.set, True)
     return context.run(job)
 
 
@@ -110,19 +113,21 @@ class ActorSender:
 
     def gather(self, envelope: Envelope, timeout_s: float | None) -> Outcome | None:
         """In a handler, a map's outcome, for which its message parks. Elsewhere None."""
-        if (work := open_work()) is None:
+        if (work := current_invocation.get()) and work.awaits_map and not work.open:
+            raise CancelledError  # a task that the parking has left behind. The next run makes this map.
+        if not (work and work.open):
             return None
-        if timeout_s is not None:
-            raise InvalidMessage("A handler's message is parked until its map ends. For a limit, give ttl_s.")
-        step, saving = joining.plan_map(work, envelope)
-        if outcomes := joining.stored(work, step):
-            return outcomes[0]
-        if saving:
-            self._connection.ask_ahead(saving, self.consumer)
-        self._connection.ask_ahead(self.join(work, step, [envelope], holds=False), self.consumer)
-        raise Park(
-            f"it waits for a map of {envelope.kind!r}", until=frames.join_signal(work.envelope.id, step)
-        )
+        if policy_for(self.policies, work.envelope.kind, self._policy).max_attempts == 1:
+            raise InvalidMessage(
+                "A handler runs again when its map ends, so with max_attempts=1 it cannot wait for one. "
+                "Give the map then=(actor, kind)."
+            )
+        ask = functools.partial(self._connection.ask_ahead, consumer=self.consumer)
+
+        def send(step: str, call: Envelope) -> None:
+            ask(self.join(work, step, [call], holds=False))
+
+        return MapWait(work, envelope, ask, send).outcome(check_timeout(timeout_s))
 
     def join(self, work: Invocation, step: str, mail: list[Envelope], *, holds: bool) -> frames.Join:
         """The request that makes these calls. What earlier handlers have sent goes first."""

@@ -174,6 +174,8 @@ class Core:
             self.reloader.advance()
             self.children.apply_commands()
 
+        while messages.joins.abandoned:
+            self._cancellations.cancel(messages.joins.abandoned.pop())
         messages.joins.collect()
         if messages.interrupting:
             self._cancellations.interrupt()

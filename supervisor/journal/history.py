@@ -470,7 +470,7 @@ def _name(value: object) -> str:
 
 def _filters(actor: object, kind: object, state: str | None) -> Filters:
     if state not in (None, *infos.STATES):
-        raise ValueError(f"{state!r:.80} is not a state. {suggest(state, infos.STATES)}")
+        raise ValueError(f"{state!r:.80} is not a state. Choose from: {', '.join(infos.STATES)}.")
     kind = getattr(kind, "__name__", kind)
     return Filters(None if actor is None else _name(actor), None if kind is None else _text(kind), state)
 

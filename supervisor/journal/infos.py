@@ -9,7 +9,7 @@ from typing import Any
 from ...protocols.envelope import Envelope
 from ...protocols.records import MessageInfo, Progress
 from ...protocols.traces import PHASES
-from .schema import unpack_mail
+from .schema import unpack_envelope, unpack_mail
 from .search import Filters
 from .spans import SpanReader
 
@@ -23,6 +23,12 @@ class InfoReader:
 
     def find(self, message_id: str) -> MessageInfo | None:
         """It follows forwards, as a caller's wait does."""
+        for next_at, body in self._db.execute(
+            "SELECT next_at, envelope FROM timers WHERE id = ?", (message_id,)
+        ):
+            timer = unpack_envelope(body)
+            about = (timer.id, timer.recipient, timer.kind, "delayed", 0, timer.sent_at, timer.trace_id)
+            return MessageInfo(*about, next_try_at=next_at)
         if found := self._spans.lookup.last_hop(message_id) or self._spans.letter(message_id):
             info = self.describe(found, 0, message_id)
             return info if info.state in STATES else None
@@ -61,7 +67,8 @@ class InfoReader:
             return
         is_pending = filters.state in PHASES
         for envelope in self._spans.lookup.unfinished_before(before) if is_pending else self._stored(before):
-            if filters.admit(envelope.recipient, envelope.kind, envelope.sent_at):
+            is_timer = envelope.headers and envelope.headers.sets_timer
+            if not is_timer and filters.admit(envelope.recipient, envelope.kind, envelope.sent_at):
                 state = self._spans.state_of(envelope)[-1]
                 if state == "dead" and not self._has_letter(envelope):
                     continue

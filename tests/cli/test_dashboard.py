@@ -202,8 +202,9 @@ def test_usage_is_added_up_in_slices_and_each_call_once(web, node, monkeypatch):
     ]
     monkeypatch.setattr(spending, "_SLICE_S", -1)
     sums = spending.SpendingTables(node.history)
-    slices = [sums.read() for _ in range(9)]
-    assert [part["complete"] for part in slices] == [False] * 8 + [True]
+    records = len(list(node.history.activities()))  # other tests leave some
+    slices = [sums.read() for _ in range(records + 1)]
+    assert [part["complete"] for part in slices] == [False] * records + [True]
     assert slices[-1]["agents"]["rows"][0]["requests"] == 3
 
 

@@ -67,6 +67,11 @@ class Helper(Actor):
         return path
 
     @handler
+    def count(self, path: str) -> None:
+        self.ctx.progress(3, 8, HTML)
+        wait_for_file(path)
+
+    @handler
     def once(self, fails: bool) -> None:
         if fails:
             raise Reject("not yet")
@@ -149,6 +154,17 @@ def go(page, web, place):
 
 def tile(page, label):
     return page.locator(".tile", has=page.locator(".label", has_text=label))
+
+
+def test_progress_is_drawn_in_the_tree_and_in_a_trace(page, web, node, tmp_path):
+    reply = node.ref("pool").submit("count", str(tmp_path / "gate"))
+    for place in ("tree?name=pool", f"traces?id={reply.message_id}&row={reply.message_id}"):
+        go(page, web, place)
+        expect(page.locator(".panel .progress")).to_have_text(f"3 of 8 {HTML}")
+        expect(page.locator(".panel progress")).to_have_js_property("position", 3 / 8)
+        look(page)
+    (tmp_path / "gate").touch()
+    reply.result(60)
 
 
 def test_a_conversation_is_approved_read_live_exported_found_and_erased(page, web, node, server):

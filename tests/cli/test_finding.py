@@ -8,7 +8,7 @@ from support.actors.agents import Chat
 from support.agents import sealed_server
 from support.cli import COMMAND
 
-from bulkheads import Child
+from bulkheads import Actor, Child
 from bulkheads.agents.testing import use
 from bulkheads.cli.arguments import arguments_of
 
@@ -45,10 +45,28 @@ def test_a_conversation_is_followed_found_read_and_erased(run):
         assert "is not a time" in cli("search", "--until", "noon", code=2)
         assert (cli("keys", "chat"), cli("keys", "chat", "--after", "a b")) == ("a b\nz\n", "z\n")
         assert "4417" in cli("state", "chat", "a b")
-        assert cli("erase", "chat", "a b") == "Erased.\n"
+        assert cli("erase", "chat/a%20b") == "Erased.\n"
         node.stop()
     assert (cli("keys", "chat"), cli("search", "4417")) == ("z\n", "No message matches.\n")
     assert "No state is stored" in cli("state", "chat", "a b", code=1)
+
+
+class Refunds(Actor):
+    @handler
+    def refund(self) -> None:
+        self.ctx.approval("Refund 1003?", {"why": "damaged"})
+
+
+def test_an_approval_is_found_and_shows_in_its_trace_before_its_handler_has_heard_the_answer(run):
+    node = run(Child("refunds", Refunds))
+    sent = node.ref("refunds").send("refund")
+    node.drain()
+    node.pause("refunds")
+    assert [(match.id, match.where) for match in node.history.search("damaged")] == [(sent, "approval")]
+    node.approve(node.approvals()[0].id, "Just this once.", by="ada")
+    assert [match.id for match in node.history.search("this once")] == [sent]
+    shown = subprocess.check_output([COMMAND, "--state-dir", node.state_dir, "trace", sent], text=True)
+    assert "approved by ada" in shown and "Refund 1003? (Just this once.)" in shown
 
 
 def test_no_argument_hides_behind_a_long_one():

@@ -24,6 +24,8 @@ RELEASED = """
     bulkheads.protocols.records:Replay bulkheads.protocols.records:Result
     bulkheads.protocols.records:Retried bulkheads.protocols.records:Span bulkheads.protocols.records:Stack
     bulkheads.protocols.records:Stats bulkheads.protocols.records:Status bulkheads.protocols.records:Timer
+    bulkheads.protocols.records:MessageInfo bulkheads.protocols.records:Progress
+    bulkheads.protocols.specs:Schedule
     bulkheads.protocols.records:Match bulkheads.protocols.records:TranscriptEntry
     bulkheads.protocols.records:TraceSummary bulkheads.protocols.specs:Child
     bulkheads.protocols.specs:Sandbox bulkheads.protocols.specs:Supervisor bulkheads.runtime.actor:Actor

@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+from collections import Counter
 
 import httpx
 import pytest
@@ -65,6 +66,7 @@ def test_each_recipe_is_used_here():
     assert FILES.keys() == {"jobs.py", "shop/orders.py", "web.py", "accounts.py", "reporting.py"}
 
 
+SETTINGS = "import pathlib\nBASE_DIR = pathlib.Path(__file__).parent.parent\nINSTALLED_APPS = ['shop']"
 PLACE_ORDERS = """
 import jobs
 from django.db import connection, transaction
@@ -89,12 +91,11 @@ def test_django(project, database):
         project,
         child("orders", "jobs:Orders", "replicas = 2"),
         ["jobs.py", "shop/orders.py"],
-        shop__settings=f"INSTALLED_APPS = ['shop']\nDATABASES = { {'default': default} }",
+        shop__settings=f"{SETTINGS}\nDATABASES = { {'default': default} }",
         shop__models="from django.db import models\nclass Order(models.Model):\n"
         "    confirmed = models.BooleanField(default=False)",
         place=PLACE_ORDERS,
     )
-    project.state_dir.mkdir(mode=0o700)
     subprocess.run([sys.executable, "place.py"], cwd=project.folder, check=True)  # before any node has run
     project.detach()
     with bulkheads.connect(project.state_dir) as node:
@@ -168,17 +169,20 @@ def test_sqlalchemy(project, database, more):
 
 TRANSPORT = """
 import json, sentry_sdk
+from sentry_sdk.integrations.logging import LoggingIntegration
 
 class ToFile(sentry_sdk.transport.Transport):
     def capture_envelope(self, envelope):
         if event := envelope.get_event():
             with open("events.jsonl", "a") as file:
                 file.write(json.dumps(event) + "\\n")
+
+OPTIONS = {"transport": ToFile, "integrations": [LoggingIntegration(event_level=40)]}
 """
 
 FAILING = """
-import ctypes, time
-from bulkheads import Actor, Park, Reject, handler
+import ctypes, logging, time
+from bulkheads import Actor, Park, Reject, handler, start
 from reporting import Reported
 
 class Failing(Reported, Actor):
@@ -201,6 +205,16 @@ class Failing(Reported, Actor):
     @handler
     def park(self) -> None:
         raise Park(until="never")
+
+    @handler
+    def log(self) -> None:
+        logging.getLogger("app").error("logged")
+
+if __name__ == "__main__":
+    with start("bulkheads.toml") as node:
+        calls = [("log",), ("divide", 0), ("divide", 1), ("segfault",), ("hang",), ("refuse",), ("park",)]
+        print(*(node.ref("failing").send(*call) + "=" + call[0] for call in calls))
+        node.drain()
 """
 
 
@@ -209,25 +223,18 @@ def test_sentry(project):
     write(
         project, reporter.text + child("failing", "failing:Failing"), [], failing=FAILING, transport=TRANSPORT
     )
-    mocked = 'sentry_sdk.init("http://key@127.0.0.1:9/1", transport=__import__("transport").ToFile)'
-    (project.folder / "reporting.py").write_text(FILES["reporting.py"].replace("sentry_sdk.init()", mocked))
-    project.detach()
-    with bulkheads.connect(project.state_dir) as node:
-        calls = [("divide", 0), ("divide", 1), ("segfault",), ("hang",), ("refuse",), ("park",)]
-        kinds = {node.ref("failing").send(*call): call[0] for call in calls}
-        node.drain()
+    mocked = 'sentry_sdk.init("http://key@127.0.0.1:9/1", **__import__("transport").OPTIONS, '
+    (project.folder / "reporting.py").write_text(FILES["reporting.py"].replace("sentry_sdk.init(", mocked))
+    sent = subprocess.check_output([sys.executable, "failing.py"], cwd=project.folder, text=True)
+    kinds = dict(pair.split("=") for pair in sent.split())
     events = [json.loads(line) for line in (project.folder / "events.jsonl").read_text().splitlines()]
-    told = [(kinds[e["tags"]["message_id"]], e.get("fingerprint", ["raised"])[0]) for e in events]
-    assert sorted(told) == [
-        ("divide", "dead_letter"),
-        *[("divide", "raised")] * 3,
-        *[
-            (kind, how)
-            for kind in ("hang", "refuse", "segfault")
-            for how in ("crashed", "dead_letter")
-            if (kind, how) != ("refuse", "crashed")
-        ],
-    ]
-    raised = events[told.index(("divide", "raised"))]["exception"]["values"][0]
+    told = [(kinds[e["tags"]["message_id"]], e.get("fingerprint", ["in the actor"])[0]) for e in events]
+    assert Counter(told) == {
+        ("log", "in the actor"): 1,
+        ("divide", "in the actor"): 3,
+        **{(kind, "crashed"): 1 for kind in ("hang", "segfault")},
+        **{(kind, "dead_letter"): 1 for kind in ("divide", "hang", "refuse", "segfault")},
+    }
+    raised = events[told.index(("divide", "in the actor"))]["exception"]["values"][0]
     assert (raised["type"], raised["stacktrace"]["frames"][-1]["function"]) == ("ZeroDivisionError", "divide")
     assert "in segfault" in events[told.index(("segfault", "crashed"))]["extra"]["traceback"]

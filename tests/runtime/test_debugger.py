@@ -59,7 +59,7 @@ def test_it_opens_on_the_hosts_terminal_and_outlasts_every_limit(tmp_path, monke
             read_until(terminal, b"(Pdb sums) ")
             time.sleep(5)  # the limits are what is tested
             os.write(terminal, b"p doubled + 1000\n")
-            read_until(terminal, b"1042")
+            assert b"blocks the event loop" not in read_until(terminal, b"1042")
             os.write(terminal, b"continue\n")
             read_until(terminal, b"reply 42 crashes 0")
             assert host.wait(60) == 0

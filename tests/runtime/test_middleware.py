@@ -28,6 +28,8 @@ class Outer:
 class Tenant:
     @middleware
     def choose(self, payload):
+        if payload == "skipped":
+            return
         if payload == "barred":
             raise Reject("barred")
         tenant.set(payload)
@@ -105,6 +107,11 @@ def test_every_failure_reaches_the_outer_layer_and_commits_nothing(h, kind, text
         h.ref("jobs", "k").call(kind, text)
     assert (caught.value.reason, type(SEEN[-1]).__name__) == (reason, raised)
     assert (h.state("jobs", "k"), h.sink.received) == (0, [])
+
+
+def test_one_that_does_not_yield_is_named(h):
+    with pytest.raises(CallFailed, match=r"Tenant\.choose must yield once"):
+        h.ref("jobs", "k").call("plain", "skipped")
 
 
 def test_it_sees_a_park_and_a_batch(h):

@@ -134,8 +134,8 @@ def test_lists_are_filtered_counted_and_paged(h):
     h.retry_dead_letter(dead[0])
     h.purge_dead_letters(dead[1:2])
     assert [(m.id, m.state) for m in h.messages(actor="other")] == [(dead[0], "queued"), (dead[2], "dead")]
-    with pytest.raises(ValueError, match="Did you mean 'running'"):
-        h.count(state="runing")
+    with pytest.raises(ValueError, match="handled, dead"):
+        h.count(state="failed")
     assert asyncio.run(h.acount(state="dead")) == 1
 
 

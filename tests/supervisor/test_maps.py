@@ -12,17 +12,22 @@ from support import note, notes, until, wait_for_file
 from bulkheads import (
     Actor,
     CallFailed,
+    CallTimeout,
     Child,
     InvalidMessage,
     Progress,
     Reject,
     Result,
+    Retry,
     Sandbox,
     UnknownActor,
     handler,
 )
 from bulkheads.supervisor.core.mail import joins
 from bulkheads.testing import Harness
+
+CHANCE = random.Random(1)
+RUNS = []
 
 
 class Square(BaseModel):
@@ -48,6 +53,13 @@ class Pool(Actor):
     @handler(batch_size=10)
     def negate(self, numbers: list[int]) -> list[int]:
         return [-n for n in numbers]
+
+    @handler
+    def mended(self, n: int) -> int:
+        RUNS.append(n)
+        if RUNS.count(n) <= n:
+            raise Reject("not yet")
+        return n
 
     @handler
     def blob(self, size: int) -> bytes:
@@ -95,6 +107,32 @@ class Boss(Actor):
     @handler
     def unsteady(self) -> None:
         self.ctx.ref("pool").map("square", [uuid.uuid4().int % 10**9])
+
+    @handler
+    async def shuffled(self, is_steady: bool) -> list[int]:
+        async def one(n):
+            await asyncio.sleep(CHANCE.random())
+            (result,) = await self.ctx.ref("pool").amap(
+                Pool.square, [n if is_steady else CHANCE.randrange(10**9)]
+            )
+            return result.value.value
+
+        return await asyncio.gather(*map(one, range(6)))
+
+    @handler(max_attempts=3)
+    def strict(self, numbers: list[int]) -> list[int]:
+        results = self.ctx.ref("pool").map("mended", numbers)
+        if not all(result.ok for result in results):
+            raise Retry("an item failed")
+        return [result.value for result in results]
+
+    @handler(reject_on=CallTimeout)
+    def hurried(self) -> None:
+        self.ctx.ref("pool").map("nap", [500] * 4, timeout_s=10)
+
+    @handler(max_attempts=1)
+    def once(self) -> None:
+        self.ctx.ref("pool").map("square", [1])
 
     @handler
     def hand_over(self, fails: bool) -> None:
@@ -193,6 +231,37 @@ def test_items_that_change_between_runs_are_never_matched_with_the_old_results(h
         h.ref("boss").call("unsteady")
 
 
+def test_the_maps_of_tasks_may_come_in_any_order_and_each_runs_once(h):
+    assert h.ref("boss").call("shuffled", True) == [0, 1, 4, 9, 16, 25]
+    h.advance(10)
+    assert h.status()["pool"].handled == 6
+    with pytest.raises(CallFailed, match="items_changed"):
+        h.ref("boss").call("shuffled", False)
+
+
+def test_a_new_attempt_sends_again_only_the_items_that_failed(h):
+    RUNS.clear()
+    message_id = h.ref("boss").send("strict", [0, 1, 4])
+    h.drain()
+    assert (h.info(message_id).reason, sorted(RUNS)) == ("retries_exhausted", [0, 1, 1, 4, 4, 4])
+    h.retry_dead_letter(message_id)
+    assert (h.result(message_id), len(RUNS)) == ([0, 1, 4], 8)
+
+
+def test_a_handlers_wait_can_time_out_and_its_map_ends_with_its_message(h):
+    began = h.now()
+    with pytest.raises(CallFailed, match="CallTimeout"):
+        h.ref("boss").call("hurried")
+    h.advance(5)
+    assert (round(h.now() - began), h.count(actor="pool", state="cancelled")) == (15, 5)
+
+
+def test_a_handler_that_may_run_only_once_cannot_wait_for_one(h):
+    with pytest.raises(CallFailed, match="then="):
+        h.ref("boss").call("once")
+    assert h.count(actor="pool") == 0
+
+
 @pytest.mark.parametrize("is_from_handler", [False, True])
 def test_a_cancel_reaches_every_item(h, is_from_handler):
     durations = [1, 500, 500, 500]
@@ -285,18 +354,21 @@ def test_each_item_counts_once_through_kills_and_a_stop(run, tmp_path, is_from_h
     assert not is_from_handler or len(notes(tmp_path / "runs")) >= 2
 
 
-def test_items_that_are_not_durable_fail_their_waiting_handler_when_they_are_lost(run):
-    node = run(Child("pool", Pool, durable=False), Child("boss", Boss, max_attempts=1))
+def test_items_that_are_not_durable_cost_their_waiting_handler_an_attempt_when_they_are_lost(run):
+    node = run(Child("pool", Pool, durable=False), Child("boss", Boss, max_attempts=2))
     node.pause("pool")
     reply = node.ref("boss").submit("naps", [0])
     until(lambda: node.info(reply.message_id).state == "parked")
     node.inject_fault("kill_supervisor")
-    assert "not durable" in str(reply.exception(30))
+    until(lambda: node.info(reply.message_id).attempts)
+    assert "not durable" in node.trace(reply.message_id)[0].failures[1].error
+    node.resume("pool")
+    assert reply.result(30) == [0]
 
 
 @pytest.mark.slow
 def test_a_sandbox_may_map_only_over_those_that_it_lists(run):
-    boss = Child("boss", Boss, sandbox=Sandbox(recipients=["pool"]), max_attempts=1)
+    boss = Child("boss", Boss, sandbox=Sandbox(recipients=["pool"]))
     node = run(Child("pool", Pool), Child("secret", Pool), boss)
     assert node.ref("boss").call("confined", "pool") == [-1, -2]
     with pytest.raises(CallFailed, match="forbidden"):

@@ -69,6 +69,7 @@ def test_it_fires_at_its_times_in_its_zone_and_setting_it_again_doubles_nothing(
         assert [(t.id, t.cron, t.tz, t.every_s) for t in h.history.timers()] == [
             (timer, "0 3 * * *", "Europe/Paris", None)
         ]
+        assert (h.info(timer).state, h.info(timer).next_try_at) == ("delayed", h.history.timers()[0].next_at)
         assert h.cancel(timer)
         h.advance(2 * DAY)
         assert len(h.state("clock")) == 3

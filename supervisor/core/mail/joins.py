@@ -50,6 +50,8 @@ class Joins:
         self._by_item: dict[str, tuple[Join, ...]] = {}
         """An idempotency key can put one message in several."""
         self._complete: list[Join] = []
+        self.abandoned: list[str] = []
+        """Maps whose handlers' messages have ended. Nothing can rejoin them, so they are cancelled."""
 
     def get(self, owner_id: str, step: str = "") -> Join | None:
         return self._by_owner.get(owner_id, {}).get(step)
@@ -150,6 +152,7 @@ class Joins:
 
     def _drop_all(self, owner_id: str) -> None:
         for join in list(self._by_owner[owner_id].values()):
+            self.abandoned += filter(self.get, join.missing if join.step else ())
             self._drop(join)
         del self._by_owner[owner_id]
 

@@ -306,13 +306,13 @@ class ProcessTable:
         *,
         is_raised: bool = False,
     ) -> None:
-        """`is_raised` says that a handler raised it, and so that middleware has seen it."""
+        """`is_raised` says that a handler raised it."""
         details = {
             "pid": process.pid,
             "exit_code": code,
             "reason": failure.reason,
             "traceback": failure.traceback,
-            "raised": is_raised,
+            "seen_by_middleware": is_raised and bool(process.report and process.report.has_middleware),
         }
         # While the tree boots, `StartFailed` carries the cause to whoever called `start`.
         level = logging.ERROR if process.ready or self.booted else logging.INFO
