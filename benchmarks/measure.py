@@ -16,6 +16,7 @@ import work
 
 SYSTEMS: dict[str, tuple[str, dict[str, Any]]] = {
     "bulkheads": ("on_bulkheads:Bulkheads", {}),
+    "erlang": ("on_erlang:Erlang", {}),
     "xoscar": ("on_xoscar:Xoscar", {}),
     "multiprocessing": ("on_multiprocessing:Multiprocessing", {}),
     "huey": ("on_huey:Huey", {}),

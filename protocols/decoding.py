@@ -8,9 +8,10 @@ import enum
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import msgpack
+import msgspec
 from msgspec import UNSET
 
 from . import instances, models
@@ -57,17 +58,26 @@ class Decoder:
         self.is_for_fields = resolve is not None
         """What it gives is not validated again, so nothing converts a subclass to its base."""
         self._found: dict[bytes, tuple[Header, Any]] = {}
+        self._was_plain = True
+        """The last value had only msgpack's own types, so the next is likely to."""
 
     def decode(self, data: bytes) -> Any:
         """Bad input raises almost any `Exception`."""
         return self.read(data)[0]
 
     def read(self, data: bytes) -> tuple[Any, Reading]:
+        # msgspec takes a fifth of the time. It has a type of its own for the extension that 0xFF names.
+        if self._was_plain and 0xFF not in data:
+            try:
+                return _unpack_plain(data), _UNEVENTFUL
+            except Exception:
+                self._was_plain = False
         reading = Reading(self, 0)
         if data[:1] in _SMALL_EXTENSIONS and (value := self._read_flat_model(data)) is not None:
             reading.has_instances, reading.is_converted = True, self is PLAIN
             return value, reading
         value = reading.unpack(data)
+        self._was_plain = not reading.has_extensions
         if reading.has_instances:
             if reading.fault:
                 reading.raise_fault(value)
@@ -136,7 +146,12 @@ def _is_builtin(cls: type) -> bool:
     return any(base.__module__ in ("builtins", "datetime", "decimal") for base in cls.__mro__[:-1])
 
 
+def _refuse_extension(code: int, data: memoryview) -> NoReturn:
+    raise ValueError
+
+
 PLAIN = Decoder()
+_unpack_plain = msgspec.msgpack.Decoder(ext_hook=_refuse_extension).decode
 
 
 @functools.lru_cache(maxsize=1024)
@@ -167,7 +182,7 @@ class Reading:
     losses: list[Loss] | None = None
     dropped: tuple[str, ...] = ()
     """The fields that a record had, and that its class here lacks."""
-    has_instances = may_merge = is_converted = False
+    has_extensions = has_instances = may_merge = is_converted = False
     _unknown_class: Header | None = None
     is_eventful = False
     """It may have met a fault, a loss, a merge, a conversion or a dropped field."""
@@ -222,6 +237,7 @@ class Reading:
                     raise NotRoundTrippable(lost[id(part)], path)
 
     def _hook(self, code: int, data: bytes) -> Any:
+        self.has_extensions = True
         self._depth += 1
         try:
             if self._depth > MAX_EXTENSION_NESTING * 2:  # what is passed on unread adds to the sender's depth
@@ -355,6 +371,9 @@ class Reading:
         self.losses, self.is_eventful = self.losses or [], True
         self.losses.append((plain, why))
         return plain
+
+
+_UNEVENTFUL = Reading(PLAIN, 0)
 
 
 def _short(header: Header) -> str:

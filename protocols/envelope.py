@@ -35,7 +35,7 @@ SANDBOXED = "s"
 MAX_HOPS = 32
 _KEYED_ID_BYTES = 14
 _is_hex = re.compile("[0-9a-f]+").fullmatch
-_HEX_PAIRS = tuple(f"{byte:02x}" for byte in range(256))
+HEX_PAIRS = tuple(f"{byte:02x}" for byte in range(256))
 UNSTATED = 0
 """The schema version of plain data, until the node stamps it with the version that is running."""
 
@@ -199,7 +199,7 @@ def new_sandbox_origin() -> str:
 def count_ids(origin: str) -> Iterator[str]:
     """One sender's message ids. Threads may share it, as it runs no Python code."""
     # Joining pairs of digits takes a third of the time of formatting a number.
-    joined = map("".join, itertools.product([origin], *[_HEX_PAIRS] * 4))
+    joined = map("".join, itertools.product([origin], *[HEX_PAIRS] * 4))
     next(joined)  # ids count from 1
     return itertools.chain(joined, map(f"{origin}%x".__mod__, itertools.count(2**32)))
 

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from .addresses import child_of
 from .envelope import ENVELOPE_BYTES, Count, Envelope, Failure, Outcome, Seconds, derived_id
 from .policies import Policy
+from .runs import Mail
 from .transcripts import Entry
 
 PROTOCOL = 3
@@ -288,7 +289,7 @@ class SendBatch(Frame):
     """Messages from one handle. The node takes batches in order of `number`, and each only once."""
 
     number: Count
-    mail: list[Envelope]
+    mail: list[Mail]
     confirm: bool = True
     wants: dict[str, Count] = msgspec.field(default_factory=dict)
     """The names that the handle waits to send to, each with the size of its message."""
@@ -524,7 +525,7 @@ class Deliver(Frame):
     epoch: int
     first: int
     """The ordinal of the first message, counting all that this process has been given and has kept."""
-    mail: list[Envelope]
+    mail: list[Mail]
     past: dict[str, PriorAttempts]
     consumer: int = 0
 

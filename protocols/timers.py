@@ -26,6 +26,9 @@ class TimerQueue(Generic[T]):
         self._live[key] = ticket, value
         heapq.heappush(self._heap, (at, ticket, key))
 
+    def __len__(self) -> int:
+        return len(self._live)
+
     def drop(self, key: Hashable) -> None:
         self._live.pop(key, None)
 

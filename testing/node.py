@@ -17,6 +17,7 @@ from pathlib import Path
 
 from ..protocols import control_frames, frames
 from ..protocols.envelope import Envelope
+from ..protocols.runs import opened
 from ..protocols.spec_codec import decode_spec, encode_spec
 from ..protocols.specs import Settings, Supervisor
 from ..supervisor.core import Core
@@ -170,7 +171,9 @@ class FakeNode:
         if isinstance(frame, frames.Results):
             self.output += frame.output
         elif isinstance(frame, frames.SendBatch):
-            self.output += [e for e in frame.mail if not (e.reply_to or e.sender in self.network.clients)]
+            self.output += [
+                e for e in opened(frame.mail) if not (e.reply_to or e.sender in self.network.clients)
+            ]
 
     def _flush(self) -> None:
         core, turn = self.core, self.core.tick

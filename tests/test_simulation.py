@@ -37,7 +37,7 @@ MUST_OCCUR = """
     death_at_rest death_before_commit death_between_commits death_after_commit death_before_sending
     child_start child_terminate child_restart child_delete child_recycle child_pause
     key_woke reloaded killed_dismissed side_by_side shared_key_woke interrupted loop_blocked killed_stuck
-    ended_handled batch_crash shelved revived repeated_key step_replayed
+    ended_handled batch_crash run_delivered shelved revived repeated_key step_replayed
     direct_call nested_call forwarded_reply published_copy call_cancelled call_deadlock call_actor_stopped
     dead_crashed dead_timeout dead_expired dead_interrupted dead_actor_gone dead_unknown_actor
 """.split()

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
+from ...protocols import runs
 from ...protocols.envelope import Envelope
 from ...protocols.frames import SendBatch, room_name
 
@@ -42,6 +44,20 @@ class Allowance:
         return self.messages + len(self.line) < self.message_limit and self.fits(self.line_size + size)
 
 
+@dataclass(slots=True)
+class Batch:
+    number: int
+    mail: list[Envelope]
+    confirm: bool
+    wants: dict[str, int]
+    spooled: int
+    returned: list[str] = field(default_factory=list)
+
+    def as_frame(self, *, in_runs: bool) -> SendBatch:
+        mail: Any = runs.gather(self.mail) if in_runs and len(self.mail) >= runs.SHORTEST else self.mail
+        return SendBatch(self.number, mail, self.confirm, self.wants, self.spooled, self.returned)
+
+
 class Outbox:
     def __init__(self) -> None:
         self.allowances: dict[str, Allowance] = {}
@@ -57,7 +73,7 @@ class Outbox:
         """Every batch up to this one is confirmed or replaced."""
         self.awaited = 0
         """Of the last batch that asked to be confirmed. While it is out, messages gather for the next."""
-        self.unconfirmed: deque[tuple[SendBatch, dict[str, tuple[int, int]]]] = deque()
+        self.unconfirmed: deque[tuple[Batch, dict[str, tuple[int, int]]]] = deque()
         self.taken = self.confirmed = 0
         """Counts of messages, which unlike the numbers of batches stay true through a refusal."""
         self.dropped = 0
@@ -77,10 +93,10 @@ class Outbox:
             }
         return self.allowances.setdefault(name, Allowance())
 
-    def make_batch(self, confirm: bool = True) -> SendBatch:
+    def make_batch(self, confirm: bool = True) -> Batch:
         mail, allowances = self.buffer, self.allowances
         batch, taken = (
-            SendBatch(self.number + 1, mail, confirm, self.wants, self.spooled, self.returned),
+            Batch(self.number + 1, mail, confirm, self.wants, self.spooled, self.returned),
             self.taken + len(mail),
         )
         names = {room_name(e) if e.headers else e.recipient for e in mail}
@@ -140,9 +156,7 @@ class Outbox:
             self.number += 1
             sends = [envelope for envelope in batch.mail if not envelope.reply_to]
             if sends or not self.unconfirmed:
-                self.unconfirmed.append(
-                    (SendBatch(self.number, sends, True, batch.wants, batch.spooled), totals)
-                )
+                self.unconfirmed.append((Batch(self.number, sends, True, batch.wants, batch.spooled), totals))
             else:
                 self.number -= 1
                 self.unconfirmed[-1][0].wants |= batch.wants

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...protocols import frames
-from ...protocols.envelope import Envelope, count_ids, for_kind
+from ...protocols.envelope import SANDBOXED, Envelope, count_ids, for_kind
 from ...protocols.errors import CallTimeout, NodeDown, StorageFull
 from .connection import Connection
 from .outbox import BATCH_BYTES, Allowance, Outbox
@@ -32,6 +32,7 @@ class Outgoing:
         self._transport = connection.transport
         self._sender = sender
         self._ids = count_ids(origin)
+        self._makes_runs = not origin.startswith(SANDBOXED)  # the node reads all that a sandbox sends
         self._refusals = 0
         self._former_keys: dict[str, tuple[str, float]] = {}
 
@@ -86,7 +87,7 @@ class Outgoing:
         try:
             batch = self.outbox.make_batch(confirm=not direct)
             if self._connection.connected:
-                self._transport.send(batch, direct)
+                self._transport.send(batch.as_frame(in_runs=self._makes_runs), direct)
         except BaseException:
             # Ctrl-C can land between numbering a batch and sending it, and the node waits for every number.
             self.resend_at = 0.0
@@ -207,7 +208,7 @@ class Outgoing:
         self.resend_at = None
         self._transport.send(frames.Hello(frames.PROTOCOL, self.outbox.settled))
         for batch, _ in self.outbox.unconfirmed:
-            self._transport.send(batch)
+            self._transport.send(batch.as_frame(in_runs=self._makes_runs))
 
     def on_down(self, *, for_good: bool) -> None:
         """It leaves no credit, so the next send takes the slow path and looks at `down`."""

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import os
+import threading
 from collections.abc import Generator
 from concurrent.futures import Future
+from concurrent.futures._base import FINISHED, PENDING
 from typing import Any, TypeVar
 
 from ...protocols import codec, maps
@@ -16,6 +20,11 @@ from ..usercode.validator import SchemaError
 
 R = TypeVar("R")
 
+_watching = threading.RLock()
+os.register_at_fork(
+    before=_watching.acquire, after_in_parent=_watching.release, after_in_child=_watching.release
+)
+
 
 class Reply(Future[R]):
     """The reply to come. It cannot be cancelled: `node.cancel(reply.message_id)` cancels the work.
@@ -24,9 +33,40 @@ class Reply(Future[R]):
     """
 
     message_id: str = ""
+    _state, _result, _exception = PENDING, None, None
+    _is_watched = False
+
+    def __init__(self) -> None:
+        """A future's condition costs more than all the rest of a call, so it is made only for a waiter."""
+
+    @functools.cached_property
+    def _condition(self) -> threading.Condition:  # type: ignore[override]
+        with _watching:
+            if not self._is_watched:
+                condition = threading.Condition()
+                vars(self).update(_condition=condition, _waiters=[], _done_callbacks=[], _is_watched=True)
+        return self._condition
 
     def cancel(self) -> bool:
         return False
+
+    def done(self) -> bool:
+        return self._state is FINISHED
+
+    def result(self, timeout: float | None = None) -> R:
+        if self._state is FINISHED and self._exception is None:
+            return self._result  # type: ignore[return-value]
+        try:
+            return super().result(timeout)
+        finally:
+            del self  # or the traceback of its exception would hold it in a cycle
+
+    def set_result(self, result: R) -> None:
+        with _watching:
+            if not self._is_watched and self._state is PENDING:
+                self._result, self._state = result, FINISHED
+                return
+        super().set_result(result)
 
     def __await__(self) -> Generator[Any, None, R]:
         return asyncio.wrap_future(self).__await__()

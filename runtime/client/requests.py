@@ -117,7 +117,8 @@ class PendingRequests:
 
     def on_outcomes(self, outcomes: list[Outcome]) -> None:
         with self._lock:
-            found = [(self.take_listeners(outcome.id), outcome) for outcome in outcomes]
+            take = self.take_listeners if self.deadlines else self._listeners.pop
+            found = [(take(outcome.id), outcome) for outcome in outcomes if outcome.id in self._listeners]
         for listeners, outcome in found:
             for done in listeners:
                 done(outcome)

@@ -17,6 +17,7 @@ from time import sleep
 from ...protocols import frames
 from ...protocols.envelope import Envelope
 from ...protocols.errors import ChildError
+from ...protocols.runs import opened
 from ..client.waiting import Clock, call_on
 from .transport import ActorTransport
 
@@ -87,7 +88,7 @@ class ActorConnection:
         match frame := self.transport.receive():
             case frames.Deliver(consumer=0):
                 if frame.epoch == self._epoch:
-                    self.inbox += frame.mail
+                    self.inbox += opened(frame.mail)
                     self.past.update(frame.past)
             case frames.Answer():
                 if tell := self._askers.pop(frame.number, None):

@@ -20,6 +20,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from ...protocols import frames
 from ...protocols.envelope import Failure
 from ...protocols.errors import StartFailed
+from ...protocols.runs import opened
 from .connection import ActorConnection, Order, no_results
 from .context import Context, NewContext
 from .edits.owners import Owners, report_switches
@@ -167,10 +168,11 @@ class SharedRunner:
 
     def _begin(self, consumer: Consumer, order: frames.Deliver) -> None:
         assert consumer.instance
-        envelope, invoker = order.mail[0], consumer.instance.invoker
+        mail, invoker = opened(order.mail), consumer.instance.invoker
+        envelope = mail[0]
         handler = invoker.handlers.get(envelope.kind, invoker.fallback)
         work = consumer.work = Invocation(envelope, self.connection.clock.monotonic())
-        work.past, work.batch = order.past.get(envelope.id), order.mail if handler.is_batch else None
+        work.past, work.batch = order.past.get(envelope.id), mail if handler.is_batch else None
         if not self.instance:
             consumer.ctx._running = work
         self.connection.busy = True

@@ -435,12 +435,11 @@ class Core:
         index, messages = self.journal.index, self.messages
         boxes = [*messages.mailboxes.local, *messages.mailboxes.remote.values()]
         return {
-            "accepted": index.next_serial - 1,
+            "accepted": self.journal.last_serial,
             **index.totals,
             # Counted from the mailboxes and not the journal, so that the accounts can fail to balance.
-            "queued": sum(bool(envelope.serial) for box in boxes for envelope in box)
+            "queued": sum(box.count_stored() for box in boxes)
             + sum(bool(e.serial) for box in boxes if box is box.child for e in messages.processes.held(box))
-            + sum(len(run.serials) for box in boxes for run in box.spilled())
             + sum(bool(envelope.serial) for envelope in chain(self.cluster.unclaimed, messages.joins.maps))
             + self.journal.endings_to_commit,
             "malformed_frames": self.malformed_frames,

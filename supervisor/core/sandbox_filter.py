@@ -56,7 +56,7 @@ class SandboxFilter:
             case frames.Connected():
                 return identity == process.id and self._enrol(process, frame)
             case frames.SendBatch():
-                return all(self._screen(process, envelope, []) for envelope in frame.mail)
+                return all(isinstance(e, Envelope) and self._screen(process, e, []) for e in frame.mail)
             case frames.Results():
                 consumer = process.consumers.get(frame.consumer)
                 done = list(consumer.in_flight)[: len(frame.durations_s)] if consumer else []

@@ -18,7 +18,8 @@ from zlib import crc32
 
 from msgspec.structs import replace
 
-from ...protocols.envelope import Envelope, payload_of
+from ...protocols.envelope import Envelope
+from ...protocols.runs import Mail, Run
 from .schema import Completion
 
 LARGE_BYTES = 256 * 1024
@@ -88,11 +89,14 @@ class BlobStore:
                     self._doomed.append(entry.path)
         self.sweep()
 
-    def lighten_mail(self, mail: list[Envelope]) -> list[Envelope]:
+    def lighten_mail(self, mail: list[Mail]) -> list[Mail]:
         """Write the large payloads, and return the mail as its row is to hold it."""
-        if not mail or max(map(len, map(payload_of, mail))) < LARGE_BYTES:
-            return mail
-        return [replace(e, payload=self._place(e.serial, "payload", e.payload)) for e in mail]
+        return [
+            part
+            if isinstance(part, Run) or len(part.payload) < LARGE_BYTES
+            else replace(part, payload=self._place(part.serial, "payload", part.payload))
+            for part in mail
+        ]
 
     def lighten_ending(self, ending: Completion) -> Completion:
         if not ending.replies or max(map(len, ending.replies.values())) < LARGE_BYTES:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...protocols.envelope import Envelope
+from ...protocols.runs import Mail, Run, count_of
 from .schema import (
     BUCKET_CHARS,
     PAGE,
@@ -20,7 +21,7 @@ from .schema import (
     pack,
     unpack_endings,
     unpack_last_batches,
-    unpack_mail,
+    unpack_unopened,
 )
 
 
@@ -86,7 +87,7 @@ class JournalIndex:
 
         newer_mail = "SELECT marks, body FROM mail WHERE serial >= ? ORDER BY serial"
         for last_batches, body in db.execute(newer_mail, (self.next_serial,)):
-            self.note_mail(unpack_mail(body), unpack_last_batches(last_batches))
+            self.note_mail(unpack_unopened(body), unpack_last_batches(last_batches))
         for (body,) in db.execute(
             "SELECT body FROM endings WHERE row >= ? ORDER BY row", (self.next_ending,)
         ):
@@ -111,15 +112,15 @@ class JournalIndex:
         """Counts that are forgotten change it without a row."""
         return bool(self.rows or self._counted)
 
-    def note_mail(self, mail: list[Envelope], last_batches: dict[str, int]) -> None:
-        first = self.next_serial
-        self.unfinished.add_run(first, len(mail))
-        buckets = {envelope.id[:BUCKET_CHARS] for envelope in mail}
-        buckets.update([envelope.trace_id[:BUCKET_CHARS] for envelope in mail if envelope.parent_id])
+    def note_mail(self, mail: Sequence[Mail], last_batches: dict[str, int]) -> None:
+        first, count = self.next_serial, count_of(mail)
+        self.unfinished.add_run(first, count)
+        buckets = {part.stem if isinstance(part, Run) else part.id[:BUCKET_CHARS] for part in mail}
+        buckets.update([e.trace_id[:BUCKET_CHARS] for e in mail if isinstance(e, Envelope) and e.parent_id])
         for bucket in buckets:
             self.lookup[bucket].append(first)
         self.last_batches.update(last_batches)
-        self.next_serial += len(mail)
+        self.next_serial += count
         self.rows += 1
 
     def note_endings(self, endings: list[Completion]) -> None:

@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from ...protocols.envelope import DAMAGED, Envelope, Failure, Outcome
 from ...protocols.errors import JournalError
+from ...protocols.runs import Mail, opened
 from . import checksums
 
 FILE_NAME = "journal.db"
@@ -78,7 +79,7 @@ CREATE INDEX arrivals_by_age ON arrivals (at);
 """
 
 UPGRADES = (
-    # From format 3, values and steps also have encodings that earlier releases cannot read.
+    # From format 3, mail has runs, and values and steps have encodings that earlier releases cannot read.
     """
     CREATE TABLE former_keys (id TEXT UNIQUE, kind TEXT);
     CREATE TRIGGER forget_former_key AFTER DELETE ON outcomes
@@ -184,7 +185,7 @@ VersionHistory = dict[str, list[tuple[float, int]]]
 
 
 pack = checksums.pack
-unpack_mail = checksums.reader(list[Envelope])
+unpack_unopened = checksums.reader(list[Mail])
 unpack_endings = checksums.reader(list[Completion])
 unpack_envelope = checksums.reader(Envelope)
 unpack_failure = checksums.reader(Failure)
@@ -194,6 +195,11 @@ unpack_versions = checksums.reader(VersionHistory)
 unpack_last_batches = checksums.reader(dict[str, int])
 unpack_rows = checksums.reader(list[int])
 unpack_details = checksums.reader(dict[str, Any])
+
+
+def unpack_mail(stored: bytes) -> list[Envelope]:
+    return opened(unpack_unopened(stored))
+
 
 DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError)
 """What reading a damaged journal raises."""

@@ -15,9 +15,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...protocols.envelope import DAMAGED, Envelope, Failure, Outcome, payload_bytes
+from ...protocols.envelope import DAMAGED, Envelope, Failure, Outcome
 from ...protocols.frames import RecordActivity, RecordEntries
 from ...protocols.records import Event
+from ...protocols.runs import Mail, Run, count_of, opened, size_of
 from ...protocols.specs import Settings
 from . import checksums, former_keys, schema, transcripts
 from .blobs import BlobStore
@@ -73,7 +74,8 @@ class Journal:
         self.last_batches: dict[str, int] = {}
         """The last batch taken from each handle, to be stored with whatever is stored next."""
         self._needs_last_batches = False
-        self._mail: list[Envelope] = []
+        self._mail: list[Mail] = []
+        self._mail_count = 0
         self._endings: list[Completion] = []
         self._changes: list[tuple[str, Any]] = []
         self._outcomes: dict[str, tuple[float, Outcome | None, str, str]] = {}
@@ -200,19 +202,19 @@ class Journal:
         )
 
     def accept(
-        self, mail: list[Envelope], last_batches: dict[str, int], now: float, *, frees_room: bool = False
+        self, mail: Sequence[Mail], last_batches: dict[str, int], now: float, *, frees_room: bool = False
     ) -> bool:
         """Commit with mail from outside, or put that off. If it fails, the journal forgets the offer."""
-        if mail and not (frees_room or self._volume.admits(payload_bytes(mail))):
+        if mail and not (frees_room or self._volume.admits(size_of(mail))):
             return False
-        kept_mail, kept_batches = len(self._mail), self.last_batches
+        kept_mail, kept_count, kept_batches = len(self._mail), self._mail_count, self.last_batches
         self.append(mail)
         self.last_batches = kept_batches | last_batches
         if self.commit(now, waits=False) or (self.is_put_off and not self.error):
             return True
         self._blobs.discard(envelope.serial for envelope in mail)
         del self._mail[kept_mail:]
-        self.last_batches = kept_batches
+        self._mail_count, self.last_batches = kept_count, kept_batches
         return False
 
     def commit(self, now: float, *, waits: bool = True) -> bool:
@@ -225,7 +227,7 @@ class Journal:
             self.wait()
         blobs, annexed_bytes = self._blobs, self._blobs.size_bytes
         try:
-            mail = _rows(blobs.lighten_mail(self._mail)) if self._mail else []
+            mail = _mail_rows(blobs.lighten_mail(self._mail)) if self._mail else []
             endings = (
                 _rows([blobs.lighten_ending(ending) for ending in self._endings]) if self._endings else []
             )
@@ -241,7 +243,10 @@ class Journal:
             self.wait()
         last_batches = pack(self.last_batches) if mail else b""
         writes: list[tuple[str, Any]] = [
-            ("INSERT INTO mail VALUES (?, ?, ?, ?, ?)", (part[0].serial, len(part), now, last_batches, body))
+            (
+                "INSERT INTO mail VALUES (?, ?, ?, ?, ?)",
+                (part[0].serial, count_of(part), now, last_batches, body),
+            )
             for part, body in mail
         ]
         for row, (_, body) in enumerate(endings, self.index.next_ending):
@@ -275,6 +280,7 @@ class Journal:
             self._unchecked_bytes += len(body)
         self.last_batches, self._needs_last_batches = {}, False
         self._mail, self._endings, self._changes, self._outcomes = [], [], [], {}
+        self._mail_count = 0
         self._states.clear()
         self.seen_ids.unsaved.clear()
         self.error = None
@@ -354,13 +360,20 @@ class Journal:
 
     # Mail
 
-    def append(self, mail: list[Envelope]) -> None:
-        for serial, envelope in enumerate(mail, self.index.next_serial + len(self._mail)):
-            envelope.serial = serial
+    def append(self, mail: Sequence[Mail]) -> None:
+        serial = self.last_serial + 1
+        for part in mail:
+            part.serial = serial
+            serial += part.count if isinstance(part, Run) else 1
         self._mail += mail
+        self._mail_count = serial - self.index.next_serial
 
     def end(self, ending: Completion) -> None:
         self._endings.append(ending)
+
+    @property
+    def last_serial(self) -> int:
+        return self.index.next_serial - 1 + self._mail_count
 
     @property
     def endings_to_commit(self) -> int:
@@ -518,9 +531,8 @@ class Journal:
     def fetch(self, serials: Sequence[int]) -> list[Envelope]:
         """The unfinished messages with these rising serials, whether or not they are committed yet."""
         newer = bisect_left(serials, first := self.index.next_serial)
-        return self._fetcher.fetch(serials[:newer]) + [
-            self._mail[serial - first] for serial in serials[newer:]
-        ]
+        uncommitted = opened(self._mail) if newer < len(serials) else []
+        return self._fetcher.fetch(serials[:newer]) + [uncommitted[n - first] for n in serials[newer:]]
 
     def last_batch(self, origin: str) -> int:
         found = self._reader.execute("SELECT number FROM marks WHERE origin = ?", (origin,)).fetchone()
@@ -569,6 +581,12 @@ class Journal:
 
     def dead_bytes(self) -> int:
         return int(self._reader.execute("SELECT dead_bytes FROM totals").fetchone()[0])
+
+
+def _mail_rows(mail: list[Mail]) -> list[tuple[list[Mail], bytes]]:
+    if len(mail) > 1 and count_of(mail) > max(_ROW_ITEMS, len(mail)):
+        return _mail_rows(mail[: len(mail) // 2]) + _mail_rows(mail[len(mail) // 2 :])
+    return _rows(mail)
 
 
 def _rows(items: list[T]) -> list[tuple[list[T], bytes]]:

@@ -19,6 +19,7 @@ from bulkheads.agents.providers.failures import ProviderUnavailable
 from bulkheads.agents.settings import AgentSettings
 from bulkheads.agents.testing import broken, use
 from bulkheads.protocols import frames
+from bulkheads.protocols.envelope import Envelope
 from bulkheads.supervisor.core.processes.process import MAX_REPLY_S, Consumer, Process, diagnose
 
 pytestmark = pytest.mark.sdk
@@ -105,7 +106,9 @@ def test_replies_that_are_cut_off_are_charged_and_tried_only_so_often(harness_ri
 )
 def test_a_reply_in_flight_puts_off_the_default_limits_and_no_others(limits, now, order):
     process = Process("p", None, spec := Child("a", Plain, **limits), 0, report=frames.Ready({}, {}))
-    process.consumers[0] = consumer = Consumer(process, None, in_flight=["a message"])
+    process.consumers[0] = consumer = Consumer(
+        process, None, mail=[Envelope("", "", "", "run", b"", "", "", 0)]
+    )
     consumer.note_request(0, has_ended=False)
     process.stop_by = spec.shutdown_s
     process.put_off_limits(now, None)

@@ -8,7 +8,7 @@ from support.actors.agents import Chat
 from support.agents import sealed_server
 from support.cli import COMMAND
 
-from bulkheads import Actor, Child
+from bulkheads import Actor, Child, handler
 from bulkheads.agents.testing import use
 from bulkheads.cli.arguments import arguments_of
 

@@ -6,6 +6,7 @@ from msgspec.msgpack import decode
 
 from bulkheads.protocols import frames
 from bulkheads.protocols.envelope import Failure
+from bulkheads.protocols.runs import has_runs, opened
 
 from .handlers import Crash, Exit, Runner
 from .plan import HEARTBEAT_TIMEOUT_S, has_order
@@ -24,7 +25,7 @@ class Process(Runner):
         self.wire_in = Wire(self._world, self._arrive)
         self._arrived, self.inbox = deque(), deque()
         self._ordinal, self._epoch, self._asked, self._sent_at = 1, 0, 0, 0.0
-        self._stopping = self._pinged = self._quick = self.is_shared = False
+        self._stopping = self._pinged = self._quick = self._has_started = self.is_shared = False
         self.cursor = 0
         self.goes_silent = False
         self.consumers, self.answers = {}, {}
@@ -74,6 +75,8 @@ class Process(Runner):
             self._handle.die()
         if self._ordinal == 1 and not self.is_shared:
             self._plan.unused_processes[self.name] += self.spec.keyed
+        elif self.is_shared and not self._has_started:
+            self._plan.unused_processes[self.name + "/"] += self.spec.keyed
         self.server.reap(self, code)
 
     # The line
@@ -92,7 +95,8 @@ class Process(Runner):
             ):
                 self._obey(frame)
             case frames.Deliver() if frame.epoch == self._epoch:
-                self.inbox += frame.mail
+                self.inbox += opened(frame.mail)
+                self._world.seen["run_delivered"] += has_runs(frame.mail)
                 self._past.update(frame.past)
             case frames.Deliver():
                 self._world.seen["stale_delivery"] += 1
@@ -158,6 +162,7 @@ class Process(Runner):
                 yield from self._hang()
             raise Crash if self._world.chance(0.7) else Exit(-11)
         self._world.seen["key_woke"] += "/" in self.name
+        self._has_started = True
         self.send(frames.Ready({"work": 1}, {"bulk": frames.Batching(4, 0.005)}, self._world.chance(0.3)))
 
     def _serve(self):

@@ -89,7 +89,7 @@ class Plan:
         self.specs = {}
         """By address, so a keyed child's is here for each key too."""
         self.unused_processes = Counter()
-        """By key, those that ended before any message. Its mail may pay for them."""
+        """By key, those that ended before any message. Its mail may pay for them. "name/" is any key."""
         self.jobs = []
         self.runs = []
         self.life = 0

@@ -49,7 +49,8 @@ class Referee:
         require(due_at <= self._latest_wall, "delay", f"{run} began early")
 
     def _check_charges(self, job, actor, charged):
-        guilty = sum(run.guilty for run in job.runs[actor]) + self._plan.unused_processes[actor]
+        unused = sum(self._plan.unused_processes[name] for name in {actor, actor.partition("/")[0] + "/"})
+        guilty = sum(run.guilty for run in job.runs[actor]) + unused
         require(
             charged <= guilty, "culprit", f"{job} lost {charged} attempts in {actor}, and earned {guilty}"
         )
@@ -120,6 +121,7 @@ class Referee:
         messages, children = core.messages, core.children
         left = {
             "pending": messages.pending._by_id,
+            "runs": messages.pending.runs._closed,
             "cases": messages.pending._states,
             "held frames": core.tick.held_frames or core.tick.outcomes or core._later,
             "calendar": core.tick.wall_timers._live,

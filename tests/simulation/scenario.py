@@ -6,7 +6,7 @@ from unittest import mock
 
 from msgspec.msgpack import decode
 
-from bulkheads.protocols import frames
+from bulkheads.protocols import frames, runs
 from bulkheads.protocols.spec_codec import encode_spec
 from bulkheads.runtime.client import client
 from bulkheads.supervisor.core.mail import messages
@@ -47,6 +47,7 @@ def simulate(seed):
         mock.patch.object(messages, "new_origin", world.new_origin),
         mock.patch.object(client, "new_origin", world.new_origin),
         mock.patch.multiple(spill, LANE_IN_MEMORY=2 if seed % 2 else spill.LANE_IN_MEMORY, RUN=3),
+        mock.patch.object(runs, "SHORTEST", 1 if seed % 3 else runs.SHORTEST),
     ):
         scenario = Scenario(world, Path(folder, schema.FILE_NAME))
         try:
@@ -99,10 +100,11 @@ class Scenario:
             self.world.after(self.world.random.expovariate(12), self._load)
 
     def _send(self, handle, name, count, tries=3):
+        alike = self.world.pick({None: 3, "send": 1, "submit": 1})  # so that they travel as a run
         for left in range(count, 0, -1):
-            job = self.plan.new_job(name)
+            job = self.plan.new_job(name, plain=bool(alike))
             job.stream = handle.origin
-            how = "send" if name == TOPIC else self.world.pick({"send": 6, "submit": 1, "call": 2})
+            how = "send" if name == TOPIC else alike or self.world.pick({"send": 6, "submit": 1, "call": 2})
             if not handle.offer(job, how):
                 if tries:
                     self.world.after(0.01, self._send, handle, name, left, tries - 1)

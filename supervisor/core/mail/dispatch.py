@@ -6,9 +6,10 @@ import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, repeat
 
 from ....protocols import frames
-from ....protocols.envelope import NO_REPLY, UNLOADED, Envelope, Outcome, payload_of
+from ....protocols.envelope import NO_REPLY, UNLOADED, Envelope, Outcome, headers_of, payload_of
 from ...journal.schema import Completion, EndState
 from ..processes.process import Consumer, Process
 from ..processes.shared import SharedProcesses
@@ -60,18 +61,30 @@ class Dispatch:
         standing = [key] if key else [process.lone for process in processes if process.lone]
         # Idle ones first: the second pass queues a window behind each one's work.
         for consumer in standing:
-            if consumer.serving and not consumer.in_flight:
+            if consumer.serving and not consumer.holding:
                 if box.suspects:  # a reload has ended its concurrency
                     self._return_suspect(box, next(iter(box.suspects.values())))
-                self._give(consumer, self._take(box, 1 if consumer.number else box.window, False))
-        if box.window > 1 and not box.is_limited:
+                self._give_window(consumer, 1 if consumer.number else box.window)
+        if box.size and box.window > 1 and not box.is_limited:
             for consumer in standing:
                 is_moving = not consumer.exclusive and now - consumer.busy_since < _STALL_S
-                has_room = len(consumer.in_flight) <= box.window and (is_moving or not consumer.in_flight)
+                has_room = (held := consumer.holding) <= box.window and (is_moving or not held)
                 if consumer.serving and has_room and not consumer.number:
-                    self._give(consumer, self._take(box, box.window, bool(consumer.in_flight)))
+                    self._give_window(consumer, box.window)
         if len(standing) < len(processes):
             self._fill_shared(box, [p for p in processes if p.is_shared and p.serving])
+
+    def _give_window(self, consumer: Consumer, window: int) -> None:
+        box, held = consumer.box, consumer.holding
+        if not (runs := box.take_runs(window)):
+            self._give(consumer, self._take(box, window, bool(held)))
+            return
+        frame = frames.Deliver(consumer.epoch, consumer.first + held, [each.run for each in runs], {})
+        if not held:
+            consumer.busy_since, consumer.wakes_seen = self._tick.now, self._messages.parking.wakes
+        consumer.exclusive = False
+        consumer.runs += runs
+        self._tick.held_frames.append((consumer.process.id, frame))
 
     def _fill_shared(self, box: Mailbox, processes: list[Process]) -> None:
         now = self._tick.now
@@ -178,11 +191,11 @@ class Dispatch:
             self._messages.streams.begin(mail, process.id)
         past = self._past(mail) if self._pending.has_states else {}
         first = consumer.first + len(consumer.in_flight)
-        frame = frames.Deliver(consumer.epoch, first, mail, past, consumer.number)
+        frame = frames.Deliver(consumer.epoch, first, list(mail), past, consumer.number)
         if not consumer.in_flight:
             consumer.busy_since, consumer.wakes_seen = self._tick.now, self._messages.parking.wakes
         consumer.exclusive = self._runs_alone(box, mail[0]) or mail[0].kind in box.batches
-        consumer.in_flight += mail
+        consumer.in_flight.extend(mail)
         if consumer.number:
             process.holders.update((envelope.id, consumer) for envelope in mail)
             self._shared.give(consumer, frame)
@@ -231,15 +244,19 @@ class Dispatch:
 
     def take_results(self, consumer: Consumer, results: frames.Results) -> bool:
         """False if the frame does not fit what the consumer holds. Nothing is changed then."""
-        box, held, count = consumer.box, consumer.in_flight, len(results.durations_s)
-        process = consumer.process
-        kept = len(held) if results.returned_from is None else results.returned_from - consumer.first
-        if not count <= kept <= len(held) or max((-1, *results.replies, *results.failures)) >= count:
+        box, process = consumer.box, consumer.process
+        holding, count = consumer.holding, len(results.durations_s)
+        kept = holding if results.returned_from is None else results.returned_from - consumer.first
+        if not count <= kept <= holding or max((-1, *results.replies, *results.failures)) >= count:
             return False
-        if consumer.number and not 0 < count == len(held):
+        if consumer.number and not 0 < count == holding:
             return False
-        done = [held.popleft() for _ in range(count)]
-        returned = [held.pop() for _ in range(len(held) - (kept - count))][::-1]
+        # Forwards have headers, and so do a pool's jobs, which have to be claimed.
+        ends_runs = bool(consumer.runs) and kept == holding and not results.failures
+        ends_runs = ends_runs and not any(map(headers_of, chain(consumer.mail, results.output)))
+        held = deque[Envelope]() if ends_runs else consumer.in_flight
+        done = [held.popleft() for _ in range(0 if ends_runs else count)]
+        returned = [held.pop() for _ in range(holding - kept)][::-1]
         consumer.first += count
         if count:
             consumer.busy_since = self._tick.now
@@ -269,13 +286,16 @@ class Dispatch:
         sent = results.output
         claimed = self._mailboxes.cluster.hold_for_claims(box, done, results)
         forwards = {e.parent_id: e for e in results.output if e.headers and e.headers.answers}
-        if results.failures or forwards or claimed:
+        again, cancelled = list[Envelope](), list[str]()
+        if ends_runs:
+            self._end_runs(consumer, results)
+        elif results.failures or forwards or claimed:
             again, cancelled = self._end_each(box, done, results, forwards, claimed)
         else:
-            again, cancelled = [], []
-            self._end_all(box, done, results)
+            self._record_handled(box, [envelope.serial for envelope in done], results)
+            self._messages.end_handled(done, results.replies)
         if sent:
-            if count > 1 and done[0].kind in box.batches:
+            if len(done) > 1 and done[0].kind in box.batches:
                 self._messages.journal.record_batch(sorted(done, key=lambda e: e.id != sent[0].parent_id))
             self._messages.post(results.output)
             self._wait_for_room(box, sent)
@@ -295,21 +315,44 @@ class Dispatch:
         fits = int(WINDOW_S / each_s) if each_s > WINDOW_S / box.max_window else box.max_window
         box.window = max(1, min(fits, box.window * _GROWTH))
 
-    def _end_all(self, box: Mailbox, done: list[Envelope], results: frames.Results) -> None:
-        messages, replies = self._messages, results.replies
-        serials = [envelope.serial for envelope in done]
-        if serials and all(serials):
-            messages.journal.end(
-                Completion(
-                    box.child.name, "handled", serials, results.started_at, results.durations_s, replies
+    def _end_runs(self, consumer: Consumer, results: frames.Results) -> None:
+        """All have succeeded. Those that are in closed runs end without being looked at."""
+        box, replies, place, serials = consumer.box, results.replies, 0, list[int]()
+        while left := len(results.durations_s) - place:
+            if not consumer.mail and consumer.runs[0].mail is not None:
+                consumer.mail += consumer.runs.popleft().open()
+            if consumer.mail:
+                done = [consumer.mail.popleft() for _ in range(min(left, len(consumer.mail)))]
+                serials += [envelope.serial for envelope in done]
+                self._messages.end_handled(
+                    done, {n: replies[place + n] for n in range(len(done)) if place + n in replies}
                 )
-            )
-        elif any(serials):
-            self._end_each(box, done, results, {}, set())
-            return
-        else:
-            box.unstored[0] += len(done)
-        messages.end_handled(done, replies)
+                place += len(done)
+                continue
+            pending = consumer.runs[0]
+            run, start, count = pending.run, pending.done, min(left, pending.left)
+            serials += range(run.serial + start, run.serial + start + count) if run.serial else [0] * count
+            if run.reply_to:
+                values = map(replies.get, range(place, place + count), repeat(NO_REPLY))
+                self._tick.outcomes.setdefault(run.reply_to, []).extend(
+                    map(Outcome, run.ids(start, start + count), values)
+                )
+            pending.end(count)
+            place += count
+            if not pending.left:
+                consumer.runs.popleft()
+        self._record_handled(box, serials, results)
+
+    def _record_handled(self, box: Mailbox, serials: list[int], results: frames.Results) -> None:
+        durations_s, replies = results.durations_s, results.replies
+        if not all(serials):
+            stored = [place for place, serial in enumerate(serials) if serial]
+            box.unstored[0] += len(serials) - len(stored)
+            serials, durations_s = [serials[n] for n in stored], [durations_s[n] for n in stored]
+            replies = {place: replies[n] for place, n in enumerate(stored) if n in replies}
+        if serials:
+            ending = Completion(box.child.name, "handled", serials, results.started_at, durations_s, replies)
+            self._messages.journal.end(ending)
 
     def _end_each(
         self,

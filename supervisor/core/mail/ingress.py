@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from ....protocols import frames
 from ....protocols.envelope import Envelope, headers_of, payload_bytes, recipient_of
+from ....protocols.runs import Mail, Run, has_runs, opened
 from ....runtime.client.spool import STORED_MARK
 from . import callers
 from .credits import Credits
@@ -54,7 +55,7 @@ class Ingress:
         self._spools = spools
         self._credits = Credits(messages.tick, self._boxes_of)
         self.senders: dict[str, ClientState] = {}
-        self._mail: list[Envelope] = []
+        self._mail: list[Mail] = []
         self._staged_from: dict[str, ClientState] = {}
         self._confirm: dict[str, None] = {}
         """The handles that are owed a confirmation."""
@@ -98,13 +99,17 @@ class Ingress:
             batch = sender.early.pop(sender.staged + 1, None) if sender.early else None
 
     def _note_use(self, origin: str, batch: frames.SendBatch) -> None:
-        has_headers = any(map(headers_of, batch.mail))
-        for name, group in itertools.groupby(batch.mail, frames.room_name if has_headers else recipient_of):
+        mail = [part for part in batch.mail if isinstance(part, Envelope)]
+        for part in batch.mail if len(mail) < len(batch.mail) else ():
+            if isinstance(part, Run):
+                self._credits.note_use(origin, part.recipient, part.count, part.payload_bytes)
+        has_headers = any(map(headers_of, mail))
+        for name, group in itertools.groupby(mail, frames.room_name if has_headers else recipient_of):
             run = list(group)
             size = sum(map(frames.room_bytes, run)) if has_headers else payload_bytes(run)
             self._credits.note_use(origin, name, len(run), size)
         if has_headers and (crowded := self._messages.rates.crowded):
-            for name in {frames.rate_room(e) for e in batch.mail if e.headers and e.headers.rate_key}:
+            for name in {frames.rate_room(e) for e in mail if e.headers and e.headers.rate_key}:
                 if name in crowded:
                     crowded[name].add(origin)
                     self._crowded[origin][name] = True
@@ -155,7 +160,7 @@ class Ingress:
         if not self._staged_from:
             return
         messages, staged_from, repeats = self._messages, self._staged_from, list[Envelope]()
-        mail, stored = messages.prepare(self._mail, repeats)
+        mail, stored = self._prepare(repeats)
         self._mail, self._staged_from = [], {}
         last_batches = {origin: sender.staged for origin, sender in staged_from.items()}
         last_batches |= {
@@ -173,11 +178,32 @@ class Ingress:
         for sender in staged_from.values():
             sender.taken, sender.spooled_taken = sender.staged, sender.spooled
         self._tick.once_synced += afterwards
-        messages.route(mail)
+        for kind, alike in itertools.groupby(mail, type):
+            parts: list[Any] = list(alike)
+            if kind is Envelope:
+                messages.route(parts)
+            for run in parts if kind is Run else ():
+                messages.route_run(run)
         for repeat in repeats:
             messages.join_result(repeat)
             if repeat.reply_to:
                 callers.join_call(messages, repeat)
+
+    def _prepare(self, repeats: list[Envelope]) -> tuple[Sequence[Mail], Sequence[Mail]]:
+        """The staged mail to route, and the part of it to store first."""
+        messages, staged = self._messages, self._mail
+        if not has_runs(staged):
+            return messages.prepare(opened(staged), repeats)
+        boxes = {part: messages.admit_run(part) for part in staged if isinstance(part, Run)}
+        parts = [
+            e
+            for part in staged
+            for e in (part.open() if isinstance(part, Run) and not boxes[part] else [part])
+        ]
+        mail, stored = messages.prepare([part for part in parts if isinstance(part, Envelope)], repeats)
+        routed = {*map(id, mail), *map(id, boxes)}
+        kept = {*map(id, stored), *(id(run) for run, box in boxes.items() if box and box.durable)}
+        return [part for part in parts if id(part) in routed], [part for part in parts if id(part) in kept]
 
     # Room
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from ....protocols.envelope import ENVELOPE_BYTES, UNLOADED, Envelope, payload_bytes, priority_of
 from ....protocols.frames import Batching
 from ....protocols.policies import Policy, policy_for, policy_of
+from ....protocols.runs import Mail
 from ....protocols.spec_codec import reencode_spec
 from ....protocols.specs import Child
 from ...journal import spill
 from ...journal.spill import SpilledRun
+from .runs import PendingRun
 
 MAX_WINDOW = 2048
 FAILING_AFTER = 10
@@ -43,8 +45,9 @@ class Mailbox:
         """The journal may hold its state, even if a reload has since made it not durable."""
         self.take_spec(spec, encoded_spec or reencode_spec(spec))
         self.lanes: list[deque[Envelope]] = [deque() for _ in range(4)]
-        self._overflow: list[deque[Envelope | SpilledRun]] = [deque() for _ in range(4)]
-        """What waits behind a lane that is too long to keep in memory."""
+        self._overflow: list[deque[Envelope | PendingRun | SpilledRun]] = [deque() for _ in range(4)]
+        """What waits behind a lane: runs, mail that is in the journal alone, and all after those."""
+        self._in_runs = [0] * 4
         self.blocked: set[str] = set()
         """The mail that waits in its lane to be retried. Nothing behind it goes first."""
         self.aside: dict[str, Envelope] = {}
@@ -98,10 +101,10 @@ class Mailbox:
         self.is_limited = bool(spec.rate_limit or spec.key_rate_limit)
         self._policy = policy_of(spec)
 
-    def policy(self, envelope: Envelope) -> Policy:
+    def policy(self, envelope: Mail) -> Policy:
         return policy_for(self.child.policies, envelope.kind, self._policy)
 
-    def runs_once(self, envelope: Envelope) -> bool:
+    def runs_once(self, envelope: Mail) -> bool:
         return self.policy(envelope).max_attempts == 1
 
     def is_last_attempt(self, envelope: Envelope) -> bool:
@@ -169,17 +172,57 @@ class Mailbox:
         """Returns those that stay in memory."""
         kept: list[Envelope] = []
         for priority, run in itertools.groupby(mail, priority_of):
-            if self._overflow[priority] or len(self.lanes[priority]) >= spill.LANE_IN_MEMORY:
+            if self.must_spill(priority):
                 kept += self._spill(self._overflow[priority], run)
             else:
                 start = len(kept)
                 kept += run
-                self.lanes[priority] += kept[start:]
+                (self._overflow[priority] or self.lanes[priority]).extend(kept[start:])
         self.size += len(mail)
         self._payload_bytes += payload_bytes(mail)
         return kept
 
-    def _spill(self, overflow: deque[Envelope | SpilledRun], mail: Iterable[Envelope]) -> Iterator[Envelope]:
+    def must_spill(self, priority: int) -> bool:
+        overflow = self._overflow[priority]
+        in_memory = len(self.lanes[priority]) + len(overflow) + self._in_runs[priority]
+        return in_memory >= spill.LANE_IN_MEMORY or bool(overflow and isinstance(overflow[-1], SpilledRun))
+
+    def put_run(self, pending: PendingRun) -> None:
+        run = pending.run
+        self._overflow[run.priority].append(pending)
+        self._in_runs[run.priority] += run.count
+        self.size += run.count
+        self._payload_bytes += run.payload_bytes
+
+    def _stays_closed(self, item: object) -> TypeGuard[PendingRun]:
+        """It is a run, and nothing needs a look at each of its messages."""
+        if not isinstance(item, PendingRun) or item.mail is not None:
+            return False
+        is_held = self.failed_streak or self.dead_streak or self.throttled or self.is_limited
+        return not (is_held or item.run.kind in self.batches or self.runs_once(item.run))
+
+    def take_runs(self, count: int) -> list[PendingRun]:
+        """The closed runs that are next to be delivered, up to so many messages."""
+        taken, room = list[PendingRun](), DELIVERY_BYTES
+        for priority in (3, 2, 1, 0) if any(self._in_runs) else ():
+            lane, overflow = self.lanes[priority], self._overflow[priority]
+            while overflow and not lane and self._stays_closed(next_up := overflow[0]):
+                run = next_up.run
+                count, room = count - run.count, room - run.payload_bytes
+                if count < 0 or room < 0:
+                    break
+                taken.append(next_up)
+                overflow.popleft()
+                self._in_runs[priority] -= run.count
+                self.size -= run.count
+                self._payload_bytes -= run.payload_bytes
+            if taken or lane or overflow:
+                break
+        return taken
+
+    def _spill(
+        self, overflow: deque[Envelope | PendingRun | SpilledRun], mail: Iterable[Envelope]
+    ) -> Iterator[Envelope]:
         for envelope in mail:
             if not spill.can_spill(envelope):
                 overflow.append(envelope)
@@ -259,6 +302,8 @@ class Mailbox:
         if self.aside.pop(envelope.id, None) is None:
             self._withdrawn.add(id(envelope))
             if len(self._withdrawn) > self.size:
+                self._overflow = [deque(self._opened(rest)) for rest in self._overflow]
+                self._in_runs = [0] * 4
                 self.lanes = [deque(e for e in lane if id(e) not in self._withdrawn) for lane in self.lanes]
                 self._overflow = [
                     deque(e for e in rest if id(e) not in self._withdrawn) for rest in self._overflow
@@ -268,29 +313,51 @@ class Mailbox:
     def __iter__(self) -> Iterator[Envelope]:
         """All that is not spilled."""
         for priority in (3, 2, 1, 0):
-            for item in itertools.chain(self.lanes[priority], self._overflow[priority]):
+            for item in itertools.chain(self.lanes[priority], self._opened(self._overflow[priority])):
                 if isinstance(item, Envelope) and id(item) not in self._withdrawn:
                     yield item
         yield from self.aside.values()
 
+    def _opened(
+        self, overflow: Iterable[Envelope | PendingRun | SpilledRun]
+    ) -> Iterator[Envelope | SpilledRun]:
+        for item in overflow:
+            yield from item.open() if isinstance(item, PendingRun) else (item,)
+
+    def count_stored(self) -> int:
+        count = sum(bool(envelope.serial) for envelope in self.aside.values())
+        for item in itertools.chain(*self.lanes, *self._overflow):
+            if isinstance(item, SpilledRun):
+                count += len(item.serials)
+            elif isinstance(item, PendingRun) and item.mail is None:
+                count += item.run.count * bool(item.run.serial)
+            else:
+                mail = item.open() if isinstance(item, PendingRun) else (item,)
+                count += sum(bool(e.serial) and id(e) not in self._withdrawn for e in mail)
+        return count
+
     def waiting_since(self) -> float | None:
         """When the oldest message at the head of a lane became due."""
-        heads: Iterable[Envelope | None] = (
-            next((e for e in lane if id(e) not in self._withdrawn), None) for lane in self.lanes
-        )
-        heads = itertools.chain(
-            heads, (e for e in itertools.islice(self.aside.values(), 100) if self.is_throttled(e))
-        )
-        return min((max(e.sent_at, e.headers.due_at if e.headers else 0) for e in heads if e), default=None)
+        queues = map(itertools.chain, self.lanes, self._overflow)
+        heads = [next((item for item in queue if id(item) not in self._withdrawn), None) for queue in queues]
+        heads += [e for e in itertools.islice(self.aside.values(), 100) if self.is_throttled(e)]
+        times = [head.run.sent_at for head in heads if isinstance(head, PendingRun)]
+        times += [
+            max(e.sent_at, e.headers.due_at if e.headers else 0) for e in heads if isinstance(e, Envelope)
+        ]
+        return min(times, default=None)
 
     def next_lane(self) -> deque[Envelope] | None:
         """The most urgent lane that has mail to give."""
         for priority in (3, 2, 1, 0):
             lane, overflow = self.lanes[priority], self._overflow[priority]
             while True:
-                if overflow and len(lane) < spill.LANE_IN_MEMORY:
-                    item = overflow.popleft()
-                    lane += self._fetch(item) if isinstance(item, SpilledRun) else [item]
+                if overflow and len(lane) < (1 if self._stays_closed(overflow[0]) else spill.LANE_IN_MEMORY):
+                    if isinstance(item := overflow.popleft(), PendingRun):
+                        self._in_runs[priority] -= item.run.count
+                        lane += item.open()
+                    else:
+                        lane += self._fetch(item) if isinstance(item, SpilledRun) else [item]
                 elif self._withdrawn and lane and id(lane[0]) in self._withdrawn:
                     self._withdrawn.remove(id(lane.popleft()))
                 else:

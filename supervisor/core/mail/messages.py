@@ -7,6 +7,7 @@ It ends only here.
 from __future__ import annotations
 
 import itertools
+from array import array
 from functools import partial
 
 import msgspec
@@ -33,6 +34,7 @@ from ....protocols.envelope import (
     reply_to_of,
 )
 from ....protocols.frames import BINDING_STEP, pack
+from ....protocols.runs import Run
 from ...journal.lookup import MessageLookup
 from ...journal.schema import Completion, EndState
 from ...journal.spill import SpilledRun
@@ -180,6 +182,23 @@ class MessageTable:
             else:
                 for envelope in run:
                     self.route_one(envelope, self.mailboxes.box_for(name))
+
+    def admit_run(self, run: Run) -> Mailbox | None:
+        """Its mailbox, unless its messages must be looked at singly."""
+        box = self.mailboxes.get(run.recipient)
+        if type(box) is not Mailbox or box.is_stopped or self.mailboxes.cluster.resolve(box.name) != box.name:
+            return None
+        run.version, run.serial = run.version or box.versions.get(run.kind, 0), 0
+        return box
+
+    def route_run(self, run: Run) -> None:
+        box = self.mailboxes[run.recipient]
+        if run.serial and not run.reply_to and box.must_spill(run.priority):
+            serials = array("q", range(run.serial, run.serial + run.count))
+            box.put_spilled(SpilledRun(box.name, run.priority, serials, run.payload_bytes))
+        else:
+            box.put_run(self.pending.runs.add(run))
+        self.mailboxes.mark_changed(box)
 
     def fetch(self, spilled: SpilledRun) -> list[Envelope]:
         return self.pending.add_plain(self.journal.fetch(spilled.serials))

@@ -10,6 +10,7 @@ from ....protocols.frames import ReportProgress
 from ...journal.schema import RetryState
 from ...journal.writer import Journal
 from .mailbox import Suspicion
+from .runs import PendingRuns
 from .throttle import Spending
 
 FINISHED_STEP = "\tfinished"
@@ -52,21 +53,26 @@ class MessageState:
 
 
 class PendingMessages:
-    """A forwarded message's id is an alias of the message that carries it on."""
+    """A forwarded message's id is an alias of the message that carries it on.
+
+    To ask for a message that is in a run opens that run, so the rest of the core sees only envelopes.
+    """
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._by_id: dict[str, Envelope] = {}
         self._states: dict[str, MessageState] = {}
+        self.runs = PendingRuns(self.add_plain)
 
-    def __contains__(self, message_id: object) -> bool:
-        return message_id in self._by_id
+    def __contains__(self, message_id: str) -> bool:
+        return message_id in self._by_id or self.runs.open_for(message_id)
 
     def get(self, message_id: str) -> Envelope | None:
-        return self._by_id.get(message_id)
+        return self._by_id[message_id] if message_id in self else None
 
     def items(self) -> Iterable[tuple[str, Envelope]]:
         """Each id and alias, with its message."""
+        self.runs.open_all()
         return self._by_id.items()
 
     def add(self, envelope: Envelope) -> None:

@@ -83,7 +83,7 @@ class Timers:
                 ("timer", request.id), self._tick.wall + 0.25, partial(self._fire, request, at)
             )
             return
-        if self._last_sent.get(request.id) not in self._pending:
+        if self._last_sent.get(request.id, "") not in self._pending:
             self._last_sent[request.id] = self._send(request)
         self.schedule(request, _next_time(request, at, self._tick.wall))
 

@@ -11,8 +11,10 @@ from typing import Literal
 from ....protocols.envelope import Envelope, Failure
 from ....protocols.frames import Ready
 from ....protocols.policies import policy_for, policy_of
+from ....protocols.runs import Mail
 from ....protocols.specs import DEFAULT_HANDLER_TIMEOUT_S, DEFAULT_SHUTDOWN_S, Child
 from ..mail.mailbox import Mailbox, Suspicion
+from ..mail.runs import PendingRun
 
 KillReason = Literal[
     "start", "overdue", "frozen", "silent", "shutdown", "cancel", "lingering", "garbled", "dismissed", "stuck"
@@ -52,7 +54,9 @@ class Consumer:
     phase: Phase = Phase.SERVING
     is_up: bool = False
     """Of a key in a shared process: it has got through its start."""
-    in_flight: deque[Envelope] = field(default_factory=deque)
+    mail: deque[Envelope] = field(default_factory=deque)
+    runs: deque[PendingRun] = field(default_factory=deque)
+    """What it holds: those messages, and behind them these runs."""
     first: int = 1
     """The ordinal of `in_flight[0]`."""
     epoch: int = 0
@@ -77,6 +81,17 @@ class Consumer:
     suspicion: Suspicion | None = None
 
     @property
+    def in_flight(self) -> deque[Envelope]:
+        """It opens the runs, which `holding` does not."""
+        while self.runs:
+            self.mail += self.runs.popleft().open()
+        return self.mail
+
+    @property
+    def holding(self) -> int:
+        return len(self.mail) + sum([pending.left for pending in self.runs]) if self.runs else len(self.mail)
+
+    @property
     def is_key(self) -> bool:
         return self.box is not self.box.child
 
@@ -88,8 +103,9 @@ class Consumer:
     def limit_at(self) -> float:
         """When what it is doing will be overdue."""
         spec = self.process.spec
-        if self.in_flight:
-            return self.busy_since + (self.process.allowed_s(self.in_flight[0]) or math.inf)
+        if self.mail or self.runs:
+            first = self.mail[0] if self.mail else self.runs[0].run
+            return self.busy_since + (self.process.allowed_s(first) or math.inf)
         if self.phase in (Phase.REQUESTED, Phase.SERVING):
             return math.inf
         return self.busy_since + (max(spec.shutdown_s, CLEAN_UP_S) if self.is_up else spec.start_timeout_s)
@@ -190,9 +206,9 @@ class Process:
 
     @property
     def holds_mail(self) -> bool:
-        return bool(self.holders or (self.lone and self.lone.in_flight))
+        return bool(self.holders or (self.lone and self.lone.holding))
 
-    def allowed_s(self, envelope: Envelope) -> float | None:
+    def allowed_s(self, envelope: Mail) -> float | None:
         """By the code that it runs, which during a reload may not be its mailbox's."""
         if not (self.report and self.report.policies):
             return self.spec.handler_timeout_s
@@ -263,7 +279,7 @@ def diagnose(process: Process, now: float) -> KillReason | None:
         return "frozen"
     if not process.ready:
         return "start" if now - process.made_at >= spec.start_timeout_s else None
-    if (lone := process.lone) and lone.in_flight:
+    if (lone := process.lone) and lone.holding:
         return "overdue" if now >= lone.limit_at else "silent" if process.idle_probes >= 2 else None
     if process.stop_by is not None or process.holders or now - process.heard_at < spec.heartbeat_timeout_s:
         return None
@@ -276,7 +292,7 @@ def needs_probe(process: Process, now: float) -> bool:
     timeout_s, lone = process.spec.heartbeat_timeout_s, process.lone
     return (
         lone is not None
-        and bool(lone.in_flight)
+        and bool(lone.holding)
         and now - max(process.heard_at, lone.busy_since) >= timeout_s
         and now - process.probed_at >= (0.25 if process.idle_probes else timeout_s)
     )

@@ -3,14 +3,12 @@
 import json
 import sqlite3
 
-import msgspec
-
 from ....protocols import addresses
 from ....protocols.envelope import NO_REPLY, Failure, Outcome
-from .. import checksums
+from ....protocols.runs import count_of
 from ..index import SerialSet
 from ..lookup import row_with
-from ..schema import pack, unpack_endings, unpack_mail
+from ..schema import pack, unpack_endings, unpack_mail, unpack_unopened
 from .reach import Owner, Reach
 
 ERASED = Failure("erased", "the key that it belonged to has been erased")
@@ -87,12 +85,9 @@ def drop_orphans(db: sqlite3.Connection) -> SerialSet:
 def _stored_serials(db: sqlite3.Connection) -> SerialSet:
     serials = SerialSet()
     for first, count, body in db.execute("SELECT serial, count, body FROM mail"):
-        if len(_unpack_unread(body)) == count:
+        if count_of(unpack_unopened(body)) == count:
             serials.add_run(first, count)
         else:
             for envelope in unpack_mail(body):
                 serials.add_run(envelope.serial, 1)
     return serials
-
-
-_unpack_unread = checksums.reader(list[msgspec.Raw])
