@@ -76,9 +76,11 @@ def send_all(ref: Ref, count: int) -> tuple[int, int]:
 
 
 class Bulkheads(System):
-    def __init__(self, scratch: Path, stages: int, added: bool = False, **options: Any) -> None:
+    def __init__(
+        self, scratch: Path, stages: int, added: bool = False, temporary: bool = False, **options: Any
+    ) -> None:
         children = chain(stages, **options)
-        self.node = start(tree([] if added else children), state_dir=scratch / "state")
+        self.node = start(tree([] if added else children), state_dir=None if temporary else scratch / "state")
         for child in children if added else ():
             self.node.start_child("bench", child)
         self.first = self.node.ref("actor-0")

@@ -13,6 +13,8 @@ from work import Figures
 Round = dict[str, dict[str, Figures]]
 """By measure, then by system."""
 
+_ERLANG_DOES = ("one-way", "in-flight", "round-trip", "large")
+_UNITS = {"rate": "msg/s", "p50_us": "µs"}
 _TESTS = {"at least": operator.ge, "at most": operator.le, "below": operator.lt}
 
 
@@ -72,9 +74,8 @@ def _compared(
     theirs: str = "",
     without: tuple[str, ...] = (),
 ) -> Row:
-    peers = {
-        peer: Figure(theirs or name, key, peer) for peer in SYSTEMS if peer not in ("bulkheads", *without)
-    }
+    without += ("bulkheads",) if (theirs or name) in _ERLANG_DOES else ("bulkheads", "erlang")
+    peers = {peer: Figure(theirs or name, key, peer) for peer in SYSTEMS if peer not in without}
 
     def against(test: str, bound: float, peer: str | None) -> Target:
         return Target(test, bound, peers[peer] if peer else None, peer or "")
@@ -85,6 +86,19 @@ def _compared(
 
 def _own(name: str, title: str, unit: str, ours: Figure, *targets: Target) -> Row:
     return Row(name, title, unit, ours, targets)
+
+
+def _temporary(title: str, measure: str, key: str, test: str, bound: float, peer: str) -> Row:
+    ours, target = Figure(f"temporary-{measure}", key), Target(test, bound, Figure(measure, key, peer), peer)
+    return _own(measure, f"{title}, temporary directory", _UNITS[key], ours, target)
+
+
+def _near_temporary(measure: str) -> Target:
+    return Target("at least", 0.8, Figure(f"temporary-{measure}", "rate"), "temporary directory")
+
+
+def _added(title: str, measure: str, key: str) -> Row:
+    return _own(measure, f"{title}, added at run time", _UNITS[key], Figure(f"added-{measure}", key))
 
 
 def _look_up(title: str, key: str) -> Row:
@@ -120,17 +134,47 @@ def _idle_actor(title: str, measure: str, bound: float) -> Row:
 _NEAR_FORK = Target("at most", 2.5, Figure("fork-recovery", "ms"), '"fork"')
 
 ROWS = [
-    _compared("one-way", "One-way", "msg/s", "rate", ("at least", 12, "xoscar")),
+    _compared("one-way", "One-way", "msg/s", "rate", ("at least", 12, "xoscar"), _near_temporary("one-way")),
+    _temporary("One-way", "one-way", "rate", "at least", 1, "erlang"),
+    _added("One-way", "one-way", "rate"),
     _compared(
         "volatile", "One-way, durable=False", "msg/s", "rate", ("at least", 1, "relay"), theirs="one-way"
     ),
-    _compared("in-flight", "Calls, 1,000 in flight", "msg/s", "rate", ("at least", 5, "xoscar")),
+    _compared(
+        "in-flight",
+        "Calls, 1,000 in flight",
+        "msg/s",
+        "rate",
+        ("at least", 5, "xoscar"),
+        _near_temporary("in-flight"),
+    ),
+    _temporary("Calls in flight", "in-flight", "rate", "at least", 1.5, "erlang"),
+    _added("Calls in flight", "in-flight", "rate"),
     _compared("pipeline", "Three-stage pipeline", "msg/s", "rate", ("at least", 15, "xoscar")),
     _compared("round-trip", "Round trip, p50", "µs", "p50_us", ("below", 1, "xoscar")),
+    _temporary("Round trip", "round-trip", "p50_us", "at most", 0.9, "xoscar"),
+    _added("Round trip", "round-trip", "p50_us"),
     _compared(
         "busy", "Round trip, p99, cores busy", "µs", "p99_us", ("at most", 2, "relay"), without=("huey",)
     ),
     _compared("large", "1 MiB round trip, p50", "µs", "p50_us", ("at most", 2, "relay")),
+    _temporary("1 MiB round trip", "large", "p50_us", "at most", 2, "relay"),
+    _own(
+        "cpu",
+        "One-way: supervisor's CPU for each message",
+        "µs",
+        Figure("cpu", "supervisor_us"),
+        Target("at most", 0.2, Figure("cpu", "actor_us"), "the actor's"),
+    ),
+    _own(
+        "state",
+        "10 MB of state: a message",
+        "ms",
+        Figure("state", "ms"),
+        Target("at most", 1.5, Figure("state", "dump_ms"), "model_dump"),
+    ),
+    _own("state", "10 MB of state: written for a message", "KB", Figure("state", "kb")),
+    _own("uploads", "Six 50 MB sends wait: supervisor's growth", "MB", Figure("uploads", "mb")),
     _compared("recovery", "SIGKILL to next reply", "ms", "ms", _NEAR_FORK, without=("direct",)),
     _recovery(", added at run time", "added-recovery", _NEAR_FORK),
     _recovery(

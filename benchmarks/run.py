@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import shutil
 import signal
 import sys
 import time
@@ -50,6 +51,9 @@ def _options() -> argparse.Namespace:
     add("--chart", type=Path, metavar="PATH", help="write an SVG chart")
     add("--json", type=Path, metavar="PATH", help="write each round's figures")
     options = parser.parse_args()
+    if "erlang" in options.systems and not (shutil.which("erl") and shutil.which("erlc")):
+        options.systems.remove("erlang")
+        print("Erlang is left out, since erl and erlc are not on the PATH.", file=sys.stderr)
     options.rows = [row for row in ROWS if row.name in options.only]
     if options.rounds is None:
         options.rounds = 1 if options.quick else 3

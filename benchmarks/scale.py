@@ -43,7 +43,7 @@ def _call_each(node: Node, count: int) -> list[psutil.Process]:
     return [psutil.Process(pid) for pid in pids]
 
 
-def _cpu_s(process: psutil.Process) -> float:
+def cpu_s(process: psutil.Process) -> float:
     if sys.platform == "linux":
         # The process's CPU clock. psutil counts in ticks of 10 ms, more than an idle actor uses.
         return time.clock_gettime(~process.pid << 3 | 2)
@@ -64,9 +64,9 @@ def idle(setup: Setup) -> Figures:
     with _start_sinks(setup.scratch / "state", 50) as node:
         processes = {psutil.Process(), *_call_each(node, 50), *psutil.Process().children(recursive=True)}
         time.sleep(setup.seconds)
-        before, began = sum(map(_cpu_s, processes)), time.perf_counter()
+        before, began = sum(map(cpu_s, processes)), time.perf_counter()
         time.sleep(1 if setup.quick else 5)
-        return {"percent": 100 * (sum(map(_cpu_s, processes)) - before) / (time.perf_counter() - began)}
+        return {"percent": 100 * (sum(map(cpu_s, processes)) - before) / (time.perf_counter() - began)}
 
 
 def crowd(setup: Setup, actors: int) -> Figures:

@@ -98,12 +98,12 @@ class RemoteMailboxes:
             peer = self._peers.peers.get(box.node)
             if peer and (peer.is_up or peer.seen_at + wait_s >= tick.wall):
                 continue
+            box.next_lane()  # brings spilled mail up
             overdue = (e for e in box if cluster_frames.is_overdue(e, 0, wait_s, tick.wall))
             what = "no node finished it" if box.node == ANY_NODE else f"node {box.node!r} was not seen"
             failure = Failure("unreachable", f"{what} for {wait_s:g} s, which is the cluster's wait_s")
             for envelope in list(itertools.islice(overdue, _DEAD_LETTERS_AT_ONCE)):
                 box.withdraw(envelope)
                 self._messages.dead_letter(envelope, failure)
-                box.next_lane()  # brings spilled mail up
                 next_s = 0.05
         tick.steady_timers.set("patience", tick.now + next_s, self._give_up_on_overdue)

@@ -36,7 +36,7 @@ from ...protocols.traces import PHASES, STATES
 from ...protocols.words import Word
 from ...runtime.client import spool
 from ...runtime.logs.reader import LogReader
-from . import checksums, infos, schema
+from . import infos, schema
 from .approvals import read_answered, read_open
 from .blobs import BlobStore
 from .infos import InfoReader
@@ -44,6 +44,7 @@ from .keys import addresses_under
 from .live import LiveNode
 from .search import Filters, Search
 from .spans import SpanReader, plain, read_activities
+from .states import read_state
 from .tail import Bookmark, FinishedPage, read_page
 from .transcripts import TranscriptReader
 
@@ -277,8 +278,8 @@ class History:
         """An actor's stored state as plain data, or None if it has none."""
         address = _name(name) if key is None else addresses.address(name, key)
         with self._reading() as db:
-            row = db.execute("SELECT body FROM states WHERE name = ?", (address,)).fetchone()
-            data = row and unpack_state(checksums.verify_any(row[0])).data
+            stored = read_state(db, address, journal_format=schema.format_of(db))
+            data = stored and unpack_state(stored).data
         return plain(data) if data else None
 
     def events(

@@ -85,6 +85,12 @@ UPGRADES = (
     CREATE TRIGGER forget_former_key AFTER DELETE ON outcomes
     BEGIN DELETE FROM former_keys WHERE id = old.id; END;
     UPDATE states SET body = with_checksum(body);
+    CREATE TABLE state_deltas (position INTEGER PRIMARY KEY, name TEXT, body BLOB);
+    CREATE INDEX state_deltas_by_name ON state_deltas (name);
+    CREATE TRIGGER replace_state AFTER INSERT ON states
+    BEGIN DELETE FROM state_deltas WHERE name = new.name; END;
+    CREATE TRIGGER forget_state AFTER DELETE ON states
+    BEGIN DELETE FROM state_deltas WHERE name = old.name; END;
     UPDATE steps SET value = with_checksum(value) WHERE value IS NOT NULL;
     CREATE TABLE rates (name TEXT, key TEXT, count INTEGER, until REAL);
     CREATE INDEX rates_by_age ON rates (until);

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect
+from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from ...protocols.envelope import Envelope
 
 LANE_IN_MEMORY = 100_000
-"""Plain sends are spilled once this many messages are ahead of them. Calls and the like never are."""
+BYTES_IN_MEMORY = 32 * 2**20
+"""Plain sends are spilled once they would pass either. Calls and the like never are."""
 RUN = 1024
+RUN_BYTES = 4 * 2**20
 
 
 @dataclass(eq=False, slots=True)
@@ -21,8 +24,13 @@ class SpilledRun:
 
     recipient: str
     priority: int
+    sent_at: float
     serials: array[int] = field(default_factory=lambda: array("q"))
     payload_bytes: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.serials) >= RUN or self.payload_bytes >= RUN_BYTES
 
 
 def can_spill(envelope: Envelope) -> bool:
@@ -41,24 +49,30 @@ def place_of(item: Envelope | SpilledRun) -> int:
 def shelve_backlog(mail: Iterable[Envelope], wanted: Container[int | str]) -> list[Envelope | SpilledRun]:
     """Stored mail in its senders' order, with long lanes spilled. `wanted` serials and ids never are."""
     kept: dict[tuple[str, int], list[Envelope]] = {}
-    rest: dict[tuple[str, int], tuple[array[int], array[int]]] = {}
+    rest: dict[tuple[str, int], tuple[array[int], array[int], array[float]]] = {}
+    kept_bytes = Counter[str]()
     for envelope in mail:
         lane = envelope.recipient, envelope.priority
-        ahead = kept.setdefault(lane, [])
+        ahead, size = kept.setdefault(lane, []), kept_bytes[envelope.recipient] + len(envelope.payload)
         if (
-            len(ahead) < LANE_IN_MEMORY
+            (len(ahead) < LANE_IN_MEMORY and size <= BYTES_IN_MEMORY)
             or not can_spill(envelope)
             or envelope.serial in wanted
             or envelope.id in wanted
         ):
             ahead.append(envelope)
+            kept_bytes[envelope.recipient] = size
         else:
-            serials, sizes = rest.get(lane) or rest.setdefault(lane, (array("q"), array("q")))
+            serials, sizes, times = rest.get(lane) or rest.setdefault(
+                lane, (array("q"), array("q"), array("d"))
+            )
+            times.append(envelope.sent_at)
             serials.append(envelope.serial)
             sizes.append(len(envelope.payload))
     items: list[Envelope | SpilledRun] = [envelope for ahead in kept.values() for envelope in ahead]
-    for lane, (serials, sizes) in rest.items():
+    for lane, (serials, sizes, times) in rest.items():
         between = {bisect(serials, place_of(envelope)) for envelope in kept[lane]}
-        cuts = sorted({*range(0, len(serials), RUN), *between, len(serials)})
-        items += [SpilledRun(*lane, serials[a:b], sum(sizes[a:b])) for a, b in pairwise(cuts)]
+        by_bytes = {total // RUN_BYTES: place for place, total in enumerate(accumulate(sizes), 1)}
+        cuts = sorted({*range(0, len(serials), RUN), *between, *by_bytes.values()})
+        items += [SpilledRun(*lane, times[a], serials[a:b], sum(sizes[a:b])) for a, b in pairwise(cuts)]
     return sorted(items, key=place_of)

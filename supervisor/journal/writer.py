@@ -28,6 +28,7 @@ from .retention import Retention, page_bytes
 from .schema import SAVE_LAST_BATCH, Completion, RetryState, pack
 from .seen_ids import SeenIds
 from .snapshot import JournalSnapshot, load
+from .states import StateWriter, read_state
 from .syncing import Syncer, check_nothing_is_missing
 from .volume import Volume
 
@@ -80,6 +81,7 @@ class Journal:
         self._changes: list[tuple[str, Any]] = []
         self._outcomes: dict[str, tuple[float, Outcome | None, str, str]] = {}
         self._states: dict[str, bytes | None] = {}
+        self._state_writer = StateWriter()
         self._unchecked_bytes = 0
         self._tidied_at = 0.0
         self._idle_s = min(_IDLE_PRUNE_S, max(_CHECKPOINT_S, settings.retention_s))
@@ -180,6 +182,7 @@ class Journal:
         return done
 
     def reread(self) -> None:
+        self._state_writer.forget()
         self._retention.forget()
         self._blobs.survey(self._db)
 
@@ -456,9 +459,9 @@ class Journal:
 
     # Children
 
-    def save_state(self, name: str, state: bytes | None) -> None:
+    def save_state(self, name: str, state: bytes | None, previous: bytes | None = None) -> None:
         self._states[name] = state  # a key's mailbox may be dropped and made again before this is stored
-        self._put("states", {"name": name}, None if state is None else (checksums.add(state),))
+        self._changes.append(self._state_writer.write(name, state, previous))
         if state is None:
             self.end_conversation(name)
 
@@ -547,12 +550,11 @@ class Journal:
         if name in self._states:
             return self._states[name]
         try:
-            found = self._reader.execute("SELECT body FROM states WHERE name = ?", (name,)).fetchone()
+            return read_state(self._reader, name, journal_format=schema.FORMAT)
         except sqlite3.DatabaseError as error:
             if not schema.is_damage(error):
                 raise
             return DAMAGED
-        return schema.opaque(found[0]) if found else None
 
     def last_key_with_state(self, child: str) -> str | None:
         query = "SELECT name FROM states WHERE name >= ? AND name < ? ORDER BY rowid DESC LIMIT 1"

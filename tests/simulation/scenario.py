@@ -47,6 +47,7 @@ def simulate(seed):
         mock.patch.object(messages, "new_origin", world.new_origin),
         mock.patch.object(client, "new_origin", world.new_origin),
         mock.patch.multiple(spill, LANE_IN_MEMORY=2 if seed % 2 else spill.LANE_IN_MEMORY, RUN=3),
+        mock.patch.object(spill, "BYTES_IN_MEMORY", 6 if seed % 4 == 2 else spill.BYTES_IN_MEMORY),
         mock.patch.object(runs, "SHORTEST", 1 if seed % 3 else runs.SHORTEST),
     ):
         scenario = Scenario(world, Path(folder, schema.FILE_NAME))

@@ -5,7 +5,9 @@ from pydantic import BaseModel
 from support import kill
 
 from bulkheads import Actor, CallFailed, Child, handler
-from bulkheads.supervisor.journal.spill import LANE_IN_MEMORY
+from bulkheads.protocols.envelope import Envelope
+from bulkheads.supervisor.core.mail.mailbox import Mailbox
+from bulkheads.supervisor.journal.spill import BYTES_IN_MEMORY, LANE_IN_MEMORY, shelve_backlog
 
 COUNT = LANE_IN_MEMORY + 5000
 
@@ -51,3 +53,41 @@ def test_shelved_mail_keeps_its_order_and_can_be_cancelled_and_awaited(run, kill
     assert ref.call(Counter.report) == Seen(next=COUNT, gaps=[COUNT - 2000])
     with pytest.raises(CallFailed, match="cancelled"):
         node.result(ids[-2000])
+
+
+class Uploads(Actor):
+    state: list[int]
+
+    @handler
+    def take(self, data: bytes) -> list[int]:
+        self.state.append(data[0])
+        return self.state
+
+
+def test_large_sends_wait_in_the_journal_and_come_back_one_at_a_time():
+    stored = {
+        n: Envelope(str(n), "", "a", "take", bytes(BYTES_IN_MEMORY + 1), "", "", n) for n in range(1, 4)
+    }
+    for serial, envelope in stored.items():
+        envelope.serial = serial
+    box = Mailbox(Child("a", Uploads), lambda spilled: [stored.pop(n) for n in spilled.serials])
+    assert [list(item.serials) for item in shelve_backlog(stored.values(), ())] == [[1], [2], [3]]
+    assert box.put_all(list(stored.values())) == []
+    assert box.waiting_since() == 1
+    assert box.used[1] > 3 * BYTES_IN_MEMORY
+    assert [e.id for e in box.take(box.next_lane(), 10)] == ["1"]
+    assert list(stored) == [2, 3]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_large_sends_keep_their_order_and_can_be_cancelled(run, killed):
+    node = run(Child("a", Uploads))
+    node.pause("a")
+    ids = [node.ref("a").send("take", bytes([n]) * (BYTES_IN_MEMORY // 3 if n % 2 else 1)) for n in range(10)]
+    node.flush()
+    if killed:
+        kill(node.pid)
+    assert node.cancel(ids.pop(7))
+    assert node.status()["a"].queued == 9
+    node.resume("a")
+    assert node.result(ids[-1]) == [0, 1, 2, 3, 4, 5, 6, 8, 9]

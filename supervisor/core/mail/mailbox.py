@@ -61,7 +61,7 @@ class Mailbox:
         self.throttled: set[str] = set()
         """Both are aside, and yet due: they wait for a process to themselves, or for a rate limit."""
         self.size = 0
-        self._payload_bytes = 0
+        self._payload_bytes = self._spilled_bytes = 0
         self._withdrawn: set[int] = set()
         """Cancelled or expired mail stays in its lane until reached, since a deque is slow to search."""
 
@@ -171,21 +171,25 @@ class Mailbox:
     def put_all(self, mail: list[Envelope]) -> list[Envelope]:
         """Returns those that stay in memory."""
         kept: list[Envelope] = []
-        for priority, run in itertools.groupby(mail, priority_of):
-            if self.must_spill(priority):
-                kept += self._spill(self._overflow[priority], run)
+        for priority, group in itertools.groupby(mail, priority_of):
+            size = payload_bytes(alike := list(group))
+            if self.must_spill(priority, size):
+                kept += self._spill(self._overflow[priority], alike)
             else:
-                start = len(kept)
-                kept += run
-                (self._overflow[priority] or self.lanes[priority]).extend(kept[start:])
+                kept += alike
+                (self._overflow[priority] or self.lanes[priority]).extend(alike)
+            self._payload_bytes += size
         self.size += len(mail)
-        self._payload_bytes += payload_bytes(mail)
         return kept
 
-    def must_spill(self, priority: int) -> bool:
+    def must_spill(self, priority: int, size: int) -> bool:
         overflow = self._overflow[priority]
         in_memory = len(self.lanes[priority]) + len(overflow) + self._in_runs[priority]
-        return in_memory >= spill.LANE_IN_MEMORY or bool(overflow and isinstance(overflow[-1], SpilledRun))
+        is_spilling = bool(overflow) and isinstance(overflow[-1], SpilledRun)
+        return is_spilling or in_memory >= spill.LANE_IN_MEMORY or not self._fits_in_memory(size)
+
+    def _fits_in_memory(self, size: int) -> bool:
+        return self._payload_bytes - self._spilled_bytes - self._later_bytes + size <= spill.BYTES_IN_MEMORY
 
     def put_run(self, pending: PendingRun) -> None:
         run = pending.run
@@ -229,15 +233,21 @@ class Mailbox:
                 yield envelope
                 continue
             last = overflow[-1] if overflow else None
-            if not isinstance(last, SpilledRun) or len(last.serials) >= spill.RUN:
-                overflow.append(last := SpilledRun(self.name, envelope.priority))
+            if not isinstance(last, SpilledRun) or last.is_full:
+                overflow.append(last := SpilledRun(self.name, envelope.priority, envelope.sent_at))
             last.serials.append(envelope.serial)
             last.payload_bytes += len(envelope.payload)
+            self._spilled_bytes += len(envelope.payload)
 
     def put_spilled(self, spilled: SpilledRun) -> None:
         self._overflow[spilled.priority].append(spilled)
         self.size += len(spilled.serials)
         self._payload_bytes += spilled.payload_bytes
+        self._spilled_bytes += spilled.payload_bytes
+
+    def _load(self, spilled: SpilledRun) -> list[Envelope]:
+        self._spilled_bytes -= spilled.payload_bytes
+        return self._fetch(spilled)
 
     def spilled(self) -> list[SpilledRun]:
         return [item for overflow in self._overflow for item in overflow if isinstance(item, SpilledRun)]
@@ -248,7 +258,7 @@ class Mailbox:
         place = next(place for place, item in enumerate(overflow) if item is spilled)
         overflow.rotate(-place)
         overflow.popleft()
-        overflow.extendleft(reversed(self._fetch(spilled)))
+        overflow.extendleft(reversed(self._load(spilled)))
         overflow.rotate(place)
 
     def put_back(self, mail: list[Envelope]) -> None:
@@ -342,22 +352,31 @@ class Mailbox:
         heads = [next((item for item in queue if id(item) not in self._withdrawn), None) for queue in queues]
         heads += [e for e in itertools.islice(self.aside.values(), 100) if self.is_throttled(e)]
         times = [head.run.sent_at for head in heads if isinstance(head, PendingRun)]
+        times += [head.sent_at for head in heads if isinstance(head, SpilledRun)]
         times += [
             max(e.sent_at, e.headers.due_at if e.headers else 0) for e in heads if isinstance(e, Envelope)
         ]
         return min(times, default=None)
+
+    def _moves_up(self, item: Envelope | PendingRun | SpilledRun) -> bool:
+        """Into a lane that still has mail."""
+        if isinstance(item, SpilledRun):
+            return self._fits_in_memory(item.payload_bytes)
+        return not self._stays_closed(item)
 
     def next_lane(self) -> deque[Envelope] | None:
         """The most urgent lane that has mail to give."""
         for priority in (3, 2, 1, 0):
             lane, overflow = self.lanes[priority], self._overflow[priority]
             while True:
-                if overflow and len(lane) < (1 if self._stays_closed(overflow[0]) else spill.LANE_IN_MEMORY):
+                if overflow and (
+                    not lane or (len(lane) < spill.LANE_IN_MEMORY and self._moves_up(overflow[0]))
+                ):
                     if isinstance(item := overflow.popleft(), PendingRun):
                         self._in_runs[priority] -= item.run.count
                         lane += item.open()
                     else:
-                        lane += self._fetch(item) if isinstance(item, SpilledRun) else [item]
+                        lane += self._load(item) if isinstance(item, SpilledRun) else [item]
                 elif self._withdrawn and lane and id(lane[0]) in self._withdrawn:
                     self._withdrawn.remove(id(lane.popleft()))
                 else:

@@ -84,9 +84,9 @@ class MessageTable:
         self._ids = count_ids(new_origin())
 
     def save_state(self, box: Mailbox, state: bytes) -> None:
-        box.state = state
         if box.durable:
-            self.journal.save_state(box.name, state)
+            self.journal.save_state(box.name, state, box.state)
+        box.state = state
 
     # Coming in
 
@@ -193,9 +193,9 @@ class MessageTable:
 
     def route_run(self, run: Run) -> None:
         box = self.mailboxes[run.recipient]
-        if run.serial and not run.reply_to and box.must_spill(run.priority):
+        if run.serial and not run.reply_to and box.must_spill(run.priority, run.payload_bytes):
             serials = array("q", range(run.serial, run.serial + run.count))
-            box.put_spilled(SpilledRun(box.name, run.priority, serials, run.payload_bytes))
+            box.put_spilled(SpilledRun(box.name, run.priority, run.sent_at, serials, run.payload_bytes))
         else:
             box.put_run(self.pending.runs.add(run))
         self.mailboxes.mark_changed(box)
