@@ -5,6 +5,7 @@ Only an actor or a look-up opens one. Its messages have no parent and no headers
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from .envelope import HEX_PAIRS, Count, Envelope, Seconds, payload_of
+from .envelope import DAMAGED, HEX_PAIRS, Count, Envelope, Seconds, payload_of
 
 SHORTEST = 8
 LONGEST = 256
@@ -26,7 +27,7 @@ _LARGEST_BYTES = 2**17
 _common = attrgetter("recipient", "kind", "priority", "version", "sender", "reply_to", "parent_id", "headers")
 _sent_at = attrgetter("sent_at")
 _pack = msgspec.msgpack.Encoder().encode
-_unpack_body = msgspec.msgpack.Decoder(tuple[list[bytes], list[float]]).decode
+_unpack_body = msgspec.msgpack.Decoder(tuple[list[bytes], list[Seconds]]).decode
 
 
 @dataclass(slots=True, eq=False)
@@ -48,6 +49,10 @@ class Run:
     serial: Count = 0
     """Of its first message."""
 
+    def __post_init__(self) -> None:
+        if self.first + self.count > LONGEST or self.payload_bytes > len(self.body):
+            raise ValueError("its header does not add up")
+
     def ids(self, start: int = 0, end: int | None = None) -> list[str]:
         last = self.first + (self.count if end is None else end)
         return list(map(self.stem.__add__, HEX_PAIRS[self.first + start : last]))
@@ -58,11 +63,19 @@ class Run:
         return place if 0 <= place < self.count else None
 
     def open(self) -> list[Envelope]:
-        (payloads, times), ids = _unpack_body(self.body), self.ids()
+        (payloads, times), ids = self._read_body(), self.ids()
         before = map(repeat, (self.sender, self.recipient, self.kind))
         after = map(repeat, (self.priority, self.version, self.reply_to, None, 1))
         serials = itertools.count(self.serial) if self.serial else repeat(0)
         return list(map(Envelope, ids, *before, payloads, ids, repeat(""), times, *after, serials))
+
+    def _read_body(self) -> tuple[list[bytes], list[float]]:
+        """The node stores it unread, so a bad one must make dead letters, and not fell every start."""
+        with contextlib.suppress(msgspec.DecodeError):
+            payloads, times = _unpack_body(self.body)
+            if len(payloads) == len(times) == self.count:
+                return payloads, times
+        return [DAMAGED] * self.count, [self.sent_at] * self.count
 
 
 Mail = Envelope | Run

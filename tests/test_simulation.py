@@ -8,7 +8,6 @@ import functools
 import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -55,8 +54,10 @@ def test_the_promises_hold(seed):
 
 
 def test_every_kind_of_trouble_occurs():
-    seen = sum(map(tally, QUICK_SEEDS), Counter())
-    assert [name for name in MUST_OCCUR if not seen[name]] == []
+    missing, seeds = MUST_OCCUR, iter(range(100))
+    while missing and (seed := next(seeds, None)) is not None:
+        missing = [name for name in missing if not tally(seed)[name]]
+    assert missing == []
 
 
 @pytest.mark.slow

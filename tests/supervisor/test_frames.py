@@ -12,7 +12,7 @@ from msgspec import inspect
 from support import sized
 
 from bulkheads import Child, Supervisor
-from bulkheads.protocols import control_frames, frames
+from bulkheads.protocols import control_frames, frames, runs
 from bulkheads.protocols.envelope import Envelope, Headers
 from bulkheads.protocols.spec_codec import decode_spec, encode_spec
 from bulkheads.protocols.specs import Settings
@@ -46,6 +46,17 @@ def any_of(annotation):
     return _strategy(inspect.type_info(annotation))
 
 
+def _runs(fields):
+    fitting = {
+        "stem": st.sampled_from([HANDLE + "000000", "m" * 18]),
+        "first": st.sampled_from([0, 1, 254]),
+        "count": st.just(2),
+        "payload_bytes": st.integers(0, 2),
+        "body": st.just(msgspec.msgpack.encode([[b"\xc0", b""], [WALL, 0.0]])) | st.binary(min_size=2),
+    }
+    return st.builds(runs.Run, **fields | fitting)
+
+
 def _strategy(info):
     match info:
         case inspect.StructType():
@@ -54,6 +65,8 @@ def _strategy(info):
                 {name: values for name, (field, values) in fields.items() if field.required},
                 optional={name: values for name, (field, values) in fields.items() if not field.required},
             ).map(lambda given: info.cls(**given))
+        case inspect.DataclassType(cls=runs.Run):
+            return _runs({field.name: _strategy(field.type) for field in info.fields})
         case inspect.UnionType():
             return st.one_of(*map(_strategy, info.types))
         case inspect.IntType():

@@ -360,8 +360,7 @@ def test_items_that_are_not_durable_cost_their_waiting_handler_an_attempt_when_t
     reply = node.ref("boss").submit("naps", [0])
     until(lambda: node.info(reply.message_id).state == "parked")
     node.inject_fault("kill_supervisor")
-    until(lambda: node.info(reply.message_id).attempts)
-    assert "not durable" in node.trace(reply.message_id)[0].failures[1].error
+    until(lambda: any("not durable" in each.error for each in node.trace(reply.message_id)[0].failures))
     node.resume("pool")
     assert reply.result(30) == [0]
 

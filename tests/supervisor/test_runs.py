@@ -10,7 +10,7 @@ from support import kill
 
 from bulkheads import Actor, CallFailed, Child, Reject, handler
 from bulkheads.protocols import frames, runs
-from bulkheads.protocols.envelope import Envelope, Headers, count_ids
+from bulkheads.protocols.envelope import DAMAGED, Envelope, Headers, count_ids
 
 COUNT = 3000
 
@@ -32,6 +32,12 @@ def test_gathered_mail_opens_as_it_was(seed):
     assert runs.has_runs(sent.mail)
     assert runs.opened(sent.mail) == mail
     assert runs.count_of(sent.mail) == len(mail)
+
+
+@pytest.mark.parametrize("body", [b"junk", b"\x92\x91\xc4\x01\xc0\x91\x01"], ids=["junk", "too few"])
+def test_a_bad_body_opens_as_messages_that_no_handler_takes(body):
+    run = runs.Run("0" * 18, 0, 3, "a", "take", 1, 0, "", "", 5.0, 3, body)
+    assert [(e.payload, e.sent_at) for e in run.open()] == [(DAMAGED, 5.0)] * 3
 
 
 class Taker(Actor):
