@@ -55,6 +55,11 @@ class Chat(Agent):
         """Apply a diff."""
         return PNG
 
+    @tool
+    def check(self) -> str:
+        """Check the files."""
+        return "fine"
+
     @handler
     def say(self, text: str) -> str:
         return self.ask(text)
@@ -169,7 +174,11 @@ def test_progress_is_drawn_in_the_tree_and_in_a_trace(page, web, node, tmp_path)
 
 def test_a_conversation_is_approved_read_live_exported_found_and_erased(page, web, node, server):
     key = f"user{next(_numbers)}"
-    server.script = [say("It needs a fix.") + use("patch", diff=DIFF, path="/etc/hosts"), f"Patched {HTML}"]
+    server.script = [
+        say("It needs a fix.") + use("patch", diff=DIFF, path="/etc/hosts"),
+        say("The patch is in.") + use("check"),
+        f"Patched {HTML}",
+    ]
     reply = node.ref("chat", key).submit("say", "Fix order ZX-4417.")
     open_view(page, "Approvals")
     row(page, f"chat/{key}").click()
@@ -196,11 +205,11 @@ def test_a_conversation_is_approved_read_live_exported_found_and_erased(page, we
     assert [entry["id"] for entry in entries] == [entry.id for entry in node.history.transcript("chat", key)]
 
     open_view(page, "Search")
-    page.get_by_label("A word, a number or an id").fill("needs a FIX")
-    expect(page.locator(".matches .row")).to_have_text([re.compile("transcriptIt needs a fix.")])
+    page.get_by_label("A word, a number or an id").fill("PATCH is in")
+    expect(page.locator(".matches .row")).to_have_text([re.compile("transcriptThe patch is in.")])
     look(page)
     row(page, f"chat/{key}.say").click()
-    expect(page.locator(".entry[aria-current]")).to_contain_text("It needs a fix.")
+    expect(page.locator(".entry[aria-current]")).to_contain_text("The patch is in.")
 
     open_view(page, "Tree")
     row(page, "chat").click()
@@ -312,7 +321,7 @@ def test_retry_takes_only_what_the_filter_names_however_slow_the_link(page, node
 def test_an_edited_retry_shows_both_payloads_and_how_it_ended(page, node):
     node.ref("flaky").send("halve", 0)
     open_view(page, "Dead letters")
-    row(page, "flaky.halve").click()
+    row(page, "flaky.halve").locator("td.main a").click()
     page.get_by_role("button", name="Edit payload").click()
     page.get_by_label("Payload").fill("4")
     page.get_by_role("button", name="Retry with this payload").click()
