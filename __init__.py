@@ -83,7 +83,7 @@ if TYPE_CHECKING:
         FinishedPage as FinishedPage,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _NAMES = {
     "protocols.cluster": "Cluster",

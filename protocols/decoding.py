@@ -19,6 +19,7 @@ from .class_paths import find_loaded
 from .classes import Classes, annotations_of
 from .extensions import ARRAY, BY_CODE, BY_TYPE, EMBEDDED_CODE, FORMAT_2_INSTANCE_CODE, INSTANCE_CODE
 from .instances import Header, kind_of
+from .known_records import KnownRecords
 from .paths import Fields, NotRoundTrippable, fields_of, path_to, walk
 
 MAX_EXTENSION_NESTING = 100
@@ -65,17 +66,17 @@ class Decoder:
         """Bad input raises almost any `Exception`."""
         return self.read(data)[0]
 
-    def read(self, data: bytes) -> tuple[Any, Reading]:
+    def read(self, data: bytes, known: KnownRecords | None = None) -> tuple[Any, Reading]:
         # msgspec takes a fifth of the time. It has a type of its own for the extension that 0xFF names.
         if self._was_plain and 0xFF not in data:
             try:
                 return _unpack_plain(data), _UNEVENTFUL
             except Exception:
                 self._was_plain = False
-        reading = Reading(self, 0)
-        if data[:1] in _SMALL_EXTENSIONS and (value := self._read_flat_model(data)) is not None:
-            reading.has_instances, reading.is_converted = True, self is PLAIN
-            return value, reading
+        start = _SMALL_EXTENSIONS.get(data[:1])
+        if start and (value := self._read_flat_model(data, start)) is not None:
+            return value, _AS_DICT if self is PLAIN else _AS_MODEL
+        reading = Reading(self, 0, known=known)
         value = reading.unpack(data)
         self._was_plain = not reading.has_extensions
         if reading.has_instances:
@@ -86,14 +87,13 @@ class Decoder:
                 again.raise_fault(again.unpack(data))
         return value, reading
 
-    def _read_flat_model(self, data: bytes) -> Any:
+    def _read_flat_model(self, data: bytes, start: int) -> Any:
         """The usual message, a small model of msgpack's own types, in half the time. None for any other."""
-        start = _SMALL_EXTENSIONS[data[:1]]
         try:
             if data[start - 1] != INSTANCE_CODE or int.from_bytes(data[1 : start - 1]) != len(data) - start:
                 return None
             end = data.index(0, start)
-            header, cls = self.find(data[start:end])
+            header, cls = self._found.get(text := data[start:end]) or self.find(text)
             fields = msgpack.unpackb(data[end + 1 :], max_ext_len=0)
         except ValueError:
             return None
@@ -187,10 +187,14 @@ class Reading:
     is_eventful = False
     """It may have met a fault, a loss, a merge, a conversion or a dropped field."""
 
-    def __init__(self, decoder: Decoder, depth: int, counts_keys: bool = False) -> None:
+    def __init__(
+        self, decoder: Decoder, depth: int, counts_keys: bool = False, known: KnownRecords | None = None
+    ) -> None:
         self._decoder = decoder
         self._depth = depth
         self._counts_keys = counts_keys
+        self._known = known
+        self._records = known.of(decoder) if known else None
 
     def unpack(self, data: bytes | memoryview) -> Any:
         pairs = _whole_dict if self._counts_keys else None
@@ -238,6 +242,9 @@ class Reading:
 
     def _hook(self, code: int, data: bytes) -> Any:
         self.has_extensions = True
+        if self._records and code == INSTANCE_CODE and (record := self._records[0].get(data)) is not None:
+            self.has_instances, self._records[1][data] = True, record
+            return record
         self._depth += 1
         try:
             if self._depth > MAX_EXTENSION_NESTING * 2:  # what is passed on unread adds to the sender's depth
@@ -278,7 +285,7 @@ class Reading:
                 case "record" | "root":
                     if cls and (top := self._decoder.top) and self._depth == 1 and not issubclass(cls, top):
                         cls = None
-                    return self._record(cls, body) if cls else self._plain_record(header, body)
+                    return self._record(cls, body, data) if cls else self._plain_record(header, body)
                 case "tuple":
                     names, items = self.unpack(body)
                     if cls and list(cls._fields) != names:
@@ -302,14 +309,14 @@ class Reading:
             self.fault, self.is_eventful = self.fault or (object(), error), True
             return self.fault[0]
 
-    def _record(self, cls: Any, body: memoryview) -> Any:
+    def _record(self, cls: Any, body: memoryview, data: bytes) -> Any:
         decoder = self._decoder
         inside = _decoder_inside(cls, decoder.resolve) if decoder.checks else decoder
-        reading = Reading(inside, self._depth, self._counts_keys)
+        reading = Reading(inside, self._depth, self._counts_keys, self._known)
         fields, extras = _split(reading.unpack(body))
         is_usual = decoder.checks and not reading.is_eventful
         if is_usual and (record := models.restore_simple(cls, fields, extras)) is not None:
-            return record
+            return self._remember(data, record)
         self.is_eventful = True
         if reading.fault:
             reading.raise_fault(Fields(fields))
@@ -327,6 +334,12 @@ class Reading:
             self.dropped = tuple({*self.dropped, *dropped})
         self.may_merge |= reading.may_merge
         self.is_converted |= bool(converted) or reading.is_converted
+        is_whole = not (converted or dropped or reading.losses or reading.may_merge or reading.is_converted)
+        return self._remember(data, record) if is_whole else record
+
+    def _remember(self, data: bytes, record: Any) -> Any:
+        if self._records and len(data) <= KnownRecords.LARGEST_BYTES:
+            self._records[1][data] = record
         return record
 
     def _plain_record(self, header: Header, body: memoryview) -> Any:
@@ -373,7 +386,8 @@ class Reading:
         return plain
 
 
-_UNEVENTFUL = Reading(PLAIN, 0)
+_UNEVENTFUL, _AS_MODEL, _AS_DICT = Reading(PLAIN, 0), Reading(PLAIN, 0), Reading(PLAIN, 0)
+_AS_MODEL.has_instances = _AS_DICT.has_instances = _AS_DICT.is_converted = True
 
 
 def _short(header: Header) -> str:

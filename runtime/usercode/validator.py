@@ -15,6 +15,7 @@ from ...protocols.classes import Classes
 from ...protocols.decoding import PLAIN, Decoder, Reading
 from ...protocols.dropped import DroppedKeys
 from ...protocols.instances import FLAT, clone
+from ...protocols.known_records import KnownRecords
 from ...protocols.paths import NotRoundTrippable, is_record_class
 from . import loading
 from .annotations import has_type_variable, is_union
@@ -89,10 +90,10 @@ class Validator:
             self._warn_of(path)
         return made
 
-    def restore(self, data: bytes, version: int) -> tuple[Any, bool]:
+    def restore(self, data: bytes, version: int, known: KnownRecords | None = None) -> tuple[Any, bool]:
         """What has been through this annotation once, and whether any of it had to be converted."""
         is_old = bool(version and version != self.version and self._validate)
-        value, reading = self._read(self._upgrade(data, version) if is_old else data)
+        value, reading = self._read(self._upgrade(data, version) if is_old else data, known)
         if (
             self._validate is not None
             and type(value) is not self._record_class
@@ -120,9 +121,9 @@ class Validator:
             return value
         return self._run(self._validate if type(value) in FLAT else self._validate_mixed, value)
 
-    def _read(self, data: bytes) -> tuple[Any, Reading]:
+    def _read(self, data: bytes, known: KnownRecords | None = None) -> tuple[Any, Reading]:
         try:
-            return self._decoder.read(data)
+            return self._decoder.read(data, known)
         except NotRoundTrippable as error:
             raise self._mismatch(models.describe(error, self._name)) from None
         except Exception as error:

@@ -18,6 +18,7 @@ import msgspec
 from ...protocols import codec
 from ...protocols.envelope import DAMAGED
 from ...protocols.errors import InvalidMessage, StartFailed
+from ...protocols.known_records import KnownRecords
 from ...protocols.paths import is_model
 from ...protocols.stored_state import StoredState, unpack_state
 from ..usercode.validator import SchemaError, Validator
@@ -33,6 +34,7 @@ log = logging.getLogger("bulkheads")
 
 KEEPER = "_bulkheads_state"
 _NONE: Any = object()
+_LARGE_BYTES = 32 * 1024
 
 
 class _StateAttribute:
@@ -88,6 +90,7 @@ class ActorState:
         self._loaded = b""
         self._is_assigned = False
         self._why_none = ""
+        self._known: KnownRecords | None = None
         self._checksums: tuple[dict[bytes, int], dict[bytes, int]] | None = None
         self._forget_attempt()
 
@@ -222,11 +225,19 @@ class ActorState:
                 data = self._encode()
             self._loaded = b""
         if data != self._committed:
-            state, is_converted = self._shape.restore(data, 0)  # changes in place have met no validator yet
-            if is_converted:  # so that it is the same before a restart as after one
-                self._root["state"] = state
+            if self._needs_converting(data):  # so that it is the same before a restart as after one
+                self._root["state"] = self._shape.load(data, 0)
                 data = self._encode()
             self._committed = data
+
+    def _needs_converting(self, data: bytes) -> bool:
+        """Raises `SchemaError`, since changes in place have met no validator yet."""
+        if len(data) < _LARGE_BYTES:
+            self._known = None
+            return self._shape.restore(data, 0)[1]
+        self._known = self._known or KnownRecords()
+        with self._known.reading():
+            return self._shape.restore(data, 0, self._known)[1]
 
     def restore(self) -> None:
         self._forget_attempt()
