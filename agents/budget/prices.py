@@ -31,8 +31,9 @@ class Tokens:
     def prompt_tokens(self) -> int:
         return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens
 
-    def become(self, other: Tokens) -> None:
-        vars(self).update(vars(other))
+
+def overwrite(tokens: Tokens, newer: Tokens) -> None:
+    vars(tokens).update(vars(newer))
 
 
 class Price(BaseModel):

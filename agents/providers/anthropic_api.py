@@ -9,7 +9,7 @@ from typing import Any
 
 import anthropic
 
-from ..budget.prices import Tokens
+from ..budget.prices import Tokens, overwrite
 from ..conversation.messages import ModelReply
 from .failures import ApiError, Outcome
 from .messages_format import reply_of, tokens_of
@@ -127,7 +127,7 @@ class _Reading(StallWatch):
         """Returns its text."""
         if event.type in _NEWS:
             if event.type in ("message_start", "message_delta"):
-                self._tokens.become(tokens_of(vars(stream.current_message_snapshot.usage)))
+                overwrite(self._tokens, tokens_of(vars(stream.current_message_snapshot.usage)))
             self._has_ended = self._has_ended or event.type == "message_stop"
             is_thinking = event.type == "content_block_start" and "thinking" in event.content_block.type
             self.patience_s = self._stall_s * (_THINKING_PATIENCE if is_thinking else _PING_PATIENCE)
@@ -145,5 +145,5 @@ class _Reading(StallWatch):
             return self._counted(reply_of(message.to_dict()))
 
     def _counted(self, turn: ModelReply) -> ModelReply:
-        self._tokens.become(turn.tokens)
+        overwrite(self._tokens, turn.tokens)
         return turn

@@ -10,7 +10,7 @@ from typing import Any
 import httpx2
 import openai
 
-from ..budget.prices import Tokens
+from ..budget.prices import Tokens, overwrite
 from ..conversation.messages import ModelReply, blocks_of
 from ..errors import ProviderRefused
 from ..text import digest
@@ -168,7 +168,7 @@ class _Reading(StallWatch):
         if reader.progress > before:
             self.note_progress()
         # Usage comes last. Until then, this shows that the model has begun.
-        self._tokens.become(reader.tokens if reader.tokens.prompt_tokens else Tokens(0, reader.progress))
+        overwrite(self._tokens, reader.tokens if reader.tokens.prompt_tokens else Tokens(0, reader.progress))
         return text
 
     def finish(self, request: Json) -> tuple[ModelReply, str]:
@@ -184,7 +184,7 @@ class _Reading(StallWatch):
                 turn = self._reader.reply()
         else:
             raise ended_early()
-        self._tokens.become(turn.tokens)
+        overwrite(self._tokens, turn.tokens)
         blocks = (block for message in request["messages"] for block in blocks_of(message))
         used = {block["id"] for block in blocks if block["type"] == "tool_use"}
         return _with_ids(turn, used, sorted(used)), turn.text if self.is_json else ""

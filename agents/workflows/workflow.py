@@ -28,7 +28,7 @@ _OBSERVER_WAIT_S = 10
 class Workflow(Actor):
     """Set `stages` in a subclass, or in the `args` of a TOML entry. Send it `run`, or a subset's name.
 
-    One process takes one run at a time, but for those that are parked. `replicas` gives more.
+    One process takes one run at a time, but for parked ones. `replicas` or `concurrency` gives more.
     """
 
     __settings__: ClassVar[tuple[str, ...]] = ("stages", "subsets", "observer")
@@ -39,7 +39,7 @@ class Workflow(Actor):
 
     @classmethod
     def __preload__(cls) -> None:
-        """The stages' actors are forked from here too."""
+        """What its stages' actors need is loaded ahead too."""
         with contextlib.suppress(Exception):  # what is wrong with them is said at the start
             for stage in walk(read_stages(cls.stages)):
                 if isinstance(stage, Stage) and (helper := Task(stage.to)._helper_class) is not cls:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import ctypes
 import gc
@@ -10,7 +9,6 @@ import importlib
 import os
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 
 from ...protocols.class_paths import MAIN_ALIAS
@@ -19,12 +17,11 @@ from ..worker import exiting, worker
 from . import seeds
 from .child import flush_streams, prepare
 from .rehearsal import rehearse
+from .slow_imports import warning_if_slow
 
-_SLOW_IMPORT_S = 10
 _PAUSE_EVERY_S = 0.01
 _FILL_BYTES = 32_768
 _BYTES_HEADER = sys.getsizeof(b"")
-_OUR_FOLDER = os.path.dirname(__file__)
 _NATIVE_SIZES = (*range(8192, 1024, -512), *range(1032, 8, -16))
 _malloc = ctypes.CDLL(None).malloc
 _filler: list[object] = []
@@ -114,38 +111,3 @@ def _try_preload(path: str) -> bool:
     except BaseException:
         return False  # The actor imports it again, and reports the cause as its own failure to start.
     return True
-
-
-@contextlib.contextmanager
-def warning_if_slow(path: str, fd: int) -> Iterator[None]:
-    """Its thread is unknown to `threading`, since gevent patches a process only if that lists just one."""
-    importer, done, ended = _thread.get_ident(), _thread.allocate_lock(), _thread.allocate_lock()
-
-    def watch() -> None:
-        try:
-            if not done.acquire(timeout=_SLOW_IMPORT_S):
-                _warn_of_slow_import(path, fd, importer)
-        finally:
-            ended.release()
-
-    done.acquire()
-    ended.acquire()
-    _thread.start_new_thread(watch, ())
-    try:
-        yield
-    finally:
-        done.release()
-        ended.acquire()
-
-
-def _warn_of_slow_import(path: str, fd: int, thread: int) -> None:
-    stack = traceback.extract_stack(sys._current_frames()[thread])
-    if any(frame.name == "__preload__" for frame in stack):
-        return  # the module is imported, and its class is only warming up
-    start = next((index for index, frame in enumerate(stack) if index and frame.name == "<module>"), 0)
-    frames = [frame for frame in stack[start:] if not frame.filename.startswith(("<frozen", _OUR_FOLDER))]
-    text = (
-        f"bulkheads: {path} is still being imported after {_SLOW_IMPORT_S} s, and its actors wait for it. "
-        'If this is the work of the program itself, move it under `if __name__ == "__main__":`.\n'
-    )
-    os.write(fd, "".join([text, *traceback.format_list(frames)]).encode(errors="backslashreplace"))

@@ -29,7 +29,7 @@ from ...protocols.class_paths import MAIN_ALIAS
 from ..system import processes
 from ..usercode import loading
 from ..worker import log_capture
-from . import seeds
+from . import seeds, slow_imports
 from .sharing import ImportReport, Library
 from .snapshots import Snapshot, globals_of
 
@@ -184,8 +184,9 @@ class _Watcher:
         self._note_imports(name)
         if name in sys.modules or name in self._report.libraries or get_ident() != self._thread:
             return original(name, import_)
-        parent = name.rpartition(".")[0]
-        with self._watching(Library(name, {parent} if parent else set())):
+        # Not only the nearest, which is forgotten if its import fails.
+        packages = set(itertools.accumulate(name.split(".")[:-1], "{}.{}".format))
+        with self._watching(Library(name, packages)):
             module = original(name, import_)
             if isinstance(globals_of(module).get("__loader__"), ExtensionFileLoader):
                 self._loads_binary = True
@@ -302,9 +303,11 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _surroundings() -> tuple[object, ...]:
     """What a fork would lose, such as a thread, or else share with every other actor."""
+    with slow_imports.no_warning:
+        descriptors = os.listdir("/proc/self/fd")
     return (
         os.stat("/proc/self/task").st_nlink,
-        os.listdir("/proc/self/fd"),
+        descriptors,
         _children(),
         list(map(_signal.getsignal, _SIGNALS)),
         list(logging.root.handlers),

@@ -25,7 +25,7 @@ from ...protocols.specs import Child
 from ..system import launch, processes
 from ..usercode import loading
 from ..worker import exiting
-from . import child, orphans, preloading, signals
+from . import child, orphans, preloading, signals, slow_imports
 from .descriptors import ActorDescriptors
 from .sharing import Catalog, ImportReport
 from .survey import survey
@@ -61,7 +61,7 @@ class Survey:
             pid = os.getpid()
             with (
                 exiting.removing_temporary_files(),
-                preloading.warning_if_slow(self.paths[0], stderr),
+                slow_imports.warning_if_slow(self.paths[0], stderr),
                 preloading.collecting_seldom(),
             ):
                 report = survey(self.paths)

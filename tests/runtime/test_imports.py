@@ -112,6 +112,24 @@ def test_a_library_is_shared_unless_its_import_leaves_something(project):
     assert project.value("bystander", "os.getenv('SET_BY_A_LIBRARY')") is None
 
 
+@pytest.mark.slow
+def test_a_library_is_shared_though_it_is_slow_enough_for_a_warning(project, tmp_path):
+    surveyed = str(tmp_path / "surveyed")
+    project.library("heavy", f"import time; os.path.exists({surveyed!r}) or time.sleep(10.5)")
+    project.start(project.child("a", f"import heavy; open({surveyed!r}, 'w').close()", start_timeout_s=100))
+    assert project.shares("a", "heavy")
+
+
+def test_what_a_failed_import_left_of_an_unshared_package_costs_other_libraries_nothing(project):
+    source = "import uuid; ID = uuid.uuid4()\ntry: import drawn.extra\nexcept ImportError: pass"
+    project.library("drawn/__init__", source)
+    project.library("drawn/extra/__init__", "from . import part; import not_installed")
+    project.library("drawn/extra/part")
+    project.library("plain")
+    project.start(project.child("a", "import drawn, plain"))
+    assert project.shares("a", "plain") and not project.shares("a", "drawn")
+
+
 def test_a_member_that_a_package_imports_lazily_counts_for_all_who_use_it(project):
     project.library("drawn", "import uuid; ID = uuid.uuid4()\nclass Thing: pass")
     lazy = "def __getattr__(name):\n    if name != 'Thing': raise AttributeError(name)\n"
