@@ -1,6 +1,6 @@
-"""What release 0.1.0 stored opens with this code, and carries on. journals/README.md says what it holds.
+"""What each release stored opens with this code, and carries on. journals/README.md says what that is.
 
-If this fails, mend the code or add a migration. The archive is never written again.
+If this fails, mend the code or add a migration. An archive is never written again.
 """
 
 import contextlib
@@ -11,31 +11,41 @@ import tarfile
 
 import pytest
 from journals import cast_0_1_0 as cast
+from journals import cast_0_2_0
 from support import TESTS, until
 
 from bulkheads import Child, History, Supervisor, start
 from bulkheads.agents.testing import ModelServer, say
 from bulkheads.supervisor.journal import schema
 
-ARCHIVE = TESTS / "journals" / "release-0.1.0.tar.xz"
-SHA256 = "63eb83c7f08bb82bc2293a7ed34bb9b4e509401cbca098c6553309c7b8205dd5"
+SHA256 = {
+    "0.1.0": "63eb83c7f08bb82bc2293a7ed34bb9b4e509401cbca098c6553309c7b8205dd5",
+    "0.2.0": "643de6e2861e971be05d13abe4d5d0b4edbb508dba1542f86bd67fbc5e4a7fed",
+}
+each_release = pytest.mark.parametrize("release", SHA256)
 
 
-def unpack(folder):
+def archive(release):
+    return TESTS / "journals" / f"release-{release}.tar.xz"
+
+
+def unpack(folder, release):
     """Returns the ids of its messages, by what became of each."""
-    with tarfile.open(ARCHIVE) as tar:
+    with tarfile.open(archive(release)) as tar:
         for entry in tar:
             (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
             (folder / entry.name).write_bytes(tar.extractfile(entry).read())
     return json.loads((folder / "ids.json").read_text())
 
 
-def test_the_archive_is_the_one_that_was_released():
-    assert hashlib.sha256(ARCHIVE.read_bytes()).hexdigest() == SHA256
+@each_release
+def test_the_archive_is_the_one_that_was_released(release):
+    assert hashlib.sha256(archive(release).read_bytes()).hexdigest() == SHA256[release]
 
 
-def test_it_is_read_with_no_node(tmp_path):
-    ids, history = unpack(tmp_path), History(tmp_path / "state")
+@each_release
+def test_it_is_read_with_no_node(tmp_path, release):
+    ids, history = unpack(tmp_path, release), History(tmp_path / "state")
 
     crashed, rejected = sorted(history.dead_letters(), key=lambda letter: letter.reason)
     assert (crashed.id, crashed.reason, crashed.attempts) == (ids["crashed"], "crashed", 2)
@@ -58,7 +68,7 @@ def test_it_is_read_with_no_node(tmp_path):
     assert [failure.reason for failure in history.message(ids["interrupted"]).failures] == ["refusal"]
     assert [record.details["cost_usd"] for record in history.activities(kind="model")] == [1, 1, 1, 0]
     assert [event.name for event in history.events(kind="crashed")] == ["courier", "courier"]
-    assert [(timer.id, timer.every_s) for timer in history.timers()] == [(ids["timer"], 86_400)]
+    assert {timer.id: timer.every_s for timer in history.timers() if timer.every_s} == {ids["timer"]: 86_400}
     assert [(one.message_id, one.details) for one in history.approvals()] == [(ids["parked"], {"cents": 500})]
 
 
@@ -68,23 +78,29 @@ def layout(path):
         return schema.format_of(db), sorted((name, sql and "".join(sql.split())) for name, sql in tables)
 
 
-def test_reading_leaves_its_format_and_a_start_gives_it_the_layout_of_a_new_journal(tmp_path):
-    unpack(tmp_path)
+@pytest.mark.parametrize(("release", "its_format"), [("0.1.0", 2), ("0.2.0", 3)])
+def test_reading_leaves_its_format_and_a_start_gives_it_the_layout_of_a_new_journal(
+    tmp_path, release, its_format
+):
+    unpack(tmp_path, release)
     journal = tmp_path / "state" / "journal.db"
-    assert History(journal.parent).dead_letters() and layout(journal)[0] == 2
+    assert History(journal.parent).dead_letters() and layout(journal)[0] == its_format
     start(Supervisor("shop", [Child("diary", cast.Diary)]), state_dir=journal.parent).stop()
     schema.create(tmp_path / "fresh.db")
     assert layout(journal) == layout(tmp_path / "fresh.db")
 
 
-def test_a_node_carries_on_from_it(tmp_path):
+@pytest.mark.parametrize(("release", "tree"), [("0.1.0", cast.tree), ("0.2.0", cast_0_2_0.tree)])
+def test_a_node_carries_on_from_it(tmp_path, release, tree):
     """With the default retention, which its history is long past. Only its keys are kept for longer."""
-    ids = unpack(tmp_path)
+    ids = unpack(tmp_path, release)
     with (
         ModelServer(say("The old one.").with_usage(output_tokens=1)) as server,
         server.sealed(),
-        start(cast.tree("new"), state_dir=tmp_path / "state", idempotency_s=cast.CENTURIES_S) as node,
+        start(tree("new"), state_dir=tmp_path / "state", idempotency_s=cast.CENTURIES_S) as node,
     ):
+        if release != "0.1.0":
+            check_what_0_2_0_added(node, ids)
         check_mail(node, ids)
         check_steps_and_dead_letters(node, ids)
         check_approvals(node, ids)
@@ -96,7 +112,7 @@ def test_a_node_carries_on_from_it(tmp_path):
 @pytest.mark.parametrize("is_told", [True, False])
 def test_its_idempotency_keys_count_for_their_own_handlers_only(tmp_path, is_told):
     """A handle is told of only so many, and a handler's sends and other nodes' of none."""
-    unpack(tmp_path)
+    unpack(tmp_path, "0.1.0")
     tree = Supervisor("shop", [Child("diary", cast.Diary)])
     with start(tree, state_dir=tmp_path / "state", idempotency_s=cast.CENTURIES_S) as node:
         if not is_told:
@@ -113,6 +129,25 @@ def test_its_idempotency_keys_count_for_their_own_handlers_only(tmp_path, is_tol
 
 def lines(node, name, key=None):
     return node.ref(name, key).call("read", timeout_s=60)[1]
+
+
+def check_what_0_2_0_added(node, ids):
+    assert node.ref("store").call("show") == list(map(repr, [*cast_0_2_0.PAGES, cast_0_2_0.CRATE]))
+    assert [node.info(ids[what]).state for what in ("in a run", "mapping")] == ["queued", "parked"]
+    node.resume("counter")
+    assert (node.result(ids["in a run"], 60), node.result(ids["mapping"], 60)) == (-300, -3000)
+    assert node.ref("counter").call("show") == list(map(repr, [*cast_0_2_0.BURST, 1000, 2000]))
+    assert lines(node, "chat", "offline") == ["spooled"]
+    assert lines(node, "chat", "calendar") == ["leap day"]
+    assert node.cancel(ids["cron"])
+    assert node.cancel(ids["limited"])  # it still waits for its rate limit
+
+
+def test_transcripts_and_answers_are_read_with_no_node(tmp_path):
+    ids, history = unpack(tmp_path, "0.2.0"), History(tmp_path / "state")
+    assert "Hello, Ann." in repr(list(history.transcript("analyst")))
+    (answered,) = history.approvals(answered=True)
+    assert (answered.message_id, answered.decision.by) == (ids["approved"], "ann")
 
 
 def check_mail(node, ids):

@@ -29,11 +29,11 @@ traceback.StackSummary.format_frame_summary = lambda *a, **k: re.sub('File ".*/'
 """
 
 
-def main(archive):
+def main(archive, program):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "sitecustomize.py").write_text(SITE)
         env = {"PYTHONPATH": f"{folder}:{HERE.parent}", "CANARY": "a-value-from-the-environment"}
-        subprocess.run([sys.executable, "-P", __file__, "--write", folder], env=env, check=True)
+        subprocess.run([sys.executable, "-P", program, "--write", folder], env=env, check=True)
         files = {
             str(path.relative_to(f"{folder}/kept")): path.read_bytes()
             for path in sorted(Path(folder, "kept").rglob("*"))
@@ -73,17 +73,21 @@ def write(folder):
             ids = finish_some(node, cast)
         with start(cast.tree("old"), state_dir=state_dir) as node:
             ids |= leave_some(node, cast, server)
-            os.kill(node.pid, signal.SIGSTOP)  # so that the copy is what a kill would leave
-            try:
-                for pattern in ("journal.db", "journal.db-wal", "journal.large/*", "node.logs/*"):
-                    for path in state_dir.glob(pattern):
-                        copy = kept / path.relative_to(folder)
-                        copy.parent.mkdir(parents=True, exist_ok=True)
-                        copy.write_bytes(path.read_bytes())
-            finally:
-                os.kill(node.pid, signal.SIGCONT)
+            copy_as_killed(node, kept)
     assert not server.violations
     (kept / "ids.json").write_text(json.dumps(ids, indent=2))
+
+
+def copy_as_killed(node, kept):
+    os.kill(node.pid, signal.SIGSTOP)
+    try:
+        for pattern in ("journal.db", "journal.db-wal", "journal.mark", "journal.large/*", "node.logs/*"):
+            for path in node.state_dir.glob(pattern):
+                copy = kept / path.relative_to(node.state_dir.parent)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(path.read_bytes())
+    finally:
+        os.kill(node.pid, signal.SIGCONT)
 
 
 def finish_some(node, cast):
@@ -146,4 +150,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "--write":
         write(Path(sys.argv[2]))
     else:
-        main(sys.argv[1])
+        main(sys.argv[1], __file__)
