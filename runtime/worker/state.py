@@ -19,7 +19,6 @@ from ...protocols import codec
 from ...protocols.envelope import DAMAGED
 from ...protocols.errors import InvalidMessage, StartFailed
 from ...protocols.known_records import KnownRecords
-from ...protocols.paths import is_model
 from ...protocols.stored_state import StoredState, unpack_state
 from ..usercode.validator import SchemaError, Validator
 from .edits import format2
@@ -129,8 +128,6 @@ class ActorState:
         if type(first) is not type(loaded) or is_shared or not is_container(first):
             return loaded
         refill(first, loaded)
-        if is_model(first):
-            object.__setattr__(first, "__pydantic_fields_set__", loaded.__pydantic_fields_set__)
         return first
 
     # Between messages

@@ -10,8 +10,7 @@ import sqlite3
 import tarfile
 
 import pytest
-from journals import cast_0_1_0 as cast
-from journals import cast_0_2_0
+from journals import cast_0_1_0 as cast, cast_0_2_0
 from support import TESTS, until
 
 from bulkheads import Child, History, Supervisor, start

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Any
 
@@ -524,9 +525,14 @@ def test_a_step_stores_what_it_changed_and_no_more(harness):
     assert len(sizes) == 200 and max(sizes) < sizes[0] + 20
 
 
+NEW_YEAR = datetime(2024, 1, 1, tzinfo=UTC)
+EQUALS = [0, False, 0.0, -0.0, 1, True, Decimal("1.0"), Decimal("1.00"), 2]
+EQUALS += [NEW_YEAR, NEW_YEAR.astimezone(timezone(timedelta(hours=9)))]
+
+
 def random_value(chance, depth=0):
     makers = [
-        lambda: chance.randrange(3),
+        lambda: chance.choice(EQUALS),
         lambda: chance.choice("abc"),
         lambda: None,
         lambda: {chance.randrange(3)},
@@ -536,6 +542,7 @@ def random_value(chance, depth=0):
         lambda: {key: random_value(chance, depth + 1) for key in chance.sample("abcd", 2)},
         lambda: OrderedDict(a=random_value(chance, depth + 1), b=0),
         lambda: Box(random_value(chance, depth + 1)),
+        lambda: chance.choice([Slip, CheckedSlip])(**chance.choice([{}, {"held": None}, {"held": [0]}])),
     ]
     return chance.choice(makers[: 4 if depth > 2 else None])()
 
@@ -545,9 +552,27 @@ class Box:
     held: Any
 
 
+class Slip(BaseModel):
+    held: Any = None
+
+
+class CheckedSlip(Slip, validate_assignment=True):
+    pass
+
+
+def exactly(value):
+    """It tells apart what `==` does not."""
+    if isinstance(value, Box | Slip):
+        return type(value), exactly(value.held), getattr(value, "model_fields_set", None)
+    if isinstance(value, dict | list | tuple | deque):
+        return type(value), list(map(exactly, value.items() if isinstance(value, dict) else value))
+    return sorted(map(repr, value)) if isinstance(value, set) else repr(value)
+
+
 def containers_in(value):
-    parts = [value.held] if isinstance(value, Box) else value.values() if isinstance(value, dict) else value
-    if isinstance(value, Box | dict | list | deque | tuple):
+    is_record = isinstance(value, Box | Slip)
+    parts = [value.held] if is_record else value.values() if isinstance(value, dict) else value
+    if is_record or isinstance(value, dict | list | deque | tuple):
         yield from [] if isinstance(value, tuple) else [value]
         for part in parts:
             yield from containers_in(part)
@@ -560,18 +585,21 @@ def change_at_random(chance, state):
     shared = chance.choice(list(containers_in(state)))
     if chance.random() < 0.1 and target is state and shared is not state and shared is not state["moved"]:
         state.setdefault(f"twin {len(state)}", [shared])
-    elif isinstance(target, Box):
-        target.held = chance.choice([new, copy.copy(target.held)])
+    elif isinstance(target, Box | Slip):
+        target.held = chance.choice([new, copy.copy(target.held), Slip()])
     elif isinstance(target, set):
-        target ^= {chance.randrange(3)}
+        target ^= {chance.choice(EQUALS)}
     elif isinstance(target, dict):
-        key = chance.choice("abcde")
+        key = chance.choice([*"abcde", 1, True, 1.0])
         old = target.pop(key, None) if chance.random() < 0.5 else target.get(key)
-        target[key] = chance.choice([new, copy.copy(old)])
+        turned = dict(reversed(old.items())) if type(old) is dict else new
+        target[key] = chance.choice([new, copy.copy(old), turned])
     elif not target or chance.random() < 0.4:
         target.append(new)
     elif chance.random() < 0.3:
         target.reverse()
+    elif chance.random() < 0.3:
+        target[-1] = chance.choice(EQUALS)
     else:
         taken = target[place := chance.randrange(len(target))]
         del target[place]
@@ -595,7 +623,7 @@ def test_any_changes_are_made_again_exactly(seed):
             for _ in range(chance.randrange(4)):
                 change_at_random(chance, state)
             replay_look(chance, recorder, replay, step)
-            assert (replayed["state"], replay.waiting) == (state, [])
+            assert (exactly(replayed["state"]), replay.waiting) == (exactly(state), [])
 
 
 def replay_look(chance, recorder, replay, step):

@@ -14,7 +14,7 @@ from msgspec import Struct
 from ....protocols import codec
 from ....protocols.errors import InvalidMessage
 from ....protocols.instances import FLAT, private_of
-from ....protocols.paths import fields_of, is_model, is_record_class
+from ....protocols.paths import fields_of, is_equal, is_model, is_record_class
 
 ABSENT: Any = object()
 
@@ -42,9 +42,10 @@ class Edit(Struct, array_like=True, omit_defaults=True):
     | splice | the items that replace those with `marks`, from `start`, or at the end if that is None |
     | members | a list of those added to a set, and a list of those removed |
     | reorder | a list of the keys that moved to the end |
+    | given | whether a model's field counts as set, where the other edits would leave that wrong |
     """
 
-    action: Literal["set", "delete", "add", "ensure", "renew", "splice", "members", "reorder"]
+    action: Literal["set", "delete", "add", "ensure", "renew", "splice", "members", "reorder", "given"]
     path: list[Place]
     container: tuple[int, int]
     """A number for the object that was edited, and one for this place of it, since it may be held in two."""
@@ -133,10 +134,29 @@ def refill(container: Any, like: Any) -> None:
         return
     own = parts_of(container)
     # A dict is emptied only if its keys change, since the handler may be in a loop over it.
-    for key in own if isinstance(container, dict) and list(own) != list(parts) else own.keys() - parts.keys():
+    is_emptied = isinstance(container, dict) and not is_same(list(own), list(parts))
+    for key in own if is_emptied else own.keys() - parts.keys():
         remove(container, key)
     for key, part in parts.items():
         put(container, key, part)
+    if is_model(container):
+        object.__setattr__(container, "__pydantic_fields_set__", set(like.__pydantic_fields_set__))
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Equal values can differ: 1 and True, one time in two zones, or two dicts in their order."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) in (str, bytes, int):
+        return bool(first == second)
+    if is_model(first) and first.__pydantic_fields_set__ != second.__pydantic_fields_set__:
+        return False
+    mine, other = parts_of(first), parts_of(second)
+    if isinstance(mine, dict):
+        mine, other = [*mine, *mine.values()], [*other, *other.values()]
+    if isinstance(mine, list):
+        return len(mine) == len(other) and all(map(is_same, mine, other))
+    return is_equal(first, second) and mark_of(first) == mark_of(second)
 
 
 def mark_of(value: Any, parts_before: Callable[[Any], Any] = parts_of) -> int:

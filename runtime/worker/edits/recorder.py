@@ -10,15 +10,26 @@ from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from decimal import Decimal
 from fractions import Fraction
-from itertools import compress, count, repeat
-from operator import is_not
+from itertools import compress, count, filterfalse, repeat
+from operator import is_not, not_
 from typing import Any
 
 from ....protocols import codec
 from ....protocols.errors import InvalidMessage
 from ....protocols.instances import FLAT
 from ....protocols.paths import is_equal, is_record_class
-from .format import ABSENT, Edit, Origin, Place, is_container, keys_by_id, mark_of, parts_of, text_mark_of
+from .format import (
+    ABSENT,
+    Edit,
+    Origin,
+    Place,
+    is_container,
+    is_same,
+    keys_by_id,
+    mark_of,
+    parts_of,
+    text_mark_of,
+)
 from .shadow import Shadow, ShadowNode, can_change, snapshot
 from .source import WriteIntent
 
@@ -121,28 +132,44 @@ class Look:
 
     def _examine(self, node: ShadowNode, path: _Path) -> None:
         old = self._before[node.index] = node.parts
+        given = node.given
         self._shadow.remember(node, new := snapshot(node.value))
         if isinstance(new, dict):
-            self._examine_dict(node, path, old, new)
+            written = self._examine_dict(node, path, old, new)
+            if given is not None and node.given is not None:
+                written &= type(node.value).__pydantic_fields__.keys() | node.given
+                for name in sorted(((given | written) ^ node.given) & new.keys()):
+                    self._emit("given", [*path, (node, name)], values=[name in node.given])
         elif isinstance(new, list):
             self._examine_list(node, path, old, new)
-        elif isinstance(new, set) and new != old:
-            self._emit("members", path, node, [list(new - old), list(old - new)])
+        elif isinstance(new, set):
+            if (twins := _exchanged(old, new)) or new != old:
+                self._emit("members", path, node, [[*(new - old), *twins], [*(old - new), *twins]])
         elif new != old:
             self._emit("set", path, new=[node.value])
 
-    def _examine_dict(self, node: ShadowNode, path: _Path, old: Any, new: Any) -> None:
-        for key in old.keys() - new.keys():
+    def _examine_dict(self, node: ShadowNode, path: _Path, old: Any, new: Any) -> set[Any]:
+        """Returns the keys that its edits assign to."""
+        twins, written = _exchanged(old, new), set()
+        for key in [*(old.keys() - new.keys()), *twins]:
             self._emit("delete", [*path, (node, key)], old=[old[key]])
-        for key in list(compress(new, map(is_not, new.values(), map(old.get, new, repeat(ABSENT))))):
-            self._replace([*path, (node, key)], old.get(key, ABSENT), new[key])
+        if twins:
+            old = {key: old[key] for key in filterfalse(set(twins).__contains__, old)}
+        changed = compress(new, map(is_not, new.values(), map(old.get, new, repeat(ABSENT))))
+        # Twins first, while the dict is too short for a replay to take them for keys that are made anew.
+        for key in (changed_keys := dict.fromkeys([*twins, *changed])):
+            if self._replace([*path, (node, key)], old.get(key, ABSENT), new[key]):
+                written.add(key)
         keys = list(new)
-        if isinstance(node.value, dict) and keys[: len(old)] != list(old):
-            as_edited = iter([*filter(new.__contains__, old), *(key for key in keys if key not in old)])
+        if isinstance(node.value, dict) and (twins or keys[: len(old)] != list(old)):
+            as_edited = iter(
+                [*filter(new.__contains__, old), *(key for key in changed_keys if key not in old)]
+            )
             if (
                 in_order := next((n for n, key in enumerate(keys) if key not in as_edited), None)
             ) is not None:
                 self._emit("reorder", path, node, [keys[in_order:]])
+        return written
 
     def _examine_list(self, node: ShadowNode, path: _Path, old: list[Any], new: list[Any]) -> None:
         start = _alike(old, new)
@@ -167,7 +194,8 @@ class Look:
         for item in filter(can_change, new):
             self._shadow.add(item, node)
 
-    def _replace(self, path: _Path, old: Any, new: Any) -> None:
+    def _replace(self, path: _Path, old: Any, new: Any) -> bool:
+        """False if nothing tells the two apart."""
         holder = path[-1][0]
         earlier = holder.children.get(id(old))
         is_fresh = is_container(new) and not self._shadow.has(new) and not isinstance(new, tuple)
@@ -175,7 +203,8 @@ class Look:
         if is_fresh and earlier and type(new) is type(old) and _is_made_alike(old, new):
             self._emit("renew", path, old=[old], is_checked=not self._intent(path).derives)
             node = self._shadow.add_node(new, holder)
-            node.parts, node.children, earlier.children = earlier.parts, earlier.children, {}
+            node.parts, node.given = earlier.parts, earlier.given
+            node.children, earlier.children = earlier.children, {}
             for child in node.children.values():
                 child.parent = node
             self._examine(node, path)
@@ -188,10 +217,13 @@ class Look:
         else:
             if added := self._addition(path, old, new):
                 self._emit("add", path, values=added)
-            elif can_change(new) or not (type(old) is type(new) and is_equal(old, new)):
+            elif can_change(new) or not is_same(old, new):
                 self._emit("set", path, old=[old], new=[new])
+            else:
+                return False
             if can_change(new):
                 self._shadow.add(new, holder)
+        return True
 
     def _intent(self, path: _Path) -> WriteIntent:
         keys, holders = [key for _, key in path], [node.value for node, _ in path]
@@ -286,10 +318,20 @@ def _is_made_alike(old: Any, new: Any) -> bool:
     return all(getattr(old, name, None) == getattr(new, name, None) for name in ("maxlen", "default_factory"))
 
 
+def _exchanged(old: Collection[Any], new: Collection[Any]) -> list[Any]:
+    """The keys or members that have taken the place of one that is equal and not the same."""
+    if isinstance(old, dict) and not any(map(is_not, old, new)):
+        return []
+    others = compress(new, map(not_, map(set(map(id, old)).__contains__, map(id, new))))
+    equal = list(filter(old.__contains__, others))
+    earlier = dict(zip(old, old, strict=True)) if equal else {}
+    return [key for key in equal if not is_same(earlier[key], key)]
+
+
 def _alike(first: list[Any], second: list[Any]) -> int:
     """How many items they begin with that are the same objects, or equal scalars."""
     for index in compress(count(), map(is_not, first, second)):
         one, other = first[index], second[index]
-        if type(one) not in FLAT or type(one) is not type(other) or one != other:
+        if type(one) not in FLAT or not is_same(one, other):
             return index
     return min(len(first), len(second))

@@ -13,13 +13,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ....protocols import instances
-from ....protocols.paths import fields_of, is_equal
+from ....protocols.paths import fields_of, is_equal, is_model
 from .format import (
     ABSENT,
     Edit,
     Edits,
     Place,
     is_container,
+    is_same,
     keys_by_id,
     mark_of,
     part_of,
@@ -88,7 +89,7 @@ class EditReplay:
             original = functools.reduce(part_of, self._decode(origin.keys), sources[origin.source])
             holder, value = self._put_in[origin.put_in]
             # What is still in the state may have been changed by another message, or be another object.
-            if origin.source != "state" or is_equal(original, value):
+            if origin.source != "state" or is_same(original, value):
                 _keep_identity(holder, value, original)
         self.catch_up()
 
@@ -157,6 +158,10 @@ class EditReplay:
                 if edit.marks or not isinstance(now, type(values[0])):
                     self._refuse_if(is_shared and now is not ABSENT, edit)
                     put(holder, key, values[0])
+            case "given":
+                if now is not ABSENT and is_model(holder):
+                    given = holder.__pydantic_fields_set__
+                    (given.add if values[0] else given.discard)(key)
             case "add":
                 put(holder, key, _added(now, values))
             case _:
@@ -209,7 +214,7 @@ def _keep_identity(holder: Any, value: Any, original: Any) -> None:
         type(original) is type(value)
         and (key := keys_by_id(parts_of(holder)).get(id(value), ABSENT)) is not ABSENT
     ):
-        if not is_equal(original, value):
+        if not is_same(original, value):
             refill(original, value)
         put(holder, key, original)
 

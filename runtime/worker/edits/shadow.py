@@ -1,28 +1,30 @@
 """A shallow copy of each container in a state, by which to tell which have changed.
 
-They are all compared in C, and that is quick, since the parts that have not changed are the same objects.
+Parts are compared by identity, since values that are equal can differ, as 1 and True do.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
 from itertools import compress, repeat
-from operator import is_not, ne
+from operator import attrgetter, is_not, methodcaller, ne, or_
 from typing import Any
 
 from ....protocols import arrays, codec, instances
 from ....protocols.errors import InvalidMessage
 from ....protocols.instances import FLAT
-from ....protocols.paths import is_equal, is_model
+from ....protocols.paths import is_model
 from .format import is_container, parts_of
+
+_values_of = methodcaller("values")
 
 
 class ShadowNode:
     """A container, or a value such as an array that can change in place. One that is held twice has two."""
 
-    __slots__ = ("children", "index", "parent", "parts", "value")
+    __slots__ = ("children", "given", "index", "parent", "parts", "value")
 
     def __init__(self, value: Any, parent: ShadowNode | None, index: int) -> None:
         self.value = value
@@ -32,9 +34,8 @@ class ShadowNode:
         """By the id of their values."""
         self.parts: Any = None
         """As `snapshot` last gave them."""
-
-    def __ne__(self, parts: object) -> bool:
-        return not is_equal(snapshot(self.value), parts)
+        self.given: frozenset[str] | None = None
+        """Of a model, the fields that then counted as set."""
 
     def lineage(self) -> Iterable[ShadowNode]:
         node: ShadowNode | None = self
@@ -59,21 +60,45 @@ def can_change(value: Any) -> bool:
     return is_container(value) or cls is bytearray or cls in instances.codecs or arrays.is_mutable(cls)
 
 
+class _Watch:
+    """One view of many containers, such as the values of each dict, and the objects that each last showed."""
+
+    def __init__(self, *getters: Callable[[Any], Any]) -> None:
+        self._getters = getters
+        self._values: dict[ShadowNode, Any] = {}
+        self._seen: dict[ShadowNode, tuple[Any, ...]] = {}
+
+    def remember(self, node: ShadowNode, seen: Iterable[Any]) -> None:
+        self._values[node], self._seen[node] = node.value, tuple(seen)
+
+    def forget(self, node: ShadowNode) -> None:
+        if self._seen.pop(node, None) is not None:
+            del self._values[node]
+
+    def changed(self) -> Iterable[ShadowNode]:
+        views, seen = list(self._values.values()), self._seen.values()
+        for get in self._getters:
+            views = list(map(get, views))
+        is_resized = map(ne, map(len, views), map(len, seen))
+        has_others = map(any, map(map, repeat(is_not), views, seen))
+        return compress(self._seen, map(or_, is_resized, has_others))
+
+
 class Shadow:
     def __init__(self, root: dict[str, Any]) -> None:
         self.known: dict[int, ShadowNode] = {}
         """The latest node of each value that it held before this look, by the value's id."""
         self._added: dict[int, ShadowNode] = {}
-        self._nodes: list[ShadowNode] = []
-        self._live: list[Any] = []
-        """For each node, what compares unequal to its entry in `_copies` once it has changed."""
-        self._copies: list[Any] = []
-        self._dicts: dict[ShadowNode, Any] = {}
-        self._last_keys: dict[ShadowNode, Any] = {}
-        """Dicts are equal in any order, but to use a key as a cache does moves it to the end."""
+        self._size = 0
+        self._items, self._dict_values = _Watch(), _Watch(_values_of)
+        self._attributes, self._fields = _Watch(vars, dict.values), _Watch(parts_of, dict.values)
+        self._given = _Watch(attrgetter("__pydantic_fields_set__"))
+        self._watches = self._items, self._dict_values, self._attributes, self._fields, self._given
+        self._encoded: dict[ShadowNode, None] = {}
+        """Those that have no parts."""
         self.add(root, None)
         self.end_look()
-        self._first_size = len(self._nodes)
+        self._first_size = self._size
 
     def has(self, value: Any) -> bool:
         return id(value) in self.known or id(value) in self._added
@@ -85,7 +110,7 @@ class Shadow:
     @property
     def is_overgrown(self) -> bool:
         """It keeps what has left the state, so it is made anew each time that it has doubled."""
-        return len(self._nodes) > 2 * self._first_size + 100
+        return self._size > 2 * self._first_size + 100
 
     def add(self, top: Any, parent: ShadowNode | None) -> None:
         """It and all that it holds, as they are now."""
@@ -100,49 +125,39 @@ class Shadow:
                 waiting += [(part, node) for part in held if type(part) not in FLAT and can_change(part)]
 
     def add_node(self, value: Any, parent: ShadowNode | None) -> ShadowNode:
-        self._nodes.append(node := ShadowNode(value, parent, len(self._nodes)))
-        self._live.append(None)
-        self._copies.append(None)
-        self._added[id(value)] = node
+        node = self._added[id(value)] = ShadowNode(value, parent, self._size)
+        self._size += 1
         if parent:
             parent.children[id(value)] = node
         return node
 
     def remember(self, node: ShadowNode, parts: Any) -> None:
-        value = live = node.value
-        kept = node.parts = parts
-        if isinstance(value, OrderedDict | deque):
-            kept = (OrderedDict if isinstance(value, OrderedDict) else deque)(parts)
-        elif isinstance(value, tuple):
-            kept = value
-        elif isinstance(parts, dict) and not isinstance(value, dict) and _is_all_in_its_dict(value, parts):
-            live = vars(value)
-            kept = live | parts
-        elif not isinstance(value, dict | list | set):
-            live = node
-        self._live[node.index], self._copies[node.index] = live, kept
+        value, node.parts = node.value, parts
         if isinstance(value, dict):
-            self._dicts[node], self._last_keys[node] = value, next(reversed(parts), None)
+            self._items.remember(node, parts)
+            self._dict_values.remember(node, parts.values())
+        elif isinstance(value, list | deque | set):
+            self._items.remember(node, value if isinstance(value, set) else parts)  # a copy has its own order
+        elif isinstance(parts, bytes):
+            self._encoded[node] = None
+        elif isinstance(parts, dict):
+            if _is_all_in_its_dict(value, parts):
+                self._attributes.remember(node, (vars(value) | parts).values())
+            else:
+                self._fields.remember(node, parts.values())
+            if is_model(value):
+                self._given.remember(node, given := tuple(value.__pydantic_fields_set__))
+                node.given = frozenset(given)
 
     def forget(self, node: ShadowNode) -> None:
-        self._live[node.index] = self._copies[node.index] = None
-        self._dicts.pop(node, None)
-        self._last_keys.pop(node, None)
+        self._encoded.pop(node, None)
+        for watch in self._watches:
+            watch.forget(node)
 
     def changed(self) -> list[ShadowNode]:
-        last_keys = map(next, map(reversed, self._dicts.values()), repeat(None))
-        return [*self._unequal(), *compress(self._dicts, map(is_not, last_keys, self._last_keys.values()))]
-
-    def _unequal(self) -> list[ShadowNode]:
-        try:
-            return list(compress(self._nodes, map(ne, self._live, self._copies)))
-        except Exception:  # an array has been replaced, and two have no single answer
-            pairs = zip(self._nodes, self._live, self._copies, strict=True)
-            return [
-                node
-                for node, live, kept in pairs
-                if (node != kept if live is node else not is_equal(live, kept))
-            ]
+        """Oldest first."""
+        found = {node for node in self._encoded if snapshot(node.value) != node.parts}
+        return sorted(found.union(*(watch.changed() for watch in self._watches)), key=attrgetter("index"))
 
 
 def _is_all_in_its_dict(record: Any, parts: dict[str, Any]) -> bool:
