@@ -75,8 +75,9 @@ def uploads(setup: Setup) -> Figures:
         supervisor = psutil.Process(node.pid)
         node.pause("store")
         before, sent = supervisor.memory_info().rss, []
-        for _ in range(6):
-            sent.append(node.ref("store").send("upload", bytes(size)))
+        for number in range(6):  # the node holds a send that has options in another way
+            key = str(number) if number % 2 else None
+            sent.append(node.ref("store").send("upload", bytes(size), idempotency_key=key))
             node.flush()
         node.status()
         grown = supervisor.memory_info().rss - before

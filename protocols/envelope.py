@@ -174,6 +174,20 @@ UNLOADED = b"\xc1\xc1"
 """Stands for a payload that only the journal holds."""
 
 
+class LeftOnDisk(bytes):
+    """Stands for a large payload that waits in its file. It equals `UNLOADED`, and has the true length."""
+
+    size: int
+
+    def __new__(cls, size: int) -> LeftOnDisk:
+        made = super().__new__(cls, UNLOADED)
+        made.size = size
+        return made
+
+    def __len__(self) -> int:
+        return self.size
+
+
 class Outcome(Struct, array_like=True, gc=False, omit_defaults=True):
     """How a message ended, as its sender hears it."""
 

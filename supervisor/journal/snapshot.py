@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ...protocols.addresses import node_of
-from ...protocols.envelope import UNLOADED, Envelope
+from ...protocols.envelope import UNLOADED, Envelope, LeftOnDisk
 from . import checksums
 from .blobs import BlobStore
 from .index import JournalIndex
@@ -21,7 +21,7 @@ from .schema import (
     unpack_progress,
     unpack_versions,
 )
-from .spill import SpilledRun, shelve_backlog
+from .spill import BYTES_IN_MEMORY, SpilledRun, can_leave_payload, shelve_backlog
 
 _LATER_BYTES = 256 * 2**20
 
@@ -82,8 +82,8 @@ def load(db: sqlite3.Connection, blobs: BlobStore) -> JournalSnapshot:
 
 
 def _unloading(mail: Iterable[Envelope], progress: dict[int, RetryState]) -> Iterator[Envelope]:
-    """Parked and delayed mail can be far more than memory holds. Past a bound, it leaves its payloads."""
-    size = 0
+    """Parked, delayed and large mail can be more than memory holds. Past a bound, it leaves its payloads."""
+    size = large_size = 0
     for envelope in mail:
         is_parked = envelope.serial in progress and progress[envelope.serial].parked is not None
         headers = envelope.headers
@@ -93,4 +93,9 @@ def _unloading(mail: Iterable[Envelope], progress: dict[int, RetryState]) -> Ite
             size += len(envelope.payload)
             if size > _LATER_BYTES and envelope.payload:
                 envelope.payload = UNLOADED
+        if (
+            can_leave_payload(envelope)
+            and (large_size := large_size + len(envelope.payload)) > BYTES_IN_MEMORY
+        ):
+            envelope.payload = LeftOnDisk(len(envelope.payload))
         yield envelope

@@ -9,11 +9,13 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
+from ...protocols.addresses import node_of
 from ...protocols.envelope import Envelope
+from .blobs import LARGE_BYTES
 
 LANE_IN_MEMORY = 100_000
 BYTES_IN_MEMORY = 32 * 2**20
-"""Plain sends are spilled once they would pass either. Calls and the like never are."""
+"""Plain sends are spilled once they would pass either. Of calls and the like, only large payloads go."""
 RUN = 1024
 RUN_BYTES = 4 * 2**20
 
@@ -35,6 +37,17 @@ class SpilledRun:
 
 def can_spill(envelope: Envelope) -> bool:
     return bool(envelope.serial and envelope.payload and not envelope.headers and not envelope.reply_to)
+
+
+def can_leave_payload(envelope: Envelope) -> bool:
+    """It has a file of its own, which nothing reads but a delivery to this node's actor or a dead letter."""
+    headers = envelope.headers
+    return (
+        len(envelope.payload) >= LARGE_BYTES
+        and bool(envelope.serial)
+        and node_of(envelope.recipient) is None
+        and not (headers and (headers.published or headers.sets_timer or headers.pooled))
+    )
 
 
 def place_of(item: Envelope | SpilledRun) -> int:

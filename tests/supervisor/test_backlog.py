@@ -5,8 +5,9 @@ from pydantic import BaseModel
 from support import kill
 
 from bulkheads import Actor, CallFailed, Child, handler
-from bulkheads.protocols.envelope import Envelope
+from bulkheads.protocols.envelope import UNLOADED, Envelope
 from bulkheads.supervisor.core.mail.mailbox import Mailbox
+from bulkheads.supervisor.core.mail.mailboxes import Mailboxes
 from bulkheads.supervisor.journal.spill import BYTES_IN_MEMORY, LANE_IN_MEMORY, shelve_backlog
 
 COUNT = LANE_IN_MEMORY + 5000
@@ -91,3 +92,39 @@ def test_large_sends_keep_their_order_and_can_be_cancelled(run, killed):
     assert node.status()["a"].queued == 9
     node.resume("a")
     assert node.result(ids[-1]) == [0, 1, 2, 3, 4, 5, 6, 8, 9]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [(None, {}), ("ann", {}), (None, {"label": "upload"}), (None, {"delay_s": 0.01})],
+    ids=["call", "keyed", "option", "delayed"],
+)
+def test_large_calls_come_back_from_the_journal_in_order(run, key, options, killed):
+    node = run(Child("a", Uploads, keyed=bool(key)))
+    node.pause("a")
+    ref, size = node.ref("a", key), BYTES_IN_MEMORY // 3
+    replies = [ref.submit("take", bytes([n]) * size, **options) for n in range(6)]
+    node.flush()
+    if killed:
+        kill(node.pid)
+    assert node.cancel(replies.pop(3).message_id)
+    node.resume("a")
+    assert replies[-1].result(60) == [0, 1, 2, 4, 5]
+
+
+def test_a_large_payload_leaves_memory_unless_it_is_delivered_and_takes_its_room_all_the_same():
+    size, boxes, box = BYTES_IN_MEMORY, Mailboxes(), Mailbox(Child("a", Uploads), list)
+    mail = [
+        Envelope(str(n), "", "a", "take", bytes(size), "", "", n, reply_to="me", serial=n) for n in (1, 2, 3)
+    ]
+    boxes.note_arrival(box, box.put_all(mail))
+    boxes.note_delivery(box.take(box.next_lane(), 1))
+    used = box.used
+    boxes.unload()
+    assert [envelope.payload == UNLOADED for envelope in mail] == [False, True, True]
+    assert box.used == used and used[1] > 2 * size
+    for envelope in mail[1:]:
+        box.withdraw(envelope)
+    assert box.used == (0, 0, 0, 0)

@@ -167,12 +167,7 @@ class Dispatch:
             count = self._batch_size(box, lane, box.batches[kind])
         else:
             count = min(window, -(-len(lane) // box.spec.replicas))
-        mail = box.take(lane, count, kind) if count else []
-        return (
-            self._loaded(box, mail)
-            if mail and min(map(len, map(payload_of, mail))) <= len(UNLOADED)
-            else mail
-        )
+        return self._loaded(box, box.take(lane, count, kind)) if count else []
 
     def _runs_alone(self, box: Mailbox, envelope: Envelope) -> bool:
         state = self._pending.find_state(envelope.id)
@@ -182,6 +177,7 @@ class Dispatch:
         if not mail:
             return
         box, process = consumer.box, consumer.process
+        self._mailboxes.note_delivery(mail)
         if box.failing:
             self._retries.note_delivery(box, mail[0])
         if box.runs_once(mail[0]):
@@ -205,7 +201,7 @@ class Dispatch:
 
     def _loaded(self, box: Mailbox, mail: list[Envelope]) -> list[Envelope]:
         """With the payloads that only the journal had, for as many as fit in a delivery."""
-        if not any(payload in (UNLOADED, b"") for payload in map(payload_of, mail)):
+        if all(map(payload_of, mail)) and UNLOADED not in map(payload_of, mail):
             return mail
         loaded, size = [], 0
         for place, envelope in enumerate(mail):

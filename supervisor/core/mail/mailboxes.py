@@ -6,8 +6,10 @@ from collections.abc import Iterable
 
 from ....protocols import topics
 from ....protocols.addresses import child_of, node_of
-from ....protocols.envelope import Envelope
+from ....protocols.envelope import Envelope, LeftOnDisk, payload_bytes
 from ....protocols.errors import suggest
+from ...journal.blobs import LARGE_BYTES
+from ...journal.spill import BYTES_IN_MEMORY, can_leave_payload
 from ..cluster_link import ClusterLink
 from .keyed_mailbox import KeyedMailbox
 from .mailbox import Mailbox
@@ -27,6 +29,7 @@ class Mailboxes:
         self._changed: dict[Mailbox, None] = {}
         self._held_back: dict[Mailbox, None] = {}
         self._to_unload: list[tuple[Mailbox, Envelope]] = []
+        self._large: dict[str, Envelope] = {}
         self._failed_starts: dict[str, str] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -131,7 +134,18 @@ class Mailboxes:
         self._changed.update(self._held_back)
         self._held_back.clear()
 
-    # Delayed and parked mail
+    # Payloads that need not stay in memory
+
+    def note_arrival(self, box: Mailbox, mail: list[Envelope]) -> None:
+        if payload_bytes(mail) < LARGE_BYTES or isinstance(box, RemoteMailbox):
+            return
+        _, in_lanes, _, for_later = box.child.used
+        if in_lanes + for_later > BYTES_IN_MEMORY:
+            self._large.update((envelope.id, envelope) for envelope in filter(can_leave_payload, mail))
+
+    def note_delivery(self, mail: list[Envelope]) -> None:
+        for envelope in mail if self._large else ():
+            self._large.pop(envelope.id, None)
 
     def keep_for_later(self, box: Mailbox, envelope: Envelope) -> None:
         """A handler may park or delay any amount. Past `mailbox_mb`, only the journal has the payloads."""
@@ -141,6 +155,9 @@ class Mailboxes:
 
     def unload(self) -> None:
         """After a commit."""
+        while self._large:
+            _, large = self._large.popitem()
+            large.payload = LeftOnDisk(len(large.payload))
         waiting, self._to_unload = self._to_unload, []
         for box, envelope in waiting:
             is_later = box.aside.get(envelope.id) is envelope and envelope.id in box.later

@@ -177,7 +177,7 @@ class MessageTable:
                 and not any(map(headers_of, run))
                 and not _has_risky_call(box, run)
             ):
-                self.pending.add_plain(box.put_all(run))
+                self.mailboxes.note_arrival(box, self.pending.add_plain(box.put_all(run)))
                 self.mailboxes.mark_changed(box)
             else:
                 for envelope in run:
@@ -252,6 +252,7 @@ class MessageTable:
             )
         else:
             box.put(envelope)
+        self.mailboxes.note_arrival(box, [envelope])
         if headers.interrupts and box.has_order and not isinstance(box, RemoteMailbox):
             self.interrupting[box] = envelope
         if headers.rate_key and box.is_limited:
