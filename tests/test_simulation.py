@@ -25,7 +25,8 @@ from bulkheads.supervisor.core.processes.reloader import Reloader
 from bulkheads.supervisor.journal.writer import Journal
 
 QUICK_SEEDS = range(sized(24, 200))
-SEEDS = range(int(os.environ.get("BULKHEADS_SIMULATION_SEEDS", len(QUICK_SEEDS))))
+RARE_SEEDS = [904]  # a cancel in a shared process, while the disk is full
+SEEDS = sorted({*range(int(os.environ.get("BULKHEADS_SIMULATION_SEEDS", len(QUICK_SEEDS)))), *RARE_SEEDS})
 if "BULKHEADS_SIMULATION_SEED" in os.environ:
     SEEDS = [int(os.environ["BULKHEADS_SIMULATION_SEED"])]
 

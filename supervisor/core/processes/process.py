@@ -76,6 +76,8 @@ class Consumer:
     """Of the last thing that it was given, among all that its shared process has been."""
     interruption: Interruption | None = None
     interrupted_at: float = 0.0
+    pinged_at: float = 0.0
+    """When it was interrupted. Unlike `interrupted_at`, this is never put off."""
     is_given_time: bool = False
     """A second message interrupts it, which is too common to cost its neighbours their process."""
     suspicion: Suspicion | None = None

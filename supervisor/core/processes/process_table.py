@@ -340,7 +340,7 @@ class ProcessTable:
             if disk_is_full or process.debuggers:  # it may be waiting for us, or for a person
                 process.made_at = process.heard_at = now
                 for consumer in process.consumers.values():
-                    consumer.busy_since = now
+                    consumer.busy_since = consumer.interrupted_at = now
             process.put_off_limits(now, self._stop_all_by)
             if process.draining and process.stop_by is None and not process.holds_mail:
                 process.stop_by = now + process.spec.shutdown_s

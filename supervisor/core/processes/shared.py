@@ -90,7 +90,8 @@ class SharedProcesses:
     def interrupt(self, consumer: Consumer, why: Interruption) -> None:
         if consumer.interruption is None:
             process = consumer.process
-            consumer.interruption, consumer.interrupted_at = why, self._tick.now
+            consumer.interruption = why
+            consumer.interrupted_at = consumer.pinged_at = self._tick.now
             consumer.awaited_reader = any(map(self._messages.streams.is_waiting, consumer.in_flight))
             # Held, so as to follow its delivery.
             self._tick.held_frames += [
@@ -131,7 +132,7 @@ class SharedProcesses:
                 next_at = min(next_at, consumer.interrupted_at + CLEAN_UP_S)
             elif process.blocked_by:
                 return self._process_table.kill(process, "stuck")
-            elif process.ponged_at < consumer.interrupted_at:
+            elif process.ponged_at < consumer.pinged_at:
                 return self._process_table.kill(process, "overdue")  # nobody knows who holds the GIL
             elif now < (give_up_at := consumer.give_up_at):
                 next_at = min(next_at, give_up_at)
