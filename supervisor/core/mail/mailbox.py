@@ -19,6 +19,7 @@ from .runs import PendingRun
 
 MAX_WINDOW = 2048
 FAILING_AFTER = 10
+_READ_AHEAD = 16 * spill.RUN
 DELIVERY_BYTES = 2**20
 
 Used = tuple[int, int, int, int]
@@ -358,10 +359,11 @@ class Mailbox:
         ]
         return min(times, default=None)
 
-    def _moves_up(self, item: Envelope | PendingRun | SpilledRun) -> bool:
-        """Into a lane that still has mail."""
+    def _moves_up(self, item: Envelope | PendingRun | SpilledRun, in_lane: int) -> bool:
+        """Into a lane that still has mail. Only batches and rate limits look far down one."""
         if isinstance(item, SpilledRun):
-            return self._fits_in_memory(item.payload_bytes)
+            is_wanted = in_lane < _READ_AHEAD or bool(self.batches) or self.is_limited
+            return is_wanted and self._fits_in_memory(item.payload_bytes)
         return not self._stays_closed(item)
 
     def next_lane(self) -> deque[Envelope] | None:
@@ -370,7 +372,7 @@ class Mailbox:
             lane, overflow = self.lanes[priority], self._overflow[priority]
             while True:
                 if overflow and (
-                    not lane or (len(lane) < spill.LANE_IN_MEMORY and self._moves_up(overflow[0]))
+                    not lane or (len(lane) < spill.LANE_IN_MEMORY and self._moves_up(overflow[0], len(lane)))
                 ):
                     if isinstance(item := overflow.popleft(), PendingRun):
                         self._in_runs[priority] -= item.run.count
