@@ -114,37 +114,29 @@ def _pack(value: Any, depth: int) -> bytes:
     return data
 
 
-_extension = functools.partial(tuple.__new__, msgpack.ExtType)  # its own constructor is slow
+def _extension(code: int, data: bytes) -> msgpack.ExtType:
+    return tuple.__new__(msgpack.ExtType, (code, data))  # its own constructor is slow
 
 
-def _convert(depth: int, value: Any) -> Any:
+def _convert(depth: int, value: Any) -> msgpack.ExtType:
     cls: Any = type(value)
     if cls is Encoded:
-        return _extension((EMBEDDED_CODE, value.data))
-    code, header, flatten, count = _format_of(cls, cls in instances.codecs)
-    if count and len(parts := value.__dict__) == count:  # as `_flatten_record`, in a third of the time
-        if len(given := value.__pydantic_fields_set__) != count:
-            parts = [parts, {"unset": [name for name in parts if name not in given]}]
-    else:
-        parts = flatten(value, depth)
-    return _extension((code, header + _pack(parts, depth)))
+        return _extension(EMBEDDED_CODE, value.data)
+    code, header, flatten = _format_of(cls, cls in instances.codecs)
+    return _extension(code, header + _pack(flatten(value, depth), depth))
 
 
 @functools.lru_cache(maxsize=1024)
-def _format_of(cls: Any, has_codec: bool) -> tuple[int, bytes, Callable[[Any, int], Any], int]:
-    """Its extension code, what goes before its parts, and the function that gives those.
-
-    Last is the number of its fields, if it is a model that has nothing else.
-    """
+def _format_of(cls: Any, has_codec: bool) -> tuple[int, bytes, Callable[[Any, int], Any]]:
+    """Its extension code, what goes before its parts, and the function that gives those."""
     library = ARRAY if arrays.format_of(cls) else ZONE if issubclass(cls, tzinfo) else None
     if not has_codec and (extension := BY_TYPE.get(cls, library)):
-        return extension.code, b"", lambda value, _: extension.flatten(value), 0
+        return extension.code, b"", lambda value, _: extension.flatten(value)
     if kind := instances.kind_of(cls):
         flatten = _FLATTENERS[kind]
-        count = (
-            len(cls.__pydantic_fields__) if flatten is _flatten_record and models.is_only_fields(cls) else 0
-        )
-        return INSTANCE_CODE, instances.header_of(cls, kind), flatten, count
+        if flatten is _flatten_record and models.is_only_fields(cls):
+            flatten = functools.partial(_flatten_simple_model, len(cls.__pydantic_fields__))
+        return INSTANCE_CODE, instances.header_of(cls, kind), flatten
     if any(base.__name__ in _SECRETS for base in cls.__mro__):
         raise NotRoundTrippable(
             "a secret would be stored in the journal as plain text. "
@@ -170,6 +162,15 @@ def _try_each(values: dict[str, Any], depth: int) -> dict[str, Encoded]:
         with contextlib.suppress(Exception):
             encoded[name] = Encoded(_pack(value, depth + 1))
     return encoded
+
+
+def _flatten_simple_model(count: int, model: Any, depth: int) -> Any:
+    """The same as `_flatten_record`, in a third of the time."""
+    if len(fields := model.__dict__) != count:
+        return _flatten_record(model, depth)
+    if len(given := model.__pydantic_fields_set__) == count:
+        return fields
+    return [fields, {"unset": [name for name in fields if name not in given]}]
 
 
 def _flatten_record(record: Any, depth: int) -> Any:

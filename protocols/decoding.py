@@ -93,7 +93,7 @@ class Decoder:
             if data[start - 1] != INSTANCE_CODE or int.from_bytes(data[1 : start - 1]) != len(data) - start:
                 return None
             end = data.index(0, start)
-            header, cls = self._found.get(text := data[start:end]) or self.find(text)
+            header, cls = self.find(data[start:end])
             fields = msgpack.unpackb(data[end + 1 :], max_ext_len=0)
         except ValueError:
             return None

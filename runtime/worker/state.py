@@ -222,19 +222,24 @@ class ActorState:
                 data = self._encode()
             self._loaded = b""
         if data != self._committed:
-            if self._needs_converting(data):  # so that it is the same before a restart as after one
-                self._root["state"] = self._shape.load(data, 0)
+            state, is_converted = self._check(data)
+            if is_converted:  # so that it is the same before a restart as after one
+                self._root["state"] = state
                 data = self._encode()
             self._committed = data
 
-    def _needs_converting(self, data: bytes) -> bool:
-        """Raises `SchemaError`, since changes in place have met no validator yet."""
+    def _check(self, data: bytes) -> tuple[Any, bool]:
+        """The state is for use only if it was converted.
+
+        Raises `SchemaError`, since changes in place have met no validator yet.
+        """
         if len(data) < _LARGE_BYTES:
             self._known = None
-            return self._shape.restore(data, 0)[1]
+            return self._shape.restore(data, 0)
         self._known = self._known or KnownRecords()
         with self._known.reading():
-            return self._shape.restore(data, 0, self._known)[1]
+            is_converted = self._shape.restore(data, 0, self._known)[1]
+        return self._shape.restore(data, 0) if is_converted else (None, False)
 
     def restore(self) -> None:
         self._forget_attempt()
