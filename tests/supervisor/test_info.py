@@ -192,3 +192,21 @@ def test_a_backlog_that_waits_in_the_journal_alone_is_counted(run):
     node.pause("jobs")
     ids = [node.ref("jobs").send("echo", n) for n in range(spill.LANE_IN_MEMORY + 5000)]
     assert (node.count(state="queued"), node.info(ids[-1]).state) == (len(ids), "queued")
+
+
+def test_the_async_twins_read_schedule_and_erase(run):
+    node = run(Child("jobs", Jobs), Child("each", Jobs, keyed=True))
+
+    async def main():
+        sent = await node.ref("jobs").asend("echo", 1)
+        await node.aresult(sent)
+        assert (await node.ainfo(sent)).state == "handled"
+        assert [each.id for each in await node.amessages(actor="jobs", state="handled")] == [sent]
+        assert node.cancel(await node.ref("jobs").acron("0 0 29 2 *", "echo", 2))
+        node.pause("each")
+        await node.ref("each", "ann").asend("echo", 3)
+        assert await node.akeys("each") == node.keys("each") != []
+        await node.aerase("each", "ann")
+        assert await node.akeys("each") == []
+
+    asyncio.run(main())
