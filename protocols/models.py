@@ -188,9 +188,14 @@ class Layout:
         if self._is_root:
             listed = {"root": {"schema": self._inner["schema"]}}
         self.fields = listed = {name: field for name, field in listed.items() if not field.get("init_only")}
+        validates_defaults = self._inner.get("config", {}).get("validate_default")
         self._defaults = {
-            name: field["schema"] for name, field in listed.items() if field["schema"]["type"] == "default"
+            name: schema
+            for name, field in listed.items()
+            if (schema := field["schema"])["type"] == "default"
+            and not schema.get("validate_default", validates_defaults)
         }
+        """Those that pydantic does not validate."""
         self._revalidators: dict[tuple[frozenset[str], bool], Callable[..., Any]] = {}
 
     @functools.cached_property
